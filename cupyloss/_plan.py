@@ -1,0 +1,48 @@
+"""What a planner knows of a device, and what it hands back. Nothing here holds a buffer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cupyloss._source import Kernel
+from cupyloss._workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Device:
+    """The figures of a GPU that plans depend on."""
+
+    name: str
+    wave: int
+    multiprocessors: int
+    max_threads: int
+    """Per block."""
+    shared_per_block: int
+    shared_per_multiprocessor: int
+    narrow_limit: int = 2**30
+    """Counts up to this use 32-bit indices. The spare bit lets a loop step past its end."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Its second argument, the addresses and numbers, comes with the call."""
+
+    purpose: str
+    kernel: Kernel
+    blocks: int
+    threads: tuple[int, int]
+    shared: int
+    """Bytes of dynamic shared memory."""
+    geometry: bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The launches of one call, in order."""
+
+    regime: str
+    layout: tuple[tuple[int, tuple[int, ...]], ...]
+    """The merged axes, fastest first: each one's length and the operands' strides in bytes."""
+    launches: tuple[Launch, ...]
+    workspace: Workspace
+    """The sub-buffers that these launches use."""

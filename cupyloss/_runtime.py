@@ -1,0 +1,197 @@
+"""The only module that talks to CuPy: devices, memory, compiling and launching.
+
+It calls no CuPy routine that runs a kernel, only allocations and copies, so dtypes and indexing
+that CuPy's ROCm build lacks do not matter here.
+"""
+
+from __future__ import annotations
+
+import importlib
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cupyloss._layout import Layout
+from cupyloss._plan import Device, Plan
+from cupyloss._source import Kernel, assemble, compile_options
+from cupyloss._workspace import align
+
+Program = Callable[[bytes], None]
+"""Launches a plan on the current stream, given the packed addresses and numbers of a call."""
+
+_INSTALL = (
+    'install the extra for your GPU from the project\'s folder: pip install ".[rocm]", '
+    '".[cuda12]" or ".[cuda13]"'
+)
+# CUDA gives a block more than this only on request. Static shared memory counts towards it.
+_SHARED_WITHOUT_OPT_IN = 48 * 1024
+STATIC_SHARED = 4 * 1024
+"""What plans leave free for a kernel's own ``__shared__`` variables."""
+
+
+class Runtime:
+    """The GPUs behind one CuPy module."""
+
+    def __init__(self, cupy: Any) -> None:
+        self.cupy = cupy
+        self.array_type: type = cupy.ndarray
+        self.is_hip: bool = cupy.cuda.runtime.is_hip
+        self.current_device: Callable[[], int] = cupy.cuda.runtime.getDevice
+        self.on_device = cupy.cuda.Device
+        self._alloc = cupy.cuda.alloc
+        self._current_stream = cupy.cuda.get_current_stream
+        self._devices: dict[int, Device] = {}
+        self._functions: dict[tuple[int, Kernel], Any] = {}
+        self._compiling = threading.Lock()
+        self._captured: list[Any] = []
+
+    def device(self, device_id: int) -> Device:
+        if device_id not in self._devices:
+            self._devices[device_id] = self.describe(device_id)
+        return self._devices[device_id]
+
+    def describe(self, device_id: int) -> Device:
+        properties = self.cupy.cuda.runtime.getDeviceProperties(device_id)
+        if self.is_hip:
+            per_block = per_multiprocessor = properties["sharedMemPerBlock"]
+        else:
+            per_block = properties["sharedMemPerBlockOptin"]
+            per_multiprocessor = properties["sharedMemPerMultiprocessor"]
+        return Device(
+            name=properties["name"].decode(),
+            wave=properties["warpSize"],
+            multiprocessors=properties["multiProcessorCount"],
+            max_threads=properties["maxThreadsPerBlock"],
+            shared_per_block=per_block - STATIC_SHARED,
+            shared_per_multiprocessor=per_multiprocessor,
+        )
+
+    def load(self, plan: Plan) -> Program:
+        """Compile what `plan` needs for the current device, before any of it is launched."""
+        steps = [
+            (
+                self._function(launch.kernel),
+                (launch.blocks, 1, 1),
+                (*launch.threads, 1),
+                np.void(launch.geometry),
+                launch.shared,
+            )
+            for launch in plan.launches
+        ]
+
+        def program(packed: bytes) -> None:
+            # CuPy passes np.void by value, forty times as fast as a structured array.
+            arguments = np.void(packed)
+            for function, grid, block, geometry, shared in steps:
+                function(grid, block, (geometry, arguments), shared)
+
+        return program
+
+    def _function(self, kernel: Kernel) -> Any:
+        key = (self.current_device(), kernel)
+        if key not in self._functions:
+            with self._compiling:
+                if key not in self._functions:
+                    self._functions[key] = self._compile(kernel, self.device(key[0]))
+        return self._functions[key]
+
+    def _compile(self, kernel: Kernel, device: Device) -> Any:
+        if self.is_hip and shutil.which("hipcc") is None:
+            raise RuntimeError(
+                "CuPy needs hipcc to compile for AMD GPUs, and it is not on PATH: install ROCm's "
+                "HIP SDK (the package rocm-hip-sdk) and add /opt/rocm/bin to PATH"
+            )
+        module = self.cupy.RawModule(code=assemble(kernel), options=compile_options(device.wave))
+        raw = module.get_function(kernel.name)
+        if not self.is_hip and device.shared_per_block + STATIC_SHARED > _SHARED_WITHOUT_OPT_IN:
+            raw.max_dynamic_shared_size_bytes = (
+                device.shared_per_block + STATIC_SHARED - max(raw.shared_size_bytes, STATIC_SHARED)
+            )
+        # RawKernel looks this function up again on every launch.
+        return raw.kernel
+
+    def allocator(self, layout: Layout) -> Callable[[], Any]:
+        """Return the cheapest way to make new arrays of the dense `layout`."""
+        new, alloc = self.array_type, self._alloc
+        shape, strides, dtype, nbytes = layout.shape, layout.strides, layout.dtype, layout.nbytes
+        if layout.is_c_contiguous:
+            return lambda: new(shape, dtype)
+        return lambda: new(shape, dtype, alloc(nbytes), strides)
+
+    def scratch(self, nbytes: int) -> tuple[Any, int]:
+        """Return pool memory, to be held until the launches are queued, and its address."""
+        memory = self._alloc(nbytes)
+        stream = self._current_stream()
+        if stream.ptr and not self.is_hip and stream.is_capturing():
+            # A graph writes here at every replay, so the pool must never hand it out again.
+            self._captured.append(memory)
+        return memory, align(memory.ptr)
+
+    def upload(self, array: np.ndarray[Any, Any]) -> Any:
+        array = np.asarray(array, order="C")
+        result = self.array_type(array.shape, array.dtype)
+        if array.size:
+            result.set(array)
+        return result
+
+    def download(self, array: Any) -> np.ndarray[Any, Any]:
+        """Wait for the current stream and return a host array with the same strides."""
+        layout = Layout.of(array, array.data.ptr)
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
+        low, high = layout.extent
+        span = self.array_type((high - low,), np.uint8, array.data + low).get()
+        return np.ndarray(array.shape, array.dtype, span, -low, array.strides)
+
+    def snapshot(self, array: Any) -> Any:
+        """Return a copy of `array` with the same strides."""
+        low, high = Layout.of(array, array.data.ptr).extent
+        memory = self.scratch(high - low)[0]
+        memory.copy_from_device_async(array.data + low, high - low)
+        return self.array_type(array.shape, array.dtype, memory + -low, array.strides)
+
+
+RUNTIMES: dict[type, Runtime] = {}
+"""The runtime of each GPU array type met so far."""
+
+
+def runtime_of(array: object) -> Runtime | None:
+    """Return the runtime that owns `array`, or None if it is no GPU array."""
+    # Whoever holds a CuPy array has imported CuPy, so there is never a need to do it here.
+    cupy_type = getattr(sys.modules.get("cupy"), "ndarray", None)
+    if cupy_type is not None and isinstance(array, cupy_type):
+        return cupy_runtime()
+    return RUNTIMES.get(type(array))
+
+
+def cupy_runtime() -> Runtime:
+    """Import CuPy, or raise `RuntimeError` saying what to install."""
+    try:
+        cupy = importlib.import_module("cupy")
+    except ModuleNotFoundError as error:
+        raise RuntimeError(f"CuPy is not installed: {_INSTALL}") from error
+    except ImportError as error:
+        raise RuntimeError(
+            f"CuPy is installed but cannot load its GPU libraries: install ROCm 7 or the CUDA "
+            f"driver, and the CuPy build that matches it ({_INSTALL})"
+        ) from error
+    if cupy.ndarray not in RUNTIMES:
+        RUNTIMES.setdefault(cupy.ndarray, Runtime(cupy))
+    return RUNTIMES[cupy.ndarray]
+
+
+def require_gpu() -> Runtime:
+    """Return CuPy's runtime if it sees a GPU, or raise `RuntimeError` saying what is missing."""
+    runtime = cupy_runtime()
+    driver = "ROCm 7 with the amdgpu driver" if runtime.is_hip else "the NVIDIA driver"
+    try:
+        if runtime.cupy.cuda.runtime.getDeviceCount() > 0:
+            return runtime
+        cause = "no device"
+    except RuntimeError as error:
+        cause = str(error)
+    raise RuntimeError(f"CuPy finds no GPU ({cause}): if this machine has one, install {driver}")

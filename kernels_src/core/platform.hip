@@ -1,0 +1,131 @@
+// Everything that differs between AMD and NVIDIA. No other file tests for a vendor.
+//
+// No header is included: the runtime compilers disagree on which standard names exist.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+namespace cupyloss {
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// Set by the host from the device's properties: `warpSize` is no constant expression on ROCm 7.
+constexpr int kWave = CUPYLOSS_WAVE;
+
+template <class To, class From>
+DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+#ifdef __HIP__
+  __builtin_memcpy(&to, &from, sizeof(To));
+#else
+  memcpy(&to, &from, sizeof(To));
+#endif
+  return to;
+}
+
+// Rounds to nearest even. A NaN is kept apart, since the carry could make it an infinity.
+DEVICE u32 round_to_bfloat16(float x) {
+  const u32 bits = bit_cast<u32>(x);
+  return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}
+
+// The wave functions must be reached by every lane of the wave. The fast_ functions are one
+// instruction each, good to about 2 ulp, and flush denormals.
+#ifdef __HIP__
+
+using LaneMask = u64;
+
+DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor(x, mask); }
+DEVICE u32 shuffle_from(u32 x, int lane) { return __shfl(x, lane); }
+DEVICE LaneMask ballot(bool vote) { return __ballot(vote); }
+DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
+
+// Orders the memory accesses of one wave's lanes.
+DEVICE void wave_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+DEVICE float widen_float16(u16 bits) { return float(bit_cast<_Float16>(bits)); }
+
+DEVICE u32 narrow_to_float16_pair(float low, float high) {
+  return bit_cast<u16>(_Float16(low)) | u32(bit_cast<u16>(_Float16(high))) << 16;
+}
+
+#else
+
+using LaneMask = u32;
+
+DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+DEVICE u32 shuffle_from(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
+DEVICE void wave_barrier() { __syncwarp(); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float widen_float16(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+DEVICE u32 narrow_to_float16_pair(float low, float high) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+#endif
+
+DEVICE u32 narrow_to_bfloat16_pair(float low, float high) {
+#if !defined(__HIP__) && __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
+#endif
+}
+
+// The launch's dynamic shared memory, aligned for 16-byte access.
+DEVICE char* dynamic_shared() {
+  extern __shared__ __attribute__((aligned(16))) char shared_bytes[];
+  return shared_bytes;
+}
+
+}  // namespace cupyloss
