@@ -1,0 +1,86 @@
+"""Run the real kernels, plans and argument packing on the CPU, under sanitizers.
+
+``driver`` stands in for CuPy beneath the library's own `Runtime`. It has g++ compile the HIP branch
+of each kernel against ``hip.h``, and a server process run it with one fibre per GPU thread.
+"""
+
+import ctypes
+import os
+import platform
+import shutil
+from dataclasses import replace
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from cupyloss._layout import VECTOR_BYTES, Layout
+from cupyloss._plan import Device
+from cupyloss._runtime import RUNTIMES, STATIC_SHARED, Runtime
+from cupyloss._source import Kernel
+from tests.emulator.array import Array
+from tests.emulator.driver import Driver
+from tests.emulator.errors import EmulatorError
+
+__all__ = ["Emulator", "EmulatorError", "require"]
+
+_MI300X = Device(
+    name="emulator",
+    wave=64,
+    multiprocessors=304,
+    max_threads=1024,
+    shared_per_block=64 * 1024 - STATIC_SHARED,
+    shared_per_multiprocessor=64 * 1024,
+)
+
+
+def require() -> None:
+    """Skip the calling test where the emulator cannot run; in CI, fail it."""
+    stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        stop("the emulator needs Linux on x86-64")
+    if shutil.which("g++") is None:
+        stop("the emulator needs g++ 12 or later: apt-get install g++")
+
+
+class Emulator:
+    """An emulated GPU. `reverse` runs blocks and threads last first; `figures` are `Device`'s."""
+
+    def __init__(self, wave: int = 64, reverse: bool = False, **figures: Any) -> None:
+        self.device = replace(_MI300X, wave=wave, **figures)
+        self.runtime = _runtime(self.device, reverse)
+
+    def asarray(self, array: Any) -> Array:
+        """Copy to the device, keeping the strides and the alignment, with no byte to spare."""
+        array = np.asarray(array)
+        low, high = Layout.of(array, 0).extent
+        start = array.ctypes.data + low
+        memory = self.runtime.cupy.alloc(high - low, start % VECTOR_BYTES)
+        ctypes.memmove(memory.span(high - low).ctypes.data, start, high - low)
+        return self.runtime.array_type(array.shape, array.dtype, memory + -low, array.strides)
+
+    def asnumpy(self, array: Array) -> np.ndarray:
+        """Copy to the host, keeping the strides."""
+        return self.runtime.download(array)
+
+
+class _EmulatedRuntime(Runtime):
+    def __init__(self, device: Device, reverse: bool) -> None:
+        super().__init__(Driver(device, reverse))
+        self._figures = device
+
+    def describe(self, device_id: int) -> Device:
+        return self._figures
+
+    def _compile(self, kernel: Kernel, device: Device) -> Any:
+        with mock.patch("cupyloss._runtime.shutil", which=lambda name: name):
+            return super()._compile(kernel, device)
+
+
+@cache
+def _runtime(device: Device, reverse: bool) -> Runtime:
+    runtime = _EmulatedRuntime(device, reverse)
+    RUNTIMES[runtime.array_type] = runtime
+    return runtime

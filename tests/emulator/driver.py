@@ -1,0 +1,83 @@
+"""The stand-in for the ``cupy`` module: what `Runtime` uses of it, posing as the ROCm build."""
+
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+
+from cupyloss._plan import Device
+from tests.emulator.array import Array
+from tests.emulator.build import build_kernel
+from tests.emulator.errors import EmulatorError
+from tests.emulator.memory import MemoryPointer, arena
+from tests.emulator.server import Settings, server
+
+
+class Driver:
+    """Any number of identical devices, whose launches end before they return."""
+
+    def __init__(self, device: Device, reverse: bool) -> None:
+        self._device = device
+        self._reverse = reverse
+        # As a float one is NaN, which survives a product with 0, and the other is huge, which
+        # survives a maximum.
+        self._garbage = 0x7F if reverse else 0xFF
+        self._thread = threading.local()
+        self.ndarray = type("ndarray", (Array,), {"alloc": staticmethod(self.alloc)})
+        self.cuda = SimpleNamespace(
+            alloc=self.alloc,
+            Device=self._use_device,
+            get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
+            runtime=SimpleNamespace(is_hip=True, getDevice=self._current_device),
+        )
+
+    def alloc(self, nbytes: int, phase: int = 0) -> MemoryPointer:
+        allocation = arena().allocate(nbytes, self._current_device(), phase)
+        pointer = MemoryPointer(allocation, allocation.ptr)
+        pointer.span(nbytes).fill(self._garbage)
+        return pointer
+
+    def RawModule(self, *, code: str, options: Sequence[str]) -> SimpleNamespace:
+        return SimpleNamespace(get_function=lambda name: self._raw_kernel(code, name, options))
+
+    def _raw_kernel(self, code: str, name: str, options: Sequence[str]) -> SimpleNamespace:
+        library = build_kernel(code, name, options)
+        bound = int(re.findall(r"__launch_bounds__\((\d+)\)", code)[-1])
+        device, device_id = self._device, self._current_device()
+
+        def launch(grid: tuple, block: tuple, args: Sequence[np.void], shared: int) -> None:
+            threads = block[0] * block[1]
+            limits = {
+                "the device it was loaded on": self._current_device() == device_id,
+                "a grid of 1 to 2**32 - 1 threads": 0 < grid[0] * threads < 2**32,
+                "its launch bounds": threads <= min(bound, device.max_threads),
+                "whole waves": threads % device.wave == 0,
+                "the device's shared memory": shared <= device.shared_per_block,
+            }
+            for limit, is_kept in limits.items():
+                if not is_kept:
+                    raise EmulatorError(f"{name}{grid, block, shared} does not keep to {limit}")
+            settings = Settings(
+                grid[0], *block[:2], shared, device.wave, self._reverse, self._garbage
+            )
+            try:
+                server().launch(library, settings, *(a.tobytes() for a in args), device_id)
+            except EmulatorError as error:
+                error.add_note(f"in {name}, with {settings}")
+                raise
+
+        return SimpleNamespace(kernel=launch)
+
+    def _current_device(self) -> int:
+        return getattr(self._thread, "device_id", 0)
+
+    @contextmanager
+    def _use_device(self, device_id: int) -> Iterator[None]:
+        previous, self._thread.device_id = self._current_device(), device_id
+        try:
+            yield
+        finally:
+            self._thread.device_id = previous
