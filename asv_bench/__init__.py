@@ -1,0 +1,1 @@
+"""Benchmarks of cupyloss. Run ``python -m asv_bench --help``, or read docs/benchmarks.md."""

@@ -1,0 +1,202 @@
+"""One description of a benchmark case, and the arrays and memory traffic that follow from it."""
+
+from __future__ import annotations
+
+import ast
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
+    "i64": np.dtype(np.int64),
+    "bool": np.dtype(np.bool_),
+}
+OPERATORS = {
+    "focal": "sigmoid_focal_loss",
+    "ce": "sparse_softmax_cross_entropy",
+    "margin": "multi_margin_loss",
+    "triplet": "triplet_margin_loss",
+    "getitem": "getitem_backward",
+}
+YARDSTICK = "add"
+"""Not ours: ``cupy.add``, whose call time is what one launch and one allocation cost."""
+LAYOUTS = {
+    "c": "contiguous",
+    "t": "first and last axes swapped in memory",
+    "m": "only the first input swapped",
+    "s": "every second row",
+    "o": "one element off alignment",
+    "zipf": "contiguous, with skewed indices",
+}
+PASSES = ("fwd", "bwd", "both")
+LARGE_US = 15.0
+"""A case is large when its floor takes this long, so that memory rather than launching rules."""
+
+_ZIPF_SKEW = 1.2
+# These options shape the inputs; all others go to the operator as they are.
+_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One input array: its geometry, and the distribution of its values."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str = "c"
+    values: str = "normal"
+    """One of normal, uniform (0 to 1), binary, or index (below `bound`, falling as k^-skew)."""
+    bound: int = 0
+    skew: float = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Case:
+    """What to time. Its name, such as ``ce 8192x1000 bf16 c mean both axis=0``, says it all.
+
+    For getitem, `shape` is that of the result and `reduction` the number of indices on axis 0.
+    """
+
+    op: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    reduction: str
+    pass_: str
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def parse(cls, name: str) -> Case:
+        words = name.split()
+        if len(words) < 6:
+            raise ValueError(f"{name!r} should read: operator shape dtype layout reduction pass")
+        op, shape, dtype, layout, reduction, pass_, *options = words
+        for word, known in (
+            (op, [*OPERATORS, YARDSTICK]),
+            (dtype, list(DTYPES)),
+            (layout, list(LAYOUTS)),
+            (pass_, list(PASSES)),
+        ):
+            if word not in known:
+                raise ValueError(f"{name!r} has {word!r} in place of one of {', '.join(known)}")
+        lengths = tuple(int(length) for length in shape.split("x"))
+        return cls(op, lengths, dtype, layout, reduction, pass_, tuple(map(_parse_option, options)))
+
+    def __str__(self) -> str:
+        shape = "x".join(map(str, self.shape))
+        options = [key if value is True else f"{key}={value}" for key, value in self.options]
+        words = [self.op, shape, self.dtype, self.layout, self.reduction, self.pass_, *options]
+        return " ".join(words)
+
+    def option(self, key: str, default: Any = None) -> Any:
+        return dict(self.options).get(key, default)
+
+    @property
+    def is_loss(self) -> bool:
+        return self.op in OPERATORS and self.op != "getitem"
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The operator's keyword arguments, other than arrays."""
+        keywords = {key: value for key, value in self.options if key not in _INPUT_OPTIONS}
+        return {**keywords, "reduction": self.reduction} if self.is_loss else keywords
+
+    @property
+    def row_length(self) -> int:
+        """Classes or features in a row; for getitem, elements behind one index."""
+        if self.op == "getitem":
+            return math.prod(self.shape[1:])
+        return self.shape[self.option("axis", -1)]
+
+    @property
+    def skew(self) -> float:
+        return float(self.option("skew", _ZIPF_SKEW)) if self.layout == "zipf" else 0.0
+
+    @property
+    def loss_shape(self) -> tuple[int, ...]:
+        """The shape of the unreduced loss."""
+        if self.op == "focal":
+            return self.shape
+        axis = self.option("axis", -1) % len(self.shape)
+        return self.shape[:axis] + self.shape[axis + 1 :]
+
+    @property
+    def positional(self) -> list[Operand]:
+        first = Operand("x", self.shape, self.dtype, {"m": "t"}.get(self.layout, self.layout))
+        other = replace(first, layout="c" if self.layout == "m" else self.layout)
+        if self.op == "focal":
+            kind = self.option("targets")
+            dtype = "bool" if kind == "bool" else self.dtype
+            values = "uniform" if kind == "soft" else "binary"
+            return [first, replace(other, name="targets", dtype=dtype, values=values)]
+        if self.op == "triplet":
+            return [first, replace(other, name="positive"), replace(other, name="negative")]
+        if self.op == "getitem":
+            count = int(self.reduction)
+            index = Operand("index", (count,), "i64", "c", "index", self.shape[0], self.skew)
+            return [replace(first, shape=(count, *self.shape[1:])), index]
+        if self.op == YARDSTICK:
+            return [first, replace(other, name="y")]
+        return [first, Operand("labels", self.loss_shape, "i64", "c", "index", self.row_length)]
+
+    @property
+    def operands(self) -> list[Operand]:
+        """The positional inputs, then the arrays that are passed by keyword."""
+        operands = self.positional
+        if self.option("weight"):
+            operands.append(Operand("weight", (self.row_length,), self.dtype, "c", "uniform"))
+        if self.option("sample_weight"):
+            operands.append(Operand("sample_weight", self.loss_shape, self.dtype, "c", "uniform"))
+        if self.is_loss and self.pass_ == "bwd" and self.reduction == "none":
+            layout = "t" if self.op == "focal" and self.layout == "t" else "c"
+            operands.append(Operand("grad_output", self.loss_shape, self.dtype, layout))
+        return operands
+
+    @property
+    def differentiated(self) -> int:
+        """How many of the leading inputs get a gradient."""
+        return 3 if self.op == "triplet" else 1
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(operand.nbytes for operand in self.operands)
+
+    @property
+    def output_bytes(self) -> int:
+        itemsize = DTYPES[self.dtype].itemsize
+        whole = math.prod(self.shape) * itemsize
+        if not self.is_loss:
+            return whole
+        loss = math.prod(self.loss_shape) * itemsize if self.reduction == "none" else 4
+        gradients = self.differentiated * whole
+        return {"fwd": loss, "bwd": gradients, "both": loss + gradients}[self.pass_]
+
+    def floor_us(self, bandwidth: float) -> float:
+        """The time to read each input and write each output once, at `bandwidth` bytes a second."""
+        return (self.input_bytes + self.output_bytes) / bandwidth * 1e6
+
+
+def as_case(case: Case | str) -> Case:
+    return case if isinstance(case, Case) else Case.parse(case)
+
+
+def _parse_option(word: str) -> tuple[str, Any]:
+    key, equals, text = word.partition("=")
+    if not equals:
+        return key, True
+    try:
+        return key, math.inf if text == "inf" else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return key, text

@@ -1,0 +1,186 @@
+"""The named lists of cases."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+
+from asv_bench.cases import Case
+
+ADD = "add 1000 f32 c none fwd"
+
+_SMALL_LOSSES = """
+    focal 25x300 f32 c sum
+    focal 100x20x20x20 f16 c mean
+    ce 237x80 f16 c none
+    ce 2000x3000 f32 c none
+    ce 8x262144 bf16 c mean
+    triplet 65536x1 f16 c sum
+    triplet 837x80 f32 c none
+    triplet 800x4077 f16 m sum
+    margin 1346789x5 f16 c none
+"""
+_LARGE_LOSSES = """
+    focal 25x1000x1000 f32 c none
+    focal 25x1000x1000 bf16 c sum
+    focal 25x1000x1000 f16 t sum
+    ce 4000000x10 f32 c mean
+    ce 8192x50257 bf16 c mean
+    ce 8192x131072 bf16 c mean
+    triplet 65536x512 bf16 c mean
+    margin 1974532x24 f32 c mean
+    margin 1974532x24 f32 s mean
+    margin 1974532x24 f32 t mean
+    margin 65536x1000 bf16 c mean
+"""
+_GETITEMS = """
+    getitem 3234x4 f16 c 16
+    getitem 8 bf16 c 2008
+    getitem 149x128 f16 c 1490
+    getitem 8741x4 f32 c 8741
+    getitem 50257x768 bf16 zipf 65536
+    getitem 1000000x64 f32 c 2000000
+"""
+_LOSS_OPTIONS = """
+    focal 25x1000x1000 bf16 c sum gamma=1.5
+    focal 25x1000x1000 f32 c sum gamma=1.5
+    focal 25x1000x1000 bf16 c sum gamma=0
+    focal 25x1000x1000 bf16 c sum targets=soft
+    focal 25x1000x1000 f32 c sum targets=soft
+    focal 25x1000x1000 bf16 c sum targets=bool
+    focal 25x1000x1000 bf16 c sum sample_weight
+    focal 25x1000x1000 bf16 o sum
+    focal 25x1000x1000 f32 o none
+    focal 25000x1000 f32 s sum
+    focal 5000x5000 f32 m sum
+    focal 25x1000x1000 bf16 m sum
+    focal 25x1000x1000 f64 c sum
+    ce 4096x32000 bf16 c mean weight
+    ce 4096x32000 bf16 c mean ignore_index=0
+    ce 4096x32000 bf16 c mean label_smoothing=0.1
+    ce 4096x32000 bf16 c mean weight label_smoothing=0.1
+    ce 4096x32000 bf16 c mean sample_weight
+    ce 4096x32000 bf16 o mean
+    ce 4000000x10 f32 c mean weight ignore_index=0
+    ce 4000000x10 f32 c mean label_smoothing=0.1
+    ce 4000000x10 f32 o mean
+    ce 65536x1000 f32 t mean
+    ce 16x21x512x512 bf16 c mean axis=1 ignore_index=0
+    ce 8x150x256x256 f32 c mean axis=1
+    ce 32768x1000 f64 c mean
+    margin 65536x1000 bf16 c mean p=2
+    margin 65536x1000 bf16 c mean weight
+    margin 65536x1000 bf16 o mean
+    margin 1974532x24 f32 c mean p=2 weight sample_weight
+    margin 1974532x24 f32 o mean
+    margin 64x100x8192 f32 c mean axis=1
+    triplet 65536x512 bf16 c mean swap
+    triplet 65536x512 bf16 c mean p=1
+    triplet 65536x512 bf16 c mean p=3
+    triplet 65536x512 f32 c mean p=1.5
+    triplet 65536x512 bf16 c mean p=inf
+    triplet 65536x512 bf16 c mean sample_weight
+    triplet 65536x512 bf16 o mean
+    triplet 65536x512 bf16 t mean
+    triplet 65536x512 bf16 m mean
+    triplet 65536x512 f32 m mean
+    triplet 64x128x4096 f32 c mean axis=1
+"""
+_GETITEM_OPTIONS = """
+    getitem 4000000 f32 c 8000000
+    getitem 4000000 f32 c 8000000 deterministic=False
+    getitem 1000 f32 c 8000000
+    getitem 1000 f32 c 8000000 deterministic=False
+    getitem 1000000x4 f32 c 4000000
+    getitem 1000000x4 f32 c 4000000 deterministic=False
+    getitem 1000000x4 f32 zipf 4000000
+    getitem 1000000x4 f32 zipf 4000000 deterministic=False
+    getitem 50257x768 bf16 c 65536
+    getitem 50257x768 bf16 o 65536
+"""
+
+ROW_LENGTHS = (
+    *(1, 2, 3, 4, 5, 8, 10, 16, 17, 24, 32, 33, 64, 80, 127, 128, 256, 257, 512, 1000, 1025),
+    *(2048, 4096, 4099, 8192, 16384, 32000, 50257, 65536, 131072, 262147, 1_000_000),
+)
+ROW_WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64, 128, 255, 768, 1024, 4096, 16384)
+SKEWS = (0.8, 1.2, 2.0)
+_SWEEP_ELEMENTS = 64_000_000
+
+
+def _cases(table: str, *passes: str) -> list[Case]:
+    lines = [line.split() for line in table.strip().splitlines()]
+    return [Case.parse(" ".join([*w[:5], pass_, *w[5:]])) for w in lines for pass_ in passes]
+
+
+def headline() -> list[Case]:
+    return [
+        Case.parse(ADD),
+        *_cases(_SMALL_LOSSES, "fwd", "both"),
+        *_cases(_LARGE_LOSSES, "fwd", "bwd", "both"),
+        *_cases(_GETITEMS, "bwd"),
+    ]
+
+
+def options() -> list[Case]:
+    return _cases(_LOSS_OPTIONS, "fwd", "both") + _cases(_GETITEM_OPTIONS, "bwd")
+
+
+def rows() -> list[Case]:
+    """Each row operator over every row length, at constant total size."""
+    return [
+        Case(op, (_SWEEP_ELEMENTS // length, length), dtype, "c", "mean", pass_)
+        for op in ("ce", "margin", "triplet")
+        for dtype in ("bf16", "f32")
+        for pass_ in ("fwd", "both")
+        for length in ROW_LENGTHS
+    ]
+
+
+def scatter() -> list[Case]:
+    """Getitem over row width and skew, with two indices for each row of the result."""
+    cases = []
+    for dtype in ("bf16", "f32"):
+        for indices in ("c {} bwd", *(f"zipf {{}} bwd skew={skew}" for skew in SKEWS)):
+            for width in ROW_WIDTHS:
+                # An index weighs as much as four 16-bit elements, which keeps the floor level.
+                count = _SWEEP_ELEMENTS // (width + 4)
+                name = f"getitem {count // 2}x{width} {dtype} {indices.format(count)}"
+                cases.append(Case.parse(name))
+    return cases
+
+
+def cpu() -> list[Case]:
+    """Sizes for the NumPy path: one that fits in the cache and several that do not."""
+    losses = """
+        focal 25x300 f32 c sum
+        focal 2000x1000 f32 c sum
+        focal 2000x1000 f64 c none
+        ce 237x80 f32 c none
+        ce 200000x10 f32 c mean
+        ce 2000x1000 f32 c mean
+        ce 40x50257 f64 c mean
+        margin 237x80 f32 c mean
+        margin 100000x24 f32 c mean
+        margin 2000x1000 f32 c mean
+        triplet 837x80 f32 c none
+        triplet 4096x512 f32 c mean
+    """
+    getitems = """
+        getitem 8741x4 f32 c 8741
+        getitem 100000 f32 c 1000000
+        getitem 10000x64 f32 c 20000
+        getitem 5000x768 f32 zipf 2048
+    """
+    return _cases(losses, "fwd") + _cases(getitems, "bwd")
+
+
+SUITES: dict[str, Callable[[], list[Case]]] = {
+    suite.__name__: suite for suite in (headline, options, rows, scatter, cpu)
+}
+
+
+def select(suites: Iterable[str], match: str = "") -> list[Case]:
+    """Return the cases of `suites`, once each, in whose name the regular expression is found."""
+    cases = dict.fromkeys(case for suite in suites for case in SUITES[suite]())
+    return [case for case in cases if re.search(match, str(case))]
