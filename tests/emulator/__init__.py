@@ -5,24 +5,23 @@ of each kernel against ``hip.h``, and a server process run it with one fibre per
 """
 
 import ctypes
-import os
 import platform
 import shutil
+import subprocess
 from dataclasses import replace
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import numpy as np
-import pytest
 
 from cupyloss._layout import VECTOR_BYTES, Layout
 from cupyloss._plan import Device
 from cupyloss._runtime import RUNTIMES, STATIC_SHARED, Runtime
-from cupyloss._source import Kernel
+from cupyloss._source import Kernel, assemble, compile_options
 from tests.emulator.array import Array
 from tests.emulator.driver import Driver
 from tests.emulator.errors import EmulatorError
+from tests.toolchain import unavailable
 
 __all__ = ["Emulator", "EmulatorError", "require"]
 
@@ -38,11 +37,17 @@ _MI300X = Device(
 
 def require() -> None:
     """Skip the calling test where the emulator cannot run; in CI, fail it."""
-    stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        stop("the emulator needs Linux on x86-64")
+        unavailable("the emulator needs Linux on x86-64")
+    if _compiler_version() < 12:
+        unavailable("the emulator needs g++ 12 or later: run `.ci/install-toolchains g++`")
+
+
+@cache
+def _compiler_version() -> int:
     if shutil.which("g++") is None:
-        stop("the emulator needs g++ 12 or later: apt-get install g++")
+        return 0
+    return int(subprocess.check_output(["g++", "-dumpversion"], text=True).partition(".")[0])
 
 
 class Emulator:
@@ -75,8 +80,9 @@ class _EmulatedRuntime(Runtime):
         return self._figures
 
     def _compile(self, kernel: Kernel, device: Device) -> Any:
-        with mock.patch("cupyloss._runtime.shutil", which=lambda name: name):
-            return super()._compile(kernel, device)
+        # As the parent does on HIP, less its search for hipcc.
+        module = self.cupy.RawModule(code=assemble(kernel), options=compile_options(device.wave))
+        return module.get_function(kernel.name).kernel
 
 
 @cache

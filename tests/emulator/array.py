@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,13 +22,18 @@ class Array:
         layout = Layout.dense(shape, np.dtype(dtype))
         if strides is not None:
             layout = layout._replace(strides=tuple(strides))
+        elif not layout.size:
+            layout = layout._replace(strides=(0,) * len(shape))
         self.shape, self.strides, self.dtype = layout.shape, layout.strides, layout.dtype
         self.ndim, self.size, self.nbytes = len(shape), layout.size, layout.nbytes
         self.itemsize = self.dtype.itemsize
         self.data = self.alloc(self.nbytes) if memptr is None else memptr
-        low, high = layout.extent
+
+    @cached_property
+    def _host(self) -> np.ndarray:
+        low, high = Layout.of(self, self.data.ptr).extent
         span = (self.data + low).span(high - low)
-        self._host = np.ndarray(self.shape, self.dtype, span, -low, self.strides)
+        return np.ndarray(self.shape, self.dtype, span, -low, self.strides)
 
     def get(self) -> np.ndarray:
         return self._host.copy()
@@ -61,7 +67,7 @@ class Array:
         return self._view(self._host.view(dtype))
 
     def _view(self, host: np.ndarray) -> Self:
-        offset = host.ctypes.data - self._host.ctypes.data
+        offset = host.ctypes.data - self._host.ctypes.data if host.size else 0
         return type(self)(host.shape, host.dtype, self.data + offset, host.strides)
 
     def __len__(self) -> int:

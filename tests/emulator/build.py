@@ -1,17 +1,14 @@
 """Build the server and the kernels with g++, once for each text."""
 
-import hashlib
-import os
 import subprocess
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from uuid import uuid4
 
 from tests.emulator.errors import EmulatorError
+from tests.toolchain import cached_build
 
 _HERE = Path(__file__).parent
-_CACHE = _HERE.parents[1] / ".cache" / "emulator"
 
 _KERNEL_FLAGS = (
     # Building takes longer than running, so nothing is optimised and each check is a call.
@@ -45,29 +42,21 @@ def build_kernel(code: str, name: str, options: Sequence[str]) -> Path:
 
 
 def build_server() -> Path:
-    text = (_HERE / "block.h").read_text() + (_HERE / "server.cpp").read_text()
-    return _build(f'#include "server.cpp"\n// {_digest(text)}', _SERVER_FLAGS + _SERVER_LIBRARIES)
+    return _build((_HERE / "server.cpp").read_text(), _SERVER_FLAGS + _SERVER_LIBRARIES)
 
 
 def _build(text: str, flags: Sequence[str]) -> Path:
-    path = _CACHE / _digest(_environment(), text, *flags)
-    if not path.exists():
-        _CACHE.mkdir(parents=True, exist_ok=True)
-        # Another test process may be building the same file, so it appears whole or not at all.
-        partial = _CACHE / f"{uuid4()}.partial"
-        command = ["g++", "-pipe", "-xc++", "-", *flags, "-o", partial]
+    def build(path: Path) -> None:
+        command = ["g++", "-pipe", "-xc++", "-", *flags, "-o", path]
         result = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
         if result.returncode:
             raise EmulatorError(f"g++ failed:\n{result.stderr}")
-        os.replace(partial, path)
-    return path
+
+    return cached_build("emulator", (_environment(), text, flags), build)
 
 
 @cache
-def _environment() -> str:
-    """What every build depends on besides its own text and flags."""
-    return subprocess.check_output(["g++", "--version"], text=True) + (_HERE / "hip.h").read_text()
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+def _environment() -> list[str]:
+    """What a build depends on besides its own text and flags."""
+    headers = (path.read_text() for path in sorted(_HERE.glob("*.h")))
+    return [subprocess.check_output(["g++", "--version"], text=True), *headers]

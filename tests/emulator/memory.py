@@ -74,6 +74,7 @@ class MemoryPointer:
         return self.mem.device_id
 
     def __add__(self, offset: int) -> MemoryPointer:
+        assert self.ptr or not offset, "CuPy refuses to offset the pointer of an empty array"
         return MemoryPointer(self.mem, self.ptr + offset)
 
     def span(self, nbytes: int) -> np.ndarray:
