@@ -1,0 +1,308 @@
+"""The one table of cases. Every backend, the compile gates and the sanitizer run it.
+
+Each distinct kernel costs a compilation, so this is a covering set: a case picks one regime of a
+planner, and options and dtypes are spread over the cases. `test_coverage` keeps it complete.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from tests.arrays import BF16, F16, F32, F64, FLOATS, arrange
+from tests.operators import (
+    BINARY,
+    CROSS_ENTROPY,
+    FOCAL,
+    LOSSES,
+    MULTI_MARGIN,
+    TRIPLET,
+    Random,
+    draw_getitem,
+)
+from tests.problems import BACKWARD, FUSED, HESSIAN, VALUE, OnHost, Problem
+
+# Planners scale their thresholds with a device's figures. On these, small arrays take the paths
+# that large ones take on a real device.
+SMALL = {"multiprocessors": 2, "max_threads": 256, "shared_per_block": 8192}
+WIDE = SMALL | {"narrow_limit": 16}
+"""Forces 64-bit indices."""
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    problem: Callable[[], Problem]
+    methods: tuple[str, ...]
+    device: dict
+    """Figures that replace the device's own."""
+    wave: int
+    """The width at which the emulator runs it."""
+
+    def run(self, backend):
+        """Make this case's calls and return their results, unchecked and still on `backend`."""
+        problem = self.problem()
+        return [problem.on(backend).call(method) for method in self.methods]
+
+
+CASES = []
+
+
+def add(name, problem, methods, device, wave):
+    assert name not in {case.id for case in CASES}
+    wave = wave or (32, 64)[len(CASES) % 2]
+    CASES.append(Case(name, problem, methods, device, wave))
+
+
+def case(name, loss, *array, methods=(FUSED,), device=SMALL, wave=None, **arguments):
+    add(name, partial(loss.draw, *array, **arguments), methods, device, wave)
+
+
+def getitem(name, *array, device=SMALL, wave=None, **options):
+    add(f"getitem-{name}", partial(draw_getitem, *array, **options), (VALUE,), device, wave)
+
+
+def indices(high, shape, dtype=np.int64, layout="", *, low=0, seed=1):
+    return arrange(np.random.default_rng(seed).integers(low, high, shape).astype(dtype), layout)
+
+
+def mask(shape, layout=""):
+    return arrange(np.random.default_rng(2).random(shape) < 0.4, layout)
+
+
+BOTH = ("logits", "targets")
+INF = float("inf")
+
+# Every loss with its defaults, on a device of full size: each call, and each dtype.
+for loss in LOSSES.values():
+    case(f"{loss}-float32", loss, (37, 24), methods=loss.methods, device={}, wave=32)
+    for dtype in FLOATS:
+        if dtype != F32:
+            case(f"{loss}-{dtype}", loss, (37, 24), dtype, device={})
+
+# Map: the element-wise losses.
+case("map-one-block-sum", FOCAL, (301,), reduction="sum", methods=(VALUE,))
+case("map-two-stage-sum", FOCAL, (70_001,), BF16, reduction="mean", methods=(VALUE, FUSED))
+case("map-scalar", FOCAL, (), wave=32)
+case("map-empty", FOCAL, (0, 5), reduction="mean", wave=32)
+case("map-fortran", FOCAL, (9, 7, 5), F32, "fortran", wave=32)
+case("map-integer-logits", FOCAL, (50,), np.int32, targets=Random(dtype=bool), gamma=0.5)
+case("map-strided", FOCAL, (45, 31), F16, "stepped", gamma=1.5, alpha=None)
+case("map-reversed", BINARY, (2000, 3, 5), F32, "reversed", reduction="sum", wrt=BOTH)
+case("map-padded-rows", FOCAL, (45, 32), BF16, "padded", targets=Random(dtype=np.uint8), gamma=0)
+case("map-offset", FOCAL, (1027,), F16, "offset", gamma=1, alpha=-1)
+case("map-misaligned", FOCAL, (515,), F64, "misaligned", wrt=BOTH, gamma=3)
+case("map-broadcast-column", FOCAL, (45, 32), sample_weight=Random((45, 1)), divisor=Random())
+case("map-broadcast-row", BINARY, (450, 40), BF16, pos_weight=Random(dtype=F32))
+case("map-straddling-row", BINARY, (451, 7), F16, pos_weight=Random(), reduction="none")
+case("map-straddling-column", FOCAL, (451, 3), targets=Random((451, 1), np.int64), divisor=7)
+case("map-upstream", FOCAL, (40, 24), F16, grad_output=Random(), methods=(BACKWARD,), wrt="targets")
+case("map-loss-scale", BINARY, (40, 24), F16, grad_output=Random(dtype=F32), methods=(BACKWARD,))
+case("map-tiled", FOCAL, (150, 131), targets=Random(layout="fortran"), wrt=BOTH)
+case(
+    "map-tiled-sum",
+    FOCAL,
+    (3, 70, 9, 11),
+    BF16,
+    targets=Random(dtype=bool, layout="channels-last"),
+    reduction="sum",
+)
+case("map-rank-8", FOCAL, (2, 3) * 4, F32, "reversed", targets=Random((2, 1) * 4), reduction="sum")
+case("map-wide", FOCAL, (9001,), F16, reduction="sum", device=WIDE)
+case("map-wide-strided", BINARY, (61, 33), F32, "stepped", reduction="none", device=WIDE)
+case("map-wide-tiled", BINARY, (70, 67), F64, targets=Random(layout="fortran"), device=WIDE)
+case("map-hessian", FOCAL, (501,), F64, gamma=1.5, sample_weight=Random(), methods=(HESSIAN,))
+case("map-hessian-weighted", BINARY, (50, 8), BF16, pos_weight=Random(), methods=(HESSIAN,))
+
+# Fold: gradients of inputs that were broadcast.
+case("fold-columns", FOCAL, (30, 24), targets=Random((24,)), wrt=BOTH)
+case("fold-rows", BINARY, (24, 300), BF16, targets=Random((24, 1)), wrt="targets")
+case("fold-two-stages", FOCAL, (9000, 3), F16, targets=Random((3,)), wrt=BOTH, reduction="mean")
+case("fold-to-scalar", BINARY, (30_000,), F64, targets=Random(()), wrt=BOTH)
+case("fold-empty", FOCAL, (0, 24), targets=Random((24,)), wrt=BOTH)
+case("fold-anchor", TRIPLET, (40, 32), anchor=Random((1, 32)))
+case(
+    "fold-all-pairs",
+    TRIPLET,
+    (6, 5, 16),
+    BF16,
+    positive=Random((6, 1, 16)),
+    negative=Random((1, 5, 16)),
+)
+case("fold-wide", BINARY, (7, 300, 5), targets=Random((7, 1, 5)), wrt=BOTH, device=WIDE)
+
+# Rows: the losses along an axis.
+SMOOTH = {"label_smoothing": 0.1, "weight": Random(dtype=F32)}
+case("rows-one-sample", CROSS_ENTROPY, (24,), wave=32)
+case("rows-one-class", MULTI_MARGIN, (50, 1))
+case("rows-empty", CROSS_ENTROPY, (0, 24), reduction="mean", methods=(VALUE, FUSED))
+case("rows-integer-scores", MULTI_MARGIN, (20, 8), np.int16, labels=Random(dtype=np.uint64), p=2)
+case(
+    "rows-sub-wave", CROSS_ENTROPY, (700, 64), BF16, reduction="sum", labels=Random(dtype=np.int32)
+)
+case("rows-sub-wave-margin", MULTI_MARGIN, (700, 32), p=2, weight=Random(), margin=0.7)
+case("rows-sub-wave-triplet", TRIPLET, (300, 64), F16, swap=True, reduction="none")
+case("rows-wave", CROSS_ENTROPY, (21, 1024), F16, methods=(VALUE, FUSED), **SMOOTH)
+case("rows-wave-margin", MULTI_MARGIN, (21, 512), reduction="none", grad_output=Random())
+case("rows-wave-triplet", TRIPLET, (21, 512), BF16, p=1, sample_weight=Random())
+case("rows-block", CROSS_ENTROPY, (9, 2048), reduction="mean", ignore_index=-100)
+case("rows-block-margin", MULTI_MARGIN, (9, 4096), BF16, methods=(BACKWARD,), divisor=Random())
+case("rows-block-triplet", TRIPLET, (9, 1024), p=3, swap=True)
+case("rows-long", CROSS_ENTROPY, (9, 24_000), BF16, methods=(VALUE, FUSED))
+case("rows-long-margin", MULTI_MARGIN, (9, 10_000), p=2, reduction="sum")
+case("rows-long-triplet", TRIPLET, (9, 6000), F64, p=INF)
+case("rows-odd", CROSS_ENTROPY, (21, 1027), F16, "offset", labels=Random(layout="stepped"))
+case("rows-odd-long", CROSS_ENTROPY, (9, 10_007), reduction="sum", **SMOOTH)
+case("rows-odd-margin", MULTI_MARGIN, (21, 333), F64, labels=Random(dtype=np.uint16))
+case(
+    "rows-odd-triplet", TRIPLET, (21, 301), positive=Random(layout="offset"), p=0.5, wrt="negative"
+)
+case("rows-stepped", CROSS_ENTROPY, (13, 500), F32, "stepped reversed")
+case(
+    "rows-misaligned",
+    CROSS_ENTROPY,
+    (21, 200),
+    F32,
+    "misaligned",
+    labels=Random(layout="misaligned"),
+)
+case(
+    "rows-mixed-dtypes",
+    TRIPLET,
+    (21, 128),
+    F16,
+    positive=Random(dtype=BF16),
+    negative=Random(dtype=F32),
+)
+case(
+    "rows-short-odd", CROSS_ENTROPY, (1500, 5), BF16, labels=Random(dtype=np.uint8), reduction="sum"
+)
+case("rows-short-odd-margin", MULTI_MARGIN, (1500, 11), methods=(VALUE, FUSED))
+case("rows-short-odd-triplet", TRIPLET, (700, 3), p=INF, swap=True, eps=0.25)
+case("rows-two-classes", CROSS_ENTROPY, (700, 2), labels=Random(dtype=bool), sample_weight=Random())
+case(
+    "rows-strided-axis",
+    CROSS_ENTROPY,
+    (3, 19, 16, 12),
+    F16,
+    axis=1,
+    ignore_index=3,
+    weight=Random(),
+    reduction="mean",
+)
+case("rows-strided-margin", MULTI_MARGIN, (301, 50), F32, "fortran", p=2)
+case(
+    "rows-strided-long",
+    CROSS_ENTROPY,
+    (3000, 37),
+    axis=0,
+    grad_output=Random(),
+    methods=(BACKWARD,),
+)
+case("rows-strided-triplet", TRIPLET, (40, 130), BF16, axis=0, reduction="sum")
+case("rows-channels-last", CROSS_ENTROPY, (3, 24, 6, 5), F32, "channels-last", axis=1)
+case("rows-mixed-layouts", TRIPLET, (130, 70), positive=Random(layout="fortran"))
+case("rows-split", CROSS_ENTROPY, (1, 100_000), methods=(VALUE, FUSED), reduction="mean", **SMOOTH)
+case("rows-split-margin", MULTI_MARGIN, (2, 100_003), BF16, device=SMALL | {"multiprocessors": 8})
+case("rows-split-triplet", TRIPLET, (1, 60_000), p=1.5, margin=1e4)
+case(
+    "rows-weighted-mean",
+    CROSS_ENTROPY,
+    (30_000, 4),
+    reduction="mean",
+    weight=Random(),
+    ignore_index=0,
+    methods=(VALUE, BACKWARD),
+)
+case(
+    "rows-mean-own-divisor",
+    CROSS_ENTROPY,
+    (50, 16),
+    reduction="mean",
+    ignore_index=2,
+    divisor=Random(dtype=np.int64),
+)
+case(
+    "rows-uploads",
+    MULTI_MARGIN,
+    (50, 16),
+    labels=Random(on_host=True),
+    weight=Random(dtype=F64, on_host=True),
+)
+case("rows-wide", CROSS_ENTROPY, (21, 1000), F16, reduction="mean", ignore_index=1, device=WIDE)
+case("rows-wide-long", MULTI_MARGIN, (9, 10_001), device=WIDE)
+case("rows-wide-tile", CROSS_ENTROPY, (3, 7, 90), axis=1, device=WIDE)
+case("rows-wide-split", TRIPLET, (1, 60_000), margin=1e4, device=WIDE)
+case("rows-hessian", CROSS_ENTROPY, (30, 300), F64, methods=(HESSIAN,), ignore_index=0, **SMOOTH)
+case("rows-hessian-tile", CROSS_ENTROPY, (700, 3), sample_weight=Random(), methods=(HESSIAN,))
+
+# Scatter: the gradient of indexing.
+s_ = np.s_
+ADD = {"accumulate": True, "out": Random()}
+getitem("slices", (20, 30, 8), s_[2:17:3, ::-2])
+getitem("integers", (6, 7, 33), s_[-2, None, ..., 5], BF16)
+getitem("everything", (301,), s_[...], F64, out=Random(layout="reversed"))
+getitem("scalar", (), ())
+getitem("slices-accumulate", (20, 30), s_[1::2, 3:], F16, "fortran", **ADD)
+getitem("slices-broadcast", (20, 30), s_[:, 4:20], grad_shape=(16,))
+getitem("slices-wide", (20, 30), s_[::3, 1:], device=WIDE)
+for dtype in FLOATS:
+    getitem(f"small-{dtype}", (50, 24), indices(50, 90), dtype, device={})
+    getitem(f"large-{dtype}", (3000, 8), indices(3000, 6000), dtype)
+getitem("list", (5, 24), [0, 4, -1, 0], wave=32)
+getitem("uploaded", (50, 24), OnHost(indices(50, 90, np.int16, low=-50)))
+getitem("no-indices", (50, 24), indices(50, 0), wave=32)
+getitem("empty-rows", (50, 0), indices(50, 90), wave=32)
+getitem("middle-axis", (4, 30, 9), s_[:, indices(30, 50, np.int32, low=-30), 1::2], F16)
+getitem("last-axis", (33, 40), s_[..., indices(40, (5, 6), np.uint8, "fortran")])
+getitem("pairs", (12, 13), (indices(12, (40, 1)), indices(13, 9, np.int8, low=-13)), F64)
+getitem("separated", (5, 6, 7, 8), s_[indices(5, 20), :, indices(7, 20, np.uint64), ::-1])
+getitem("integer-and-array", (5, 6, 7), s_[2, :, indices(7, 20)])
+getitem(
+    "small-accumulate",
+    (50, 24),
+    indices(25, 90),
+    BF16,
+    accumulate=True,
+    out=Random(dtype=F32, layout="stepped"),
+)
+getitem(
+    "small-misaligned",
+    (50, 6),
+    indices(50, 90, layout="misaligned"),
+    F32,
+    "misaligned",
+    out=Random(layout="misaligned"),
+)
+getitem("small-wide", (50, 24), indices(50, 90), device=WIDE)
+getitem("integer-gradient", (50, 3), indices(50, 90), np.int32)
+getitem("large-scalars", (70_000,), indices(70_000, 9000, np.int32, low=-70_000))
+getitem("large-hot", (8,), indices(2, 40_000), F16)
+getitem("large-hot-rows", (3000, 16), indices(3, 9000), BF16, **ADD)
+getitem(
+    "large-odd-rows", (2, 3000, 3), s_[:, indices(3000, 6000, layout="stepped")], F32, "reversed"
+)
+getitem(
+    "large-pairs",
+    (300, 300),
+    (indices(300, 6000), indices(300, 6000, np.uint16, seed=3)),
+    grad_shape=(),
+)
+getitem("large-wide", (3000, 4), indices(3000, 6000), device=WIDE)
+getitem("atomic", (3000, 8), indices(3000, 6000), deterministic=False)
+getitem("atomic-float64", (3000,), indices(30, 6000), F64, deterministic=False, **ADD)
+getitem("atomic-float16", (3000, 8), indices(30, 6000), F16, deterministic=False)
+getitem(
+    "atomic-wide",
+    (3000, 3),
+    indices(3000, 6000),
+    BF16,
+    deterministic=False,
+    out=Random(dtype=F32),
+    device=WIDE,
+)
+getitem("mask", (40, 30), mask((40, 30), "fortran"))
+getitem("mask-of-rows", (9000, 8), mask(9000), BF16, **ADD)
+getitem("mask-and-array", (6, 40, 7), s_[indices(6, (3, 1)), mask(40)])
+getitem("mask-uploaded", (4, 40), s_[:, OnHost(mask(40))])

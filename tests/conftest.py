@@ -1,0 +1,17 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.checks")
+
+from tests.backends import BACKENDS, EMULATOR, GPU, NUMPY, require_gpu  # noqa: E402
+
+
+@pytest.fixture(params=[NUMPY, EMULATOR, GPU])
+def backend(request):
+    return BACKENDS[request.param]()
+
+
+@pytest.fixture
+def gpu(request):
+    """The GPU backend, for tests that make sense nowhere else."""
+    assert request.node.get_closest_marker("gpu"), "mark this test, or `-m gpu` will miss it"
+    return require_gpu()

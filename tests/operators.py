@@ -1,0 +1,219 @@
+"""What the tests know of each operator, and how they draw random problems for it.
+
+A new loss needs an entry in `LOSSES` and its formula in `tests.oracles`. It then gets a case in
+every dtype, the property tests, and the tests of faults, messages and the interface.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tests.arrays import F32, F64, FLOATS, arrange
+from tests.problems import (
+    BACKWARD,
+    FUSED,
+    GETITEM,
+    HESSIAN,
+    VALUE,
+    OnHost,
+    Problem,
+    map_arrays,
+)
+
+
+@dataclass(frozen=True)
+class Random:
+    """Asks for a random array. Its argument's `Role` supplies whatever is left out."""
+
+    shape: tuple[int, ...] | None = None
+    dtype: Any = None
+    layout: Any = ""
+    on_host: bool = False
+
+
+@dataclass(frozen=True)
+class Role:
+    """The usual shape, values and dtype of an argument."""
+
+    extent: str
+    """One of "input", "samples", "classes", "result" and "scalar"."""
+    values: Callable
+    """Takes a generator, a shape, a dtype and the class axis (position, length)."""
+    dtype: Any = None
+    """Default: that of the first input."""
+
+
+def _scores(rng, shape, dtype, axis):
+    return 3 * rng.standard_normal(shape)
+
+
+def _targets(rng, shape, dtype, axis):
+    hard = rng.integers(0, 2, shape)
+    return np.where(rng.random(shape) < 0.3, rng.random(shape), hard) if dtype in FLOATS else hard
+
+
+def _labels(rng, shape, dtype, axis):
+    highest = 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    return rng.integers(0, max(min(axis[1], highest + 1), 1), shape)
+
+
+def _weights(rng, shape, dtype, axis):
+    return rng.uniform(1, 3, shape)
+
+
+def _upstream(rng, shape, dtype, axis):
+    # Mostly of one sign, so that a gradient summed over a broadcast axis does not cancel.
+    return rng.uniform(-0.5, 2, shape)
+
+
+def _embeddings(rng, shape, dtype, axis):
+    # Long random vectors of one scale are all equally far apart, and the loss would then be the
+    # small difference of two large numbers.
+    scales = tuple(1 if i == axis[0] else n for i, n in enumerate(shape))
+    return rng.standard_normal(shape) * 2 ** rng.uniform(-2, 2, scales)
+
+
+ROLES = {
+    "logits": Role("input", _scores),
+    "scores": Role("input", _scores),
+    "targets": Role("input", _targets),
+    "labels": Role("samples", _labels, np.int64),
+    "anchor": Role("input", _embeddings),
+    "positive": Role("input", _embeddings),
+    "negative": Role("input", _embeddings),
+    "weight": Role("classes", _weights),
+    "pos_weight": Role("classes", _weights),
+    "sample_weight": Role("samples", _weights),
+    "divisor": Role("scalar", _weights, F32),
+    "grad_output": Role("result", _upstream),
+}
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str
+    inputs: tuple[str, ...]
+    gradients: tuple[str, ...]
+    """The inputs that `wrt` can name."""
+    options: dict[str, tuple]
+    """The loss's own options, each with values worth trying."""
+    reduction: str
+    """The default."""
+    has_axis: bool = False
+    has_hessian: bool = False
+    default_wrt: tuple[str, ...] | None = None
+    """Where the default is not the first input."""
+
+    @property
+    def methods(self):
+        return (VALUE, BACKWARD, FUSED, HESSIAN) if self.has_hessian else (VALUE, BACKWARD, FUSED)
+
+    def wrt(self, problem):
+        """The names of the gradients that `problem` asks for."""
+        wrt = problem.options.get("wrt", self.default_wrt or self.inputs[0])
+        return (wrt,) if isinstance(wrt, str) else wrt
+
+    def draw(self, shape, dtype=F32, layout="", *, seed=0, **arguments):
+        """Return a problem whose first input is as given. `Random` arguments become arrays."""
+        rng = np.random.default_rng(seed)
+        axis = arguments.get("axis", -1) % max(len(shape), 1)
+        samples = shape[:axis] + shape[axis + 1 :] if self.has_axis else shape
+        reduced = arguments.get("reduction", self.reduction) != "none"
+        extents = {
+            "input": shape,
+            "samples": samples,
+            "classes": shape[axis : axis + 1],
+            "result": () if reduced else samples,
+            "scalar": (),
+        }
+
+        def realise(name, recipe):
+            if not isinstance(recipe, Random):
+                return recipe
+            role = ROLES[name]
+            own_shape = extents[role.extent] if recipe.shape is None else recipe.shape
+            own_dtype = np.dtype(
+                next(d for d in (recipe.dtype, role.dtype, dtype) if d is not None)
+            )
+            values = role.values(rng, own_shape, own_dtype, (axis, shape[axis] if shape else 1))
+            array = arrange(np.asarray(values).astype(own_dtype), recipe.layout)
+            return OnHost(array) if recipe.on_host else array
+
+        inputs = {}
+        for name in self.inputs:
+            alike = Random(layout=layout if ROLES[name].extent == "input" else "")
+            inputs[name] = realise(name, arguments.pop(name, alike))
+        return Problem(self.name, inputs, {k: realise(k, v) for k, v in arguments.items()})
+
+    def __str__(self):
+        return self.name
+
+
+FOCAL = Loss(
+    "sigmoid_focal_loss",
+    inputs=("logits", "targets"),
+    gradients=("logits", "targets"),
+    options={"alpha": (0.25, None, -1, 0.0, 0.9), "gamma": (2.0, 0.0, 0.5, 1.0, 3.5)},
+    reduction="none",
+    has_hessian=True,
+)
+BINARY = Loss(
+    "binary_cross_entropy_with_logits",
+    inputs=("logits", "targets"),
+    gradients=("logits", "targets"),
+    options={"pos_weight": (None, Random())},
+    reduction="mean",
+    has_hessian=True,
+)
+CROSS_ENTROPY = Loss(
+    "sparse_softmax_cross_entropy",
+    inputs=("logits", "labels"),
+    gradients=("logits",),
+    options={
+        "weight": (None, Random()),
+        "ignore_index": (None, 0, -100),
+        "label_smoothing": (0.0, 0.1, 1.0),
+    },
+    reduction="none",
+    has_axis=True,
+    has_hessian=True,
+)
+MULTI_MARGIN = Loss(
+    "multi_margin_loss",
+    inputs=("scores", "labels"),
+    gradients=("scores",),
+    options={"p": (1, 2), "margin": (1.0, 0.0, 2.5), "weight": (None, Random())},
+    reduction="mean",
+    has_axis=True,
+)
+TRIPLET = Loss(
+    "triplet_margin_loss",
+    inputs=("anchor", "positive", "negative"),
+    gradients=("anchor", "positive", "negative"),
+    options={
+        "margin": (1.0, 0.0, 4.0),
+        "p": (2.0, 1.0, 3.0, 1.5, float("inf")),
+        "eps": (1e-6, 0.0, 0.25),
+        "swap": (False, True),
+    },
+    reduction="mean",
+    has_axis=True,
+    default_wrt=("anchor", "positive", "negative"),
+)
+LOSSES = {loss.name: loss for loss in (FOCAL, BINARY, CROSS_ENTROPY, MULTI_MARGIN, TRIPLET)}
+
+
+def draw_getitem(shape, index, dtype=F32, layout="", *, seed=0, grad_shape=None, **options):
+    """Return a problem for ``x[index]``. A `Random` `out` starts with random content."""
+    rng = np.random.default_rng(seed)
+    if grad_shape is None:
+        grad_shape = np.broadcast_to(0, shape)[map_arrays(np.asarray, index)].shape
+    grad_output = arrange(np.asarray(_upstream(rng, grad_shape, F64, None)).astype(dtype), layout)
+    if isinstance(out := options.get("out"), Random):
+        values = np.asarray(rng.standard_normal(shape))
+        options["out"] = arrange(
+            values.astype(dtype if out.dtype is None else out.dtype), out.layout
+        )
+    return Problem(GETITEM, {"grad_output": grad_output, "shape": shape, "index": index}, options)
