@@ -23,7 +23,7 @@ from tests.emulator.driver import Driver
 from tests.emulator.errors import EmulatorError
 from tests.toolchain import unavailable
 
-__all__ = ["Emulator", "EmulatorError", "require"]
+__all__ = ["EmulatedRuntime", "Emulator", "EmulatorError", "require"]
 
 _MI300X = Device(
     name="emulator",
@@ -71,13 +71,9 @@ class Emulator:
         return self.runtime.download(array)
 
 
-class _EmulatedRuntime(Runtime):
-    def __init__(self, device: Device, reverse: bool) -> None:
-        super().__init__(Driver(device, reverse))
-        self._figures = device
-
+class EmulatedRuntime(Runtime):
     def describe(self, device_id: int) -> Device:
-        return self._figures
+        return self.cupy.device
 
     def _compile(self, kernel: Kernel, device: Device) -> Any:
         # As the parent does on HIP, less its search for hipcc.
@@ -87,6 +83,6 @@ class _EmulatedRuntime(Runtime):
 
 @cache
 def _runtime(device: Device, reverse: bool) -> Runtime:
-    runtime = _EmulatedRuntime(device, reverse)
+    runtime = EmulatedRuntime(Driver(device, reverse))
     RUNTIMES[runtime.array_type] = runtime
     return runtime

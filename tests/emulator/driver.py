@@ -20,7 +20,7 @@ class Driver:
     """Any number of identical devices, whose launches end before they return."""
 
     def __init__(self, device: Device, reverse: bool) -> None:
-        self._device = device
+        self.device = device
         self._reverse = reverse
         # As a float one is NaN, which survives a product with 0, and the other is huge, which
         # survives a maximum.
@@ -46,7 +46,7 @@ class Driver:
     def _raw_kernel(self, code: str, name: str, options: Sequence[str]) -> SimpleNamespace:
         library = build_kernel(code, name, options)
         bound = int(re.findall(r"__launch_bounds__\((\d+)\)", code)[-1])
-        device, device_id = self._device, self._current_device()
+        device, device_id = self.device, self._current_device()
 
         def launch(grid: tuple, block: tuple, args: Sequence[np.void], shared: int) -> None:
             threads = block[0] * block[1]

@@ -1,0 +1,73 @@
+"""Calls of real size, which the table of cases is too small for. Their arrays have no memory."""
+
+from functools import partial
+
+import numpy as np
+
+import cupyloss as cl
+from tests.arrays import BF16, F16, F32
+
+WORKLOADS = {}
+"""By name, functions that make their calls on a backend."""
+
+
+def _both_passes(loss, *inputs, **options):
+    loss(*inputs, **options)
+    loss.value_and_grad(*inputs, **options)
+
+
+def _focal(shape, dtype, backend):
+    new = backend.array_type
+    _both_passes(cl.sigmoid_focal_loss, new(shape, dtype), new(shape, dtype), reduction="mean")
+
+
+def _classes(loss, shape, dtype, backend):
+    scores, labels = (
+        backend.array_type(shape, dtype),
+        backend.array_type(shape[:1] + shape[2:], np.int64),
+    )
+    _both_passes(loss, scores, labels, axis=1)
+
+
+def _triplet(shape, dtype, backend):
+    inputs = (backend.array_type(shape, dtype) for _ in range(3))
+    _both_passes(cl.triplet_margin_loss, *inputs, axis=1)
+
+
+def _embedding(shape, dtype, backend):
+    lookups, rows, width = shape
+    new = backend.array_type
+    cl.getitem_backward(new((lookups, width), dtype), (rows, width), new((lookups,), np.int64))
+
+
+def _add(name, run, *problems):
+    for shape, dtype in problems:
+        WORKLOADS[f"{name}-{dtype}-{'x'.join(map(str, shape))}"] = partial(run, shape, dtype)
+
+
+# The last of each has more than 2**32 elements, which a grid on AMD cannot have threads.
+_add("focal", _focal, ((25_000_000,), BF16), ((25_000_000,), F32), ((2**35,), F16))
+_add(
+    "cross-entropy",
+    partial(_classes, cl.sparse_softmax_cross_entropy),
+    ((8192, 131_072), BF16),
+    ((4096, 50_257), BF16),
+    ((65_536, 1000), F32),
+    ((16, 21, 512, 512), F32),
+    ((1, 2**33), F16),
+)
+_add(
+    "multi-margin",
+    partial(_classes, cl.multi_margin_loss),
+    ((2_000_000, 24), F32),
+    ((4096, 32_768), F16),
+    ((2**33, 2), F16),
+)
+_add("triplet", _triplet, ((262_144, 128), F32), ((65_536, 768), BF16), ((2**25, 1024), F16))
+_add(
+    "getitem",
+    _embedding,
+    ((65_536, 50_257, 768), BF16),
+    ((10_000_000, 1_000_000, 1), F32),
+    ((2**26, 2**26, 256), F16),
+)
