@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import platform
 import time
+import tracemalloc
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,15 @@ class Cpu:
 
     def release(self) -> None:
         pass
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        """Return the most array memory that `call` holds at once, its results included."""
+        tracemalloc.start()
+        try:
+            call()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
 
     @functools.cached_property
     def bandwidth(self) -> float:
@@ -125,6 +136,22 @@ class Gpu:
         pool = self.xp.get_default_memory_pool()
         if pool.total_bytes() > _POOL_LIMIT:
             pool.free_all_blocks()
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        held = [0]
+
+        class Tally(self.xp.cuda.MemoryHook):
+            name = "Tally"
+
+            def malloc_postprocess(self, **event: int) -> None:
+                held.append(held[-1] + event["mem_size"])
+
+            def free_postprocess(self, **event: int) -> None:
+                held.append(held[-1] - event["mem_size"])
+
+        with Tally():
+            call()
+        return max(held)
 
     def copy(self, nbytes: int, repeats: int) -> None:
         source, target = self.xp.cuda.alloc(nbytes), self.xp.cuda.alloc(nbytes)

@@ -10,7 +10,7 @@ from asv_bench.cases import Case
 from asv_bench.devices import Device, Gpu, get_device
 from asv_bench.inputs import ROTATION_BYTES, make_inputs
 from asv_bench.peers import get_peer
-from asv_bench.results import Row, describe
+from asv_bench.results import OURS, Row, describe
 from asv_bench.timing import Effort, KernelTimer, Loop, call_time, traced_calls
 
 Job = tuple[Case, str]
@@ -19,6 +19,8 @@ Job = tuple[Case, str]
 # The jobs of one profile keep their inputs until it ends.
 _BATCH_BYTES = 3 * 2**30
 _BATCH_JOBS = 128
+# The others have allocators of their own.
+_SEEN_ALLOCATING = (OURS, "numpy", "cupy")
 
 
 @functools.cache
@@ -57,6 +59,9 @@ def _time_batch(
             row.floor_us = case.floor_us(device.bandwidth)
             loop = _loop(case, peer, device, effort.max_sets)
             row.call_us = call_time(loop, effort)
+            if peer in _SEEN_ALLOCATING:
+                peak = device.peak_bytes(functools.partial(loop.run, 1))
+                row.extra_bytes = max(peak - case.output_bytes, 0)
         except Exception as error:
             row.error = describe(error)
         else:

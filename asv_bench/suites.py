@@ -86,7 +86,7 @@ _LOSS_OPTIONS = """
     triplet 65536x512 f32 m mean
     triplet 64x128x4096 f32 c mean axis=1
 """
-_GETITEM_OPTIONS = """
+_NARROW_GETITEMS = """
     getitem 4000000 f32 c 8000000
     getitem 4000000 f32 c 8000000 deterministic=False
     getitem 1000 f32 c 8000000
@@ -95,6 +95,8 @@ _GETITEM_OPTIONS = """
     getitem 1000000x4 f32 c 4000000 deterministic=False
     getitem 1000000x4 f32 zipf 4000000
     getitem 1000000x4 f32 zipf 4000000 deterministic=False
+"""
+_GETITEM_OPTIONS = """
     getitem 50257x768 bf16 c 65536
     getitem 50257x768 bf16 o 65536
 """
@@ -123,7 +125,12 @@ def headline() -> list[Case]:
 
 
 def options() -> list[Case]:
-    return _cases(_LOSS_OPTIONS, "fwd", "both") + _cases(_GETITEM_OPTIONS, "bwd")
+    return _cases(_LOSS_OPTIONS, "fwd", "both") + _cases(_GETITEM_OPTIONS, "bwd") + narrow()
+
+
+def narrow() -> list[Case]:
+    """Getitem with rows so narrow that atomics compete with sorting."""
+    return _cases(_NARROW_GETITEMS, "bwd")
 
 
 def rows() -> list[Case]:
@@ -176,7 +183,7 @@ def cpu() -> list[Case]:
 
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
-    suite.__name__: suite for suite in (headline, options, rows, scatter, cpu)
+    suite.__name__: suite for suite in (headline, options, narrow, rows, scatter, cpu)
 }
 
 

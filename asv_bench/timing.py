@@ -33,8 +33,8 @@ class Effort:
     max_traced: int = 15
 
 
-QUICK = Effort(seconds=0.0005, rounds=1, max_sets=3, max_traced=3)
-THOROUGH = Effort(seconds=0.01, rounds=5)
+QUICK = Effort(seconds=0.0003, max_sets=3, max_traced=3)
+THOROUGH = Effort(seconds=0.006, rounds=5)
 
 
 class Loop:

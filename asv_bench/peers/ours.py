@@ -13,15 +13,19 @@ from asv_bench.timing import Call
 
 class Cupyloss(Peer):
     def bind(self, case: Case, inputs: Inputs) -> Call:
-        positional, arrays, grad_output = split(case, inputs)
         if case.op == YARDSTICK:
-            return partial(self.device.xp.add, *positional)
-        operator = getattr(cupyloss, OPERATORS[case.op])
-        keywords = {**case.keywords, **arrays}
-        if case.op == "getitem":
-            return partial(operator, positional[0], case.shape, positional[1], **keywords)
-        if case.pass_ == "bwd":
-            upstream = 1.0 if grad_output is None else grad_output
-            return partial(operator.backward, upstream, *positional, **keywords)
-        method = operator if case.pass_ == "fwd" else operator.value_and_grad
-        return partial(method, *positional, **keywords)
+            return partial(self.device.xp.add, *inputs.values())
+        return bind(case, inputs)
+
+
+def bind(case: Case, inputs: Inputs) -> Call:
+    positional, arrays, grad_output = split(case, inputs)
+    operator = getattr(cupyloss, OPERATORS[case.op])
+    keywords = {**case.keywords, **arrays}
+    if case.op == "getitem":
+        return partial(operator, positional[0], case.shape, positional[1], **keywords)
+    if case.pass_ == "bwd":
+        upstream = 1.0 if grad_output is None else grad_output
+        return partial(operator.backward, upstream, *positional, **keywords)
+    method = operator if case.pass_ == "fwd" else operator.value_and_grad
+    return partial(method, *positional, **keywords)
