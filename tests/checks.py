@@ -38,10 +38,10 @@ def assert_close(actual, expected, arithmetic=None, *, floor=0.0, peer=None, wha
     errors = np.abs(actual - expected)
     if stored.itemsize < arithmetic.itemsize:
         errors = np.maximum(errors - half_ulp(expected, stored), 0)
-    error = _norm(errors)
-    allowed = TOLERANCE[arithmetic] * (_norm(expected) + floor * np.sqrt(expected.size))
+    error = norm(errors)
+    allowed = TOLERANCE[arithmetic] * (norm(expected) + floor * np.sqrt(expected.size))
     if error > allowed and peer and arithmetic == F32:
-        allowed = np.fmax(allowed, 2 * _norm(peer()[finite] - expected))
+        allowed = np.fmax(allowed, 2 * norm(peer()[finite] - expected))
     if not error <= allowed:
         worst = np.argmax(errors)
         raise AssertionError(
@@ -50,7 +50,8 @@ def assert_close(actual, expected, arithmetic=None, *, floor=0.0, peer=None, wha
         )
 
 
-def _norm(values):
+def norm(values):
+    """The 2-norm, safe from overflow and underflow."""
     scale = np.max(np.abs(values), initial=0)
     return scale * np.linalg.norm(values / scale) if 0 < scale < np.inf else scale
 
@@ -63,6 +64,10 @@ def assert_same_bits(actual, expected):
         assert (left.shape, left.dtype) == (right.shape, right.dtype)
         bits = f"u{right.itemsize}"
         np.testing.assert_array_equal(left.view(bits), right.view(bits))
+
+
+def download(backend, results):
+    return [backend.asnumpy(array) for array in leaves(results)]
 
 
 def _floating(dtype):
@@ -105,8 +110,11 @@ def _assert_follows(result, source):
         assert all(result.strides[axis] > 0 for axis in telling)
 
 
-def verify(problem, backend, method=VALUE, *, floor=0.0):
-    """Make one call on `backend`, check all that is promised of it, and return its results."""
+def verify(problem, backend, method=VALUE, *, floors=(0.0, 0.0)):
+    """Make one call on `backend`, check all that is promised of it, and return its results.
+
+    `floors` go to `assert_close`: one for the value, and one for derivatives.
+    """
 
     @cache
     def reference(precision):
@@ -123,12 +131,13 @@ def verify(problem, backend, method=VALUE, *, floor=0.0):
         assert result.dtype == dtype, name
         # NumPy's own float32 sum is no standard for getitem: it is serial, and so the worst.
         peer = None if problem.operator == GETITEM else lambda name=name: reference(F32)[name]
-        expected = reference(F64)[name]
+        expected, floor = reference(F64)[name], floors[name != "value"]
         assert_close(result, expected, arithmetic, floor=floor, peer=peer, what=f"{method} {name}")
         if name in problem.inputs and "out" not in problem.options:
             _assert_follows(array, problem.inputs[name])
 
-    before, after = (leaves((p.inputs, p.options | {"out": None})) for p in (problem, placed))
+    written = {"out": None, "workspace": None}
+    before, after = (leaves((p.inputs, p.options | written)) for p in (problem, placed))
     for original, used in zip(before, after, strict=True):
         if isinstance(original, np.ndarray):
             assert_same_bits(backend.asnumpy(used), original)

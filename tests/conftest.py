@@ -5,6 +5,12 @@ pytest.register_assert_rewrite("tests.checks")
 from tests.backends import BACKENDS, EMULATOR, GPU, NUMPY, require_gpu  # noqa: E402
 
 
+def pytest_configure(config):
+    # Slow tests come in runs, and pytest-xdist would hand a whole run to one worker.
+    if getattr(config.option, "maxschedchunk", 1) is None:
+        config.option.maxschedchunk = 1
+
+
 @pytest.fixture(params=[NUMPY, EMULATOR, GPU])
 def backend(request):
     return BACKENDS[request.param]()

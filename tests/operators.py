@@ -217,3 +217,16 @@ def draw_getitem(shape, index, dtype=F32, layout="", *, seed=0, grad_shape=None,
             values.astype(dtype if out.dtype is None else out.dtype), out.layout
         )
     return Problem(GETITEM, {"grad_output": grad_output, "shape": shape, "index": index}, options)
+
+
+def several_launches(operator, seed):
+    """Return a problem whose launches pass data on through a workspace, and its method."""
+    if operator == GETITEM:
+        index = np.random.default_rng(seed).integers(0, 50_000, 60_000)
+        return draw_getitem((50_000, 4), index, seed=seed), VALUE
+    extra = {
+        CROSS_ENTROPY.name: {"ignore_index": 0},
+        TRIPLET.name: {"anchor": Random((1, 24)), "divisor": Random()},
+    }
+    arguments = extra.get(operator, {})
+    return LOSSES[operator].draw((8000, 24), reduction="mean", seed=seed, **arguments), FUSED

@@ -158,13 +158,7 @@ def directional_derivative(function, x, direction, step=1e-6):
 
 
 def exact(formula, x):
-    """Return `formula` and its first two derivatives at each of `x`, correctly rounded."""
-
-    def derivatives(point):
-        # Tails as small as exp(-|x|) must survive the differences.
-        with mpmath.workprec(160 + int(1.5 * min(abs(point), 1000))):
-            at, step = mpmath.mpf(point), mpmath.mpf(2) ** -40
-            below, middle, above = formula(at - step), formula(at), formula(at + step)
-            return middle, (above - below) / (2 * step), (above - 2 * middle + below) / step**2
-
-    return np.array([[float(d) for d in derivatives(float(point))] for point in x]).T
+    """Return the mpmath function `formula` and its derivative at each of `x`, rounded once."""
+    with mpmath.workprec(250):
+        points = [mpmath.mpf(float(point)) for point in x]
+        return np.array([(formula(at), mpmath.diff(formula, at)) for at in points], F64).T

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import cupyloss
+from tests.arrays import address
 
 GETITEM = "getitem_backward"
 VALUE, BACKWARD, FUSED, HESSIAN = "__call__", "backward", "value_and_grad", "grad_and_hessian"
@@ -64,6 +65,15 @@ class Problem:
         """Return this problem with some arguments replaced or added."""
         inputs = {name: changes.pop(name, value) for name, value in self.inputs.items()}
         return replace(self, inputs=inputs, options=self.options | changes)
+
+    def describe(self):
+        """Show what a plan depends on, which an array's own `repr` leaves out."""
+
+        def layout(array):
+            return f"{array.dtype}{array.shape} strides {array.strides} at {address(array) % 16}"
+
+        arguments = map_arrays(layout, self.inputs | self.options, lambda x: f"host {layout(x)}")
+        return f"{self.operator}: {arguments}"
 
     def call(self, method=VALUE):
         arguments, options = list(self.inputs.values()), dict(self.options)

@@ -1,0 +1,74 @@
+"""The documented accuracy, over the whole range of logits."""
+
+import numpy as np
+import pytest
+
+from tests import accuracy, oracles
+from tests.arrays import F32, F64, FLOATS
+from tests.checks import TOLERANCE, assert_close, half_ulp, verify
+from tests.operators import CROSS_ENTROPY, FOCAL
+from tests.problems import FUSED, HESSIAN, Problem
+
+every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+@every_dtype
+@pytest.mark.parametrize("gamma", accuracy.GAMMAS)
+def test_elementwise_losses(backend, dtype, gamma):
+    for error in accuracy.elementwise_errors(backend, dtype, gamma):
+        assert error.normwise <= TOLERANCE[F64 if dtype == F64 else F32]
+        assert error.worst <= (1e-11 if dtype == F64 else 1e-4)
+
+
+@every_dtype
+@pytest.mark.parametrize("loss", accuracy.ROW_LOSSES, ids=str)
+def test_row_losses(backend, dtype, loss):
+    for error in accuracy.row_errors(backend, dtype, loss):
+        assert error <= TOLERANCE[F64 if dtype == F64 else F32]
+
+
+@pytest.mark.parametrize("gamma", [2.0, 0.5])
+@pytest.mark.parametrize("middle", [0, 2, 8, 20])
+def test_focal_loss_when_every_prediction_is_confident(backend, gamma, middle):
+    """Late in training no large term is left to hide the error of the small ones."""
+    logits = np.linspace(middle - 1, middle + 1, 888, dtype=F32)
+    problem = Problem(FOCAL.name, {"logits": logits, "targets": np.ones_like(logits)})
+    verify(problem.but(gamma=gamma), backend, FUSED)
+
+
+@pytest.mark.parametrize("lead", [8, 16, 40])
+def test_cross_entropy_when_every_prediction_is_confident(backend, lead):
+    problem = CROSS_ENTROPY.draw((37, 24))
+    problem.first[np.arange(37), problem.inputs["labels"]] += lead
+    verify(problem, backend, FUSED)
+
+
+def test_the_positive_hessian_is_an_upper_bound_that_is_never_negative(backend):
+    problem = FOCAL.draw((37, 24))
+    gradient, exact = verify(problem, backend, HESSIAN)
+    same_gradient, positive = problem.but(positive=True).results(backend, HESSIAN)
+    assert_close(same_gradient, gradient)
+    assert (exact < 0).any()
+    assert (positive > 0).all()
+    assert (positive >= exact - 1e-6 * np.abs(exact)).all()
+
+
+def test_the_two_oracles_agree():
+    logits = accuracy._logits(F64)
+    near = np.abs(logits) < 100
+    inputs = {"logits": logits[near], "targets": np.ones(near.sum())}
+    autograd = oracles.loss_reference(Problem(FOCAL.name, inputs, {"alpha": None, "gamma": 0.5}))
+    exact = [values[near] for values in accuracy._truth(F64, 0.5)]
+    np.testing.assert_allclose(list(autograd.values()), exact, rtol=1e-12)
+
+
+@every_dtype
+def test_the_comparison_itself_can_fail(dtype):
+    """It passes one rounding to nearest, and nothing coarser."""
+    truth = np.random.default_rng(0).uniform(1, 100, 1000)
+    assert_close(truth.astype(dtype), truth)
+    excess = half_ulp(truth, dtype) if dtype.itemsize == 2 else 2 * TOLERANCE[dtype] * truth
+    with pytest.raises(AssertionError):
+        assert_close((truth + excess).astype(dtype), truth)
+    with pytest.raises(AssertionError):
+        assert_close(np.where(truth == truth[0], np.nan, truth).astype(dtype), truth)

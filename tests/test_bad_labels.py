@@ -1,0 +1,84 @@
+"""Labels and indices out of range, in every kernel of the table."""
+
+import numpy as np
+import pytest
+
+from tests.backends import EMULATOR, GPU, only
+from tests.cases import CASES
+from tests.checks import assert_close, assert_same_bits
+from tests.mistakes import valid
+from tests.operators import CROSS_ENTROPY, MULTI_MARGIN
+from tests.oracles import getitem_reference
+from tests.problems import BACKWARD, FUSED, GETITEM, VALUE
+from tests.spoiling import with_bad_indices, with_bad_labels
+
+
+def cases_that(spoil):
+    cases = [case for case in CASES if spoil(case.problem())]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
+
+
+@only(EMULATOR, GPU)
+@cases_that(with_bad_labels)
+def test_a_bad_label_spoils_its_own_sample_only(backend, case):
+    clean = case.problem()
+    spoiled, bad = with_bad_labels(clean)
+    # Which labels are good decides this mean's divisor, and so the scale of every gradient.
+    is_rescaled = clean.operator == CROSS_ENTROPY.name and clean.options.get("reduction") == "mean"
+    with backend.shrunk(case.device, case.wave) as device:
+        for method in case.methods:
+            pairs = zip(spoiled.results(device, method), clean.results(device, method), strict=True)
+            for result, expected in pairs:
+                if result.ndim > bad.ndim:
+                    axis = clean.options.get("axis", -1)
+                    result, expected = (np.moveaxis(x, axis, -1) for x in (result, expected))
+                hit = bad if result.ndim else True
+                assert np.isnan(result[hit].astype(float)).all()
+                result, expected = result[np.logical_not(hit)], expected[np.logical_not(hit)]
+                if is_rescaled and result.size:
+                    scale = (
+                        np.abs(result.astype(float)).sum() / np.abs(expected.astype(float)).sum()
+                    )
+                    assert 0.5 < scale < 2
+                else:
+                    assert_same_bits(result, expected)
+
+
+@only(EMULATOR, GPU)
+@cases_that(with_bad_indices)
+def test_a_bad_index_wraps_around(backend, case):
+    clean = case.problem()
+    with backend.shrunk(case.device, case.wave) as device:
+        (result,), (expected,) = with_bad_indices(clean).results(device), clean.results(device)
+    if clean.options.get("deterministic", True):
+        assert_same_bits(result, expected)
+    else:
+        assert_close(result, getitem_reference(clean)["value"])
+
+
+@cases_that(with_bad_indices)
+def test_a_checked_index_leaves_out_untouched(backend, case):
+    problem = with_bad_indices(case.problem())
+    before = problem.options.get("out", np.ones(problem.inputs["shape"], float))
+    if "out" not in problem.options and problem.first.dtype.kind not in "iu":
+        before = before.astype(problem.first.dtype)
+    with backend.shrunk(case.device, case.wave) as device:
+        placed = problem.but(out=before, check=backend.has_kernels).on(device)
+        with pytest.raises(IndexError):
+            placed.call()
+        assert_same_bits(device.asnumpy(placed.options["out"]), before)
+
+
+@only(EMULATOR, GPU)
+@pytest.mark.parametrize("operator", [CROSS_ENTROPY.name, MULTI_MARGIN.name, GETITEM])
+def test_the_environment_turns_checks_on_for_warm_calls_too(backend, operator, monkeypatch):
+    clean, _ = valid(operator)
+    spoiled = with_bad_indices(clean) or with_bad_labels(clean)[0]
+    for method in (VALUE,) if operator == GETITEM else (VALUE, BACKWARD, FUSED):
+        monkeypatch.setenv("CUPYLOSS_CHECK", "0")
+        spoiled.results(backend, method)
+        expected = clean.results(backend, method)
+        monkeypatch.setenv("CUPYLOSS_CHECK", "1")
+        with pytest.raises(IndexError):
+            spoiled.results(backend, method)
+        assert_same_bits(clean.results(backend, method), expected)

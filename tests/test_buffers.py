@@ -1,0 +1,227 @@
+"""`out` and `workspace`: guard cells, garbage, writing in place and overlaps."""
+
+import numpy as np
+import pytest
+
+from tests.arrays import F32, FLOATS, arrange, extent
+from tests.backends import EMULATOR, GPU, only
+from tests.cases import CASES, SMALL, indices
+from tests.checks import assert_close, assert_same_bits, download, verify
+from tests.operators import FOCAL, LOSSES, TRIPLET, draw_getitem
+from tests.oracles import getitem_reference, loss_reference
+from tests.problems import BACKWARD, FUSED, GETITEM, VALUE, leaves
+
+GUARD = 256
+every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
+
+
+class Guarded:
+    """An array in the middle of a buffer of random bytes."""
+
+    def __init__(self, backend, shape, dtype, strides, offset=GUARD):
+        low, high = extent(shape, strides, dtype.itemsize)
+        self._backend, self._layout = backend, (shape, dtype, offset - low, strides)
+        self._before = np.random.default_rng(0).integers(0, 256, offset + high - low + GUARD, "u1")
+        self._memory = backend.asarray(self._before)
+        self.array = backend.view(self._memory, *self._layout)
+
+    def assert_nothing_else_changed(self):
+        after = self._backend.asnumpy(self._memory)
+        shape, dtype, offset, strides = self._layout
+        for memory in (self._before, after):
+            np.ndarray(shape, dtype, memory, offset, strides)[...] = 0
+        assert_same_bits(after, self._before)
+
+
+def map_results(function, results):
+    if isinstance(results, tuple):
+        return tuple(map_results(function, part) for part in results)
+    return function(results)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_results_fill_out_and_touch_nothing_around_it(backend, case):
+    """The workspace is as small as allowed, full of garbage, and one byte past alignment."""
+    problem = case.problem()
+    with backend.shrunk(case.device, case.wave) as device:
+        for method in case.methods:
+            placed = problem.on(device)
+            plain = placed.call(method)
+            guards = []
+
+            def guard(like, guards=guards):
+                phase = like.data.ptr % 16 if backend.has_kernels else 0
+                guards.append(Guarded(device, like.shape, like.dtype, like.strides, GUARD + phase))
+                return guards[-1].array
+
+            # What `accumulate` adds to is an input, and cannot be garbage.
+            is_added = problem.options.get("accumulate")
+            out = problem.on(device).options["out"] if is_added else map_results(guard, plain)
+            nbytes = placed.call("workspace_size")
+            guards.append(Guarded(device, (nbytes,), np.dtype("u1"), (1,), GUARD + 1))
+            returned = placed.but(out=out, workspace=guards[-1].array).call(method)
+
+            assert list(map(id, leaves(returned))) == list(map(id, leaves(out)))
+            if problem.options.get("deterministic", True):
+                assert_same_bits(download(device, out), download(device, plain))
+            else:
+                assert_close(device.asnumpy(out), getitem_reference(problem)["value"])
+            for guarded in guards:
+                guarded.assert_nothing_else_changed()
+
+
+@every_loss
+@pytest.mark.parametrize("layout", ["fortran", "stepped reversed"])
+def test_out_in_another_layout_than_the_input(backend, loss, layout):
+    problem = loss.draw((37, 24), wrt=loss.inputs[0])
+    strides = arrange(problem.first, layout).strides
+    guarded = Guarded(backend, (37, 24), F32, strides)
+    _, gradient = problem.on(backend).but(out=(None, guarded.array)).call(FUSED)
+    assert_close(backend.asnumpy(gradient), loss_reference(problem)[loss.inputs[0]])
+    guarded.assert_nothing_else_changed()
+
+
+def test_accumulate_touches_only_the_cells_addressed(backend):
+    """Adding zero to the others would turn -0.0 into 0.0."""
+    for count in (90, 6000):
+        problem = draw_getitem((3000, 8), 2 * indices(1500, count), accumulate=True)
+        with backend.shrunk(SMALL) as device:
+            (result,) = verify(problem.but(out=np.full((3000, 8), -0.0, F32)), device)
+        assert np.signbit(result[1::2]).all()
+
+
+def can_be_overwritten(case):
+    problem = case.problem()
+    loss = LOSSES.get(problem.operator)
+    return (
+        loss
+        and {FUSED, BACKWARD} & set(case.methods)
+        and all(problem.inputs[name].dtype in FLOATS for name in loss.wrt(problem))
+    )
+
+
+@pytest.mark.parametrize("case", filter(can_be_overwritten, CASES), ids=lambda case: case.id)
+def test_gradients_can_overwrite_their_inputs(backend, case):
+    problem, method = case.problem(), FUSED if FUSED in case.methods else BACKWARD
+    names = LOSSES[problem.operator].wrt(problem)
+    expected = loss_reference(problem)
+    with backend.shrunk(case.device, case.wave) as device:
+        placed = problem.but(wrt=names).on(device)
+        out = tuple(placed.inputs[name] for name in names)
+        results = download(
+            device, placed.but(out=(None, out) if method == FUSED else out).call(method)
+        )
+    for name, result in zip(("value", *names)[method != FUSED :], results, strict=True):
+        assert_close(result, expected[name], what=name)
+
+
+def test_the_loss_can_overwrite_its_logits_or_is_refused(backend):
+    problem = FOCAL.draw((37, 24))
+    placed = problem.on(backend)
+    right_or_refused(backend, placed.but(out=placed.first), VALUE, problem.results(backend))
+
+
+def right_or_refused(backend, placed, method, expected):
+    inputs = [x for x in leaves(placed.inputs) if isinstance(x, backend.array_type)]
+    before = download(backend, tuple(inputs))
+    try:
+        results = download(backend, placed.call(method))
+    except ValueError as error:
+        assert "overlap" in str(error)
+        assert_same_bits(download(backend, tuple(inputs)), before)
+    else:
+        for result, values in zip(results, expected, strict=True):
+            assert_close(result, values)
+
+
+OVERLAPS = {
+    "next-element": (4, (96, 4)),
+    "next-row": (96, (96, 4)),
+    "last-element": (37 * 96 - 4, (96, 4)),
+    "transposed": (0, (4, 37 * 4)),
+    "reversed": (36 * 96, (-96, 4)),
+    "itself": (37 * 96, (48, 4)),
+}
+
+
+@pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+@pytest.mark.parametrize(("offset", "strides"), OVERLAPS.values(), ids=OVERLAPS)
+def test_an_overlapping_out_is_right_or_refused(backend, operator, offset, strides):
+    if operator == GETITEM:
+        problem, method = draw_getitem((37, 24), indices(37, 37)), VALUE
+    else:
+        problem, method = LOSSES[operator].draw((37, 24), wrt=LOSSES[operator].inputs[0]), BACKWARD
+    expected = problem.results(backend, method)
+    memory = backend.asarray(np.tile(problem.first.ravel(), 2).view("u1"))
+    first = {next(iter(problem.inputs)): backend.view(memory, (37, 24), F32)}
+    placed = problem.on(backend).but(**first)
+    placed = placed.but(out=backend.view(memory, (37, 24), F32, offset, strides))
+    right_or_refused(backend, placed, method, expected)
+
+
+@every_loss
+def test_overlap_is_checked_on_a_warm_call(backend, loss):
+    problem = loss.draw((37, 24), wrt=loss.inputs[0])
+    expected = problem.results(backend, BACKWARD)
+    memory = backend.asarray(np.tile(problem.first.ravel(), 2).view("u1"))
+    placed = problem.on(backend).but(**{loss.inputs[0]: backend.view(memory, (37, 24), F32)})
+    adjacent, shifted = (backend.view(memory, (37, 24), F32, rows * 96) for rows in (37, 1))
+    assert_same_bits(download(backend, placed.but(out=adjacent).call(BACKWARD)), expected)
+    right_or_refused(backend, placed.but(out=shifted), BACKWARD, expected)
+
+
+def test_columns_of_one_array_do_not_count_as_overlapping(backend):
+    problem = FOCAL.draw((37, 24))
+    memory = backend.asarray(np.hstack([problem.first, problem.first]).ravel().view("u1"))
+    left, right = (backend.view(memory, (37, 24), F32, at, (192, 4)) for at in (0, 96))
+    result = problem.on(backend).but(logits=left, out=right).call()
+    assert_close(backend.asnumpy(result), loss_reference(problem)["value"])
+
+
+def test_a_gradient_over_another_input_is_right_or_refused(backend):
+    problem = TRIPLET.draw((37, 24))
+    placed = problem.on(backend)
+    anchor, positive, negative = placed.inputs.values()
+    rotated = placed.but(out=(positive, negative, anchor))
+    right_or_refused(backend, rotated, BACKWARD, problem.results(backend, BACKWARD))
+
+
+def test_one_array_for_two_results_is_refused(backend):
+    placed = FOCAL.draw((37, 24)).on(backend)
+    out = backend.asarray(np.zeros((37, 24), F32))
+    with pytest.raises(ValueError, match="overlaps"):
+        placed.but(out=(out, out)).call(FUSED)
+
+
+def test_getitem_into_its_own_gradient_is_right_or_refused(backend):
+    problem = draw_getitem((37, 24), indices(37, 37))
+    placed = problem.on(backend)
+    right_or_refused(backend, placed.but(out=placed.first), VALUE, problem.results(backend))
+
+
+def needing_a_workspace(operator):
+    if operator == GETITEM:
+        return draw_getitem((3000, 8), indices(3000, 6000))
+    return LOSSES[operator].draw((3000, 24), reduction="sum")
+
+
+@only(EMULATOR, GPU)
+@pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+def test_a_workspace_that_is_short_or_overlaps_is_refused(backend, operator):
+    problem = needing_a_workspace(operator)
+    with backend.shrunk(SMALL) as device:
+        placed = problem.on(device)
+        nbytes = placed.call("workspace_size")
+        padded = np.concatenate([problem.first.ravel().view("u1"), np.zeros(nbytes, "u1")])
+        memory = device.asarray(padded)
+        first = device.view(memory, problem.first.shape, F32)
+        placed = placed.but(**{next(iter(problem.inputs)): first})
+
+        def call(length, offset):
+            return placed.but(workspace=device.view(memory, (length,), "u1", offset)).call()
+
+        assert_same_bits(download(device, call(nbytes, first.nbytes)), problem.results(device))
+        with pytest.raises(ValueError, match=f"workspace.*{nbytes}.*{nbytes - 1}"):
+            call(nbytes - 1, first.nbytes)
+        with pytest.raises(ValueError, match=r"workspace.*overlaps|overlaps workspace"):
+            call(nbytes, 0)

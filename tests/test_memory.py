@@ -1,0 +1,64 @@
+"""Memory stays bounded over a long run, and running out of it harms nothing."""
+
+import gc
+import sys
+
+import pytest
+
+from tests.backends import GPU, NUMPY, only
+from tests.cases import indices
+from tests.checks import assert_same_bits, download
+from tests.operators import LOSSES, draw_getitem, several_launches
+from tests.problems import FUSED, GETITEM, VALUE
+
+
+@only(NUMPY, GPU)
+def test_ten_thousand_calls_with_changing_shapes(backend):
+    problems = [(loss.draw((2000, 8), reduction="sum"), FUSED) for loss in LOSSES.values()]
+    problems.append((draw_getitem((50, 8), indices(50, 2000)), VALUE))
+    problems = [(problem.on(backend), method) for problem, method in problems]
+
+    def run(calls):
+        """Return the blocks that Python holds afterwards, and the bytes of the GPU's pool."""
+        for call in calls:
+            rows, which = divmod(call, len(problems))
+            problem, method = problems[which]
+            arrays = {k: x for k, x in problem.inputs.items() if isinstance(x, backend.array_type)}
+            problem.but(**{name: x[: rows + 1] for name, x in arrays.items()}).call(method)
+        gc.collect()
+        pool = backend.cupy.get_default_memory_pool() if backend.has_kernels else None
+        return sys.getallocatedblocks(), *(
+            (pool.used_bytes(), pool.total_bytes()) if pool else (0, 0)
+        )
+
+    # Largest first, so that every later result fits in memory that the pool already has.
+    blocks, used, total = run(range(9999, 4999, -1))
+    later_blocks, later_used, later_total = run(range(4999, -1, -1))
+    assert later_blocks - blocks < 5000, "a Python object is kept for each call"
+    assert later_used <= used
+    assert later_total <= total + 2**20
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+def test_running_out_of_memory(gpu, operator):
+    cupy = gpu.cupy
+    (problem, method), (other, _) = (several_launches(operator, seed) for seed in (0, 1))
+    expected = problem.results(gpu, method)
+    placed, out = problem.on(gpu), other.on(gpu).call(method)
+    before = download(gpu, out)
+
+    pool = cupy.cuda.MemoryPool()
+    pool.set_limit(size=1)
+    # Given `out`, it is the workspace that cannot be had.
+    for call in (placed, placed.but(out=out)):
+        with cupy.cuda.using_allocator(pool.malloc), pytest.raises(MemoryError):
+            call.call(method)
+    assert_same_bits(download(gpu, out), before)
+
+    # Given both, a call needs no memory at all.
+    workspace = cupy.empty(placed.call("workspace_size"), "u1")
+    with cupy.cuda.using_allocator(pool.malloc):
+        placed.but(out=out, workspace=workspace).call(method)
+    assert_same_bits(download(gpu, out), expected)
+    assert_same_bits(download(gpu, placed.call(method)), expected)
