@@ -19,7 +19,7 @@ from asv_bench.cases import YARDSTICK, Case, as_case
 from asv_bench.devices import Gpu, get_device
 from asv_bench.measure import kernel_timer, run_once, time_jobs
 from asv_bench.results import OURS, Row, csv_writer
-from asv_bench.timing import Effort
+from asv_bench.timing import EVENTS, Effort
 from asv_bench.workers import Worker, WorkerError, close_all, default_jobs, share_out
 
 _TIMEOUT = 40
@@ -92,7 +92,7 @@ def measure(
 def line(row: Row) -> str:
     if row.error:
         return f"{row.case}: FAILED {row.error[:160]}"
-    kernels = f" [{row.kernels}]" if ";" in row.kernels or row.kernels.startswith("(") else ""
+    kernels = f" [{row.kernels}]" if ";" in row.kernels or EVENTS in row.kernels else ""
     return f"{row.case:<40} {row.gpu_us:7.1f} {row.share:4.0%} {row.call_us:6.1f}{kernels}"
 
 

@@ -88,7 +88,7 @@ def _small(found: Sequence[Contest]) -> Figure:
 
 
 def _by_case(found: Sequence[Contest], title: str) -> tuple[Figure, Axes]:
-    figure = Figure((_WIDTH, 1.3 + 0.21 * len(found)))
+    figure = Figure((_WIDTH, max(3, 1.3 + 0.21 * len(found))))
     axes = figure.subplots()
     axes.set_yticks(range(len(found)), [str(contest.case) for contest in found], fontsize=8)
     axes.set_ylim(len(found) - 0.4, -0.6)

@@ -13,6 +13,7 @@ from asv_bench.analysis import Clock, Contest, contests, ours_in
 from asv_bench.peers import GPU_PEERS, library
 from asv_bench.results import Row
 from asv_bench.targets import percent, times, verdicts
+from asv_bench.timing import EVENTS
 
 _CLOCKS: dict[Clock, str] = {"gpu_us": "GPU time", "call_us": "call time"}
 
@@ -38,8 +39,11 @@ def markdown(rows: Sequence[Row], *, brief: bool = False) -> str:
         "Failures": _failures(rows, brief),
     }
     devices = ", ".join(sorted({row.device for row in rows if row.device}))
+    opening = f"Measured on: {devices}."
+    if by_events := sum(EVENTS in row.kernels for row in rows):
+        opening += f" {by_events} GPU times come from events, and include gaps between kernels."
     parts = [f"## {title}\n\n{text}" for title, text in sections.items() if text]
-    return "\n\n".join([f"Measured on: {devices}.", *parts]) + "\n"
+    return "\n\n".join([opening, *parts]) + "\n"
 
 
 def _table(header: Sequence[str], body: Iterable[Sequence[str]], brief: bool = False) -> str:

@@ -20,6 +20,8 @@ Kernels = dict[str, float]
 """Microseconds a call, by kernel name, in order of launch."""
 
 MARK = "bench_mark"
+EVENTS = "(events)"
+"""Stands for the kernels' names when they were timed together, without a profiler."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class KernelTimer:
                     return [
                         per_call(s, count) for s, (_, count, _) in zip(spans, work, strict=True)
                     ]
-        return [{"(events)": self._between_events(*item)} for item in work]
+        return [{EVENTS: self._between_events(*item)} for item in work]
 
     def _can_profile(self) -> bool:
         try:
