@@ -70,6 +70,16 @@ class Layout(NamedTuple):
         steps = self.broadcast_strides(self.shape)
         return all(n % self.dtype.itemsize == 0 for n in (self.phase, *steps))
 
+    @property
+    def may_overlap_itself(self) -> bool:
+        """False if each axis steps over all the faster ones, as in any view made by indexing."""
+        span = self.dtype.itemsize
+        for step, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and step < span:
+                return self.size > 0
+            span += step * (length - 1)
+        return False
+
     def broadcast_strides(self, shape: Shape) -> Shape:
         """Return the strides with which this array is read as one of `shape`."""
         own = (0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True))
@@ -81,6 +91,9 @@ class Axis(NamedTuple):
 
     length: int
     strides: tuple[int, ...]
+
+    def with_stride(self, operand: int, stride: int) -> Axis:
+        return Axis(self.length, (*self.strides[:operand], stride, *self.strides[operand + 1 :]))
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:

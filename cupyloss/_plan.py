@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from cupyloss._layout import Axis
 from cupyloss._source import Kernel
 from cupyloss._workspace import Workspace
+
+STATIC_SHARED = 4 * 1024
+"""What plans leave free for a kernel's own ``__shared__`` variables."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Plan:
     """The launches of one call, in order."""
 
     regime: str
-    layout: tuple[tuple[int, tuple[int, ...]], ...]
+    axes: tuple[Axis, ...]
     """The merged axes, fastest first: each one's length and the operands' strides in bytes."""
     launches: tuple[Launch, ...]
     workspace: Workspace

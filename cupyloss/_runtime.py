@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from cupyloss._layout import Layout
-from cupyloss._plan import Device, Plan
+from cupyloss._plan import STATIC_SHARED, Device, Plan
 from cupyloss._source import Kernel, assemble, compile_options
 from cupyloss._workspace import align
 
@@ -29,8 +29,6 @@ _INSTALL = (
 )
 # CUDA gives a block more than this only on request. Static shared memory counts towards it.
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
-STATIC_SHARED = 4 * 1024
-"""What plans leave free for a kernel's own ``__shared__`` variables."""
 
 
 class Runtime:

@@ -122,6 +122,41 @@ DEVICE u32 narrow_to_bfloat16_pair(float low, float high) {
 #endif
 }
 
+// A 16-byte copy from global to shared memory. Begin several, then end them, so that their loads
+// overlap. From sm_80 on the data bypasses the registers, and lands by `await_shared_copies`.
+#if !defined(__HIP__) && __CUDA_ARCH__ >= 800
+
+template <class Vector>
+struct SharedCopy {
+  DEVICE void begin(Vector* to, const char* from) {
+    const u32 shared = u32(__cvta_generic_to_shared(to));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from) : "memory");
+  }
+  DEVICE void end() {}
+};
+
+DEVICE void await_shared_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#else
+
+template <class Vector>
+struct SharedCopy {
+  Vector* target = nullptr;
+  Vector value;
+
+  DEVICE void begin(Vector* to, const char* from) {
+    target = to;
+    value = *reinterpret_cast<const Vector*>(from);
+  }
+  DEVICE void end() {
+    if (target) *target = value;
+  }
+};
+
+DEVICE void await_shared_copies() {}
+
+#endif
+
 // The launch's dynamic shared memory, aligned for 16-byte access.
 DEVICE char* dynamic_shared() {
   extern __shared__ __attribute__((aligned(16))) char shared_bytes[];

@@ -1,0 +1,161 @@
+"""Turn what callers hold into NumPy or CuPy arrays, and refuse what is on the wrong side."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cupyloss._dtypes import check_real, native
+from cupyloss._layout import VECTOR_BYTES, Layout
+from cupyloss._runtime import Runtime, cupy_runtime, runtime_of
+from cupyloss._spec import Array
+
+# DLPack's codes for CUDA, ROCm and CUDA managed memory.
+_DLPACK_GPUS = (2, 10, 13)
+
+
+def is_dask(value: object) -> bool:
+    dask_type = getattr(sys.modules.get("dask.array"), "Array", None)
+    return dask_type is not None and isinstance(value, dask_type)
+
+
+def as_array(name: str, value: Any) -> tuple[Array, Runtime | None]:
+    """Return `value` as an array where it lives, without a copy, and its runtime if on a GPU."""
+    if type(value) is np.ndarray:
+        return value, None
+    if runtime := runtime_of(value):
+        return value, runtime
+    if getattr(value, "requires_grad", False) is True:
+        raise TypeError(
+            f"{name} is a tensor that requires a gradient, which would be lost here: "
+            f"use cupyloss.torch, or pass {name}.detach()"
+        )
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
+        runtime = cupy_runtime()
+        # The exchange makes the current stream wait for the producer's.
+        return runtime.cupy.from_dlpack(value), runtime
+    return _as_host_array(name, value), None
+
+
+def _as_host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    if value is None:
+        raise TypeError(f"{name} must be an array, got None")
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array, whose mask would be ignored: pass {name}.filled(value), "
+            f"and leave samples out with sample_weight"
+        )
+    if is_dask(value):
+        raise TypeError(
+            f"{name} is a Dask array but the first input is not: compute {name}, or make the "
+            f"first input a Dask array too"
+        )
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be an array of numbers, and NumPy cannot make one of this "
+            f"{type(value).__name__}: {error}"
+        ) from error
+
+
+def place(
+    name: str, value: Any, runtime: Runtime | None, leader: str, *, upload: bool = False
+) -> Array:
+    """Return `value` as an array on the side of the input `leader`: `runtime`'s GPU or the host."""
+    array, home = as_array(name, value)
+    if home is runtime:
+        return array
+    if runtime is None:
+        raise TypeError(
+            f"{name} is on the GPU but {leader} is on the host: pass cupy.asarray({leader}) to "
+            f"run on the GPU, or cupy.asnumpy({name}) to run on the CPU"
+        )
+    if home is None and (upload or isinstance(value, int | float | np.generic)):
+        dtype = native(array.dtype)
+        check_real(name, dtype)
+        return runtime.upload(array.astype(dtype, copy=False))
+    raise TypeError(f"{name} is on the host but {leader} is on the GPU: pass cupy.asarray({name})")
+
+
+def place_writable(name: str, value: Any, runtime: Runtime | None, leader: str) -> Array:
+    """As `place`, for an array that is written to and so cannot be a converted copy."""
+    if not isinstance(value, np.ndarray) and as_array(name, value)[1] is None:
+        kind = "NumPy" if runtime is None else "CuPy"
+        raise TypeError(f"{name} must be a {kind} array, got a {type(value).__name__}")
+    array = place(name, value, runtime, leader)
+    if runtime is None and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only: pass a writable array, or None to allocate one")
+    return array
+
+
+def layouts_of(
+    operands: Mapping[int, Array], names: Mapping[int, str], leader: str, runtime: Runtime | None
+) -> dict[int, Layout]:
+    """Describe a call's arrays. On a GPU they must all be on the current device."""
+    if runtime is None:
+        return {s: Layout(a.shape, a.strides, native(a.dtype)) for s, a in operands.items()}
+    for slot, array in operands.items():
+        check_same_device(names[slot], array, leader, runtime.current_device())
+    return {slot: Layout.of(array, array.data.ptr) for slot, array in operands.items()}
+
+
+def host_key(operands: Mapping[int, Array]) -> list[object]:
+    """All that `layouts_of` would see of host arrays."""
+    return [(slot, array.shape, array.strides, array.dtype) for slot, array in operands.items()]
+
+
+def device_key(operands: Mapping[int, Array], key: list[object], addresses: list[int]) -> None:
+    """Add to `key` all that `layouts_of` would see of GPU arrays, and fill in their `addresses`."""
+    for slot, array in operands.items():
+        data = array.data
+        addresses[slot] = address = data.ptr
+        key += (
+            slot,
+            array.shape,
+            array.strides,
+            array.dtype,
+            address % VECTOR_BYTES,
+            data.device_id,
+        )
+
+
+def host_address(array: np.ndarray[Any, Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def check_same_device(name: str, array: Array, leader: str, device_id: int) -> None:
+    if array.size and array.data.device_id != device_id:
+        raise TypeError(
+            f"{name} is on GPU {array.data.device_id} but {leader} is on GPU {device_id}: "
+            f"copy {name} to GPU {device_id}"
+        )
+
+
+def check_out(name: str, given: Layout, shape: tuple[int, ...], *dtypes: np.dtype[Any]) -> None:
+    if given.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {given.shape}")
+    if given.dtype not in dtypes:
+        wanted = " or ".join(dict.fromkeys(map(str, dtypes)))
+        raise TypeError(f"{name} must have dtype {wanted}, got {given.dtype}")
+    if given.may_overlap_itself:
+        raise ValueError(
+            f"{name} overlaps itself (shape {given.shape}, strides {given.strides}): "
+            f"pass an array in which every element has its own memory"
+        )
+
+
+def check_workspace(given: Layout, nbytes: int) -> None:
+    if given.dtype != np.uint8:
+        raise TypeError(f"workspace must have dtype uint8, got {given.dtype}")
+    low, high = given.extent
+    if low or high != given.size or given.may_overlap_itself:
+        raise ValueError(f"workspace must be contiguous, got strides {given.strides}")
+    if given.size < nbytes:
+        raise ValueError(
+            f"workspace must have at least {nbytes} bytes, as workspace_size() says, "
+            f"got {given.size}"
+        )

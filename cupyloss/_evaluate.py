@@ -1,0 +1,231 @@
+"""Take one call of a loss from its arguments to its results.
+
+A warm GPU call builds a key, finds what was prepared under it, allocates and launches. Everything
+that depends on layouts alone is done once, in `Problem` and `_GpuCall`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from cupyloss import _arrays, _options
+from cupyloss._cache import PLANS, remember
+from cupyloss._cpu import losses as cpu
+from cupyloss._planners import losses as planner
+from cupyloss._planners.builder import argument_format
+from cupyloss._problem import Problem
+from cupyloss._request import Request, put_together, take_apart
+from cupyloss._runtime import RUNTIMES, Runtime
+from cupyloss._spec import (
+    DIVISOR,
+    LABELS,
+    SAMPLE_WEIGHT,
+    UPSTREAM,
+    WORKSPACE,
+    Array,
+    Call,
+    Role,
+)
+from cupyloss._workspace import align
+
+_OPTIONAL = (Role.FACTOR, Role.CLASS_WEIGHT)
+_UPLOADED = (Role.LABELS, *_OPTIONAL)
+
+
+class Scalars(NamedTuple):
+    """The factors that were given as numbers on the host, multiplied together."""
+
+    value: float = 1.0
+    upstream: float = 1.0
+
+
+_NO_SCALARS = Scalars()
+
+
+def evaluate(request: Request, call: Call, grad_output: Array = None) -> Any:
+    first = call.arrays[0]
+    runtime = RUNTIMES.get(type(first))
+    if runtime is None:
+        call, runtime = _locate(request, call)
+        if runtime is None:
+            return _evaluate_on_cpu(request, call, grad_output)
+        first = call.arrays[0]
+    device_id = first.data.device_id
+    if device_id != runtime.current_device():
+        with runtime.on_device(device_id):
+            return evaluate(request, call, grad_output)
+
+    operands, scalars = _gather(request, call, grad_output, runtime)
+    addresses = [0] * request.spec.slot_count
+    parts: list[object] = [
+        request,
+        runtime,
+        call.settings.variant,
+        call.reduction,
+        call.divisor is None,
+    ]
+    _arrays.device_key(operands, parts, addresses)
+    key = tuple(parts)
+    prepared = PLANS.get(key) or remember(key, _GpuCall(request, call, operands, runtime))
+    prepared.run(call, operands, addresses, scalars)
+    return put_together(request.structure, operands)
+
+
+@contextmanager
+def examine(
+    request: Request, call: Call, grad_output: Array = None
+) -> Iterator[tuple[Problem, Runtime | None]]:
+    """Check a call without running it, and make its GPU current."""
+    call, runtime = _locate(request, call)
+    if runtime is None:
+        yield _problem(request, call, _gather(request, call, grad_output, None)[0], None), None
+        return
+    with runtime.on_device(call.arrays[0].data.device_id):
+        operands = _gather(request, call, grad_output, runtime)[0]
+        yield _problem(request, call, operands, runtime), runtime
+
+
+def _locate(request: Request, call: Call) -> tuple[Call, Runtime | None]:
+    first, runtime = _arrays.as_array(next(iter(request.spec.inputs)), call.arrays[0])
+    if first is not call.arrays[0]:
+        call = call._replace(arrays=(first, *call.arrays[1:]))
+    return call, runtime
+
+
+def _gather(
+    request: Request, call: Call, grad_output: Array, runtime: Runtime | None
+) -> tuple[dict[int, Array], Scalars]:
+    """Return the call's arrays by slot, all on the first input's side, and its host numbers."""
+    spec = request.spec
+    _options.check_reduction(call.reduction)
+    operands = dict(zip(spec.slots, call.arrays))  # noqa: B905 (strict costs a warm call 0.2 us)
+    scalars = _NO_SCALARS
+    if not (call.sample_weight is call.divisor is grad_output is None):
+        weight = _number_or_operand(SAMPLE_WEIGHT, call.sample_weight, operands)
+        divisor = _number_or_operand(DIVISOR, call.divisor, operands)
+        upstream = _number_or_operand(UPSTREAM, grad_output, operands)
+        scalars = Scalars(_divide(weight, divisor), upstream)
+    if call.out is not None:
+        take_apart(request.structure, call.out, operands)
+    if call.workspace is not None:
+        operands[WORKSPACE] = call.workspace
+
+    ready = runtime and runtime.array_type
+    placed = {}
+    for slot, value in operands.items():
+        if type(value) is ready:
+            placed[slot] = value
+        elif value is not None or spec.roles.get(slot) not in _OPTIONAL:
+            name, leader = spec.names[slot], spec.names[spec.slots[0]]
+            if slot == WORKSPACE or slot in request.results:
+                placed[slot] = _arrays.place_writable(name, value, runtime, leader)
+            else:
+                upload = spec.roles.get(slot) in _UPLOADED
+                placed[slot] = _arrays.place(name, value, runtime, leader, upload=upload)
+    return placed, scalars
+
+
+def _number_or_operand(slot: int, value: Array, operands: dict[int, Array]) -> float:
+    if value is None:
+        return 1.0
+    if type(value) is not float and type(value) not in RUNTIMES:
+        value = _options.plain(value)
+    if isinstance(value, float | int):
+        return float(value)
+    operands[slot] = value
+    return 1.0
+
+
+def _divide(a: float, b: float) -> float:
+    """Divide as the device does, where a zero divisor is no exception."""
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
+def _problem(
+    request: Request, call: Call, operands: dict[int, Array], runtime: Runtime | None
+) -> Problem:
+    spec = request.spec
+    layouts = _arrays.layouts_of(operands, spec.names, spec.names[spec.slots[0]], runtime)
+    variant, has_divisor = call.settings.variant, call.divisor is not None
+    problem = Problem(request, variant, call.reduction, has_divisor, layouts)
+    if WORKSPACE in layouts:
+        _arrays.check_workspace(layouts[WORKSPACE], workspace_nbytes(problem, runtime))
+    return problem
+
+
+def workspace_nbytes(problem: Problem, runtime: Runtime | None) -> int:
+    return planner.workspace_bound(problem).caller_nbytes if runtime else 0
+
+
+def _protect_inputs(
+    problem: Problem,
+    operands: dict[int, Array],
+    overwritten: list[int],
+    copy: Callable[[Array], Array],
+) -> None:
+    """A folded gradient reads the inputs again after other results are written, so copy them."""
+    if problem.folded:
+        operands.update({slot: copy(operands[slot]) for slot in overwritten})
+
+
+def _evaluate_on_cpu(request: Request, call: Call, grad_output: Array) -> Any:
+    operands, scalars = _gather(request, call, grad_output, None)
+    _options.checking(call.check)
+    key = (
+        *(request, call.settings.variant, call.reduction, call.divisor is None),
+        *_arrays.host_key(operands),
+    )
+    problem = PLANS.get(key) or remember(key, _problem(request, call, operands, None))
+    if problem.overlap:
+        addresses = {slot: _arrays.host_address(array) for slot, array in operands.items()}
+        _protect_inputs(problem, operands, problem.overlap(addresses), lambda a: a.copy())
+    if LABELS in operands:
+        problem.check_label_values(operands[LABELS])
+    scale = _divide(scalars.value, problem.count)
+    cpu.run(problem, operands, call.settings.numbers, scale, scalars.upstream)
+    return put_together(request.structure, operands)
+
+
+class _GpuCall:
+    """All that one key's calls have in common."""
+
+    def __init__(
+        self, request: Request, call: Call, operands: dict[int, Array], runtime: Runtime
+    ) -> None:
+        self._runtime = runtime
+        self._problem = problem = _problem(request, call, operands, runtime)
+        options = len(call.settings.numbers)
+        plan = planner.plan(problem, options, runtime.device(runtime.current_device()))
+        self._launch = runtime.load(plan)
+        self._pack = argument_format(problem, options).pack
+        self._scratch = 0 if WORKSPACE in operands else plan.workspace.caller_nbytes
+        self._allocators = [(s, runtime.allocator(problem.layouts[s])) for s in problem.fresh]
+        self._inverse_count = _divide(1.0, problem.count)
+
+    def run(
+        self, call: Call, operands: dict[int, Array], addresses: list[int], scalars: Scalars
+    ) -> None:
+        """Launch, having added the new results to `operands`."""
+        problem, runtime = self._problem, self._runtime
+        if problem.overlap:
+            overwritten = problem.overlap(addresses)
+            _protect_inputs(problem, operands, overwritten, runtime.snapshot)
+            for slot in overwritten:
+                addresses[slot] = operands[slot].data.ptr
+            addresses[WORKSPACE] = align(addresses[WORKSPACE])
+        if LABELS in operands:
+            if _options.checking(call.check):
+                problem.check_label_values(runtime.download(operands[LABELS]))
+        elif call.check is not False:
+            _options.flag("check", call.check)
+        for slot, allocate in self._allocators:
+            operands[slot] = result = allocate()
+            addresses[slot] = result.data.ptr
+        if self._scratch:
+            operands[WORKSPACE], addresses[WORKSPACE] = runtime.scratch(self._scratch)
+        scale = scalars.value * self._inverse_count
+        numbers = call.settings.numbers
+        self._launch(self._pack(*addresses, scale, scale * scalars.upstream, *numbers))

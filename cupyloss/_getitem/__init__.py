@@ -1,0 +1,1 @@
+"""The machinery behind `getitem_backward`: reading an index, checking a call, and running it."""

@@ -1,0 +1,195 @@
+"""Take one call of `getitem_backward` from its arguments to its result."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cupyloss import _arrays, _dtypes, _options
+from cupyloss._cache import PLANS, remember
+from cupyloss._cpu import scatter as cpu
+from cupyloss._getitem.index import Item, split
+from cupyloss._getitem.problem import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
+from cupyloss._layout import Layout, Shape
+from cupyloss._planners import mask as mask_planner
+from cupyloss._planners import scatter as planner
+from cupyloss._runtime import RUNTIMES, Runtime
+from cupyloss._spec import Array
+from cupyloss._workspace import align
+
+_LEADER = name_of(SOURCE)
+
+
+class Call(NamedTuple):
+    grad_output: Array
+    shape: Any
+    selector: Any
+    out: Array
+    accumulate: bool
+    deterministic: bool
+    workspace: Array
+    check: bool
+
+
+Signature = tuple[Shape, tuple[Item, ...], bool, bool]
+"""What shapes a call besides its arrays: shape, index pattern, accumulate and deterministic."""
+
+
+def evaluate(call: Call) -> Array:
+    source = call.grad_output
+    runtime = RUNTIMES.get(type(source))
+    if runtime is None:
+        call, runtime = _locate(call)
+        if runtime is None:
+            return _evaluate_on_cpu(call)
+        source = call.grad_output
+    if source.data.device_id != runtime.current_device():
+        with runtime.on_device(source.data.device_id):
+            return evaluate(call)
+
+    signature, operands = _gather(call, runtime)
+    addresses = [0] * max(max(operands) + 1, FIRST_INDEX)
+    parts: list[object] = [runtime, *signature]
+    _arrays.device_key(operands, parts, addresses)
+    key = tuple(parts)
+    prepared = PLANS.get(key) or remember(key, _GpuCall(signature, operands, runtime))
+    return prepared.run(operands, addresses, _options.checking(call.check))
+
+
+@contextmanager
+def examine(call: Call) -> Iterator[tuple[ScatterProblem, Runtime | None]]:
+    """Check a call without running it, and make its GPU current."""
+    call, runtime = _locate(call)
+    with runtime.on_device(call.grad_output.data.device_id) if runtime else nullcontext():
+        yield _problem(*_gather(call, runtime), runtime), runtime
+
+
+def workspace_nbytes(problem: ScatterProblem, runtime: Runtime | None) -> int:
+    if runtime is None:
+        return 0
+    return planner.workspace_bound(problem, runtime.device(runtime.current_device())).caller_nbytes
+
+
+def _locate(call: Call) -> tuple[Call, Runtime | None]:
+    source = call.grad_output
+    if type(source) in (int, float) and call.out is not None:
+        # As in add.at(a, index, 1), a bare number takes after the array that it is added to.
+        out, runtime = _arrays.as_array("out", call.out)
+        source = np.asarray(source, _dtypes.floating(_dtypes.native(out.dtype)))
+        with runtime.on_device(out.data.device_id) if runtime else nullcontext():
+            source = runtime.upload(source) if runtime else source
+    source, runtime = _arrays.as_array(_LEADER, source)
+    return call._replace(grad_output=source), runtime
+
+
+def _gather(call: Call, runtime: Runtime | None) -> tuple[Signature, dict[int, Array]]:
+    shape = _checked_shape(call.shape)
+    accumulate, deterministic = call.accumulate, call.deterministic
+    if type(accumulate) is not bool or type(deterministic) is not bool:
+        accumulate = _options.flag("accumulate", accumulate)
+        deterministic = _options.flag("deterministic", deterministic)
+    ready = runtime and runtime.array_type
+    operands = {SOURCE: call.grad_output}
+    for slot, array in ((TARGET, call.out), (SCRATCH, call.workspace)):
+        if type(array) is ready:
+            operands[slot] = array
+        elif array is not None:
+            operands[slot] = _arrays.place_writable(name_of(slot), array, runtime, _LEADER)
+    pattern, arrays = split(call.selector, runtime)
+    for slot, array in enumerate(arrays, FIRST_INDEX):
+        if array.dtype.kind == "b":
+            array = _positions(array, runtime)
+        if type(array) is not ready:
+            array = _arrays.place("index", array, runtime, _LEADER, upload=True)
+        operands[slot] = array
+    return (shape, pattern, accumulate, deterministic), operands
+
+
+def _checked_shape(shape: Any) -> Shape:
+    try:
+        lengths = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
+    except TypeError:
+        got = "an array: pass its .shape" if hasattr(shape, "shape") else repr(shape)
+        raise TypeError(f"shape must be a tuple of integers, got {got}") from None
+    if lengths and min(lengths) < 0:
+        raise ValueError(f"shape must have no negative lengths, got {lengths}")
+    return lengths
+
+
+def _positions(mask: Array, runtime: Runtime | None) -> Array:
+    """The flat positions at which `mask` is set. On the GPU this waits for their number."""
+    if runtime is None or isinstance(mask, np.ndarray):
+        return np.flatnonzero(mask)
+    if not mask.size:
+        return np.empty(0, np.int64)
+    device_id = runtime.current_device()
+    _arrays.check_same_device("index", mask, _LEADER, device_id)
+    layout = Layout.of(mask, mask.data.ptr)
+    tiles, counting, writing = mask_planner.plans(layout, runtime.device(device_id))
+    counts = runtime.array_type((tiles,), np.int64)
+    runtime.load(counting)(mask_planner.ARGUMENTS.pack(mask.data.ptr, counts.data.ptr, 0))
+    ends = np.cumsum(runtime.download(counts))
+    starts = runtime.upload(np.concatenate([[0], ends[:-1]]))
+    positions = runtime.array_type((int(ends[-1]),), np.int64)
+    addresses = (mask.data.ptr, starts.data.ptr, positions.data.ptr)
+    runtime.load(writing)(mask_planner.ARGUMENTS.pack(*addresses))
+    return positions
+
+
+def _problem(
+    signature: Signature, operands: dict[int, Array], runtime: Runtime | None
+) -> ScatterProblem:
+    names = {slot: name_of(slot) for slot in operands}
+    layouts = _arrays.layouts_of(operands, names, _LEADER, runtime)
+    problem = ScatterProblem(*signature, layouts)
+    if SCRATCH in layouts:
+        _arrays.check_workspace(layouts[SCRATCH], workspace_nbytes(problem, runtime))
+    return problem
+
+
+def _evaluate_on_cpu(call: Call) -> Array:
+    signature, operands = _gather(call, None)
+    _options.checking(call.check)
+    key = (*signature, *_arrays.host_key(operands))
+    problem = PLANS.get(key) or remember(key, _problem(signature, operands, None))
+    if problem.overlap:
+        problem.overlap({slot: _arrays.host_address(array) for slot, array in operands.items()})
+    indices = [array for slot, array in operands.items() if slot >= FIRST_INDEX]
+    for which, index in enumerate(indices):
+        problem.selection.check_values(which, index)
+    return cpu.run(problem, operands[SOURCE], indices, operands.get(TARGET))
+
+
+class _GpuCall:
+    """All that one key's calls have in common."""
+
+    def __init__(self, signature: Signature, operands: dict[int, Array], runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._problem = problem = _problem(signature, operands, runtime)
+        plan = planner.plan(problem, runtime.device(runtime.current_device()))
+        self._launch = runtime.load(plan)
+        self._pack = struct.Struct(f"{FIRST_INDEX + len(problem.indices)}Q").pack
+        self._scratch = 0 if SCRATCH in operands else plan.workspace.caller_nbytes
+        self._allocate = None if TARGET in operands else runtime.allocator(problem.target)
+
+    def run(self, operands: dict[int, Array], addresses: list[int], check: bool) -> Array:
+        problem, runtime = self._problem, self._runtime
+        if problem.overlap:
+            problem.overlap(addresses)
+            addresses[SCRATCH] = align(addresses[SCRATCH])
+        if check:
+            for which in range(len(problem.indices)):
+                values = runtime.download(operands[FIRST_INDEX + which])
+                problem.selection.check_values(which, values)
+        if self._allocate:
+            operands[TARGET] = result = self._allocate()
+            addresses[TARGET] = result.data.ptr
+        if self._scratch:
+            operands[SCRATCH], addresses[SCRATCH] = runtime.scratch(self._scratch)
+        self._launch(self._pack(*addresses))
+        return operands[TARGET]

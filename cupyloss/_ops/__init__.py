@@ -1,0 +1,1 @@
+"""One module per operator: its signature, docstring, option checks and NumPy maths."""

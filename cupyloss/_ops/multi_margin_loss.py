@@ -1,0 +1,95 @@
+"""The multi-class hinge loss."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from cupyloss import _options
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._cpu.maths import at_labels, row_sum
+from cupyloss._loss import loss
+from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
+
+
+class _MultiMargin:
+    def __init__(
+        self, x: NDArray, y: NDArray, weight: NDArray | None, margin: float, p: float
+    ) -> None:
+        self.label, self.is_squared = at_labels(y), p == 2
+        self.share = (1.0 if weight is None else weight[y]) / x.shape[-1]
+        # Scores are subtracted first: a large shared offset would swallow the margin.
+        self.hinge = x - x[self.label]
+        self.hinge += margin
+        self.hinge[self.label] = 0
+        np.maximum(self.hinge, 0, out=self.hinge)
+
+    def value(self) -> NDArray:
+        return row_sum(self.hinge**2 if self.is_squared else self.hinge) * self.share
+
+    def gradient(self, index: int) -> NDArray:
+        # This is 0, 1 or NaN, as the sign is, at a fraction of the cost.
+        slopes: NDArray = 2 * self.hinge if self.is_squared else np.minimum(np.ceil(self.hinge), 1)
+        slopes[self.label] = -row_sum(slopes)
+        slopes *= self.share
+        return slopes
+
+
+@_options.cached
+def _settings(axis: int, p: int, margin: float) -> Settings:
+    power = _options.number("p", p, -math.inf, hint=", 1 or 2")
+    if power not in (1, 2):
+        raise ValueError(f"p must be 1 or 2, got {p!r}")
+    variant = Variant((power == 2,), _options.integer("axis", axis))
+    return Settings(variant, (_options.number("margin", margin, -math.inf), power))
+
+
+@loss(
+    "MultiMargin",
+    {"scores": Role.PREDICTION, "labels": Role.LABELS, "weight": Role.CLASS_WEIGHT},
+    _MultiMargin,
+)
+def multi_margin_loss(
+    scores: Array,
+    labels: Array,
+    *,
+    axis: int = -1,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Array = None,
+    reduction: Reduction = "mean",
+    sample_weight: Array = None,
+    divisor: Array = None,
+    out: Array = None,
+    workspace: Array = None,
+    check: bool = False,
+) -> Call:
+    """Multi-class hinge loss: ``w[y] / C * sum(max(0, margin - x[y] + x[j])**p for j != y)``.
+
+    The mean divides by the number of samples. The gradient at the kink is 0, and NaN propagates.
+
+    Parameters
+    ----------
+    scores : array
+        A score x for each of C classes.
+    labels : array of integers
+        The classes y, in [0, C), with the shape of `scores` without `axis`.
+    axis : int
+        The class axis.
+    p : {1, 2}
+        The power of the hinge.
+    margin : float
+        By how much the labelled class should lead every other.
+    weight : array of shape (C,), optional
+        A weight w per class.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> cl.multi_margin_loss.value_and_grad([[2.0, 1.5, 0.0, 3.0]], [0])
+    (array(0.625), array([[-0.5 ,  0.25,  0.  ,  0.25]]))
+    """
+    settings = _settings(axis, p, margin)
+    arrays = (scores, labels, weight)
+    return Call(arrays, settings, reduction, sample_weight, divisor, out, workspace, check)

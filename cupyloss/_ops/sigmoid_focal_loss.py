@@ -1,0 +1,127 @@
+"""Sigmoid focal loss. The derivation is in ``kernels_src/ops/sigmoid_focal_loss.hip``."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from cupyloss import _options
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._cpu.maths import Logistic, times
+from cupyloss._loss import loss
+from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
+
+
+class _Focal(Logistic):
+    def __init__(self, x: NDArray, t: NDArray, alpha: float, beta: float, gamma: float) -> None:
+        super().__init__(x)
+        self.gamma, self.tilt, self.limits = gamma, alpha - beta, np.finfo(x.dtype)
+        self.against = np.maximum(self.sign, 0) - self.sign * t
+        self.balance = alpha * t + beta * (1 - t) if alpha != beta else alpha
+        self.entropy = self.tail + times(self.against, self.size)
+        self.miss = (self.against + (1 - self.against) * self.odds) * self.likely
+        self.focus = self.miss**2 if gamma == 2 else self.floored_miss**gamma
+
+    @cached_property
+    def floored_miss(self) -> NDArray:
+        floored: NDArray = np.maximum(self.miss, self.limits.tiny)
+        return floored
+
+    def value(self) -> NDArray:
+        value: NDArray = self.balance * self.focus
+        return times(value, self.entropy) if self.tilt in (1, -1) else value * self.entropy
+
+    def _slopes(self) -> tuple[NDArray, NDArray, NDArray]:
+        """The folded logit's dc, dq / q and c dq / q."""
+        error = self.against * self.likely - (1 - self.against) * self.unlikely
+        rate = (2 * self.against - 1) * self.likely * (self.unlikely / self.floored_miss)
+        return error, rate, np.minimum(self.entropy, self.limits.max) * rate
+
+    def gradient(self, index: int) -> NDArray:
+        if index == 1:
+            return self._target_gradient()
+        error, _, bent = self._slopes()
+        gradient: NDArray = self.sign * self.balance * self.focus * (error + self.gamma * bent)
+        return gradient
+
+    def _target_gradient(self) -> NDArray:
+        underflow = self.miss < self.limits.tiny
+        focus = np.where(underflow, np.exp(-times(self.gamma, self.size)), self.focus)
+        lean = self.gamma * self.balance * self.sign * (self.unlikely - self.likely)
+        against, tail = self.against / self.floored_miss, self.tail / self.floored_miss
+        steep = self.tilt * self.against - self.balance * self.sign + lean * against
+        flat = self.tilt * self.tail + lean * np.where(underflow, 1, tail)
+        gradient: NDArray = times(focus * steep, self.size) + focus * flat
+        return gradient
+
+    def hessian(self, positive: bool) -> NDArray:
+        error, rate, bent = self._slopes()
+        bend = 2 * rate * error + bent * ((self.gamma - 1) * rate + self.unlikely - self.likely)
+        bend = np.maximum(bend, 0) if positive else bend
+        curvature: NDArray = self.likely * self.unlikely + self.gamma * bend
+        curvature *= self.balance * self.focus
+        return curvature
+
+
+@_options.cached
+def _settings(alpha: float | None, gamma: float) -> Settings:
+    gamma = _options.number("gamma", gamma, 0)
+    alpha = _options.plain(alpha)
+    if alpha is None or (isinstance(alpha, int | float) and alpha == -1):
+        weights = (1.0, 1.0)
+    else:
+        alpha = _options.number("alpha", alpha, 0, 1, hint=", or None or -1 for no weighting")
+        weights = (alpha, 1 - alpha)
+    return Settings(Variant(flags=(gamma == 2,)), (*weights, gamma))
+
+
+@loss("Focal", {"logits": Role.PREDICTION, "targets": Role.TARGET}, _Focal)
+def sigmoid_focal_loss(
+    logits: Array,
+    targets: Array,
+    *,
+    alpha: float | None = 0.25,
+    gamma: float = 2.0,
+    reduction: Reduction = "none",
+    sample_weight: Array = None,
+    divisor: Array = None,
+    out: Array = None,
+    workspace: Array = None,
+    check: bool = False,
+) -> Call:
+    """Focal loss of logits x against binary targets t: ``A * c * q**gamma``.
+
+    With s = sigmoid(x)::
+
+        A = alpha * t + (1 - alpha) * (1 - t)
+        c = t * softplus(-x) + (1 - t) * softplus(x)
+        q = t * (1 - s) + (1 - t) * s
+
+    Saturated and infinite logits give the limit, never NaN. The Hessian is negative for
+    confident mistakes. Its positive form is at least ``A * q**gamma * s * (1 - s)``.
+
+    Parameters
+    ----------
+    logits : array
+        Scores before the sigmoid, of any shape.
+    targets : array
+        In [0, 1]: soft, integer or bool. They broadcast to the shape of `logits`. Float targets
+        have a gradient.
+    alpha : float or None
+        The weight of positives, in [0, 1]. None or -1 gives A = 1.
+    gamma : float
+        How strongly easy samples are discounted, at least 0.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> cl.sigmoid_focal_loss([2.0, 0.0, -2.0], [1, 1, 1]).round(4)
+    array([5.000e-04, 4.330e-02, 4.125e-01])
+    >>> loss, grad = cl.sigmoid_focal_loss.value_and_grad([120.0], [0], reduction="sum")
+    >>> loss, grad
+    (array(90.), array([0.75]))
+    """
+    settings = _settings(alpha, gamma)
+    arrays = (logits, targets)
+    return Call(arrays, settings, reduction, sample_weight, divisor, out, workspace, check)

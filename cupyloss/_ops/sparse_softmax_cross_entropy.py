@@ -1,0 +1,118 @@
+"""Softmax cross-entropy against class indices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cupyloss import _options
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._cpu.maths import at_labels, row_max, row_sum, times
+from cupyloss._loss import loss
+from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
+
+
+class _CrossEntropy:
+    def __init__(self, x: NDArray, y: NDArray, weight: NDArray | None, smoothing: float) -> None:
+        self.label, self.smoothing, classes = at_labels(y), smoothing, x.shape[-1]
+        self.shifted = x - row_max(x)
+        # The label's term stays out of the sum, so a confident row keeps its digits.
+        self.exps = np.exp(self.shifted)
+        self.own = self.exps[self.label]
+        self.exps[self.label] = 0
+        self.others = row_sum(self.exps)
+        self.hard = (1 - smoothing) * (1.0 if weight is None else weight[y])
+        self.mass = self.hard
+        if smoothing:
+            ones = np.ones(classes, x.dtype)
+            self.soft = smoothing / classes * (ones if weight is None else weight)
+            self.mass = self.hard + self.soft.sum()
+
+    def value(self) -> NDArray:
+        value: NDArray = self.mass * np.log1p(self.others + (self.own - 1))
+        value -= times(self.hard, self.shifted[self.label])
+        if self.smoothing:
+            value -= row_sum(times(self.soft, self.shifted))
+        return value
+
+    def gradient(self, index: int) -> NDArray:
+        total = self.others + self.own
+        gradient: NDArray = self.exps * (self.mass / total)
+        own = (self.mass - self.hard) * self.own - self.hard * self.others
+        gradient[self.label] = own / total
+        if self.smoothing:
+            gradient -= self.soft
+        return gradient
+
+    def hessian(self, positive: bool) -> NDArray:
+        exps, is_top = np.exp(self.shifted), self.shifted == 0
+        # 1 - p cancels for the top class, so its rivals are summed on their own.
+        rivals = row_sum(np.where(is_top, 0, exps)) + (row_sum(is_top) - 1).astype(exps.dtype)
+        total = 1 + rivals
+        hessian: NDArray = exps * np.where(is_top, rivals, total - exps) * (self.mass / total**2)
+        return hessian
+
+
+@_options.cached
+def _settings(axis: int, ignore_index: int | None, label_smoothing: float) -> Settings:
+    smoothing = _options.number("label_smoothing", label_smoothing, 0, 1)
+    if ignore_index is not None:
+        ignore_index = _options.integer("ignore_index", ignore_index)
+    variant = Variant((smoothing > 0,), _options.integer("axis", axis), ignore_index)
+    return Settings(variant, (smoothing,))
+
+
+@loss(
+    "CrossEntropy",
+    {"logits": Role.PREDICTION, "labels": Role.LABELS, "weight": Role.CLASS_WEIGHT},
+    _CrossEntropy,
+    mean_by_weight=True,
+)
+def sparse_softmax_cross_entropy(
+    logits: Array,
+    labels: Array,
+    *,
+    axis: int = -1,
+    weight: Array = None,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "none",
+    sample_weight: Array = None,
+    divisor: Array = None,
+    out: Array = None,
+    workspace: Array = None,
+    check: bool = False,
+) -> Call:
+    """Cross-entropy of logits x against class indices y: ``-sum(c * log_softmax(x))``.
+
+    With smoothing s, class weights w and C classes::
+
+        c[j] = (1 - s) * w[y] * (j == y) + s * w[j] / C
+
+    The mean divides by the sum of ``w[y]`` over the samples that are not ignored. A logit of
+    -inf masks its class.
+
+    Parameters
+    ----------
+    logits : array
+        Scores before the softmax.
+    labels : array of integers
+        In [0, C), with the shape of `logits` without `axis`.
+    axis : int
+        The class axis.
+    weight : array of shape (C,), optional
+        A weight per class.
+    ignore_index : int, optional
+        Samples with this label have loss 0 and gradient 0, whatever their logits hold.
+    label_smoothing : float
+        In [0, 1].
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> loss, grad = cl.sparse_softmax_cross_entropy.value_and_grad([[0.0, 0.0]], [1])
+    >>> loss.round(4), grad
+    (array([0.6931]), array([[ 0.5, -0.5]]))
+    """
+    settings = _settings(axis, ignore_index, label_smoothing)
+    arrays = (logits, labels, weight)
+    return Call(arrays, settings, reduction, sample_weight, divisor, out, workspace, check)

@@ -1,0 +1,148 @@
+"""The triplet margin loss."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from cupyloss import _options
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._cpu.maths import row_max, row_sum
+from cupyloss._loss import loss
+from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
+
+# The norms that kernels_src/core/norm.hip specialises. Any other p takes the general one, 0.
+_NORM_KINDS = {1.0: 1, 2.0: 2, math.inf: 3}
+
+
+class _Distance:
+    """A p-norm, taken relative to the row's largest entry so that no power overflows."""
+
+    def __init__(self, x: NDArray, y: NDArray, eps: float, p: float) -> None:
+        self.difference, self.p = x - y, p
+        self.difference += eps
+        if p in (1, 2) and self._try_unscaled():
+            return
+        size = np.abs(self.difference)
+        top = np.maximum(row_max(size), 0)
+        self.ratio = np.where(size == top, 1, size / top)
+        self.total = row_sum(self.ratio**p)
+        self.length = top * self.total ** (1 / p)
+
+    def _try_unscaled(self) -> bool:
+        self.ratio = None
+        if self.p == 1:
+            self.length = row_sum(np.abs(self.difference))
+            return True
+        self.length = np.sqrt(row_sum(np.square(self.difference)))
+        return bool(self.length.min() > 1e-12 and self.length.max() < np.inf)
+
+    def slope(self, share: NDArray) -> NDArray:
+        """The gradient times `share`: exactly 0 where that is 0, even at an infinite distance."""
+        if self.ratio is None and self.p == 2:
+            return self.difference * (share / self.length)
+        slope: NDArray = np.sign(self.difference)
+        if self.ratio is not None:
+            powers = np.where(self.ratio == 0, 0, self.ratio ** (self.p - 1))
+            slope *= powers * self.total ** (1 / self.p - 1)
+        return slope * share
+
+
+class _Triplet:
+    def __init__(
+        self, a: NDArray, b: NDArray, c: NDArray, margin: float, p: float, eps: float, swap: float
+    ) -> None:
+        self.near, self.far = _Distance(a, b, eps, p), _Distance(a, c, eps, p)
+        self.other = _Distance(b, c, eps, p) if swap else None
+        far = self.far.length
+        self.excess = self.near.length - (np.minimum(far, self.other.length) if self.other else far)
+        self.excess += margin
+
+    def value(self) -> NDArray:
+        value: NDArray = np.maximum(self.excess, 0)
+        return value
+
+    @cached_property
+    def _slopes(self) -> tuple[NDArray, NDArray, NDArray | None]:
+        active = np.heaviside(self.excess, 1)
+        if self.other is None:
+            return self.near.slope(active), self.far.slope(active), None
+        far, other = self.far.length, self.other.length
+        share = active * np.where(far == other, 0.5, far < other).astype(active.dtype)
+        return self.near.slope(active), self.far.slope(share), self.other.slope(active - share)
+
+    def gradient(self, index: int) -> NDArray:
+        near, far, other = self._slopes
+        if index == 0:
+            return near - far
+        if other is None:
+            return -near if index == 1 else far
+        return -near - other if index == 1 else far + other
+
+
+@_options.cached
+def _settings(axis: int, margin: float, p: float, eps: float, swap: bool) -> Settings:
+    p = _options.plain(p)
+    if not (isinstance(p, float) and p == math.inf):
+        p = _options.number("p", p, -math.inf, hint=" and above 0, or inf")
+    if p <= 0:
+        raise ValueError(f"p must be above 0, or inf, got {p!r}")
+    margin, eps = _options.number("margin", margin, 0), _options.number("eps", eps, -math.inf)
+    swap = _options.flag("swap", swap)
+    variant = Variant((_NORM_KINDS.get(p, 0), swap), _options.integer("axis", axis))
+    return Settings(variant, (margin, p, eps, float(swap)))
+
+
+@loss("Triplet", dict.fromkeys(("anchor", "positive", "negative"), Role.PREDICTION), _Triplet)
+def triplet_margin_loss(
+    anchor: Array,
+    positive: Array,
+    negative: Array,
+    *,
+    axis: int = -1,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    reduction: Reduction = "mean",
+    sample_weight: Array = None,
+    divisor: Array = None,
+    out: Array = None,
+    workspace: Array = None,
+    check: bool = False,
+) -> Call:
+    """Triplet loss: ``max(0, margin + d(anchor, positive) - d(anchor, negative))``.
+
+    The distance is ``d(x, y) = norm(x - y + eps, p)`` along `axis`, and never overflows before
+    its result does. The gradient flows at the kink, ties share it equally, and a zero distance
+    contributes 0. By default the gradient calls return all three gradients.
+
+    Parameters
+    ----------
+    anchor, positive, negative : array
+        Embeddings of one rank and one length along `axis`. The other axes broadcast, and each
+        gradient is summed back to the shape of its input.
+    axis : int
+        The embedding axis.
+    margin : float
+        At least 0.
+    p : float
+        The order of the norm: above 0, or inf.
+    eps : float
+        Added to every difference.
+    swap : bool
+        Use ``d(positive, negative)`` where it is the smaller distance to the negative.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> a, p, n = [[1.0, 1.0]], [[1.0, 1.0]], [[4.0, 5.0]]
+    >>> loss, (da, dp, dn) = cl.triplet_margin_loss.value_and_grad(a, p, n, margin=6, eps=0)
+    >>> loss, da
+    (array(1.), array([[0.6, 0.8]]))
+    """
+    settings = _settings(axis, margin, p, eps, swap)
+    arrays = (anchor, positive, negative)
+    return Call(arrays, settings, reduction, sample_weight, divisor, out, workspace, check)

@@ -1,0 +1,82 @@
+"""Checks of scalar options. Each returns a plain Python value or raises."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+_T = TypeVar("_T")
+
+REDUCTIONS = ("none", "sum", "mean")
+
+
+def cached(configure: Callable[..., _T]) -> Callable[..., _T]:
+    """Remember what a function made of its options, so that a warm call checks nothing twice."""
+    # Typed, or axis=1.0 would find the entry of axis=1 and escape its check.
+    remembered = lru_cache(maxsize=256, typed=True)(configure)
+
+    @wraps(configure)
+    def lookup(*options: Any) -> _T:
+        try:
+            return remembered(*options)
+        except TypeError:
+            pass
+        # Either an option is unhashable, as a 0-d array is, or this raises the same error again.
+        return configure(*options)
+
+    return lookup
+
+
+def plain(value: Any) -> Any:
+    """Unwrap a NumPy scalar or 0-d array, and leave anything else as it is."""
+    if isinstance(value, ml_dtypes.bfloat16 | np.longdouble):
+        return float(value)
+    if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
+        return value.item()
+    return value
+
+
+def number(name: str, value: Any, low: float, high: float = math.inf, *, hint: str = "") -> float:
+    """Return `value` as a finite float in [low, high]."""
+    value = plain(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number{hint}, got {value!r}")
+    if not (low <= value <= high and math.isfinite(value)):
+        if high < math.inf:
+            wanted = f"in [{low:g}, {high:g}]"
+        else:
+            wanted = f"finite and at least {low:g}" if low > -math.inf else "finite"
+        raise ValueError(f"{name} must be {wanted}{hint}, got {value!r}")
+    return float(value)
+
+
+def integer(name: str, value: Any) -> int:
+    value = plain(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    value = plain(value)
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def check_reduction(value: Any) -> None:
+    if not isinstance(value, str) or value not in REDUCTIONS:
+        raise ValueError(f'reduction must be "none", "sum" or "mean", got {value!r}')
+
+
+def checking(check: Any) -> bool:
+    """Whether labels and indices on the GPU are to be checked, by request or by environment."""
+    if check is not False and flag("check", check):
+        return True
+    return os.environ.get("CUPYLOSS_CHECK", "0") not in ("", "0")

@@ -1,0 +1,80 @@
+"""The host's side of the structs and template arguments in ``kernels_src/core``."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from enum import StrEnum
+from typing import TypeAlias
+
+from cupyloss._dtypes import device_name
+from cupyloss._layout import VECTOR_BYTES, Axis, DType, Layout, count
+from cupyloss._plan import Device
+
+Words: TypeAlias = "int | float | Sequence[Words]"
+"""A geometry struct: 64-bit words, nested as its members are."""
+
+MAX_RANK = 20
+"""Of merged axes. Their strides must fit in the 4 KB that a kernel's arguments may take."""
+MAX_BLOCKS = 1 << 21
+"""HIP needs grid x block < 2^32. Kernels loop over whatever a grid of this size leaves."""
+
+
+class Access(StrEnum):
+    VECTOR = "kVector"
+    ADJACENT = "kAdjacent"
+    BROADCAST = "kBroadcast"
+    STRIDED = "kStrided"
+    BYTEWISE = "kBytewise"
+
+
+def pack(words: Words) -> bytes:
+    flat = list(_flatten(words))
+    return struct.pack("".join("d" if type(w) is float else "q" for w in flat), *flat)
+
+
+def _flatten(words: Words) -> Iterator[int | float]:
+    if isinstance(words, int | float):
+        yield words
+    else:
+        for part in words:
+            yield from _flatten(part)
+
+
+def divisor(value: int) -> Words:
+    """For n < 2^31, n // value is (umulhi(n, magic) + n) >> shift."""
+    value = max(value, 1)
+    shift = (value - 1).bit_length()
+    return value, (((1 << shift) - value) << 32) // value + 1, shift
+
+
+def space(axes: Sequence[Axis]) -> Words:
+    if len(axes) > MAX_RANK:
+        raise ValueError(
+            f"the arrays have {len(axes)} axes that cannot be merged, and the GPU takes "
+            f"{MAX_RANK}: give the arrays one layout, for example with cupy.ascontiguousarray"
+        )
+    return count(axes), [divisor(axis.length) for axis in axes], [axis.strides for axis in axes]
+
+
+def operand(dtype: DType, access: Access) -> str:
+    return f"Operand<{device_name(dtype)}, {access}>"
+
+
+def index_type(device: Device, *counts: int) -> str:
+    return "i32" if max(counts) <= device.narrow_limit else "i64"
+
+
+def scalar_access(layout: Layout) -> Access:
+    return Access.STRIDED if layout.is_aligned else Access.BYTEWISE
+
+
+def pack_access(layout: Layout, width: int, step: int, starts: Iterable[int]) -> Access:
+    """How to reach packs of `width` elements, `step` apart, that begin at sums of `starts`."""
+    size = layout.dtype.itemsize
+    if width == 1 or not layout.is_aligned or step not in (0, size):
+        return scalar_access(layout)
+    if step == 0:
+        return Access.BROADCAST
+    alignment = min(width * size, VECTOR_BYTES)
+    return Access.ADJACENT if any(start % alignment for start in starts) else Access.VECTOR

@@ -1,0 +1,144 @@
+"""Plan rows that are read straight into registers. This regime takes any layout."""
+
+from __future__ import annotations
+
+from cupyloss._layout import (
+    VECTOR_BYTES,
+    ceil_div,
+    ceil_power_of_two,
+    floor_power_of_two,
+    round_up,
+)
+from cupyloss._plan import STATIC_SHARED
+from cupyloss._planners.packing import Access, pack_access, space
+from cupyloss._planners.row_layout import Regime, RowLayout
+from cupyloss._spec import CLASS_WEIGHT
+
+# Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
+DEPTH = {1: 4, 2: 2, 3: 2}
+LONG_DEPTH = {1: 4, 2: 2, 3: 1}
+SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
+# Past these, so few blocks fit on a multiprocessor that their waits no longer overlap.
+MAX_SHORT_LANES = 256
+MAX_SHORT_LANES_WRITING = 512
+LONG_LANES = 256
+# Threads that a multiprocessor runs at the 64 registers that each may have.
+RESIDENT_THREADS = 1024
+# Blocks for each multiprocessor: below the first rows are split, until there are the second.
+MIN_BLOCKS, SPLIT_BLOCKS = 4, 16
+# A lane's running sum takes at most this many additions, which bounds its rounding error.
+MAX_BATCHES = 512
+
+
+def vector_width(layout: RowLayout) -> int:
+    if not layout.is_adjacent(layout.streams[0]):
+        return 1
+    return VECTOR_BYTES // max(map(layout.itemsize, layout.streams))
+
+
+def is_whole_vectors(layout: RowLayout) -> bool:
+    """Whether all contiguous rows begin and end on the boundaries of packs."""
+    width = vector_width(layout)
+    return layout.length % width == 0 and Access.ADJACENT not in _access(layout, width).values()
+
+
+def choose(layout: RowLayout) -> Regime:
+    builder, device = layout.builder, layout.builder.device
+    width, inputs = vector_width(layout), min(len(builder.inputs), 3)
+    # Stores gain more from alignment than loads, whose misalignment the cache absorbs.
+    candidates = [s for s in (*builder.outputs, *builder.inputs) if layout.is_adjacent(s)]
+    aligned = None if is_whole_vectors(layout) else candidates[0]
+    packs = layout.length // width
+
+    depth = (DEPTH if width > 1 else SCALAR_DEPTH)[inputs]
+    most = MAX_SHORT_LANES_WRITING if builder.outputs else MAX_SHORT_LANES
+    is_long = ceil_div(packs, depth) > min(most, device.max_threads)
+    part_columns, stashed = max(layout.length, 1), 0
+    if is_long:
+        depth = LONG_DEPTH[inputs] if width > 1 else depth
+        lanes, part_columns, stashed = _long_team(layout, width, depth)
+        teams = 1
+    else:
+        # A lane takes at most one of the columns before and after the whole packs.
+        lanes = _short_team(layout, packs, depth, 1 if aligned is None else 2 * width)
+        teams = max(builder.threads() // lanes, 1)
+
+    kind = "long" if is_long else "block" if lanes > device.wave else "wave"
+    return Regime(
+        name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
+        skeleton=("rows_direct", "RowsDirect"),
+        access=_access(layout, width, aligned, with_weights=True),
+        geometry=[space(layout.axes), stashed],
+        groups=layout.rows,
+        groups_per_block=teams,
+        threads=(lanes, teams),
+        shared=stashed * width * layout.column_bytes,
+        part_columns=part_columns,
+        config={
+            "kWidth": width,
+            "kDepth": depth,
+            "kLong": is_long,
+            "kAlignedSlot": -1 if aligned is None else aligned,
+        },
+    )
+
+
+def _short_team(layout: RowLayout, packs: int, depth: int, least: int) -> int:
+    builder, device = layout.builder, layout.builder.device
+    lanes = ceil_div(packs, depth)
+    if not builder.is_one_block:
+        # With threads to spare, a row is done sooner by more of them.
+        spare = device.multiprocessors * RESIDENT_THREADS // max(layout.rows, 1)
+        lanes = max(lanes, min(floor_power_of_two(spare), packs, builder.threads()))
+    lanes = max(lanes, least)
+    return ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
+
+
+def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int]:
+    """Return the lanes, the columns of a part, and the packs that wait in shared memory."""
+    builder, device = layout.builder, layout.builder.device
+    lanes = min(LONG_LANES, device.max_threads)
+    row_bytes, batch = layout.length * layout.column_bytes, lanes * depth * width
+
+    def stash_bytes(lanes: int) -> int:
+        blocks = max(min(RESIDENT_THREADS, device.max_threads) // lanes, 1)
+        room = device.shared_per_multiprocessor // blocks - STATIC_SHARED
+        return max(min(room, device.shared_per_block), 0)
+
+    # A split row is read twice for its gradient, so a whole one is worth some idle hardware.
+    keeps_whole = (
+        bool(builder.outputs)
+        and row_bytes <= 4 * device.shared_per_block
+        and 2 * layout.rows >= device.multiprocessors
+    )
+    parts = ceil_div(layout.length, MAX_BATCHES * batch)
+    if layout.rows < MIN_BLOCKS * device.multiprocessors and not keeps_whole:
+        parts = max(parts, ceil_div(SPLIT_BLOCKS * device.multiprocessors, max(layout.rows, 1)))
+    part_columns = layout.part_columns(1 if builder.is_one_block else parts, batch)
+    if part_columns < layout.length or not builder.outputs:
+        return lanes, part_columns, 0
+
+    batch_bytes = depth * width * layout.column_bytes
+    while lanes < device.max_threads and row_bytes - lanes * batch_bytes > stash_bytes(lanes):
+        lanes *= 2
+    batches = min(stash_bytes(lanes), row_bytes - 1) // (lanes * batch_bytes)
+    return lanes, part_columns, batches * lanes * depth
+
+
+def _access(
+    layout: RowLayout, width: int, aligned: int | None = None, *, with_weights: bool = False
+) -> dict[int, Access]:
+    """With rows peeled to suit the operand `aligned`, others gain only if they are in step."""
+    layouts = layout.builder.layouts
+
+    def starts(slot: int) -> list[int]:
+        return [layouts[slot].phase, *(axis.strides[slot] for axis in layout.axes)]
+
+    access = {}
+    for slot in (*layout.streams, *[CLASS_WEIGHT] * (with_weights and CLASS_WEIGHT in layouts)):
+        offsets = starts(slot)
+        if aligned is not None:
+            own, lead = layout.itemsize(slot), layout.itemsize(aligned)
+            offsets = [a - b // lead * own for a, b in zip(offsets, starts(aligned), strict=True)]
+        access[slot] = pack_access(layouts[slot], width, layout.columns.strides[slot], offsets)
+    return access

@@ -1,0 +1,127 @@
+"""Plan rows that pass through tiles in shared memory, for the layouts that gain by it."""
+
+from __future__ import annotations
+
+from cupyloss._layout import ceil_div, ceil_power_of_two, count, floor_power_of_two
+from cupyloss._planners import rows_direct, tiles
+from cupyloss._planners.packing import space
+from cupyloss._planners.row_layout import Regime, RowLayout
+
+THREADS = 128
+TILE_BYTES = 24 * 1024
+# Rows that are not whole vectors are tiled up to this size. Longer ones have their ends peeled.
+MAX_RAGGED_ROW_BYTES = 512
+# Rows of whole vectors are tiled below this size, where a lane would have too little in flight.
+MIN_DIRECT_ROW_BYTES = 32
+MAX_ROWS_PER_TEAM = 4
+# What a tile takes of each column when the class axis is strided: by preference, and at least.
+RUN_BYTES, MIN_RUN_BYTES = 128, 64
+# A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
+RESIDENT_GROWTH = 4
+STREAMING_THREADS = 256
+MIN_BLOCKS, SPLIT_BLOCKS = 2, 8
+
+
+def choose(layout: RowLayout) -> Regime | None:
+    """Return None where rows are better read directly."""
+    if not layout.rows or not layout.length or len(layout.axes) > tiles.MAX_RANK:
+        return None
+    axes = [layout.columns, *layout.axes]
+    for slot in layout.streams:
+        fast = tiles.fast_axis(axes, slot)
+        if fast and layout.length > 1 and layout.columns.strides[slot]:
+            if axes[fast].length < tiles.MIN_SIDE:
+                return None
+            return _Tiler(layout, fast - 1, layout.itemsize(slot)).across()
+
+    lead = layout.streams[0]
+    row_bytes = layout.length * layout.itemsize(lead)
+    is_whole = rows_direct.is_whole_vectors(layout)
+    is_short = row_bytes < (MIN_DIRECT_ROW_BYTES if is_whole else MAX_RAGGED_ROW_BYTES)
+    has_bands = len(layout.axes) == 1 or layout.axes[0].length >= tiles.MIN_SIDE
+    if is_short and has_bands and layout.is_adjacent(lead):
+        return _Tiler(layout, 0, layout.itemsize(lead)).resident(1, 1)
+    return None
+
+
+class _Tiler:
+    def __init__(self, layout: RowLayout, axis: int, itemsize: int) -> None:
+        self.layout, self.builder, self.device = layout, layout.builder, layout.builder.device
+        self.itemsize, self.rows = itemsize, layout.axes[axis]
+        self.outer = [other for i, other in enumerate(layout.axes) if i != axis]
+
+    def across(self) -> Regime | None:
+        height, least = RUN_BYTES // self.itemsize, MIN_RUN_BYTES // self.itemsize
+        return (
+            self.resident(height, 1)
+            or (self.resident(least, RESIDENT_GROWTH) if self.builder.outputs else None)
+            or self._streaming(height)
+        )
+
+    def resident(self, least_height: int, most_growth: int) -> Regime | None:
+        """The tallest tile of whole rows that fits, or None if it has under `least_height`."""
+        layout, device = self.layout, self.device
+        least_height = min(least_height, ceil_power_of_two(self.rows.length))
+        row_bytes = layout.length * layout.column_bytes
+        growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
+        threads = self.builder.threads(THREADS * growth)
+        budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
+        height = min(floor_power_of_two(budget // row_bytes), threads * MAX_ROWS_PER_TEAM)
+        height = min(height, ceil_power_of_two(self.rows.length))
+        if not self.builder.is_one_block:
+            # With multiprocessors to spare, smaller tiles are done sooner.
+            spread = floor_power_of_two(layout.rows // device.multiprocessors)
+            height = min(height, max(spread, least_height, tiles.MIN_SIDE))
+        while height >= least_height:
+            regime = self._regime(threads, height, layout.length, layout.length)
+            if regime.shared <= min(2 * budget, device.shared_per_block):
+                return regime
+            height //= 2
+        return None
+
+    def _streaming(self, height: int) -> Regime | None:
+        layout, device = self.layout, self.device
+        threads = min(STREAMING_THREADS, device.max_threads)
+        height = min(height, threads, ceil_power_of_two(self.rows.length))
+        bands = ceil_div(self.rows.length, height) * count(self.outer)
+        is_few = bands < MIN_BLOCKS * device.multiprocessors and not self.builder.is_one_block
+        parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands) if is_few else 1
+        width = floor_power_of_two(TILE_BYTES // (height * layout.column_bytes))
+        while width:
+            regime = self._regime(threads, height, width, layout.part_columns(parts, width))
+            if regime.shared <= device.shared_per_block:
+                return regime
+            width //= 2
+        return None
+
+    def _regime(self, threads: int, height: int, width: int, part_columns: int) -> Regime:
+        layout, wave = self.layout, self.device.wave
+        # A team has no more lanes than it can give a few columns each, nor than a wave has.
+        lanes = max(min(threads // height, wave, floor_power_of_two(width // 4)), 1)
+        teams = max(min(threads // lanes, height), wave // lanes)
+        shape = tiles.TileShape(self.rows, layout.columns, self.outer, height, width, lanes)
+        tiling = tiles.lay_out(self.builder, shape, self.builder.inputs, self.builder.outputs)
+        bands = [tiles.in_steps(self.rows, height), *self.outer]
+        is_resident = width >= layout.length
+        return Regime(
+            name="rows, tiles" if is_resident else "rows, streamed tiles",
+            skeleton=("rows_tiled", "RowsTiled"),
+            access=tiling.access,
+            geometry=[
+                space(bands),
+                self.rows.strides,
+                self.rows.length,
+                height,
+                width,
+                tiling.words,
+            ],
+            groups=count(bands),
+            groups_per_block=1,
+            threads=(lanes, teams),
+            shared=tiling.nbytes,
+            part_columns=part_columns,
+            config={
+                "kResident": is_resident,
+                "kRowsPerTeam": MAX_ROWS_PER_TEAM if height > teams else 1,
+            },
+        )

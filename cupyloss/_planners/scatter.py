@@ -1,0 +1,165 @@
+"""Plan `getitem_backward`: pick a regime, and clear what it will not write."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cupyloss._dtypes import arithmetic
+from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET, ScatterProblem
+from cupyloss._layout import Axis, Layout, axes_of, ceil_div, count, merge_axes, sort_axes
+from cupyloss._plan import Device, Plan
+from cupyloss._planners import scatter_segments, scatter_sort
+from cupyloss._planners.packing import divisor, index_type, operand, scalar_access, space
+from cupyloss._planners.scatter_builder import ScatterBuilder, in_packs
+from cupyloss._workspace import Workspace
+
+DEPTH = 4
+# Untouched rows are zeroed one by one, unless they are so narrow or so many that a fill is faster.
+MIN_ZEROED_ROW_BYTES = 32
+MAX_KEYS_PER_ENTRY = 8
+# Atomics win on rows this narrow, given enough cells for each thread of a block to spread over.
+MAX_ATOMIC_WIDTH = 16
+MIN_ATOMIC_CELLS = 4
+
+
+def plan(problem: ScatterProblem, device: Device) -> Plan:
+    builder = ScatterBuilder(problem, device)
+    if not problem.width or not problem.entry_count:
+        _clear(builder)
+        return builder.plan("scatter, nothing")
+    if not problem.indices:
+        if not problem.reaches_all:
+            _clear(builder)
+        starts = (0, problem.start)
+        _assign(builder, "copy", problem.columns, problem.source, problem.target, starts)
+        return builder.plan("scatter, assign")
+
+    segments = scatter_segments.Segments(builder)
+    zeroes = problem.reaches_all and not problem.accumulate
+    if segments.is_local:
+        if not zeroes:
+            _clear(builder)
+        segments.plan_local(zeroes=zeroes)
+        return builder.plan("scatter, local")
+    if _may_use_atomics(builder) and _can_use_atomics(problem):
+        _atomics(builder)
+        return builder.plan("scatter, atomics")
+    row = problem.columns[0]
+    zeroes = (
+        zeroes
+        and row.strides[TARGET] == problem.target.dtype.itemsize
+        and row.length * row.strides[TARGET] >= MIN_ZEROED_ROW_BYTES
+        and problem.key_count <= MAX_KEYS_PER_ENTRY * problem.entry_count
+    )
+    if not zeroes:
+        _clear(builder)
+    segments.plan_sorted(zeroes=zeroes)
+    return builder.plan("scatter, sorted")
+
+
+def workspace_bound(problem: ScatterProblem, device: Device) -> Workspace:
+    """This looks at sizes alone, since an `out` may change the regime."""
+    if not problem.indices or not problem.width:
+        return Workspace({})
+    builder = ScatterBuilder(problem, device)
+    sizes = scatter_sort.buffer_sizes(builder) | scatter_segments.carry_sizes(builder)
+    if _may_use_atomics(builder) and problem.source.dtype.itemsize == 2:
+        sizes["sums"] = problem.key_count * problem.width * problem.real.itemsize
+    return Workspace(sizes)
+
+
+def _clear(builder: ScatterBuilder) -> None:
+    target = builder.problem.target
+    if target.size and not builder.problem.accumulate:
+        axes = axes_of(target.shape, [(0,) * len(target.shape), target.strides])
+        _assign(builder, "clear", merge_axes(sort_axes(axes, [TARGET]), 2), None, target, (0, 0))
+
+
+def _assign(
+    builder: ScatterBuilder,
+    purpose: str,
+    axes: Sequence[Axis],
+    source: Layout | None,
+    target: Layout,
+    starts: tuple[int, int],
+    addresses: tuple[int, int] = (SOURCE, TARGET),
+) -> None:
+    packed = in_packs(axes, source, target, [Axis(1, starts)])
+    packs = count(packed.axes)
+    builder.launch(
+        purpose,
+        ("scatter_simple", "Assign"),
+        [starts, space(packed.axes)],
+        ceil_div(packs, builder.threads * DEPTH),
+        **packed.config,
+        Index=index_type(builder.device, packs),
+        kAccumulates=builder.problem.accumulate,
+        kFrom=addresses[0],
+        kTo=addresses[1],
+        kRank=len(axes),
+        kDepth=DEPTH,
+    )
+
+
+def _may_use_atomics(builder: ScatterBuilder) -> bool:
+    problem = builder.problem
+    return (
+        not problem.deterministic
+        and problem.width <= MAX_ATOMIC_WIDTH
+        and problem.key_count * problem.width >= MIN_ATOMIC_CELLS * builder.threads
+    )
+
+
+def _can_use_atomics(problem: ScatterProblem) -> bool:
+    if problem.target.dtype == arithmetic(problem.target.dtype):
+        return problem.target.is_aligned
+    # A 16-bit target is summed in the workspace and then written whole.
+    return not problem.accumulate
+
+
+def _atomics(builder: ScatterBuilder) -> None:
+    problem = builder.problem
+    if problem.target.dtype == problem.real:
+        _clear(builder)
+        _atomic_add(builder, problem.columns, problem.cells, TARGET, problem.start)
+        return
+
+    sums = Layout.dense((problem.key_count * problem.width,), problem.real)
+    start = builder.reserve("sums", sums.nbytes)
+    whole = [Axis(sums.size, (0, sums.dtype.itemsize))]
+    _assign(builder, "clear the sums", whole, None, sums, (0, start), (SOURCE, SCRATCH))
+    columns, copied, step = [], [], sums.dtype.itemsize
+    for axis in problem.columns:
+        columns.append(axis.with_stride(TARGET, step))
+        copied.append(axis.with_stride(SOURCE, step))
+        step *= axis.length
+    _atomic_add(builder, columns, [Axis(problem.key_count, (step,))], SCRATCH, start)
+    for axis in problem.cells:
+        copied.append(Axis(axis.length, (step, axis.strides[0])))
+        step *= axis.length
+    if not problem.reaches_all:
+        _clear(builder)
+    starts, addresses = (start, problem.start), (SCRATCH, TARGET)
+    _assign(builder, "round", merge_axes(copied, 2), sums, problem.target, starts, addresses)
+
+
+def _atomic_add(
+    builder: ScatterBuilder, columns: Sequence[Axis], cells: Sequence[Axis], to: int, start: int
+) -> None:
+    problem = builder.problem
+    keys, config = builder.keys
+    size = problem.entry_count * problem.width
+    builder.launch(
+        "add with atomics",
+        ("scatter_simple", "AtomicAdd"),
+        [keys, 0, start, divisor(problem.width), *map(space, (columns, problem.entries, cells))],
+        ceil_div(size, builder.threads * DEPTH),
+        **config,
+        Index=index_type(builder.device, size),
+        Source=operand(problem.source.dtype, scalar_access(problem.source)),
+        kTo=to,
+        kDepth=DEPTH,
+        kColumnRank=len(columns),
+        kEntryRank=len(problem.entries),
+        kCellRank=len(cells),
+    )

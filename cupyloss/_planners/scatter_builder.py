@@ -1,0 +1,135 @@
+"""Collect the launches of `getitem_backward`: what ``skeletons/scatter.hip`` needs of the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cupyloss._dtypes import device_name
+from cupyloss._getitem.problem import FIRST_INDEX, SOURCE, TARGET, ScatterProblem
+from cupyloss._layout import VECTOR_BYTES, Axis, Layout
+from cupyloss._plan import Device, Launch, Plan
+from cupyloss._planners.packing import (
+    MAX_BLOCKS,
+    Access,
+    Words,
+    index_type,
+    operand,
+    pack,
+    scalar_access,
+    space,
+)
+from cupyloss._source import Kernel
+from cupyloss._workspace import Workspace
+
+THREADS = 256
+
+
+class Packed(NamedTuple):
+    """Columns counted in packs, and the members of a Config that say how to reach them."""
+
+    axes: list[Axis]
+    width: int
+    config: dict[str, str | int | bool]
+
+
+def in_packs(
+    columns: Sequence[Axis], source: Layout | None, target: Layout, starts: Sequence[Axis]
+) -> Packed:
+    """Use the widest pack that stays aligned under the strides of `columns` and `starts`."""
+    sides = {TARGET: target} if source is None else {SOURCE: source, TARGET: target}
+    inner, others = columns[0], [*columns[1:], *starts]
+
+    def fits(width: int) -> bool:
+        return inner.length % width == 0 and all(
+            inner.strides[side] == layout.dtype.itemsize
+            and not any(
+                offset % min(width * layout.dtype.itemsize, VECTOR_BYTES)
+                for offset in (layout.phase, *(axis.strides[side] for axis in others))
+            )
+            for side, layout in sides.items()
+        )
+
+    width = min(VECTOR_BYTES // min(layout.dtype.itemsize for layout in sides.values()), 8)
+    while width > 1 and not fits(width):
+        width //= 2
+    operands = {
+        side: operand(layout.dtype, Access.VECTOR if width > 1 else scalar_access(layout))
+        for side, layout in sides.items()
+    }
+    axes = [Axis(inner.length // width, tuple(s * width for s in inner.strides)), *columns[1:]]
+    config: dict[str, str | int | bool] = {
+        "Source": operands.get(SOURCE, "Absent"),
+        "Target": operands[TARGET],
+        "kWidth": width,
+    }
+    return Packed(axes, width, config)
+
+
+class ScatterBuilder:
+    def __init__(self, problem: ScatterProblem, device: Device) -> None:
+        self.problem, self.device = problem, device
+        self.threads = min(THREADS, device.max_threads)
+        self.key_type = index_type(device, problem.key_count)
+        self.index_type = index_type(device, problem.entry_count, problem.width, problem.key_count)
+        self.key_bytes, self.index_bytes = (
+            4 if name == "i32" else 8 for name in (self.key_type, self.index_type)
+        )
+        self._sizes: dict[str, int] = {}
+        self._launches: list[Launch] = []
+
+    def reserve(self, name: str, nbytes: int) -> int:
+        """Append a sub-buffer to the workspace, and return its offset."""
+        self._sizes[name] = nbytes
+        return Workspace(self._sizes).offset(name)
+
+    @property
+    def keys(self) -> tuple[Words, dict[str, str | int | bool]]:
+        """The struct `Keys`, and the members of a Config that it needs."""
+        problem = self.problem
+        indices = ", ".join(operand(i.dtype, scalar_access(i)) for i in problem.indices)
+        config: dict[str, str | int | bool] = {
+            "Indices": f"List<{indices}>",
+            "kIndexRank": len(problem.index_entries),
+        }
+        return [space(problem.index_entries), problem.selection.extents], config
+
+    def launch(
+        self,
+        purpose: str,
+        skeleton: tuple[str, str],
+        geometry: Words,
+        blocks: int,
+        lanes: int | None = None,
+        shared: int = 0,
+        **config: str | int | bool,
+    ) -> None:
+        """Add a launch of `skeleton`, a file and a struct, in teams of `lanes` threads."""
+        members: dict[str, str | int | bool] = {
+            "Real": device_name(self.problem.real),
+            "Index": self.index_type,
+            "Key": self.key_type,
+            "kIndices": len(self.problem.indices),
+            "kThreads": self.threads,
+            **config,
+        }
+        file, name = skeleton
+        words = pack(geometry)
+        kernel = Kernel(
+            name=f"getitem_backward_{name}",
+            files=(f"skeletons/{file}.hip",),
+            skeleton=name,
+            config=tuple(members.items()),
+            max_threads=self.threads,
+            geometry_bytes=len(words),
+            argument_bytes=8 * (FIRST_INDEX + len(self.problem.indices)),
+        )
+        lanes = lanes or self.threads
+        threads = (lanes, self.threads // lanes)
+        self._launches.append(
+            Launch(purpose, kernel, min(blocks, MAX_BLOCKS), threads, shared, words)
+        )
+
+    def plan(self, regime: str) -> Plan:
+        axes = tuple(self.problem.columns)
+        return Plan(regime, axes, tuple(self._launches), Workspace(self._sizes))

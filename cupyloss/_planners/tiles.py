@@ -1,0 +1,141 @@
+"""Place tiles in shared memory: the host's side of ``kernels_src/core/tile.hip``."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from cupyloss._layout import VECTOR_BYTES, Axis, Layout, ceil_div, round_up
+from cupyloss._planners.builder import Builder
+from cupyloss._planners.packing import Access, Words, divisor, scalar_access
+
+MIN_SIDE = 16
+"""An axis shorter than this makes tiles too small to pay for their barriers."""
+MAX_RANK = 8
+"""Of merged axes, beside which the tiles must fit in a kernel's arguments."""
+
+_RUNS_ARE_ROWS, _RUNS_ARE_COLUMNS, _ONE_RUN = range(3)
+_BANKS, _BANK_BYTES = 32, 4
+
+
+class TileShape(NamedTuple):
+    rows: Axis
+    columns: Axis
+    outer: Sequence[Axis]
+    height: int
+    width: int
+    lanes: int
+    """Neighbouring threads take this many columns, and then go on to the next row."""
+
+
+class Tiling(NamedTuple):
+    access: dict[int, Access]
+    words: Words
+    nbytes: int
+
+
+class _Tile(NamedTuple):
+    form: int
+    run_stride: int
+    step: int
+    low: int
+    high: int
+    start: int
+    run_pitch: int
+    row_pitch: int
+    column_pitch: int
+    pieces: Words
+
+
+_UNUSED = _Tile(0, 0, 0, 0, 0, 0, 0, 0, 0, divisor(1))
+
+
+def fast_axis(axes: Sequence[Axis], slot: int) -> int | None:
+    moving = [i for i, axis in enumerate(axes) if axis.strides[slot] and axis.length > 1]
+    return min(moving, key=lambda i: abs(axes[i].strides[slot]), default=None)
+
+
+def in_steps(axis: Axis, step: int) -> Axis:
+    return Axis(ceil_div(axis.length, step), tuple(stride * step for stride in axis.strides))
+
+
+def lay_out(
+    builder: Builder, shape: TileShape, read: Sequence[int], written: Sequence[int]
+) -> Tiling:
+    """Give each operand its tile. A result takes over the tile of an input that is laid out alike."""
+    tiles = [_UNUSED] * builder.problem.spec.slot_count
+    access: dict[int, Access] = {}
+    spare: list[tuple[object, int]] = []
+    nbytes = 0
+    for slot in (*read, *written):
+        layout = builder.layouts[slot]
+        tiles[slot], access[slot], size = _place(layout, slot, shape)
+        strides = [axis.strides[slot] for axis in (shape.rows, shape.columns, *shape.outer)]
+        likeness = (layout.dtype.itemsize, layout.phase, strides)
+        twin = next((entry for entry in spare if entry[0] == likeness), None)
+        if twin and slot in written:
+            spare.remove(twin)
+            tiles[slot] = tiles[slot]._replace(start=twin[1])
+            continue
+        if slot in read:
+            spare.append((likeness, nbytes))
+        tiles[slot] = tiles[slot]._replace(start=nbytes)
+        nbytes += round_up(size, VECTOR_BYTES)
+    return Tiling(access, tiles, nbytes)
+
+
+def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, int]:
+    size = layout.dtype.itemsize
+    by_rows = fast_axis([shape.columns, shape.rows], slot) != 1
+    height, width = min(shape.height, shape.rows.length), min(shape.width, shape.columns.length)
+    along, across = (shape.columns, shape.rows) if by_rows else (shape.rows, shape.columns)
+    length, runs = (width, height) if by_rows else (height, width)
+    step, run_stride = along.strides[slot] if length > 1 else size, across.strides[slot]
+    is_vector = step == size and layout.is_aligned
+
+    def conflicts(pitch: int) -> int:
+        return _conflicts(*((pitch, size) if by_rows else (size, pitch)), shape.lanes, size)
+
+    corners = [layout.phase, *(axis.strides[slot] for axis in shape.outer)]
+    if length < along.length:
+        corners.append(length * step)
+    form = _RUNS_ARE_ROWS if by_rows else _RUNS_ARE_COLUMNS
+    run_bytes = length * size
+    if not is_vector:
+        pitches = range(run_bytes, run_bytes + _BANKS * _BANK_BYTES, max(size, _BANK_BYTES))
+    else:
+        # Misaligned runs begin and end inside vectors, which must not reach into the next run.
+        least = run_bytes + (VECTOR_BYTES - size) * _is_skewed(*corners, run_stride)
+        least += (run_stride - least) % VECTOR_BYTES
+        pitches = range(least, least + _BANKS * _BANK_BYTES, VECTOR_BYTES)
+    # Padding costs room, which for short runs is worth more than the last conflict.
+    pitch = min(pitches, key=lambda p: (conflicts(p) + 4 * p // run_bytes, p))
+
+    is_dense = is_vector and length == along.length and run_stride == run_bytes
+    if is_dense and conflicts(run_bytes) <= 2 * conflicts(pitch):
+        corners.append(runs * run_stride if runs < across.length else 0)
+        form, pitch, run_stride, length, runs = _ONE_RUN, run_bytes, 0, length * runs, 1
+    pieces, nbytes = length, runs * pitch
+    if is_vector:
+        slack = (VECTOR_BYTES - size) * _is_skewed(*corners, run_stride)
+        pieces = ceil_div(length * size + slack, VECTOR_BYTES)
+        nbytes = (runs - 1) * pitch + (pieces + 1) * VECTOR_BYTES
+    row_pitch, column_pitch = (pitch, size) if by_rows else (size, pitch)
+    tile = _Tile(
+        form, run_stride, step, *layout.extent, 0, pitch, row_pitch, column_pitch, divisor(pieces)
+    )
+    return tile, Access.VECTOR if is_vector else scalar_access(layout), nbytes
+
+
+def _is_skewed(*offsets: int) -> bool:
+    return any(offset % VECTOR_BYTES for offset in offsets)
+
+
+@lru_cache(maxsize=4096)
+def _conflicts(row_pitch: int, column_pitch: int, lanes: int, size: int) -> int:
+    """How many different words of one bank are read by threads that are served together."""
+    threads = range(_BANKS * _BANK_BYTES // max(size, _BANK_BYTES))
+    words = {(t // lanes * row_pitch + t % lanes * column_pitch) // _BANK_BYTES for t in threads}
+    return max(Counter(word % _BANKS for word in words).values())

@@ -1,0 +1,101 @@
+"""Which results a method returns, and in what structure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, TypeAlias
+
+from cupyloss._spec import HESSIAN, VALUE, Array, Role, Spec, gradient_slot
+
+Structure: TypeAlias = "int | tuple[Structure, ...]"
+Wrt: TypeAlias = str | tuple[str, ...] | list[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Compared by identity, which makes it the cheapest part of a plan's key."""
+
+    spec: Spec
+    method: str
+    structure: Structure
+    """The return value, with a slot in the place of each array."""
+    positive: bool = False
+
+    @cached_property
+    def results(self) -> tuple[int, ...]:
+        return tuple(_leaves(self.structure))
+
+    @cached_property
+    def differentiated(self) -> tuple[int, ...]:
+        """The slots of the inputs whose gradients are wanted."""
+        return tuple(slot for slot in self.spec.streams if gradient_slot(slot) in self.results)
+
+
+def request_for(spec: Spec, method: str, wrt: Wrt = None, positive: bool = False) -> Request:
+    if isinstance(wrt, list):
+        wrt = tuple(wrt)
+    names = wrt if isinstance(wrt, tuple) else (wrt,)
+    if wrt is not None and not all(isinstance(name, str) for name in names):
+        raise TypeError(f"wrt must be an input's name or a tuple of names, got {wrt!r}")
+    return _request(spec, method, wrt, positive)
+
+
+@cache
+def _request(spec: Spec, method: str, wrt: str | tuple[str, ...] | None, positive: bool) -> Request:
+    gradients = _gradients(spec, wrt)
+    structures: dict[str, Structure] = {
+        "value": VALUE,
+        "backward": gradients,
+        "value_and_grad": (VALUE, gradients),
+    }
+    if spec.has_hessian:
+        structures["grad_and_hessian"] = (gradients, HESSIAN)
+    if method not in structures:
+        raise ValueError(f"method must be one of {list(structures)}, got {method!r}")
+    return Request(spec, method, structures[method], positive)
+
+
+def _gradients(spec: Spec, wrt: str | tuple[str, ...] | None) -> Structure:
+    if wrt is None:
+        slots = tuple(map(gradient_slot, spec.slots_with(Role.PREDICTION)))
+        return slots if len(slots) > 1 else slots[0]
+    known = {spec.names[s]: gradient_slot(s) for s in spec.slots_with(Role.PREDICTION, Role.TARGET)}
+    names = (wrt,) if isinstance(wrt, str) else wrt
+    if not names or len(set(names)) < len(names) or not known.keys() >= set(names):
+        raise ValueError(f"wrt must name one or more of {list(known)}, each once, got {wrt!r}")
+    return known[wrt] if isinstance(wrt, str) else tuple(known[name] for name in names)
+
+
+def _leaves(structure: Structure) -> Iterator[int]:
+    if isinstance(structure, int):
+        yield structure
+    else:
+        for part in structure:
+            yield from _leaves(part)
+
+
+def take_apart(structure: Structure, out: Any, operands: dict[int, Array]) -> None:
+    """Put each array of `out` into its slot of `operands`."""
+    if out is None:
+        return
+    is_sequence = isinstance(out, tuple | list)
+    if isinstance(structure, int) and not is_sequence:
+        operands[structure] = out
+    elif isinstance(structure, tuple) and is_sequence and len(out) == len(structure):
+        for part, entry in zip(structure, out, strict=True):
+            take_apart(part, entry, operands)
+    else:
+        wanted = "one array" if isinstance(structure, int) else f"a tuple of {len(structure)}"
+        got = f"a {type(out).__name__} of {len(out)}" if is_sequence else "one array"
+        raise TypeError(
+            f"out must have the structure that the call returns, with None for what is to be "
+            f"allocated: expected {wanted}, got {got}"
+        )
+
+
+def put_together(structure: Structure, operands: Mapping[int, Array]) -> Any:
+    if isinstance(structure, int):
+        return operands[structure]
+    return tuple([put_together(part, operands) for part in structure])

@@ -1,0 +1,105 @@
+// Scalar maths for both precisions. The float versions are built from single instructions:
+// the library's log1pf and powf cost over a hundred each on AMD.
+#pragma once
+
+#include "core/meta.hip"
+
+namespace cupyloss {
+
+template <class Real>
+struct Limits;
+template <>
+struct Limits<float> {
+  static constexpr float kTiny = 1.17549435e-38f, kHuge = 3.40282347e+38f;
+  static constexpr u32 kExponent = 0x7f800000u, kExponentUnit = 1u << 23;
+};
+template <>
+struct Limits<double> {
+  static constexpr double kTiny = 2.2250738585072014e-308, kHuge = 1.7976931348623157e+308;
+  static constexpr u64 kExponent = 0x7ffull << 52, kExponentUnit = 1ull << 52;
+};
+
+template <class Real>
+DEVICE Real not_a_number() {
+  return Real(bit_cast<float>(0x7fc00000u));
+}
+
+DEVICE float magnitude(float x) { return fabsf(x); }
+DEVICE double magnitude(double x) { return fabs(x); }
+
+// These four ignore a NaN operand.
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE double maximum(double a, double b) { return fmax(a, b); }
+DEVICE float minimum(float a, float b) { return fminf(a, b); }
+DEVICE double minimum(double a, double b) { return fmin(a, b); }
+
+DEVICE float exponential(float x) { return fast_exp2(x * 1.44269504f); }
+DEVICE double exponential(double x) { return exp(x); }
+
+DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
+DEVICE double reciprocal(double x) { return 1 / x; }
+
+DEVICE float power(float x, float p) { return fast_exp2(p * fast_log2(x)); }
+DEVICE double power(double x, double p) { return pow(x, p); }
+
+// These four are the library's: for once a row, where the last digits count.
+DEVICE float square_root(float x) { return sqrtf(x); }
+DEVICE double square_root(double x) { return sqrt(x); }
+DEVICE float exact_power(float x, float p) { return powf(x, p); }
+DEVICE double exact_power(double x, double p) { return pow(x, p); }
+
+// log(1 + x) for x in [0, 1]. The hardware's logarithm has an absolute error, which would swamp
+// a small x; this minimax polynomial has a relative one, of 2.6e-7.
+DEVICE float log1p_unit(float x) {
+  float p = -0.00877895858f;
+  p = fmaf(p, x, 0.0449866541f);
+  p = fmaf(p, x, -0.109022923f);
+  p = fmaf(p, x, 0.178472087f);
+  p = fmaf(p, x, -0.245368659f);
+  p = fmaf(p, x, 0.332840651f);
+  p = fmaf(p, x, -0.499981791f);
+  return x * fmaf(p, x, 1.0f);
+}
+DEVICE double log1p_unit(double x) { return log1p(x); }
+
+// log(1 + x) for any x >= 0.
+DEVICE float log_one_plus(float x) {
+  return x < 1 ? log1p_unit(x) : fast_log2(1 + x) * 0.693147181f;
+}
+DEVICE double log_one_plus(double x) { return log1p(x); }
+
+// weight * x, where a zero weight wins over an infinite x.
+template <class Real>
+DEVICE Real times(Real weight, Real x) {
+  return weight == 0 ? Real(0) : weight * x;
+}
+
+// max(x, 0) that keeps a NaN.
+template <class Real>
+DEVICE Real rectify(Real x) {
+  return x <= 0 ? Real(0) : x;
+}
+
+// A logit folded onto its positive side, where nothing overflows or cancels.
+template <class Real>
+struct Logistic {
+  bool flipped;
+  Real size;      // |x|
+  Real odds;      // exp(-|x|)
+  Real tail;      // softplus(-|x|)
+  Real likely;    // sigmoid(|x|)
+  Real unlikely;  // sigmoid(-|x|)
+
+  DEVICE explicit Logistic(Real x)
+      : flipped(x < 0),
+        size(magnitude(x)),
+        odds(exponential(-size)),
+        tail(log1p_unit(odds)),
+        likely(reciprocal(1 + odds)),
+        unlikely(odds * likely) {}
+
+  // Turns an odd function of |x| into that of x.
+  DEVICE Real unfold(Real y) const { return flipped ? -y : y; }
+};
+
+}  // namespace cupyloss

@@ -1,0 +1,117 @@
+// A p-norm and its gradient, accumulated in pieces. Powers are taken relative to the largest
+// entry so far, so they neither overflow nor vanish before the norm itself does.
+#pragma once
+
+#include "core/maths.hip"
+
+namespace cupyloss {
+
+enum NormKind { kAnyNorm, kSumNorm, kEuclideanNorm, kMaxNorm };
+
+template <class Real, int kKind>
+struct Norm {
+  // The norm is unit * sum^(1/p). For the max norm, `sum` counts the entries that tie for it.
+  Real unit = kKind == kEuclideanNorm ? Limits<Real>::kTiny : Real(0);
+  Real sum = 0;
+
+  struct Slope {
+    Real unit, inverse, factor;
+
+    DEVICE Real at(Real d, Real p) const {
+      if constexpr (kKind == kEuclideanNorm) {
+        return times(factor, d * inverse);
+      } else {
+        Real size = 1;
+        if constexpr (kKind == kMaxNorm) size = Real(magnitude(d) == unit);
+        if constexpr (kKind == kAnyNorm) {
+          const Real relative = ratio(magnitude(d), unit, inverse);
+          size = relative == 0 ? Real(0) : power(relative, p - 1);
+        }
+        return (d > 0 ? size : d < 0 ? -size : Real(0)) * factor;
+      }
+    }
+  };
+
+  template <int N>
+  DEVICE void add(const Real (&d)[N], Real p) {
+    Real piece = 0;
+    if constexpr (kKind == kSumNorm) {
+      UNROLL for (int i = 0; i < N; ++i) piece += magnitude(d[i]);
+      sum += piece;
+    } else {
+      Real top = unit;
+      UNROLL for (int i = 0; i < N; ++i) top = larger(top, magnitude(d[i]));
+      if constexpr (kKind == kEuclideanNorm) top = power_of_two_below(top);
+      const Real inverse = invert(top);
+      UNROLL for (int i = 0; i < N; ++i) piece += term(magnitude(d[i]), top, inverse, p);
+      sum = sum * term(unit, top, inverse, p) + piece;
+      unit = top;
+    }
+  }
+
+  // The same bits in either order, so that all lanes of a row agree on ties and on the kink.
+  DEVICE Norm merged(const Norm& other, Real p) const {
+    if constexpr (kKind == kSumNorm) return {unit, sum + other.sum};
+    const bool leads = unit >= other.unit;
+    const Norm high = leads ? *this : other, low = leads ? other : *this;
+    const Real top = larger(unit, other.unit);
+    return {top, high.sum + low.sum * term(low.unit, top, invert(top), p)};
+  }
+
+  // The norm divided by the unit.
+  DEVICE Real root(Real p) const {
+    if constexpr (kKind == kSumNorm) return sum;
+    if constexpr (kKind == kEuclideanNorm) return square_root(sum);
+    if constexpr (kKind == kMaxNorm) return 1;
+    return exact_power(sum, 1 / p);
+  }
+
+  DEVICE Real length(Real root) const { return kKind == kSumNorm ? root : unit * root; }
+
+  // The gradient times `share`. A zero norm has none.
+  DEVICE Slope slope(Real root, Real share) const {
+    Real factor = 1;
+    if constexpr (kKind == kEuclideanNorm) factor = reciprocal(root);
+    if constexpr (kKind == kAnyNorm || kKind == kMaxNorm) factor = root * reciprocal(sum);
+    return {unit, invert(unit), share * (sum == 0 ? Real(0) : factor)};
+  }
+
+ private:
+  using Bits = Unsigned<sizeof(Real)>;
+  static constexpr Bits kLargestUnit = Limits<Real>::kExponent - 2 * Limits<Real>::kExponentUnit;
+
+  // Only the max norm has no sum through which a NaN would reach the result.
+  DEVICE static Real larger(Real a, Real b) {
+    return kKind == kMaxNorm ? (a > b || a != a ? a : b) : maximum(a, b);
+  }
+
+  // Scaling by a power of two is exact, so the Euclidean norm has the bits of the plain sum.
+  DEVICE static Real power_of_two_below(Real x) {
+    return bit_cast<Real>(lesser(Bits(bit_cast<Bits>(x) & Limits<Real>::kExponent), kLargestUnit));
+  }
+
+  // The reciprocal of the largest numbers is denormal, and would be flushed.
+  DEVICE static Real headroom(Real top) { return top > 1 ? Real(0.25) : Real(1); }
+
+  DEVICE static Real invert(Real top) {
+    if constexpr (kKind == kEuclideanNorm) {
+      return bit_cast<Real>(Bits(kLargestUnit + Limits<Real>::kExponentUnit - bit_cast<Bits>(top)));
+    }
+    return reciprocal(top * headroom(top));
+  }
+
+  // size / top, exactly 1 at the top and never above it: a large p magnifies any excess.
+  DEVICE static Real ratio(Real size, Real top, Real inverse) {
+    const Real relative = size * headroom(top) * inverse;
+    return size == top || relative > 1 ? Real(1) : relative;
+  }
+
+  // (size / top)^p
+  DEVICE static Real term(Real size, Real top, Real inverse, Real p) {
+    if constexpr (kKind == kEuclideanNorm) return (size * inverse) * (size * inverse);
+    if constexpr (kKind == kMaxNorm) return Real(size == top);
+    return power(ratio(size, top, inverse), p);
+  }
+};
+
+}  // namespace cupyloss

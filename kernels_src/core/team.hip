@@ -1,0 +1,75 @@
+// Reductions and scans among threads, in a fixed order, at either wave size.
+// A block is always whole waves, and all its threads must take part.
+#pragma once
+
+#include "core/storage.hip"
+
+namespace cupyloss {
+
+constexpr int kMaxWaves = 1024 / kWave;
+
+DEVICE int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+DEVICE int block_threads() { return blockDim.x * blockDim.y; }
+
+// The value of the lane whose number differs by `mask`. Members that go unused are not sent.
+template <class T>
+DEVICE T exchange(const T& value, int mask) {
+  struct Words {
+    u32 word[sizeof(T) / 4];
+  };
+  Words words = bit_cast<Words>(value);
+  UNROLL for (u32& word : words.word) word = shuffle_xor(word, mask);
+  return bit_cast<T>(words);
+}
+
+// Merges each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
+template <class T, class Merge>
+DEVICE T wave_reduce(T value, int lanes, const Merge& merge) {
+  NO_UNROLL for (int mask = 1; mask < lanes; mask *= 2) value = merge(value, exchange(value, mask));
+  return value;
+}
+
+// Merges each team of `lanes` consecutive threads: a power of two within a wave, or any number of
+// whole waves. Every thread gets its team's result. `T{}` must be neutral.
+template <class T, class Merge>
+DEVICE T team_reduce(T value, int lanes, const Merge& merge) {
+  value = wave_reduce(value, lesser(lanes, kWave), merge);
+  if (lanes <= kWave) return value;
+
+  __shared__ u64 storage[kMaxWaves * sizeof(T) / 8];
+  T* const of_wave = reinterpret_cast<T*>(storage);
+  const int thread = thread_in_block(), waves = lanes / kWave;
+  if (thread % kWave == 0) of_wave[thread / kWave] = value;
+  __syncthreads();
+  int group = 2;
+  while (group < waves) group *= 2;
+  const int first = lanes == block_threads() ? 0 : threadIdx.y * waves, own = thread & (group - 1);
+  value = T{};
+  if (own < waves) value = of_wave[first + own];
+  __syncthreads();
+  return wave_reduce(value, group, merge);
+}
+
+// The sum of `value` over the threads before this one; `total` gets the sum over all.
+template <class Count>
+DEVICE Count block_prefix(Count value, Count& total) {
+  __shared__ Count of_wave[kMaxWaves];
+  const int thread = thread_in_block();
+  Count before = 0;
+  UNROLL for (int mask = 1; mask < kWave; mask *= 2) {
+    const Count other = exchange(value, mask);
+    if (thread & mask) before += other;
+    value += other;
+  }
+  if (thread % kWave == 0) of_wave[thread / kWave] = value;
+  __syncthreads();
+  total = 0;
+  for (int wave = 0; wave < block_threads() / kWave; ++wave) {
+    if (wave == thread / kWave) before += total;
+    total += of_wave[wave];
+  }
+  __syncthreads();
+  return before;
+}
+
+}  // namespace cupyloss

@@ -1,0 +1,63 @@
+// What the kernels of an elementwise loss share. Its functor is
+//
+//   Terms<Real, kInputs> operator()(const Real (&inputs)[kInputs]) const;
+#pragma once
+
+#include "skeletons/loss.hip"
+
+namespace cupyloss {
+
+template <class C>
+struct Elements {
+  using L = Loss<C>;
+  using Real = typename C::Real;
+
+  template <int kSlot>
+  static constexpr bool kIsRead = kSlot == kSampleWeight || kSlot == kUpstream ||
+                                  (kSlot >= kFirstInput && (kSlot - kFirstInput) % 2 == 0);
+
+  // Calls `body(Constant<slot>)` for each operand that is read once per element.
+  template <class Body>
+  DEVICE static void for_each_read(const Body& body) {
+    static_for<L::kSlots>([&](auto slot) {
+      if constexpr (kIsRead<decltype(slot)::kValue>) body(slot);
+    });
+  }
+
+  // Evaluates N elements, hands each result to `store(Constant<slot>, pack)`, and returns the sum
+  // of the weighted values.
+  template <int N, class Store>
+  DEVICE static Real evaluate(const Packs<C, N>& in, const typename L::Arguments& a,
+                              const typename L::Scales& scales, const Store& store) {
+    Real values[N], outputs[L::kOutputs][N], sum = 0;
+    UNROLL for (int i = 0; i < N; ++i) {
+      Real inputs[C::kInputs];
+      static_for<C::kInputs>([&](auto k) {
+        inputs[decltype(k)::kValue] =
+            widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
+      });
+      const auto terms = a.op(inputs);
+      const Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
+      const Real slope = scales.gradient * weight * widen<Real>(in.template of<kUpstream>().get(i));
+      sum += terms.value * weight;
+      values[i] = terms.value * (weight * scales.value);
+      static_for<L::kOutputs>([&](auto k) {
+        outputs[decltype(k)::kValue][i] = L::template output<decltype(k)::kValue>(terms) * slope;
+      });
+    }
+    if constexpr (!C::kReduces) emit<kValue>(values, store);
+    static_for<L::kOutputs>([&](auto k) {
+      emit<L::template kOutput<decltype(k)::kValue>>(outputs[decltype(k)::kValue], store);
+    });
+    return sum;
+  }
+
+ private:
+  template <int kSlot, int N, class Store>
+  DEVICE static void emit(const Real (&results)[N], const Store& store) {
+    using Array = typename L::template Array<kSlot>;
+    if constexpr (Array::kPresent) store(Constant<kSlot>{}, narrow<typename Array::Type>(results));
+  }
+};
+
+}  // namespace cupyloss

@@ -1,0 +1,156 @@
+// What every kernel of a loss shares: its operands, its scale, and the sum of its values.
+//
+// A skeleton takes a Config, which cupyloss/_planners writes. For all losses it holds
+//   Real, Index     the types of arithmetic and of positions
+//   Op              the functor from ops/
+//   Operands        an Operand for each slot
+//   kInputs         how many inputs the functor reads elementwise
+//   kReduces        whether the value is summed
+//   kDifferentiates whether the call writes a gradient in this pass over the elements
+//   kMeanByWeight   whether the divisor is the sum of the labels' weights
+//   kPositive       whether the Hessian is raised to the functor's lower bound
+#pragma once
+
+#include "core/maths.hip"
+#include "core/space.hip"
+#include "core/team.hip"
+
+namespace cupyloss {
+
+// Numbered as in cupyloss/_spec.py. Each input is followed by its gradient.
+enum Slot {
+  kLabels,
+  kClassWeight,
+  kSampleWeight,
+  kUpstream,
+  kDivisor,
+  kValue,
+  kHessian,
+  kWorkspace,
+  kFirstInput
+};
+
+template <int kIndex>
+constexpr int kInput = kFirstInput + 2 * kIndex;
+template <int kIndex>
+constexpr int kGradient = kInput<kIndex> + 1;
+
+// The first template argument of every functor.
+template <class Number, bool kWantsHessian>
+struct Pass {
+  using Real = Number;
+  static constexpr bool kHessian = kWantsHessian;
+};
+
+// What a functor gives for one element. It fills in all; what is not stored is never computed.
+template <class Real, int kInputs>
+struct Terms {
+  Real value = 0;
+  Real gradient[kInputs] = {};
+  Real hessian = 0;
+  Real least_hessian = 0;  // What the positive form of the Hessian never falls below.
+};
+
+// Offsets of the workspace's sub-buffers.
+struct Buffers {
+  i64 weight, totals, partials, states;
+};
+
+// In double, since a float that grows by small steps drifts. It is added to once per batch.
+struct Totals {
+  double value = 0, weight = 0;
+};
+
+// A pack of N elements for every slot. Those that a kernel leaves unused take no registers.
+template <class C, int N, int kSlot = kInput<C::kInputs> - 1>
+struct Packs : Packs<C, N, kSlot - 1> {
+  Pack<typename At<kSlot, typename C::Operands>::Type, N> own;
+
+  template <int kWanted>
+  DEVICE auto& of() {
+    return static_cast<Packs<C, N, kWanted>&>(*this).own;
+  }
+  template <int kWanted>
+  DEVICE const auto& of() const {
+    return static_cast<const Packs<C, N, kWanted>&>(*this).own;
+  }
+};
+template <class C, int N>
+struct Packs<C, N, -1> {};
+
+template <class C>
+struct Loss {
+  using Real = typename C::Real;
+  static constexpr int kSlots = kInput<C::kInputs>;
+
+  template <int kSlot>
+  using Array = At<kSlot, typename C::Operands>;
+
+  struct Arguments {
+    char* address[kSlots];
+    double value_scale, gradient_scale;
+    typename C::Op op;
+
+    template <int kSlot, class Number = Real>
+    DEVICE Number get(i64 offset) const {
+      return Array<kSlot>::template get<Number>(address[kSlot] + offset);
+    }
+
+    template <class T>
+    DEVICE T* buffer(i64 offset) const {
+      return as<T>(address[kWorkspace] + offset);
+    }
+  };
+
+  struct Scales {
+    Real value, gradient;
+  };
+
+  DEVICE static Scales scales(const Buffers& buffers, const Arguments& a) {
+    Scales scales{Real(a.value_scale), Real(a.gradient_scale)};
+    if constexpr (Array<kDivisor>::kPresent) {
+      const Real divisor = a.template get<kDivisor>(0);
+      scales = {scales.value / divisor, scales.gradient / divisor};
+    } else if constexpr (C::kMeanByWeight && C::kDifferentiates) {
+      const Real weight = *a.template buffer<Real>(buffers.weight);
+      scales.gradient = weight == 0 ? Real(0) : scales.gradient / weight;
+    }
+    return scales;
+  }
+
+  // The slots that are written once per element: the gradients, then the Hessian.
+  static constexpr int kOutputs = C::kInputs + 1;
+  template <int kIndex>
+  static constexpr int kOutput = kIndex < C::kInputs ? kGradient<kIndex> : int(kHessian);
+
+  template <int kIndex>
+  DEVICE static Real output(const Terms<Real, C::kInputs>& terms) {
+    if constexpr (kIndex < C::kInputs) {
+      return terms.gradient[kIndex];
+    } else {
+      const bool is_raised = C::kPositive && terms.hessian < terms.least_hessian;
+      return is_raised ? terms.least_hessian : terms.hessian;
+    }
+  }
+
+  // Ends a stage of the sum. A grid of one block is the last stage, and publishes the result:
+  // the value, or else the total weight that the gradient's launch will divide by.
+  DEVICE static void commit(Totals totals, const Buffers& buffers, const Arguments& a) {
+    totals = team_reduce(totals, block_threads(), [](const Totals& x, const Totals& y) {
+      return Totals{x.value + y.value, C::kMeanByWeight ? x.weight + y.weight : 0};
+    });
+    if (thread_in_block() != 0) return;
+    if (gridDim.x > 1) {
+      a.template buffer<Totals>(buffers.totals)[blockIdx.x] = totals;
+    } else if constexpr (Array<kValue>::kPresent) {
+      const double divisor = C::kMeanByWeight ? totals.weight : a.template get<kDivisor, double>(0);
+      Array<kValue>::put(a.address[kValue], Real(totals.value * a.value_scale / divisor));
+    } else {
+      *a.template buffer<Real>(buffers.weight) = Real(totals.weight);
+    }
+  }
+
+  static constexpr bool kSums = C::kReduces && Array<kValue>::kPresent;
+};
+
+}  // namespace cupyloss

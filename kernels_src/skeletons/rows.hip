@@ -1,0 +1,182 @@
+// What the kernels of a row loss share: labels, weights, and the step from sums to gradients.
+// Its functor has
+//
+//   struct Sums;    what is accumulated along a row; neutral as constructed
+//   struct Slopes;  what the gradient of an element needs to know of its row
+//   template <int N> void add(Sums&, const Sample<Real>&, const Entry<Real, kInputs> (&)[N]) const;
+//   Sums merge(const Sums&, const Sums&) const;    the same bits in either order
+//   Real finish(const Sums&, const Sample<Real>&, Real upstream, Slopes&) const;    the loss
+//   Terms<Real, kInputs> differentiate(const Slopes&, const Entry<Real, kInputs>&) const;
+//
+// It never sees an ignored or out-of-range label.
+#pragma once
+
+#include "skeletons/loss.hip"
+
+namespace cupyloss {
+
+template <class Real>
+struct Sample {
+  Real score;         // The first input at the label.
+  Real class_weight;  // Of the label.
+  Real per_class;     // One over the length of the row.
+};
+
+// One column of a row.
+template <class Real, int kInputs>
+struct Entry {
+  Real x[kInputs];
+  Real class_weight;
+  Real per_class;
+  bool is_label;
+};
+
+// Rows too few to fill the GPU are split over blocks, and take three launches: kAccumulate leaves
+// each part's sums, RowMerge turns them into a state per row, and kDifferentiate uses that.
+enum Phase { kWhole, kAccumulate, kDifferentiate };
+
+template <class C>
+struct Rows {
+  using L = Loss<C>;
+  using Arguments = typename L::Arguments;
+  using Real = typename C::Real;
+  using Index = typename C::Index;
+  using Sums = typename C::Op::Sums;
+  using Column = Entry<Real, C::kInputs>;
+  using Place = Offsets<L::kSlots>;
+
+  static constexpr bool kHasLabels = L::template Array<kLabels>::kPresent;
+  static constexpr int kIgnored = -1, kOutOfRange = -2;
+
+  struct Layout {
+    Buffers buffers;
+    i64 columns, ignore_index;
+    double per_class;
+    Place step;  // From one column to the next.
+    Divisor parts;
+    i64 part_columns;
+  };
+
+  // Fetched before the row's own data and used after it, so that the two waits overlap.
+  struct Header {
+    i64 label;
+    Real weight, upstream;
+  };
+
+  struct Row {
+    Index label;
+    Sample<Real> sample;
+  };
+
+  struct State {
+    typename C::Op::Slopes slopes;
+    Index label;
+  };
+
+  // The workspace's stride among the rows' strides is this. Sums and states both fit in it.
+  static constexpr int kRecordBytes = 12 * sizeof(Real);
+  static_assert(sizeof(Sums) <= kRecordBytes && sizeof(State) <= kRecordBytes);
+
+  DEVICE static Header fetch(const Arguments& a, const Place& at) {
+    return {a.template get<kLabels, i64>(at[kLabels]),
+            a.template get<kSampleWeight>(at[kSampleWeight]),
+            a.template get<kUpstream>(at[kUpstream])};
+  }
+
+  // Checks the label in 64 bits. `score(label)` reads the first input there.
+  template <class Score>
+  DEVICE static Row resolve(const Layout& g, const Arguments& a, const Header& header,
+                            const Score& score) {
+    Row row{0, {0, 1, Real(g.per_class)}};
+    if constexpr (kHasLabels) {
+      if (C::kIgnores && header.label == g.ignore_index) {
+        row.label = kIgnored;
+        row.sample.class_weight = 0;
+      } else if (u64(header.label) >= u64(g.columns)) {
+        // It counts in the mean if all classes count alike, so the other rows stay finite.
+        row.label = kOutOfRange;
+        row.sample.class_weight = !L::template Array<kClassWeight>::kPresent;
+      } else {
+        row.label = Index(header.label);
+        row.sample.score = score(row.label);
+        row.sample.class_weight = a.template get<kClassWeight>(row.label * g.step[kClassWeight]);
+      }
+    }
+    return row;
+  }
+
+  DEVICE static Row resolve(const Layout& g, const Arguments& a, const Header& header,
+                            const Place& at) {
+    return resolve(g, a, header, [&](Index label) {
+      return a.template get<kFirstInput>(at[kFirstInput] + label * g.step[kFirstInput]);
+    });
+  }
+
+  DEVICE static Sums merge(const Arguments& a, const Sums& sums, int lanes) {
+    return team_reduce(sums, lanes, [&](const Sums& x, const Sums& y) { return a.op.merge(x, y); });
+  }
+
+  // Turns a row's sums into its state. The one thread that `reports` also records its loss.
+  DEVICE static State conclude(const Layout& g, const Arguments& a,
+                               const typename L::Scales& scales, const Place& at,
+                               const Header& header, const Row& row, const Sums& sums, bool reports,
+                               Totals& totals) {
+    State state;
+    state.label = row.label;
+    const Real upstream = scales.gradient * header.weight * header.upstream;
+    Real value = a.op.finish(sums, row.sample, upstream, state.slopes) * header.weight;
+    if constexpr (!C::kReduces) value *= scales.value;
+    if (row.label < 0) value = filler(row.label);
+    if (reports) {
+      if constexpr (C::kReduces) {
+        totals.value += value;
+        if constexpr (C::kMeanByWeight) totals.weight += row.sample.class_weight;
+      } else {
+        L::template Array<kValue>::put(a.address[kValue] + at[kValue], value);
+      }
+      if constexpr (C::kKeepsStates) saved_state(g.buffers, a, at) = state;
+    }
+    return state;
+  }
+
+  // Hands each output for N columns to `store(Constant<slot>, results)`.
+  template <int N, class Store>
+  DEVICE static void differentiate(const Arguments& a, const State& state,
+                                   const Column (&columns)[N], const Store& store) {
+    Real outputs[L::kOutputs][N];
+    if (kHasLabels && state.label < 0) {
+      UNROLL for (auto& output : outputs) {
+        UNROLL for (Real& result : output) result = filler(state.label);
+      }
+    } else {
+      UNROLL for (int i = 0; i < N; ++i) {
+        const auto terms = a.op.differentiate(state.slopes, columns[i]);
+        static_for<L::kOutputs>([&](auto k) {
+          outputs[decltype(k)::kValue][i] = L::template output<decltype(k)::kValue>(terms);
+        });
+      }
+    }
+    static_for<L::kOutputs>([&](auto k) {
+      constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;
+      if constexpr (L::template Array<kSlot>::kPresent) {
+        store(Constant<kSlot>{}, outputs[decltype(k)::kValue]);
+      }
+    });
+  }
+
+  DEVICE static State& saved_state(const Buffers& buffers, const Arguments& a, const Place& at) {
+    return *a.template buffer<State>(buffers.states + at[kWorkspace]);
+  }
+
+  DEVICE static Sums& saved_sums(const Layout& g, const Arguments& a, const Place& at, Index part) {
+    const i64 record = at[kWorkspace] * g.parts.value + i64(part) * kRecordBytes;
+    return *a.template buffer<Sums>(g.buffers.partials + record);
+  }
+
+ private:
+  DEVICE static Real filler(Index label) {
+    return label == kIgnored ? Real(0) : not_a_number<Real>();
+  }
+};
+
+}  // namespace cupyloss

@@ -1,0 +1,243 @@
+// A row loss read straight into registers. A team of blockDim.x lanes takes each row, and a block
+// has blockDim.y teams. A lane holds a batch of kDepth packs of kWidth elements.
+//
+// A row that fits in one batch is read once for value and gradient. A kLong row is streamed; for
+// its gradient the first batches wait in shared memory, and the rest are read again last first,
+// while the L2 cache still has them.
+#pragma once
+
+#include "skeletons/rows.hip"
+
+namespace cupyloss {
+
+template <class C>
+struct RowsDirect {
+  using L = Loss<C>;
+  using R = Rows<C>;
+  using Arguments = typename L::Arguments;
+  using Real = typename C::Real;
+  using Index = typename C::Index;
+  using Place = typename R::Place;
+
+  struct Geometry {
+    typename R::Layout layout;
+    Space<C::kRank, L::kSlots> rows;
+    i64 stashed_packs;  // Of a row, a whole number of batches.
+  };
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    const auto scales = L::scales(g.layout.buffers, a);
+    const Index tasks = Index(g.rows.size * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
+    const Index teams = blockDim.y;
+    Totals totals;
+    for (Index first = blockIdx.x * teams; first < tasks; first += gridDim.x * teams) {
+      // A team without a task still takes part in the shuffles, with an empty row.
+      const bool is_live = first + Index(threadIdx.y) < tasks;
+      Index task = is_live ? first + threadIdx.y : first;
+      // The parts that were read last are the likeliest to be in the cache.
+      if constexpr (C::kPhase == kDifferentiate) task = tasks - 1 - task;
+      Walk(g, a, task, is_live).run(scales, is_live && threadIdx.x == 0, totals);
+    }
+    if constexpr (L::kSums && C::kPhase == kWhole) L::commit(totals, g.layout.buffers, a);
+  }
+
+ private:
+  static constexpr bool kPeels = C::kAlignedSlot >= 0;
+  static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
+
+  template <int kSlot>
+  using Array = typename L::template Array<kSlot>;
+
+  struct Batch {
+    Packs<C, C::kWidth> packs[C::kDepth];
+  };
+
+  // One lane's way through one row, or through one part of it.
+  struct Walk {
+    const Geometry& g;
+    const Arguments& a;
+    const Index lane = threadIdx.x, lanes = blockDim.x, stride = lanes * C::kDepth;
+    Place at;
+    Index part = 0;
+    Index body = 0, packs;  // The column of the first whole pack, and how many there are.
+    Index edge = -1;        // This lane's column among those before and after them.
+
+    DEVICE Walk(const Geometry& g, const Arguments& a, Index task, bool is_live) : g(g), a(a) {
+      Index length = Index(g.layout.columns);
+      if constexpr (C::kPhase != kWhole) {
+        part = g.layout.parts.remainder(task);
+        task = g.layout.parts.quotient(task);
+        body = part * Index(g.layout.part_columns);
+        length = lesser(length - body, Index(g.layout.part_columns));
+      }
+      at = g.rows.locate(task);
+      if (!is_live) length = 0;
+      Index head = 0;
+      if constexpr (kPeels) {
+        const u32 address = u32(reinterpret_cast<u64>(find<C::kAlignedSlot>(body)));
+        head = lesser(length, Index((0u - address) / Array<C::kAlignedSlot>::kBytes % C::kWidth));
+      }
+      packs = Unsigned<sizeof(Index)>(length - head) / C::kWidth;
+      if constexpr (kPeels) {
+        const Index column = lane < head ? lane : lane + packs * C::kWidth;
+        if (column < length) edge = body + column;
+        body += head;
+      }
+    }
+
+    DEVICE void run(const typename L::Scales& scales, bool reports, Totals& totals) const {
+      Batch batch;
+      Packs<C, 1> at_edge;
+      Index last = 0;
+      typename R::State state;
+      if constexpr (C::kPhase == kDifferentiate) {
+        if (packs > 0) last = (packs - 1) / stride * stride;
+        load(batch, last);
+        if (edge >= 0) load(at_edge, edge);
+        state = R::saved_state(g.layout.buffers, a, at);
+      } else {
+        const auto header = R::fetch(a, at);
+        load(batch, 0);
+        if (edge >= 0) load(at_edge, edge);
+        const auto row = R::resolve(g.layout, a, header, at);
+        typename R::Sums sums;
+        if constexpr (C::kLong) {
+          for (; last + stride < packs; last += stride) {
+            Batch next;
+            load(next, last + stride);
+            if (kWrites && last < Index(g.stashed_packs)) stash<true>(batch, last);
+            // Summing each batch on its own shortens the chain of roundings.
+            typename R::Sums piece;
+            UNROLL for (int i = 0; i < C::kDepth; ++i) {
+              add(piece, row, batch.packs[i], column_of(last, i));
+            }
+            sums = a.op.merge(sums, piece);
+            batch = next;
+          }
+        }
+        UNROLL for (int i = 0; i < C::kDepth; ++i) {
+          if (has(last, i)) add(sums, row, batch.packs[i], column_of(last, i));
+        }
+        if (edge >= 0) add(sums, row, at_edge, edge);
+        sums = R::merge(a, sums, lanes);
+        if constexpr (C::kPhase == kAccumulate) {
+          if (reports) R::saved_sums(g.layout, a, at, part) = sums;
+        } else {
+          state = R::conclude(g.layout, a, scales, at, header, row, sums, reports, totals);
+          // In place, no lane may overwrite the label's score before all have read it.
+          if constexpr (kWrites && R::kHasLabels) wave_barrier();
+        }
+      }
+      if constexpr (kWrites) {
+        if (edge >= 0) write(state, at_edge, edge);
+        write_back_from(last, state, batch);
+      }
+    }
+
+    DEVICE void write_back_from(Index first, const typename R::State& state, Batch& batch) const {
+      for (;; first -= stride) {
+        Batch next;
+        if (C::kLong && first > 0) {
+          if (first <= Index(g.stashed_packs)) {
+            stash<false>(next, first - stride);
+          } else {
+            load(next, first - stride);
+          }
+        }
+        UNROLL for (int i = 0; i < C::kDepth; ++i) {
+          if (has(first, i)) write(state, batch.packs[i], column_of(first, i));
+        }
+        if (!C::kLong || first == 0) return;
+        batch = next;
+      }
+    }
+
+    DEVICE bool has(Index first, int i) const { return first + i * lanes + lane < packs; }
+
+    DEVICE Index column_of(Index first, int i) const {
+      return body + (first + i * lanes + lane) * C::kWidth;
+    }
+
+    template <int kSlot>
+    DEVICE char* find(Index column) const {
+      return a.address[kSlot] + at[kSlot] + column * Array<kSlot>::distance(g.layout.step[kSlot]);
+    }
+
+    template <int kSlot, int N>
+    DEVICE auto fetch(Index column) const {
+      return Array<kSlot>::template load<N>(find<kSlot>(column), g.layout.step[kSlot]);
+    }
+
+    template <int N>
+    DEVICE void load(Packs<C, N>& in, Index column) const {
+      static_for<C::kInputs>([&](auto k) {
+        constexpr int kSlot = kInput<decltype(k)::kValue>;
+        in.template of<kSlot>() = fetch<kSlot, N>(column);
+      });
+    }
+
+    DEVICE void load(Batch& batch, Index first) const {
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        if (has(first, i)) load(batch.packs[i], column_of(first, i));
+      }
+    }
+
+    // A lane takes back only what it put there itself, so this needs no barrier.
+    template <bool kPuts>
+    DEVICE void stash(Batch& batch, Index first) const {
+      const int capacity = int(g.stashed_packs * blockDim.y);
+      const int own = threadIdx.y * int(g.stashed_packs) + int(first + lane);
+      char* region = dynamic_shared();
+      static_for<C::kInputs>([&](auto k) {
+        constexpr int kSlot = kInput<decltype(k)::kValue>;
+        using Held = Pack<typename Array<kSlot>::Type, C::kWidth>;
+        UNROLL for (int i = 0; i < C::kDepth; ++i) {
+          Held& cell = as<Held>(region)[own + i * int(lanes)];
+          if constexpr (kPuts) {
+            cell = batch.packs[i].template of<kSlot>();
+          } else {
+            batch.packs[i].template of<kSlot>() = cell;
+          }
+        }
+        region += capacity * sizeof(Held);
+      });
+    }
+
+    template <int N>
+    DEVICE void unpack(const Packs<C, N>& in, Index column, Index label,
+                       typename R::Column (&columns)[N]) const {
+      const auto weights = fetch<kClassWeight, N>(column);
+      const int labelled = int(lesser<Unsigned<sizeof(Index)>>(label - column, N));
+      UNROLL for (int i = 0; i < N; ++i) {
+        static_for<C::kInputs>([&](auto k) {
+          columns[i].x[decltype(k)::kValue] =
+              widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
+        });
+        columns[i].class_weight = widen<Real>(weights.get(i));
+        columns[i].per_class = Real(g.layout.per_class);
+        columns[i].is_label = labelled == i;
+      }
+    }
+
+    template <int N>
+    DEVICE void add(typename R::Sums& sums, const typename R::Row& row, const Packs<C, N>& in,
+                    Index column) const {
+      typename R::Column columns[N];
+      unpack(in, column, row.label, columns);
+      a.op.add(sums, row.sample, columns);
+    }
+
+    template <int N>
+    DEVICE void write(const typename R::State& state, const Packs<C, N>& in, Index column) const {
+      typename R::Column columns[N];
+      unpack(in, column, state.label, columns);
+      R::differentiate(a, state, columns, [&](auto slot, const auto& results) {
+        constexpr int kSlot = decltype(slot)::kValue;
+        Array<kSlot>::store(find<kSlot>(column), g.layout.step[kSlot],
+                            narrow<typename Array<kSlot>::Type>(results));
+      });
+    }
+  };
+};
+
+}  // namespace cupyloss

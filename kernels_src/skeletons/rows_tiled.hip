@@ -1,0 +1,196 @@
+// A row loss whose rows cannot be read straight into registers at full speed: short rows that are
+// not whole vectors, a strided class axis, or operands that disagree on the fast axis.
+//
+// A block passes tiles through shared memory. A team of blockDim.x lanes, at most a wave, takes
+// kRowsPerTeam of a tile's rows. kResident rows fit in one tile and are read once; longer ones are
+// read again, last tile first, for the gradient.
+#pragma once
+
+#include "skeletons/rows.hip"
+#include "skeletons/tiles.hip"
+
+namespace cupyloss {
+
+template <class C>
+struct RowsTiled {
+  using L = Loss<C>;
+  using R = Rows<C>;
+  using Arguments = typename L::Arguments;
+  using Real = typename C::Real;
+  using Index = typename C::Index;
+  using Place = typename R::Place;
+
+  struct Geometry {
+    typename R::Layout layout;
+    Space<C::kRank, L::kSlots> bands;  // Groups of tile_rows rows, then the other axes.
+    Place row_stride;
+    i64 rows, tile_rows, tile_columns;
+    Tile tile[L::kSlots];
+  };
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    const auto scales = L::scales(g.layout.buffers, a);
+    const Index tasks = Index(g.bands.size * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
+    Totals totals;
+    for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
+      Band(g, a, C::kPhase == kDifferentiate ? tasks - 1 - task : task).run(scales, totals);
+      __syncthreads();
+    }
+    if constexpr (L::kSums && C::kPhase == kWhole) L::commit(totals, g.layout.buffers, a);
+  }
+
+ private:
+  static constexpr int kWidth = 4, kRows = C::kRowsPerTeam;
+  static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
+
+  // A block's way through tile_rows rows, or through one part of them.
+  struct Band {
+    const Geometry& g;
+    const Arguments& a;
+    const int lanes = blockDim.x;
+    Place at;
+    int rows;
+    Index part = 0, begin = 0, end;
+
+    DEVICE Band(const Geometry& g, const Arguments& a, Index task) : g(g), a(a) {
+      end = Index(g.layout.columns);
+      if constexpr (C::kPhase != kWhole) {
+        part = g.layout.parts.remainder(task);
+        task = g.layout.parts.quotient(task);
+        begin = part * Index(g.layout.part_columns);
+        end = lesser(end, begin + Index(g.layout.part_columns));
+      }
+      at = g.bands.locate(task);
+      const Index before = (C::kRank > 1 ? g.bands.length[0].remainder(task) : task);
+      rows = int(lesser(Index(g.tile_rows), Index(g.rows) - before * Index(g.tile_rows)));
+    }
+
+    DEVICE void run(const typename L::Scales& scales, Totals& totals) const {
+      typename R::State states[kRows];
+      const Index width = Index(g.tile_columns);
+      Index first = begin;
+      if constexpr (C::kPhase == kDifferentiate) {
+        first += (end - 1 - begin) / width * width;
+        load(first);
+        UNROLL for (int i = 0; i < kRows; ++i) {
+          states[i] = R::saved_state(g.layout.buffers, a, place(i));
+        }
+      } else {
+        typename R::Header headers[kRows];
+        typename R::Row resolved[kRows];
+        typename R::Sums sums[kRows];
+        UNROLL for (int i = 0; i < kRows; ++i) headers[i] = R::fetch(a, place(i));
+        load(first);
+        UNROLL for (int i = 0; i < kRows; ++i) resolved[i] = resolve(headers[i], i);
+        while (true) {
+          UNROLL for (int i = 0; i < kRows; ++i) {
+            // Summing each tile on its own shortens the chain of roundings.
+            typename R::Sums piece;
+            walk(first, i, resolved[i].label,
+                 [&](int, const auto& columns) { a.op.add(piece, resolved[i].sample, columns); });
+            sums[i] = C::kResident ? piece : a.op.merge(sums[i], piece);
+          }
+          if (C::kResident || first + width >= end) break;
+          __syncthreads();
+          load(first += width);
+        }
+        UNROLL for (int i = 0; i < kRows; ++i) {
+          sums[i] = wave_reduce(sums[i], lanes,
+                                [&](const auto& x, const auto& y) { return a.op.merge(x, y); });
+          const bool reports = threadIdx.x == 0 && row(i) < rows;
+          if constexpr (C::kPhase == kAccumulate) {
+            if (reports) R::saved_sums(g.layout, a, place(i), part) = sums[i];
+          } else {
+            states[i] = R::conclude(g.layout, a, scales, place(i), headers[i], resolved[i], sums[i],
+                                    reports, totals);
+          }
+        }
+        // A gradient may take its input's place in the tile, the label's score included.
+        if constexpr (kWrites && R::kHasLabels) wave_barrier();
+      }
+      if constexpr (kWrites) {
+        while (true) {
+          write(first, states);
+          if (C::kResident || first == begin) break;
+          __syncthreads();
+          load(first -= width);
+        }
+      }
+    }
+
+    DEVICE int row(int i) const { return threadIdx.y + i * blockDim.y; }
+
+    // A team without a row reads the header of the first, and does nothing with it.
+    DEVICE Place place(int i) const {
+      return at.advanced(row(i) < rows ? row(i) : 0, g.row_stride);
+    }
+
+    DEVICE Tiles<C> tiles(Index first) const {
+      return {g.tile, a, at.advanced(first, g.layout.step), rows,
+              int(lesser(Index(g.tile_columns), end - first))};
+    }
+
+    DEVICE void load(Index first) const {
+      static_for<C::kInputs>(
+          [&](auto k) { tiles(first).template load<kInput<decltype(k)::kValue>>(); });
+      await_shared_copies();
+      __syncthreads();
+    }
+
+    DEVICE typename R::Row resolve(const typename R::Header& header, int i) const {
+      if constexpr (!C::kResident) return R::resolve(g.layout, a, header, place(i));
+      return R::resolve(g.layout, a, header, [&](Index label) {
+        if (row(i) >= rows) return Real(0);
+        return widen<Real>(tiles(0).template cell<kFirstInput>(row(i), int(label)));
+      });
+    }
+
+    // Calls `visit(column, columns)` on this lane's share of row i of the tile at `first`.
+    template <class Visit>
+    DEVICE void walk(Index first, int i, Index label, const Visit& visit) const {
+      if (row(i) >= rows) return;
+      const Tiles<C> tile = tiles(first);
+      const int labelled = int(lesser<Unsigned<sizeof(Index)>>(label - first, tile.columns));
+      const auto take = [&](int column, auto count) {
+        typename R::Column columns[decltype(count)::kValue];
+        UNROLL for (int j = 0; j < decltype(count)::kValue; ++j) {
+          const int own = column + j * lanes;
+          static_for<C::kInputs>([&](auto k) {
+            columns[j].x[decltype(k)::kValue] =
+                widen<Real>(tile.template cell<kInput<decltype(k)::kValue>>(row(i), own));
+          });
+          columns[j].class_weight =
+              a.template get<kClassWeight>((first + own) * g.layout.step[kClassWeight]);
+          columns[j].per_class = Real(g.layout.per_class);
+          columns[j].is_label = own == labelled;
+        }
+        visit(column, columns);
+      };
+      int column = threadIdx.x;
+      NO_UNROLL for (; column + (kWidth - 1) * lanes < tile.columns; column += kWidth * lanes) {
+        take(column, Constant<kWidth>{});
+      }
+      NO_UNROLL for (; column < tile.columns; column += lanes) take(column, Constant<1>{});
+    }
+
+    DEVICE void write(Index first, const typename R::State (&states)[kRows]) const {
+      const Tiles<C> tile = tiles(first);
+      UNROLL for (int i = 0; i < kRows; ++i) {
+        walk(first, i, states[i].label, [&](int column, const auto& columns) {
+          R::differentiate(a, states[i], columns, [&](auto slot, const auto& results) {
+            constexpr int kSlot = decltype(slot)::kValue;
+            const auto pack = narrow<typename L::template Array<kSlot>::Type>(results);
+            UNROLL for (int j = 0; j < int(sizeof(results) / sizeof(Real)); ++j) {
+              tile.template cell<kSlot>(row(i), column + j * lanes) = pack.get(j);
+            }
+          });
+        });
+      }
+      __syncthreads();
+      static_for<L::kOutputs>(
+          [&](auto k) { tile.template store<L::template kOutput<decltype(k)::kValue>>(); });
+    }
+  };
+};
+
+}  // namespace cupyloss

@@ -1,0 +1,80 @@
+// What the kernels of getitem_backward share. The problem is
+//
+//   target[key(n), column] += source[n, column]    for each entry n
+//
+// where a key numbers the cells that the index arrays can address, and the columns are the axes
+// that they leave alone. A Config holds
+//   Real, Index, Key    the types of arithmetic, of entries and columns, and of keys
+//   Source, Target      Operands; Indices is a List of kIndices more
+//   kWidth              elements to a pack
+//   kAccumulates        whether the target's old content counts
+#pragma once
+
+#include "core/space.hip"
+#include "core/team.hip"
+
+namespace cupyloss {
+
+// The operands of a Space of columns.
+enum Side { kSource, kTarget };
+
+// Arguments of every kernel here, as cupyloss/_planners/scatter.py numbers them.
+enum Address { kSourceAddress, kTargetAddress, kScratchAddress, kIndexAddress };
+
+template <class C>
+struct Addresses {
+  char* address[kIndexAddress + C::kIndices];
+
+  template <class T>
+  DEVICE T* buffer(i64 offset) const {
+    return as<T>(address[kScratchAddress] + offset);
+  }
+};
+
+template <class C>
+struct Keys {
+  using Key = typename C::Key;
+  using Index = typename C::Index;
+
+  Space<C::kIndexRank, C::kIndices> entries;
+  i64 extent[C::kIndices];
+
+  // Several at once, so that all their loads are in flight before the first is looked at.
+  template <int N>
+  DEVICE void fetch(const Addresses<C>& a, const Index (&numbers)[N], Key (&keys)[N]) const {
+    static_for<C::kIndices>([&](auto which) {
+      constexpr int k = decltype(which)::kValue;
+      using Array = At<k, typename C::Indices>;
+      typename Array::Type raw[N];
+      UNROLL for (int i = 0; i < N; ++i) {
+        raw[i] = Array::read(a.address[kIndexAddress + k] + entries.locate(numbers[i])[k]);
+      }
+      UNROLL for (int i = 0; i < N; ++i) {
+        keys[i] = (k == 0 ? 0 : keys[i] * Key(extent[k])) + Key(wrap(raw[i], u64(extent[k])));
+      }
+    });
+  }
+
+ private:
+  // Python's modulo, which is how CuPy reads an index that is out of range.
+  template <class T>
+  DEVICE static u64 wrap(T index, u64 extent) {
+    const bool is_negative = T(-1) < T(0) && i64(index) < 0;
+    u64 size = is_negative ? ~u64(index) : u64(index);
+    if (size >= extent) size %= extent;
+    return is_negative ? extent - 1 - size : size;
+  }
+};
+
+// Writes sums to a pack of the target, on top of `old` if the call accumulates.
+template <class C>
+DEVICE void store_sums(char* at, const typename C::Real (&sums)[C::kWidth],
+                       const Pack<typename C::Target::Type, C::kWidth>& old) {
+  typename C::Real results[C::kWidth];
+  UNROLL for (int i = 0; i < C::kWidth; ++i) {
+    results[i] = C::kAccumulates ? sums[i] + widen<typename C::Real>(old.get(i)) : sums[i];
+  }
+  C::Target::store(at, 0, narrow<typename C::Target::Type>(results));
+}
+
+}  // namespace cupyloss
