@@ -4,6 +4,7 @@ CuPy arrays run on their GPU, and NumPy arrays on the CPU. Each loss is a functi
 ``backward``, ``value_and_grad``, ``workspace_size`` and ``explain``.
 """
 
+from cupyloss._ops.binary_cross_entropy_with_logits import binary_cross_entropy_with_logits
 from cupyloss._ops.getitem_backward import getitem_backward
 from cupyloss._ops.multi_margin_loss import multi_margin_loss
 from cupyloss._ops.sigmoid_focal_loss import sigmoid_focal_loss
@@ -13,6 +14,7 @@ from cupyloss._ops.triplet_margin_loss import triplet_margin_loss
 __version__ = "0.1.0"
 
 __all__ = [
+    "binary_cross_entropy_with_logits",
     "getitem_backward",
     "multi_margin_loss",
     "sigmoid_focal_loss",

@@ -1,0 +1,74 @@
+"""Binary cross-entropy of logits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._cpu.maths import Logistic, times
+from cupyloss._loss import loss
+from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
+
+_SETTINGS = Settings(Variant())
+
+
+class _BinaryCrossEntropy(Logistic):
+    def __init__(self, x: NDArray, t: NDArray, w: NDArray | None) -> None:
+        super().__init__(x)
+        self.w = np.ones((), x.dtype) if w is None else w
+        positive, negative, upper = self.w * t, 1 - t, np.maximum(self.sign, 0)
+        self.against = upper * negative + (1 - upper) * positive
+        self.along = upper * positive + (1 - upper) * negative
+
+    def value(self) -> NDArray:
+        return times(self.against, self.size) + (self.against + self.along) * self.tail
+
+    def gradient(self, index: int) -> NDArray:
+        if index == 1:
+            return times(np.where(self.sign < 0, self.w, -1), self.size) + (self.w - 1) * self.tail
+        return self.sign * (self.against * self.likely - self.along * self.unlikely)
+
+    def hessian(self, positive: bool) -> NDArray:
+        return (self.against + self.along) * self.likely * self.unlikely
+
+
+@loss(
+    "BinaryCrossEntropy",
+    {"logits": Role.PREDICTION, "targets": Role.TARGET, "pos_weight": Role.FACTOR},
+    _BinaryCrossEntropy,
+)
+def binary_cross_entropy_with_logits(
+    logits: Array,
+    targets: Array,
+    *,
+    pos_weight: Array = None,
+    reduction: Reduction = "mean",
+    sample_weight: Array = None,
+    divisor: Array = None,
+    out: Array = None,
+    workspace: Array = None,
+    check: bool = False,
+) -> Call:
+    """Log loss of logits x and targets t: ``w * t * softplus(-x) + (1 - t) * softplus(x)``.
+
+    Saturated and infinite logits give the limit, never NaN.
+
+    Parameters
+    ----------
+    logits : array
+        Scores before the sigmoid, of any shape.
+    targets : array
+        In [0, 1]: soft, integer or bool. They broadcast to the shape of `logits`. Float targets
+        have a gradient.
+    pos_weight : array or float, optional
+        The weight w of positives. It broadcasts to the shape of `logits`.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> loss, grad = cl.binary_cross_entropy_with_logits.value_and_grad([0.0, 0.0], [1, 0])
+    >>> loss.round(4), grad
+    (np.float64(0.6931), array([-0.25,  0.25]))
+    """
+    arrays = (logits, targets, pos_weight)
+    return Call(arrays, _SETTINGS, reduction, sample_weight, divisor, out, workspace, check)
