@@ -128,6 +128,8 @@ def _time(prepared: list[Prepared], kind: str, effort: Effort) -> Iterator[Row]:
     # One figure for the whole run, so that all rows of a case have the same floor.
     bandwidth = next(iter(held)).call(_bandwidth, kind)
     for worker, jobs in held.items():
+        # Rivals run moments apart where they can, in case the machine's speed drifts.
+        jobs.sort(key=lambda job: str(job[0]))
         # In portions, so that a crash costs little and the progress bar moves.
         portion = max(16, len(prepared) // 24)
         for start in range(0, len(jobs), portion):
