@@ -1,0 +1,88 @@
+"""The calls that the self-check makes: every operator, every dtype and each kind of kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+import cupyloss
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._selfcheck import formulas
+from cupyloss._spec import Array
+
+F16, BF16, F32, F64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
+
+
+@dataclass(frozen=True)
+class Case:
+    """A loss of a prediction and its targets. All inputs have their samples along axis 0."""
+
+    operator: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        return [self._normal(rng), rng.random(self.shape).astype(self.dtype)]
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        loss = getattr(cupyloss, self.operator)
+        value, gradients = loss.value_and_grad(*arrays, reduction="sum", **self.options)
+        return (value, *gradients) if isinstance(gradients, tuple) else (value, gradients)
+
+    def expected(self, arrays: Sequence[NDArray]) -> formulas.Results:
+        formula: Callable[..., formulas.Results] = getattr(formulas, self.operator)
+        return formula(*map(_widen, arrays), **self.options)
+
+    def _normal(self, rng: np.random.Generator) -> NDArray:
+        return rng.standard_normal(self.shape).astype(self.dtype)
+
+
+class Labelled(Case):
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        samples = list(self.shape)
+        classes = samples.pop(self.options.get("axis", -1))
+        return [self._normal(rng), rng.integers(classes, size=samples)]
+
+
+class Triplets(Case):
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        return [self._normal(rng) for _ in range(3)]
+
+
+class Lookup(Case):
+    """The gradient of picking rows from a table, whose shape is the option."""
+
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        return [self._normal(rng), rng.integers(self.options["shape"][0], size=self.shape[0])]
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        return (cupyloss.getitem_backward(arrays[0], self.options["shape"], arrays[1]),)
+
+    def expected(self, arrays: Sequence[NDArray]) -> formulas.Results:
+        return formulas.getitem_backward(_widen(arrays[0]), self.options["shape"], arrays[1])
+
+
+def _widen(array: NDArray) -> NDArray:
+    return array if array.dtype.kind == "i" else array.astype(np.float64)
+
+
+CASES: Sequence[Case] = (
+    Case("sigmoid_focal_loss", F32, (6301, 80)),
+    Case("sigmoid_focal_loss", BF16, (6301, 80), {"gamma": 1.5}),
+    Case("binary_cross_entropy_with_logits", F64, (250_007,)),
+    Labelled("sparse_softmax_cross_entropy", F32, (50_021, 10)),
+    Labelled("sparse_softmax_cross_entropy", BF16, (509, 1000), {"label_smoothing": 0.1}),
+    Labelled("sparse_softmax_cross_entropy", F16, (9, 50_257)),
+    Labelled("sparse_softmax_cross_entropy", F32, (3, 19, 96, 96), {"axis": 1}),
+    Labelled("multi_margin_loss", F32, (509, 1000), {"p": 2}),
+    Labelled("multi_margin_loss", F16, (5003, 100)),
+    Triplets("triplet_margin_loss", F32, (1021, 256)),
+    Triplets("triplet_margin_loss", BF16, (331, 768)),
+    Lookup("getitem_backward", F32, (2039, 256), {"shape": (5000, 256)}),
+    Lookup("getitem_backward", BF16, (8191, 64), {"shape": (10, 64)}),
+)
