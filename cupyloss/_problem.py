@@ -116,7 +116,10 @@ class Problem:
         return common
 
     def _check_broadcasts(self) -> None:
-        targets = dict.fromkeys(self.spec.slots_with(Role.TARGET, Role.FACTOR), (f"the shape of {self._leader}", self.shape))
+        targets = dict.fromkeys(
+            self.spec.slots_with(Role.TARGET, Role.FACTOR),
+            (f"the shape of {self._leader}", self.shape),
+        )
         targets[SAMPLE_WEIGHT] = ("the shape of the unreduced loss", self.loss_shape)
         targets[UPSTREAM] = ("the shape of the result", () if self.reduced else self.loss_shape)
         for slot, (what, shape) in targets.items():

@@ -45,13 +45,13 @@ namespace cupyloss {{
 struct Config {{
 {members}
 }};
-using Entry = {kernel.skeleton}<Config>;
-static_assert(sizeof(Entry::Geometry) == {kernel.geometry_bytes}, "the host packs another size");
-static_assert(sizeof(Entry::Arguments) == {kernel.argument_bytes}, "the host packs another size");
+using Skeleton = {kernel.skeleton}<Config>;
+static_assert(sizeof(Skeleton::Geometry) == {kernel.geometry_bytes}, "the host packs another size");
+static_assert(sizeof(Skeleton::Arguments) == {kernel.argument_bytes}, "the host packs another size");
 }}
 extern "C" __global__ void __launch_bounds__({kernel.max_threads}) {kernel.name}(
-    const cupyloss::Entry::Geometry geometry, const cupyloss::Entry::Arguments arguments) {{
-  cupyloss::Entry::run(geometry, arguments);
+    const cupyloss::Skeleton::Geometry geometry, const cupyloss::Skeleton::Arguments arguments) {{
+  cupyloss::Skeleton::run(geometry, arguments);
 }}
 """
     return "\n".join([*lines, entry])

@@ -58,7 +58,7 @@ def _view(out: NDArray, selection: Selection) -> NDArray:
         if kept_axis is not None:
             stop = selection.origin[kept_axis] + length * step
             cuts[kept_axis] = slice(selection.origin[kept_axis], stop if stop >= 0 else None, step)
-    return np.moveaxis(out[(*cuts, ...)], indexed, range(len(indexed)))[None]
+    return np.moveaxis(out[tuple(cuts) or ...], indexed, range(len(indexed)))[None]
 
 
 def _keys(selection: Selection, indices: Sequence[NDArray]) -> NDArray:

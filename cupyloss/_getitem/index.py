@@ -96,7 +96,8 @@ class Selection:
         """The axes that each index array addresses: one, or as many as its mask had."""
 
         spare = _spare_axes(shape, pattern)
-        axis, advanced, self.entry_axis = 0, [], 0
+        advanced: list[int] = []
+        axis = self.entry_axis = 0
         for place, item in enumerate(pattern if Ellipsis in pattern else (*pattern, ...)):
             if isinstance(item, int | Mask | Marker):
                 self.entry_axis = self.entry_axis if advanced else len(self.kept)

@@ -117,7 +117,7 @@ def sigmoid_focal_loss(
     --------
     >>> import cupyloss as cl
     >>> cl.sigmoid_focal_loss([2.0, 0.0, -2.0], [1, 1, 1]).round(4)
-    array([5.000e-04, 4.330e-02, 4.125e-01])
+    array([0.0005, 0.0433, 0.4125])
     >>> loss, grad = cl.sigmoid_focal_loss.value_and_grad([120.0], [0], reduction="sum")
     >>> loss, grad
     (array(90.), array([0.75]))

@@ -22,6 +22,7 @@ class _Distance:
 
     def __init__(self, x: NDArray, y: NDArray, eps: float, p: float) -> None:
         self.difference, self.p = x - y, p
+        self.ratio: NDArray | None = None
         self.difference += eps
         if p in (1, 2) and self._try_unscaled():
             return
@@ -32,7 +33,6 @@ class _Distance:
         self.length = top * self.total ** (1 / p)
 
     def _try_unscaled(self) -> bool:
-        self.ratio = None
         if self.p == 1:
             self.length = row_sum(np.abs(self.difference))
             return True

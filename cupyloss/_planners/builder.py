@@ -90,6 +90,7 @@ class Builder:
         blocks: int,
         threads: tuple[int, int],
         shared: int = 0,
+        /,
         **config: str | int | bool,
     ) -> None:
         """Add a launch of `skeleton`, a file and a struct. `geometry` is without its Buffers."""

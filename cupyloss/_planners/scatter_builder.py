@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cupyloss._dtypes import device_name
+from cupyloss._dtypes import arithmetic, device_name
 from cupyloss._getitem.problem import FIRST_INDEX, SOURCE, TARGET, ScatterProblem
 from cupyloss._layout import VECTOR_BYTES, Axis, Layout
 from cupyloss._plan import Device, Launch, Plan
@@ -23,6 +23,8 @@ from cupyloss._source import Kernel
 from cupyloss._workspace import Workspace
 
 THREADS = 256
+# The sums of one pack. Each thread keeps two of them in shared memory.
+MAX_SUM_BYTES = 32
 
 
 class Packed(NamedTuple):
@@ -50,7 +52,10 @@ def in_packs(
             for side, layout in sides.items()
         )
 
-    width = min(VECTOR_BYTES // min(layout.dtype.itemsize for layout in sides.values()), 8)
+    width = min(
+        VECTOR_BYTES // min(layout.dtype.itemsize for layout in sides.values()),
+        MAX_SUM_BYTES // arithmetic(target.dtype).itemsize,
+    )
     while width > 1 and not fits(width):
         width //= 2
     operands = {
@@ -102,6 +107,7 @@ class ScatterBuilder:
         blocks: int,
         lanes: int | None = None,
         shared: int = 0,
+        /,
         **config: str | int | bool,
     ) -> None:
         """Add a launch of `skeleton`, a file and a struct, in teams of `lanes` threads."""

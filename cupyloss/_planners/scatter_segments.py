@@ -95,7 +95,7 @@ class Segments:
         )
 
     def _local(self) -> tuple[_Walk, int, int] | None:
-        """The walk, the keys of a block and the shared bytes before the list, if one launch pays."""
+        """The walk, a block's keys and the shared bytes before its list, if one launch pays."""
         builder, entries = self.builder, self.problem.entry_count
         walk = self._walk(self._lanes(), self.packed.axes, self.problem.entries)
         while entries * walk.strip_bytes > LOCAL_WORST_BYTES // 4 and walk.strip_bytes > 64:

@@ -104,7 +104,8 @@ def _radix_sort(
                 ("scatter_sort", name),
                 [geometry, source, target],
                 blocks,
-                shared=shared,
+                None,
+                shared,
                 **config,
                 kIsFirst=number == 0 and name != "RadixScan",
             )

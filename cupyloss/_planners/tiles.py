@@ -64,7 +64,7 @@ def in_steps(axis: Axis, step: int) -> Axis:
 def lay_out(
     builder: Builder, shape: TileShape, read: Sequence[int], written: Sequence[int]
 ) -> Tiling:
-    """Give each operand its tile. A result takes over the tile of an input that is laid out alike."""
+    """Give each operand its tile. A result takes over that of an input laid out alike."""
     tiles = [_UNUSED] * builder.problem.spec.slot_count
     access: dict[int, Access] = {}
     spare: list[tuple[object, int]] = []
