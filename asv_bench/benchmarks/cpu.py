@@ -51,3 +51,6 @@ class Getitem(_NumPy):
 
 def timeraw_import() -> tuple[str, str]:
     return "import cupyloss", "import numpy"
+
+
+timeraw_import.repeat = 3  # type: ignore[attr-defined]
