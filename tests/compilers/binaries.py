@@ -11,7 +11,7 @@ from tests.compilers.toolchains import NVDISASM, OBJDUMP, READELF
 _AMD_LINE = re.compile(r"^(?:\w+ <(?P<label>L\d+)>:|\t(?P<instruction>.+?) *//)", re.M)
 _NVIDIA_LINE = re.compile(r"^(?:\.(?P<label>L_x_\d+):| +/\*\w+\*/ +(?P<instruction>.+?) *;)", re.M)
 _BRANCH = re.compile(r"(?:s_c?branch|\bBRA\b).*\b(L\d+|L_x_\d+)\b")
-_GLOBAL_LOAD = re.compile(r"\b(?:global|flat|buffer)_load|\bLDG?\.E")
+_GLOBAL_LOAD = re.compile(r"\b(?:global|flat|buffer)_load|\b(?:LD|LDG|LDGSTS)\.E")
 _WIDE = re.compile(r"_dwordx4|_b128|\.128")
 
 
@@ -74,7 +74,7 @@ class AmdBinary(Binary):
 def read_amd(path: Path) -> AmdBinary:
     notes = _output(READELF, "--notes", path)
     figures = {name: int(value) for name, value in re.findall(r"\.(\w+): +(\d+)$", notes, re.M)}
-    arguments = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +by_value", notes)
+    arguments = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(?!hidden)\w", notes)
     return AmdBinary(
         registers=figures["vgpr_count"],
         scratch=figures["private_segment_fixed_size"],

@@ -1,4 +1,4 @@
-"""Find out what calls would launch on a device, without compiling or launching anything."""
+"""Find out what calls would launch on a device, without running them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from cupyloss._layout import round_up
 from cupyloss._plan import Device, Launch, Plan
-from cupyloss._runtime import RUNTIMES, Program
+from cupyloss._runtime import RUNTIMES, Program, Runtime
 from tests.cases import CASES, Case
 from tests.compilers.workloads import WORKLOADS
-from tests.emulator import EmulatedRuntime, Emulator
+from tests.emulator import EmulatedRuntime, Emulator, require
 from tests.emulator.driver import Driver
 from tests.emulator.memory import Allocation, MemoryPointer
 
@@ -44,7 +44,14 @@ class _Runtime(EmulatedRuntime):
         self.launched: list[tuple[Launch, int]] = []
 
     def load(self, plan: Plan) -> Program:
-        return lambda packed: self.launched.extend((step, len(packed)) for step in plan.launches)
+        def program(packed: bytes) -> None:
+            self.launched += [(launch, len(packed)) for launch in plan.launches]
+            # What is planned next depends on the count of a mask, so that alone is really run.
+            if plan.regime == "mask":
+                require()
+                Runtime.load(self, plan)(packed)
+
+        return program
 
 
 class Recorder(Emulator):

@@ -1,0 +1,153 @@
+"""The kernels compile cleanly for GPUs that are not here, and their plans fit those GPUs."""
+
+import os
+from collections.abc import Iterator
+from functools import cache
+
+import pytest
+
+from cupyloss._dtypes import device_name
+from cupyloss._layout import VECTOR_BYTES
+from cupyloss._runtime import STATIC_SHARED
+from cupyloss._source import Kernel
+from cupyloss._spec import input_slot
+from tests import emulator, toolchain
+from tests.arrays import FLOATS
+from tests.compilers.binaries import AmdBinary, read_amd
+from tests.compilers.covering import covering_set, operands
+from tests.compilers.recorder import Record, record_everything
+from tests.compilers.targets import CARDS, TARGETS, Target
+from tests.compilers.toolchains import HIPRTC, CompileError
+from tests.compilers.workloads import WORKLOADS
+
+pytestmark = pytest.mark.compile
+
+PRINCIPAL = Target(HIPRTC, "gfx942")
+MAX_ARGUMENT_BYTES = 4096
+SKIP, FAIL = pytest.skip.Exception, pytest.fail.Exception
+ITEMSIZE = {device_name(dtype): dtype.itemsize for dtype in FLOATS}
+
+
+@cache
+def records(arch: str) -> list[Record]:
+    # The recorder keeps its arrays in the emulator's memory, and counts masks on it.
+    emulator.require()
+    return list(record_everything(CARDS[arch]))
+
+
+def kernels_for(target: Target) -> dict[Kernel, str]:
+    """Return the kernels that `target` is to compile, each with a call that launches it."""
+    calls: dict[Kernel, str] = {}
+    for each in records(target.arch):
+        calls.setdefault(each.launch.kernel, each.call)
+    if os.environ.get("CUPYLOSS_COMPILE_ALL") == "1":
+        return calls
+    if target == PRINCIPAL:
+        chosen = [*covering_set(calls), *(kernel for kernel in calls if calls[kernel] in WORKLOADS)]
+    else:
+        peers = [other for other in TARGETS if other.compiler is target.compiler]
+        chosen = covering_set(calls, peers.index(target), len(peers))
+    return {kernel: calls[kernel] for kernel in chosen}
+
+
+def promises_wide_loads(kernel: Kernel) -> bool:
+    """Whether the planner found an input to be whole, aligned vectors."""
+    config = dict(kernel.config)
+    inputs = operands(config.get("Operands", ""))[input_slot(0) :: 2]
+    width = config.get("kWidth", VECTOR_BYTES)
+    return any(
+        access == "kVector" and width * ITEMSIZE.get(element, 0) >= VECTOR_BYTES
+        for element, access in inputs + operands(config.get("Source", ""))
+    )
+
+
+def amd_faults(kernel: Kernel, binary: AmdBinary, wave: int) -> Iterator[str]:
+    if binary.wave != wave:
+        yield f"its wave has {binary.wave} lanes, not {wave}"
+    packed = [(0, kernel.geometry_bytes), (kernel.geometry_bytes, kernel.argument_bytes)]
+    if binary.arguments != packed:
+        yield f"its arguments lie at {binary.arguments}, not {packed}"
+    if binary.max_threads != kernel.max_threads:
+        yield f"it takes blocks of {binary.max_threads}, not {kernel.max_threads}"
+    if binary.static_shared > STATIC_SHARED:
+        yield f"it has {binary.static_shared} bytes of static shared memory"
+    if dict(kernel.config).get("Real") != "double" and (binary.scratch or binary.spills):
+        yield f"it has {binary.scratch} bytes of scratch and spills {binary.spills} registers"
+    if promises_wide_loads(kernel) and not binary.code.wide_loads:
+        yield "it has no load of 16 bytes"
+
+
+def faults(kernel: Kernel, target: Target) -> list[str]:
+    try:
+        path = target.compile(kernel)
+    except CompileError as error:
+        return [str(error)]
+    return list(amd_faults(kernel, read_amd(path), target.device.wave)) if target.is_amd else []
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_kernels_compile_to_sound_code(target):
+    target.compiler.require()
+    report = [
+        f"{kernel.name} of {call}: {fault}"
+        for kernel, call in kernels_for(target).items()
+        for fault in faults(kernel, target)
+    ]
+    assert not report, "\n".join(report)
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_plans_keep_to_the_limits_of_the_card(arch):
+    assert {each.call for each in records(arch)} >= set(WORKLOADS)
+    for call, device, launch, argument_bytes in records(arch):
+        kernel, threads = launch.kernel, launch.threads[0] * launch.threads[1]
+        where = f"{kernel.name} of {call}"
+        assert 0 < threads <= min(kernel.max_threads, device.max_threads), where
+        assert threads % device.wave == 0, where
+        # HIP counts a grid in threads, in 32 bits.
+        assert 0 < launch.blocks * threads < 2**32, where
+        assert 0 <= launch.shared <= device.shared_per_block, where
+        assert len(launch.geometry) == kernel.geometry_bytes, where
+        assert argument_bytes == kernel.argument_bytes, where
+        assert len(launch.geometry) + argument_bytes <= MAX_ARGUMENT_BYTES, where
+
+
+def test_the_principal_target_sees_every_skeleton_and_operator():
+    texts = {name for kernel in kernels_for(PRINCIPAL) for name in kernel.files}
+    sources = toolchain.CHECKOUT / "kernels_src"
+    entries = [path for path in sources.glob("skeletons/*") if " run(" in path.read_text()]
+    assert texts == {str(p.relative_to(sources)) for p in (*entries, *sources.glob("ops/*"))}
+    assert sum(map(promises_wide_loads, kernels_for(PRINCIPAL))) > len(entries)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("*a.data == g.count;", "warning"),
+        ("volatile int x[64]; x[g.count] = 1; *a.data = x[*a.data];", "bytes of scratch"),
+        ("__shared__ volatile int x[2048]; x[g.count] = 1;", "static shared memory"),
+        ("*a.data += g.count;", "no load of 16 bytes"),
+    ],
+)
+def test_the_gates_find_a_planted_fault(tmp_path, text, fault):
+    HIPRTC.require()
+    source = tmp_path / "planted.hip"
+    source.write_text(f"""
+        template <class> struct Planted {{
+          struct Geometry {{ long long count; }};
+          struct Arguments {{ int* data; }};
+          DEVICE static void run(const Geometry& g, const Arguments& a) {{ {text} }}
+        }};""")
+    config = (("Source", "Operand<float, kVector>"),)
+    kernel = Kernel("planted", ("core/storage.hip", str(source)), "Planted", config, 256, 8, 8)
+    assert fault in "".join(faults(kernel, PRINCIPAL))
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("", SKIP), ("true", FAIL)])
+def test_a_missing_compiler_names_the_command_that_installs_it(monkeypatch, ci, outcome):
+    monkeypatch.setenv("CI", ci)
+    monkeypatch.setenv("PATH", "")
+    # Both are caught, or a wrong skip would skip this test too.
+    with pytest.raises((SKIP, FAIL), match="install-toolchains hiprtc") as caught:
+        HIPRTC.require()
+    assert caught.type is outcome
