@@ -145,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
         add[name]("--csv", default="compare.csv" if name == "compare" else None, metavar="FILE")
     for name in ("floor", "compare", "miopen", "coldstart"):
         add[name]("--jobs", type=int, help="processes that compile side by side")
-        add[name]("--device", choices=["gpu", "cpu"], default="gpu")
+        add[name]("--device", choices=["gpu", "cpu"], default="gpu", help="cpu tries the harness")
     for name in ("compare", "report"):
         add[name]("--plots", type=Path, metavar="FOLDER", help="where to draw")
     add["floor"]("--no-warm", action="store_true", help="skip the pool that compiles and tries")
