@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from cupyloss import _runtime
+from cupyloss._cache import PLANS
+from cupyloss._planners import mask
 from tests.arrays import extent, image
 
 NUMPY = pytest.param("numpy")
@@ -108,9 +110,8 @@ class GpuBackend(DeviceBackend):
 
 
 def forget_plans():
-    from cupyloss._cache import PLANS
-
     PLANS.clear()
+    mask.plans.cache_clear()
 
 
 @cache

@@ -7,6 +7,7 @@ planner, and options and dtypes are spread over the cases. `test_coverage` keeps
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from zlib import crc32
 
 import numpy as np
 
@@ -25,9 +26,11 @@ from tests.problems import BACKWARD, FUSED, HESSIAN, VALUE, OnHost, Problem
 
 # Planners scale their thresholds with a device's figures. On these, small arrays take the paths
 # that large ones take on a real device.
-SMALL = {"multiprocessors": 2, "max_threads": 256, "shared_per_block": 8192}
+SMALL = {"multiprocessors": 2, "max_threads": 256, "shared_per_block": 48 * 1024}
 WIDE = SMALL | {"narrow_limit": 16}
 """Forces 64-bit indices."""
+TINY_BLOCKS = SMALL | {"multiprocessors": 64, "max_threads": 64}
+"""Gives so many partial sums that adding them takes more than one block."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ CASES = []
 
 def add(name, problem, methods, device, wave):
     assert name not in {case.id for case in CASES}
-    wave = wave or (32, 64)[len(CASES) % 2]
+    # By name and not by position, so that a new case changes no other.
+    wave = wave or (32, 64)[crc32(name.encode()) % 2]
     CASES.append(Case(name, problem, methods, device, wave))
 
 
@@ -99,7 +103,7 @@ case("map-straddling-row", BINARY, (451, 7), F16, pos_weight=Random(), reduction
 case("map-straddling-column", FOCAL, (451, 3), targets=Random((451, 1), np.int64), divisor=7)
 case("map-upstream", FOCAL, (40, 24), F16, grad_output=Random(), methods=(BACKWARD,), wrt="targets")
 case("map-loss-scale", BINARY, (40, 24), F16, grad_output=Random(dtype=F32), methods=(BACKWARD,))
-case("map-tiled", FOCAL, (150, 131), targets=Random(layout="fortran"), wrt=BOTH)
+case("map-tiled", FOCAL, (150, 131), targets=Random(layout="fortran"), wrt=BOTH, wave=64)
 case(
     "map-tiled-sum",
     FOCAL,
@@ -108,17 +112,49 @@ case(
     targets=Random(dtype=bool, layout="channels-last"),
     reduction="sum",
 )
+case(
+    "map-tiled-value",
+    BINARY,
+    (97, 91),
+    F16,
+    targets=Random(layout="fortran"),
+    reduction="none",
+    methods=(VALUE,),
+)
 case("map-rank-8", FOCAL, (2, 3) * 4, F32, "reversed", targets=Random((2, 1) * 4), reduction="sum")
 case("map-wide", FOCAL, (9001,), F16, reduction="sum", device=WIDE)
 case("map-wide-strided", BINARY, (61, 33), F32, "stepped", reduction="none", device=WIDE)
-case("map-wide-tiled", BINARY, (70, 67), F64, targets=Random(layout="fortran"), device=WIDE)
+case("map-wide-tiled", BINARY, (200, 270), F64, targets=Random(layout="fortran"), device=WIDE)
 case("map-hessian", FOCAL, (501,), F64, gamma=1.5, sample_weight=Random(), methods=(HESSIAN,))
+case("map-hessian-positive", FOCAL, (501,), positive=True, methods=(HESSIAN,))
 case("map-hessian-weighted", BINARY, (50, 8), BF16, pos_weight=Random(), methods=(HESSIAN,))
 
 # Fold: gradients of inputs that were broadcast.
 case("fold-columns", FOCAL, (30, 24), targets=Random((24,)), wrt=BOTH)
 case("fold-rows", BINARY, (24, 300), BF16, targets=Random((24, 1)), wrt="targets")
 case("fold-two-stages", FOCAL, (9000, 3), F16, targets=Random((3,)), wrt=BOTH, reduction="mean")
+case(
+    "fold-alone",
+    FOCAL,
+    (30, 24),
+    targets=Random((24,)),
+    wrt="targets",
+    methods=(BACKWARD,),
+    wave=32,
+)
+case(
+    "fold-alone-wide",
+    BINARY,
+    (5, 300),
+    F16,
+    targets=Random((5, 1)),
+    wrt="targets",
+    methods=(BACKWARD,),
+    device=WIDE,
+    wave=64,
+)
+case("fold-split-rows", TRIPLET, (2, 30_000), anchor=Random((1, 30_000)), margin=1e4)
+case("fold-tiled-rows", TRIPLET, (300, 5), negative=Random((1, 5)), reduction="none")
 case("fold-to-scalar", BINARY, (30_000,), F64, targets=Random(()), wrt=BOTH)
 case("fold-empty", FOCAL, (0, 24), targets=Random((24,)), wrt=BOTH)
 case("fold-anchor", TRIPLET, (40, 32), anchor=Random((1, 32)))
@@ -143,9 +179,9 @@ case(
 )
 case("rows-sub-wave-margin", MULTI_MARGIN, (700, 32), p=2, weight=Random(), margin=0.7)
 case("rows-sub-wave-triplet", TRIPLET, (300, 64), F16, swap=True, reduction="none")
-case("rows-wave", CROSS_ENTROPY, (21, 1024), F16, methods=(VALUE, FUSED), **SMOOTH)
+case("rows-wave", CROSS_ENTROPY, (70, 1024), F16, methods=(VALUE, FUSED), **SMOOTH)
 case("rows-wave-margin", MULTI_MARGIN, (21, 512), reduction="none", grad_output=Random())
-case("rows-wave-triplet", TRIPLET, (21, 512), BF16, p=1, sample_weight=Random())
+case("rows-wave-triplet", TRIPLET, (70, 512), BF16, p=1, sample_weight=Random())
 case("rows-block", CROSS_ENTROPY, (9, 2048), reduction="mean", ignore_index=-100)
 case("rows-block-margin", MULTI_MARGIN, (9, 4096), BF16, methods=(BACKWARD,), divisor=Random())
 case("rows-block-triplet", TRIPLET, (9, 1024), p=3, swap=True)
@@ -153,10 +189,22 @@ case("rows-long", CROSS_ENTROPY, (9, 24_000), BF16, methods=(VALUE, FUSED))
 case("rows-long-margin", MULTI_MARGIN, (9, 10_000), p=2, reduction="sum")
 case("rows-long-triplet", TRIPLET, (9, 6000), F64, p=INF)
 case("rows-odd", CROSS_ENTROPY, (21, 1027), F16, "offset", labels=Random(layout="stepped"))
-case("rows-odd-long", CROSS_ENTROPY, (9, 10_007), reduction="sum", **SMOOTH)
+case("rows-odd-long", CROSS_ENTROPY, (9, 10_007), reduction="sum", **SMOOTH, wave=32)
 case("rows-odd-margin", MULTI_MARGIN, (21, 333), F64, labels=Random(dtype=np.uint16))
 case(
     "rows-odd-triplet", TRIPLET, (21, 301), positive=Random(layout="offset"), p=0.5, wrt="negative"
+)
+case("rows-odd-sub-wave", MULTI_MARGIN, (130, 131), F32, "ragged", reduction="none", wave=32)
+case("rows-odd-block", CROSS_ENTROPY, (9, 5001), BF16, wave=64)
+case(
+    "rows-repeated-axis",
+    TRIPLET,
+    (64, 9),
+    F32,
+    "fortran",
+    axis=0,
+    negative=Random(layout="fortran repeated"),
+    wrt="anchor",
 )
 case("rows-stepped", CROSS_ENTROPY, (13, 500), F32, "stepped reversed")
 case(
@@ -201,11 +249,50 @@ case(
     methods=(BACKWARD,),
 )
 case("rows-strided-triplet", TRIPLET, (40, 130), BF16, axis=0, reduction="sum")
+case("rows-streamed", MULTI_MARGIN, (700, 150), axis=0, p=2, wave=32)
+case("rows-streamed-wide", TRIPLET, (256, 130), F32, axis=0, device=WIDE, wave=64)
+case(
+    "rows-streamed-split",
+    CROSS_ENTROPY,
+    (3001, 19),
+    BF16,
+    axis=0,
+    reduction="mean",
+    wave=64,
+    **SMOOTH,
+)
 case("rows-channels-last", CROSS_ENTROPY, (3, 24, 6, 5), F32, "channels-last", axis=1)
 case("rows-mixed-layouts", TRIPLET, (130, 70), positive=Random(layout="fortran"))
 case("rows-split", CROSS_ENTROPY, (1, 100_000), methods=(VALUE, FUSED), reduction="mean", **SMOOTH)
-case("rows-split-margin", MULTI_MARGIN, (2, 100_003), BF16, device=SMALL | {"multiprocessors": 8})
+case(
+    "rows-split-margin",
+    MULTI_MARGIN,
+    (2, 100_003),
+    BF16,
+    device=SMALL | {"multiprocessors": 8},
+    wave=32,
+)
 case("rows-split-triplet", TRIPLET, (1, 60_000), p=1.5, margin=1e4)
+case(
+    "rows-split-many",
+    CROSS_ENTROPY,
+    (70, 4200),
+    BF16,
+    reduction="sum",
+    methods=(VALUE,),
+    device=TINY_BLOCKS,
+    wave=32,
+)
+case(
+    "rows-split-many-odd",
+    CROSS_ENTROPY,
+    (70, 2099),
+    reduction="mean",
+    ignore_index=0,
+    methods=(VALUE,),
+    device=TINY_BLOCKS,
+    wave=64,
+)
 case(
     "rows-weighted-mean",
     CROSS_ENTROPY,
@@ -224,6 +311,16 @@ case(
     divisor=Random(dtype=np.int64),
 )
 case(
+    "rows-weighted-mean-wide",
+    CROSS_ENTROPY,
+    (9000, 2),
+    F16,
+    reduction="mean",
+    weight=Random(),
+    device=WIDE,
+    wave=64,
+)
+case(
     "rows-uploads",
     MULTI_MARGIN,
     (50, 16),
@@ -234,7 +331,7 @@ case("rows-wide", CROSS_ENTROPY, (21, 1000), F16, reduction="mean", ignore_index
 case("rows-wide-long", MULTI_MARGIN, (9, 10_001), device=WIDE)
 case("rows-wide-tile", CROSS_ENTROPY, (3, 7, 90), axis=1, device=WIDE)
 case("rows-wide-split", TRIPLET, (1, 60_000), margin=1e4, device=WIDE)
-case("rows-hessian", CROSS_ENTROPY, (30, 300), F64, methods=(HESSIAN,), ignore_index=0, **SMOOTH)
+case("rows-hessian", CROSS_ENTROPY, (30, 100), F64, methods=(HESSIAN,), ignore_index=0, **SMOOTH)
 case("rows-hessian-tile", CROSS_ENTROPY, (700, 3), sample_weight=Random(), methods=(HESSIAN,))
 
 # Scatter: the gradient of indexing.
@@ -249,11 +346,11 @@ getitem("slices-broadcast", (20, 30), s_[:, 4:20], grad_shape=(16,))
 getitem("slices-wide", (20, 30), s_[::3, 1:], device=WIDE)
 for dtype in FLOATS:
     getitem(f"small-{dtype}", (50, 24), indices(50, 90), dtype, device={})
-    getitem(f"large-{dtype}", (3000, 8), indices(3000, 6000), dtype)
+    getitem(f"large-{dtype}", (3000, 8), indices(3000, 7000), dtype)
 getitem("list", (5, 24), [0, 4, -1, 0], wave=32)
 getitem("uploaded", (50, 24), OnHost(indices(50, 90, np.int16, low=-50)))
 getitem("no-indices", (50, 24), indices(50, 0), wave=32)
-getitem("empty-rows", (50, 0), indices(50, 90), wave=32)
+getitem("empty-rows", (50, 0), indices(50, 90), wave=64)
 getitem("middle-axis", (4, 30, 9), s_[:, indices(30, 50, np.int32, low=-30), 1::2], F16)
 getitem("last-axis", (33, 40), s_[..., indices(40, (5, 6), np.uint8, "fortran")])
 getitem("pairs", (12, 13), (indices(12, (40, 1)), indices(13, 9, np.int8, low=-13)), F64)
@@ -277,32 +374,37 @@ getitem(
 )
 getitem("small-wide", (50, 24), indices(50, 90), device=WIDE)
 getitem("integer-gradient", (50, 3), indices(50, 90), np.int32)
+getitem("few-of-many", (40_000, 8), indices(40_000, 500), wave=32)
+getitem("few-of-many-wide", (40_000, 3), indices(40, 500), F16, device=WIDE, wave=64)
+getitem("three-levels", (40, 64), indices(40, 4200), F64, device=TINY_BLOCKS, wave=32)
+getitem("three-levels-hot", (3, 128), indices(2, 4200), device=WIDE | TINY_BLOCKS, wave=64, **ADD)
 getitem("large-scalars", (70_000,), indices(70_000, 9000, np.int32, low=-70_000))
 getitem("large-hot", (8,), indices(2, 40_000), F16)
 getitem("large-hot-rows", (3000, 16), indices(3, 9000), BF16, **ADD)
 getitem(
-    "large-odd-rows", (2, 3000, 3), s_[:, indices(3000, 6000, layout="stepped")], F32, "reversed"
+    "large-odd-rows", (2, 3000, 3), s_[:, indices(3000, 7000, layout="stepped")], F32, "reversed"
 )
 getitem(
     "large-pairs",
     (300, 300),
-    (indices(300, 6000), indices(300, 6000, np.uint16, seed=3)),
+    (indices(300, 7000), indices(300, 7000, np.uint16, seed=3)),
     grad_shape=(),
 )
-getitem("large-wide", (3000, 4), indices(3000, 6000), device=WIDE)
-getitem("atomic", (3000, 8), indices(3000, 6000), deterministic=False)
-getitem("atomic-float64", (3000,), indices(30, 6000), F64, deterministic=False, **ADD)
-getitem("atomic-float16", (3000, 8), indices(30, 6000), F16, deterministic=False)
+getitem("large-wide", (3000, 4), indices(3000, 7000), device=WIDE)
+getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
+getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)
+getitem("atomic-float16", (3000, 8), indices(30, 7000), F16, deterministic=False)
 getitem(
     "atomic-wide",
     (3000, 3),
-    indices(3000, 6000),
+    indices(3000, 7000),
     BF16,
     deterministic=False,
     out=Random(dtype=F32),
     device=WIDE,
 )
 getitem("mask", (40, 30), mask((40, 30), "fortran"))
-getitem("mask-of-rows", (9000, 8), mask(9000), BF16, **ADD)
+getitem("mask-of-rows", (4200, 8), mask(4200), BF16, **ADD)
 getitem("mask-and-array", (6, 40, 7), s_[indices(6, (3, 1)), mask(40)])
+getitem("mask-wide", (5, 9, 3), mask((5, 9), "reversed"), F64, device=WIDE)
 getitem("mask-uploaded", (4, 40), s_[:, OnHost(mask(40))])

@@ -11,7 +11,7 @@ import mpmath
 import numpy as np
 
 from tests.arrays import F64
-from tests.operators import LOSSES
+from tests.operators import CROSS_ENTROPY, FOCAL, LOSSES
 from tests.problems import map_arrays
 
 
@@ -68,7 +68,7 @@ def triplet_margin_loss(anchor, positive, negative, margin=1.0, p=2.0, eps=1e-6,
 
 
 def _mean_divisor(problem, tensors, losses):
-    if problem.operator != "sparse_softmax_cross_entropy":
+    if problem.operator != CROSS_ENTROPY.name:
         return losses.numel()
     labels = tensors["labels"].flatten()
     if (ignored := problem.options.get("ignore_index")) is not None:
@@ -102,7 +102,7 @@ def _hessian_diagonal(gradient, x, axis):
 
     if axis is None or not x.numel():
         return second(gradient) if x.numel() else torch.zeros_like(x)
-    parts = [second(part).select(axis, j).clone() for j, part in enumerate(gradient.unbind(axis))]
+    parts = [second(gradient.select(axis, j)).select(axis, j).clone() for j in range(x.shape[axis])]
     return torch.stack(parts, axis)
 
 
@@ -122,7 +122,7 @@ def loss_reference(problem, precision=F64, hessian=False):
         return tensors.get(name, default if arguments.get(name) is None else arguments[name])
 
     losses = _unreduced(loss, tensors, arguments) * option("sample_weight", 1.0)
-    reduction = option("reduction", loss.reduction)
+    reduction = "none" if hessian else option("reduction", loss.reduction)
     divisor = option(
         "divisor", _mean_divisor(problem, tensors, losses) if reduction == "mean" else 1
     )
@@ -136,6 +136,12 @@ def loss_reference(problem, precision=F64, hessian=False):
     if hessian:
         axis = option("axis", -1) if loss.has_axis else None
         results["hessian"] = _hessian_diagonal(gradients[0], variables[0], axis)
+        if problem.options.get("positive") and loss is FOCAL:
+            # The lower bound treats the loss as a constant times the plain cross-entropy.
+            logits = variables[0]
+            entropy = sigmoid_focal_loss(logits, tensors["targets"], None, 0)
+            bound = results["value"] / entropy * logits.sigmoid() * (-logits).sigmoid()
+            results["hessian"] = results["hessian"].maximum(bound)
     return {name: x.detach().numpy().astype(F64) for name, x in results.items()}
 
 

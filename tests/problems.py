@@ -66,14 +66,14 @@ class Problem:
         inputs = {name: changes.pop(name, value) for name, value in self.inputs.items()}
         return replace(self, inputs=inputs, options=self.options | changes)
 
-    def describe(self):
-        """Show what a plan depends on, which an array's own `repr` leaves out."""
+    def _repr_pretty_(self, printer, cycle):
+        """Have Hypothesis show what a plan depends on, which an array's own `repr` leaves out."""
 
         def layout(array):
             return f"{array.dtype}{array.shape} strides {array.strides} at {address(array) % 16}"
 
         arguments = map_arrays(layout, self.inputs | self.options, lambda x: f"host {layout(x)}")
-        return f"{self.operator}: {arguments}"
+        printer.text(f"{self.operator}: {arguments}")
 
     def call(self, method=VALUE):
         arguments, options = list(self.inputs.values()), dict(self.options)
@@ -82,8 +82,6 @@ class Problem:
         elif method != FUSED:
             options.pop("grad_output", None)
             options.pop("wrt", None)
-        if method != HESSIAN:
-            options.pop("positive", None)
         return getattr(self.function, method)(*arguments, **options)
 
     def results(self, backend, method=VALUE):

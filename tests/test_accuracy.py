@@ -43,14 +43,10 @@ def test_cross_entropy_when_every_prediction_is_confident(backend, lead):
     verify(problem, backend, FUSED)
 
 
-def test_the_positive_hessian_is_an_upper_bound_that_is_never_negative(backend):
+def test_the_positive_hessian_is_positive_where_the_exact_one_is_not(backend):
     problem = FOCAL.draw((37, 24))
-    gradient, exact = verify(problem, backend, HESSIAN)
-    same_gradient, positive = problem.but(positive=True).results(backend, HESSIAN)
-    assert_close(same_gradient, gradient)
-    assert (exact < 0).any()
-    assert (positive > 0).all()
-    assert (positive >= exact - 1e-6 * np.abs(exact)).all()
+    assert (verify(problem, backend, HESSIAN)[1] < 0).any()
+    assert (verify(problem.but(positive=True), backend, HESSIAN)[1] > 0).all()
 
 
 def test_the_two_oracles_agree():

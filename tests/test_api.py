@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import cupyloss
-from tests.arrays import arrange
+from cupyloss._planners.packing import MAX_RANK
+from tests.arrays import F16, arrange
 from tests.backends import EMULATOR, GPU, only
 from tests.cases import SMALL, indices
-from tests.checks import assert_same_bits, verify
+from tests.checks import assert_close, assert_same_bits, verify
 from tests.mistakes import valid
 from tests.operators import (
     CROSS_ENTROPY,
@@ -109,8 +110,8 @@ def test_operators_and_their_methods_pickle(operator):
 @every_operator
 def test_inputs_by_keyword(operator):
     problem, method = valid(operator)
-    by_keyword = Problem(operator, {}, problem.inputs)
-    assert_same_bits(leaves(by_keyword.call(method)), leaves(problem.call(method)))
+    by_keyword = getattr(problem.function, method)(**problem.inputs)
+    assert_same_bits(leaves(by_keyword), leaves(problem.call(method)))
 
 
 @every_operator
@@ -206,3 +207,26 @@ def test_the_workspace_grows_no_faster_than_the_input(backend, operator):
         return Problem(operator, map_arrays(repeat, problem.inputs), options).call("workspace_size")
 
     assert 0 < nbytes(10**7) <= 11 * nbytes(10**6)
+
+
+@only(EMULATOR, GPU)
+def test_the_limit_on_axes_that_cannot_be_merged(backend):
+    def alternating(rank):
+        """Targets that broadcast along every other axis keep all axes apart."""
+        targets = Random(((2, 1) * rank)[:rank], bool)
+        return FOCAL.draw((2,) * rank, F16, targets=targets, reduction="sum")
+
+    if backend.name == "gpu":
+        verify(alternating(MAX_RANK), backend)
+    with pytest.raises(ValueError, match=f"{MAX_RANK + 1} axes.*{MAX_RANK}.*contiguous"):
+        alternating(MAX_RANK + 1).results(backend)
+
+
+@every_operator
+def test_any_rank_whose_axes_merge(backend, operator):
+    problem, method = valid(operator)
+    ones = (1,) * 40
+    tall = Problem(operator, map_arrays(lambda x: x.reshape(ones + x.shape), problem.inputs))
+    pairs = zip(tall.results(backend, method), problem.results(backend, method), strict=True)
+    for result, expected in pairs:
+        assert_close(result.reshape(expected.shape), expected)

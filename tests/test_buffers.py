@@ -83,7 +83,7 @@ def test_out_in_another_layout_than_the_input(backend, loss, layout):
 
 def test_accumulate_touches_only_the_cells_addressed(backend):
     """Adding zero to the others would turn -0.0 into 0.0."""
-    for count in (90, 6000):
+    for count in (90, 7000):
         problem = draw_getitem((3000, 8), 2 * indices(1500, count), accumulate=True)
         with backend.shrunk(SMALL) as device:
             (result,) = verify(problem.but(out=np.full((3000, 8), -0.0, F32)), device)
@@ -100,7 +100,7 @@ def can_be_overwritten(case):
     )
 
 
-@pytest.mark.parametrize("case", filter(can_be_overwritten, CASES), ids=lambda case: case.id)
+@pytest.mark.parametrize("case", list(filter(can_be_overwritten, CASES)), ids=lambda case: case.id)
 def test_gradients_can_overwrite_their_inputs(backend, case):
     problem, method = case.problem(), FUSED if FUSED in case.methods else BACKWARD
     names = LOSSES[problem.operator].wrt(problem)
@@ -201,7 +201,7 @@ def test_getitem_into_its_own_gradient_is_right_or_refused(backend):
 
 def needing_a_workspace(operator):
     if operator == GETITEM:
-        return draw_getitem((3000, 8), indices(3000, 6000))
+        return draw_getitem((3000, 8), indices(3000, 7000))
     return LOSSES[operator].draw((3000, 24), reduction="sum")
 
 

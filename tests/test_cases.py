@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from cupyloss._planners import builder, mask, scatter_builder
 from tests import oracles
 from tests.arrays import F64
-from tests.backends import GPU, NUMPY, EmulatorBackend, only
+from tests.backends import EMULATOR, GPU, NUMPY, EmulatorBackend, forget_plans, only
 from tests.cases import CASES
 from tests.checks import assert_same_bits, verify
 from tests.operators import LOSSES, Random
@@ -37,6 +38,20 @@ def test_case(case, backend):
 def test_case_in_both_thread_orders(case):
     forwards, backwards = (EmulatorBackend(case.wave, r, **case.device) for r in (False, True))
     check_twice(case, forwards, backwards)
+
+
+@every_case
+@only(EMULATOR, GPU)
+def test_case_on_a_grid_too_small_for_its_tasks(case, backend, monkeypatch):
+    """Kernels loop over what the largest grid leaves, which otherwise takes gigabytes to see."""
+    for planner in (builder, mask, scatter_builder):
+        monkeypatch.setattr(planner, "MAX_BLOCKS", 3)
+    forget_plans()
+    try:
+        with backend.shrunk(case.device, case.wave) as device:
+            verify(case.problem(), device, case.methods[-1])
+    finally:
+        forget_plans()
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=str)

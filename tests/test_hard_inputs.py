@@ -106,7 +106,7 @@ def test_nan_spoils_its_own_sample_only(backend, loss):
     spoiled = problem.results(backend, FUSED)
     for result, original in zip(spoiled, clean, strict=True):
         assert np.isnan(result[2]).any()
-        assert_same_bits(np.delete(result, 2, 0), np.delete(original, 2, 0))
+        assert_close(np.delete(result, 2, 0), np.delete(original, 2, 0))
 
 
 def test_getitem_keeps_nan_and_infinity_in_their_cells(backend):

@@ -99,7 +99,7 @@ def test_sorting_and_merging_keep_the_operands_in_step(shape, data):
     assert _layout.count(merged) == np.prod(shape)
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_a_permuted_dense_array_merges_into_one_axis(order):
     array = np.zeros((2, 3, 1, 4), F32)[:, :, 0].transpose(order)
     axes = _layout.sort_axes(_layout.axes_of(array.shape, [array.strides, (0, 0, 0)]), [1, 0])

@@ -3,14 +3,14 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 from tests import strategies
 from tests.backends import EMULATOR, GPU, NUMPY
 from tests.checks import verify
 from tests.operators import LOSSES, TRIPLET
-from tests.problems import GETITEM, VALUE
+from tests.problems import GETITEM, HESSIAN, VALUE
 
 # Nearly every example needs kernels of its own, so compile time sets these numbers. A round is one
 # test with one seed, short enough for parallel workers to share the rounds evenly.
@@ -34,7 +34,8 @@ def floors(problem):
         return 1.0, 0.0
     first, options = problem.first, problem.options
     length = first.shape[options["axis"]] if "axis" in options else 1
-    samples = max(first.size // length, 1) if options["reduction"] == "mean" else 1
+    is_own_mean = options["reduction"] == "mean" and "divisor" not in options
+    samples = max(first.size // length, 1) if is_own_mean else 1
     distance = 4 * length ** (1 / options["p"]) if problem.operator == TRIPLET.name else 1.0
     return distance, 1 / (samples * length)
 
@@ -54,7 +55,12 @@ def search(backend, turn, problems, methods):
     def run(data):
         problem, method = data.draw(problems), data.draw(st.sampled_from(methods))
         figures, wave = data.draw(strategies.devices), data.draw(st.sampled_from([32, 64]))
-        note(problem.describe())
+        if method == HESSIAN:
+            # The oracle takes one backward pass for each class.
+            assume(
+                "axis" not in problem.options or problem.first.shape[problem.options["axis"]] < 300
+            )
+            problem = problem.but(reduction="none")
         with backend.shrunk(figures, wave) as device:
             verify(problem, device, method, floors=floors(problem))
 

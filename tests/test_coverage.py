@@ -1,0 +1,133 @@
+"""The table of cases reaches every regime, kernel and stage. Nothing is compiled to find out."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from cupyloss._planners.packing import Access
+from tests.cases import CASES
+from tests.compilers.recorder import Recorder
+from tests.emulator import Emulator
+
+pytestmark = pytest.mark.emulator
+
+SKELETONS = Path(__file__).parent.parent / "kernels_src" / "skeletons"
+REGIMES = {
+    "fold",
+    *(f"map, {name}" for name in ("packs", "straddling packs", "scalars", "tiles")),
+    *(f"rows, {team}{edges}" for team in ("wave", "block", "long") for edges in ("", ", peeled")),
+    *(f"rows, {name}, split" for name in ("long", "long, peeled", "streamed tiles")),
+    "rows, tiles",
+    "rows, streamed tiles",
+    "mask",
+    *(f"scatter, {name}" for name in ("nothing", "assign", "local", "sorted", "atomics")),
+}
+# Every kernel of a loss is handed these switches, and most have no use for them.
+HANDED_TO_ALL = {"kMeanByWeight", "kPositive"}
+LATER_STAGES = {"Sum", "Fold", "RowWeights", "RowMerge"}
+
+
+def plans_of(case):
+    recorder = Recorder(replace(Emulator(case.wave).device, **case.device))
+    with (
+        recorder.registered(),
+        patch.object(recorder.runtime, "load", wraps=recorder.runtime.load) as load,
+    ):
+        case.run(recorder)
+    return [call.args[0] for call in load.call_args_list]
+
+
+@cache
+def plans(wave=None):
+    """Every plan of the cases that the emulator runs at `wave`, or of all."""
+    if wave is None:
+        return plans(32) + plans(64)
+    found = []
+    for case in CASES:
+        if case.wave == wave:
+            found += plans_of(case)
+    return found
+
+
+def launches(wave=None):
+    return [launch for plan in plans(wave) for launch in plan.launches]
+
+
+def configs(skeleton):
+    return [dict(x.kernel.config) for x in launches() if x.kernel.skeleton == skeleton]
+
+
+@pytest.mark.parametrize("wave", [32, 64])
+def test_every_regime_at_both_waves(wave):
+    assert {plan.regime for plan in plans(wave)} == REGIMES
+
+
+@pytest.mark.parametrize("wave", [32, 64])
+def test_every_kernel_at_both_waves(wave):
+    # A kernel is a struct with a `run`.
+    text = "\n".join(path.read_text() for path in SKELETONS.glob("*.hip"))
+    structs = re.findall(r"^struct (\w+)[^;{]*\{\n(.*?)^\};", text, re.MULTILINE | re.DOTALL)
+    kernels = {name for name, body in structs if "void run(" in body}
+    assert {launch.kernel.skeleton for launch in launches(wave)} == kernels
+
+
+def test_every_switch_of_every_kernel_both_ways():
+    seen = defaultdict(set)
+    for launch in launches():
+        for name, value in launch.kernel.config:
+            if isinstance(value, bool) or name == "Index":
+                skeleton = launch.kernel.skeleton
+                is_pooled = name in HANDED_TO_ALL or (skeleton in LATER_STAGES and name != "Index")
+                seen["any" if is_pooled else skeleton, name].add(value)
+    del seen["RadixScan", "kIsFirst"]
+    assert [key for key, values in seen.items() if len(values) == 1] == []
+
+
+@pytest.mark.parametrize("skeleton", ["Map", "RowsDirect"])
+def test_every_way_to_reach_an_operand(skeleton):
+    operands = " ".join(config["Operands"] for config in configs(skeleton))
+    assert [access for access in Access if access not in operands] == []
+
+
+@pytest.mark.parametrize(
+    ("skeleton", "name", "count"),
+    [
+        ("RowsDirect", "kPhase", 3),
+        ("RowsTiled", "kPhase", 3),
+        ("RowsTiled", "kRowsPerTeam", 2),
+        ("Fold", "kSource", 3),
+        ("ScatterLocal", "kGroups", 2),
+        ("ScatterSorted", "kGroups", 2),
+    ],
+)
+def test_every_phase_and_form(skeleton, name, count):
+    assert len({config[name] for config in configs(skeleton)}) == count
+
+
+@pytest.mark.parametrize("wave", [32, 64])
+@pytest.mark.parametrize(
+    "stages",
+    [
+        "Map Sum",
+        "RowsDirect Sum",
+        "RowsTiled Sum",
+        "RowWeights Sum",
+        "RowMerge Sum",
+        "RadixMove RadixCount",
+        "ScatterSorted ScatterSorted ScatterSorted",
+    ],
+)
+def test_every_stage_of_every_sum(wave, stages):
+    sequences = [" ".join(x.kernel.skeleton for x in plan.launches) for plan in plans(wave)]
+    assert any(stages in sequence for sequence in sequences)
+
+
+@pytest.mark.parametrize("wave", [32, 64])
+def test_long_rows_with_and_without_a_stash(wave):
+    long = [launch for launch in launches(wave) if dict(launch.kernel.config).get("kLong")]
+    assert {launch.shared > 0 for launch in long} == {False, True}
