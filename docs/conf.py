@@ -25,3 +25,5 @@ nb_merge_streams = True
 html_theme = "furo"
 html_title = f"cupyloss {release}"
 html_show_copyright = False
+html_static_path = ["_static"]
+html_css_files = ["manual.css"]

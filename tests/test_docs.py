@@ -33,7 +33,7 @@ def run_examples(text, name):
     return test.globs
 
 
-# The adapters' pages need other packages, so their examples are left to the adapters' tests.
+# Pages whose examples need more than CuPy or NumPy, as the adapters' do, are not run here.
 PAGES = [page for page in (README, *sorted(DOCS.glob("*.md"))) if "cupy as xp" in session(page)]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
