@@ -1,0 +1,216 @@
+"""A loss on Dask arrays: one task for each block of whole rows, then trees of sums."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from cupyloss import _arrays, _options
+from cupyloss._dask import chunks as chunking
+from cupyloss._dask import means
+from cupyloss._evaluate import examine
+from cupyloss._loss import Loss
+from cupyloss._problem import Problem
+from cupyloss._request import Request, put_together
+from cupyloss._spec import (
+    CLASS_WEIGHT,
+    DIVISOR,
+    HESSIAN,
+    LABELS,
+    SAMPLE_WEIGHT,
+    UPSTREAM,
+    VALUE,
+    Array,
+    Call,
+    Role,
+    gradient_slot,
+)
+
+
+def evaluate_loss(
+    loss: Loss[...], request: Request, call: Call, arguments: Mapping[str, Any], upstream: Array
+) -> Any:
+    chunking.refuse_buffers(call.out, call.workspace)
+    spec = request.spec
+    given = dict(zip(spec.slots, call.arrays, strict=True))
+    given |= {SAMPLE_WEIGHT: call.sample_weight, DIVISOR: call.divisor, UPSTREAM: upstream}
+    operands = _arrays_among(given, request)
+    problem = _check(request, call, given, operands)
+    grid = _Grid(problem, operands)
+    operands = {slot: grid.conform(slot, array) for slot, array in operands.items()}
+
+    options = dict(arguments) | ({} if upstream is None else {"grad_output": upstream})
+    if problem.reduced:
+        options["reduction"] = "sum"
+    last_divisor = None
+    if problem.mean_by_weight:
+        weight = operands.get(CLASS_WEIGHT)
+        operands[DIVISOR] = means.total_weight(operands[LABELS], weight, problem.ignore_index)
+    elif call.reduction == "mean" and call.divisor is None:
+        options["divisor"] = problem.count
+    if problem.reduced and DIVISOR in operands and not request.differentiated:
+        # If the blocks waited for the divisor, their inputs would pile up in the meantime.
+        last_divisor, options["divisor"] = operands.pop(DIVISOR), None
+    elif problem.mean_by_weight:
+        operands[DIVISOR], last_divisor = means.guard_zero(operands[DIVISOR])
+
+    blocks = grid.map(loss, operands, options)
+    results = {slot: grid.collect(blocks, slot) for slot in request.results}
+    if last_divisor is not None and VALUE in results:
+        results[VALUE] = means.divide(results[VALUE], last_divisor)
+    return put_together(request.structure, results)
+
+
+def _arrays_among(given: Mapping[int, Any], request: Request) -> dict[int, Array]:
+    """Return the arguments that become nodes of the graph. The rest travel as plain options."""
+    spec = request.spec
+    leader = spec.names[spec.slots[0]]
+    runtime = _arrays.as_array(leader, given[spec.slots[0]]._meta)[1]
+    operands = {}
+    for slot, value in given.items():
+        if value is None or (
+            slot not in spec.roles and isinstance(_options.plain(value), int | float)
+        ):
+            continue
+        name, is_lazy = spec.names[slot], _arrays.is_dask(value)
+        operands[slot] = array = value if is_lazy else _arrays.as_array(name, value)[0]
+        may_upload = spec.roles.get(slot) in (Role.LABELS, Role.CLASS_WEIGHT, Role.FACTOR)
+        if runtime is None or (array.ndim and not may_upload):
+            _arrays.place(name, array._meta if is_lazy else array, runtime, leader)
+    return operands
+
+
+def _check(
+    request: Request, call: Call, given: Mapping[int, Any], operands: Mapping[int, Array]
+) -> Problem:
+    """Raise now whatever the same call on whole arrays would raise for its shapes and dtypes."""
+    spec = request.spec
+    _options.flag("check", call.check)
+    fake = {**given, **{s: chunking.stand_in(spec.names[s], a) for s, a in operands.items()}}
+    call = call._replace(
+        arrays=tuple(fake[slot] for slot in spec.slots),
+        sample_weight=fake[SAMPLE_WEIGHT],
+        divisor=fake[DIVISOR],
+    )
+    with examine(request, call, fake[UPSTREAM]) as (problem, _):
+        return problem
+
+
+class _Grid:
+    """The blocks into which a call is cut."""
+
+    def __init__(self, problem: Problem, operands: Mapping[int, Array]) -> None:
+        self.problem, self.given = problem, operands
+        self.leader = operands[problem.spec.slots[0]]
+        self.axes = tuple(range(len(problem.shape)))
+        streams = [slot for slot in problem.spec.streams if slot in operands]
+        self.chunks = [
+            chunking.leading_chunks(
+                length,
+                [(operands[s], axis - len(self.axes)) for s in streams if axis in self._axes(s)],
+            )
+            for axis, length in enumerate(problem.shape)
+        ]
+        if (axis := problem.axis) is not None and len(self.chunks[axis]) > 1:
+            # A block needs whole rows, so it takes fewer of them and keeps its size.
+            growth = problem.shape[axis] / max(self.chunks[axis])
+            self.chunks = chunking.split(self.chunks, growth, keep=axis)
+            self.chunks[axis] = (problem.shape[axis],)
+
+    def _axes(self, slot: int) -> tuple[int, ...]:
+        """The axes of the call to which an operand's own correspond."""
+        if slot == DIVISOR:
+            return ()
+        if slot == CLASS_WEIGHT:
+            return tuple(axis for axis in self.axes if axis == self.problem.axis)
+        axes = self.axes
+        if slot in (LABELS, SAMPLE_WEIGHT, UPSTREAM):
+            axes = tuple(axis for axis in axes if axis != self.problem.axis)
+        return axes[len(axes) - self.given[slot].ndim :]
+
+    def _summed_axes(self, slot: int) -> tuple[int, ...]:
+        """The axes along which several blocks add to the gradient of one element of `slot`."""
+        lengths = dict(zip(self._axes(slot), self.given[slot].shape, strict=True))
+        return tuple(i for i in self.axes if lengths.get(i, 1) == 1 and len(self.chunks[i]) > 1)
+
+    def conform(self, slot: int, array: Array) -> Any:
+        array = chunking.conform(array, [self.chunks[axis] for axis in self._axes(slot)])
+        if slot in self.problem.folded and self._summed_axes(slot):
+            # A gradient has its input's dtype, and partial sums must not be rounded to 16 bits.
+            return array.astype(np.float64 if array.dtype == np.float64 else self.problem.real)
+        return array
+
+    def map(self, loss: Loss[...], operands: Mapping[int, Any], options: dict[str, Any]) -> Any:
+        """Return a Dask array whose every block is a tuple of results."""
+        request, names = self.problem.request, self.problem.names
+        keywords = [names[slot] for slot in operands]
+        options = {name: value for name, value in options.items() if name not in keywords}
+        if request.method == "grad_and_hessian":
+            options["positive"] = request.positive
+        elif request.differentiated:
+            options["wrt"] = tuple(names[slot] for slot in request.differentiated)
+        pairs = [part for slot, array in operands.items() for part in (array, self._axes(slot))]
+        task = partial(_run, loss, request.method, keywords, options)
+        meta = chunking.meta_of(self.leader, self.problem.real, len(self.axes))
+        return da.blockwise(
+            task, self.axes, *pairs, align_arrays=False, meta=meta, token=loss.__name__
+        )
+
+    def collect(self, blocks: Any, slot: int) -> Any:
+        """Return the result in `slot`, with the shape, dtype and chunks that the caller expects."""
+        problem, request = self.problem, self.problem.request
+        sources = {gradient_slot(source): source for source in request.differentiated}
+        order = [s for s in (VALUE, *sources, HESSIAN) if s in request.results]
+        source = sources.get(slot, problem.spec.slots[0])
+        shape, _, dtype, _ = problem.layouts[slot]
+        if slot != VALUE:
+            own, summed = self._axes(source), self._summed_axes(source)
+        elif problem.reduced:
+            own, summed = (), self.axes
+        else:
+            own, summed = tuple(axis for axis in self.axes if axis != problem.axis), ()
+
+        # Every block is given the full rank, with length 1 where the result has none.
+        lengths = dict(zip(own, shape, strict=True))
+        chunks = [
+            c if lengths.get(i) == sum(c) else (1,) * len(c) for i, c in enumerate(self.chunks)
+        ]
+        wide = np.dtype(np.float64) if dtype == np.float64 else problem.real
+        block_dtype = wide if summed else dtype
+        expand = tuple(slice(None) if axis in own else None for axis in self.axes)
+        result = da.blockwise(
+            partial(_pick, order.index(slot), expand, block_dtype),
+            *(self.axes, blocks, self.axes),
+            adjust_chunks=dict(enumerate(chunks)),
+            align_arrays=False,
+            meta=chunking.meta_of(self.leader, block_dtype, len(self.axes)),
+            token=f"{problem.spec.name}-result",
+        )
+        if summed:
+            result = result.sum(summed, wide, keepdims=True, split_every=chunking.FAN_IN)
+        drop = tuple(slice(None) if axis in own else 0 for axis in self.axes)
+        result = result[drop].astype(dtype)
+        if slot != VALUE and _arrays.is_dask(self.given[source]):
+            return chunking.conform(result, self.given[source].chunks)
+        return result
+
+
+def _run(
+    loss: Loss[...], method: str, names: Sequence[str], options: Mapping[str, Any], *blocks: Array
+) -> tuple[Array, ...]:
+    """Return one block's value, gradients and Hessian, in this order, as far as it has them."""
+    arguments = {**options, **dict(zip(names, blocks, strict=True))}
+    if method == "value":
+        return (loss(**arguments),)
+    results: tuple[Any, ...] = getattr(loss, method)(**arguments)
+    return (results[0], *results[1]) if method == "value_and_grad" else results
+
+
+def _pick(
+    position: int, expand: tuple[slice | None, ...], dtype: np.dtype[Any], results: Sequence[Array]
+) -> Array:
+    return results[position][(*expand, ...)].astype(dtype, copy=False)

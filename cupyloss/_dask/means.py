@@ -1,0 +1,57 @@
+"""The divisor of a mean that depends on the labels of every block."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from cupyloss import _options
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._dask.chunks import on_host
+from cupyloss._spec import Array
+
+
+def total_weight(labels: Any, weight: Any, ignore_index: int | None) -> Any:
+    """Return the sum of the class weights of the labels kept, as a lazy float64 on the host."""
+    axes = tuple(range(labels.ndim))
+    totals = da.blockwise(
+        partial(_block_weight, ignore_index),
+        *(axes, labels, axes),
+        *(weight, None if weight is None else (len(axes),)),
+        adjust_chunks=dict.fromkeys(axes, 1),
+        align_arrays=False,
+        concatenate=True,
+        meta=np.empty((0,) * len(axes)),
+        token="class-weight",
+    )
+    return totals.sum()
+
+
+def _block_weight(ignore_index: int | None, labels: Array, weight: Array) -> NDArray:
+    labels = on_host(labels)
+    kept = labels if ignore_index is None else labels[labels != ignore_index]
+    total = float(kept.size)
+    if weight is not None and len(weight):
+        # A label that is out of range is for the loss itself to report.
+        total = on_host(weight).astype(np.float64).take(kept.astype(np.intp), mode="clip").sum()
+    return np.full((1,) * labels.ndim, total)
+
+
+def guard_zero(total: Any) -> tuple[Any, Any]:
+    """Split a divisor in two: one for the blocks, and one for the sum of their values.
+
+    A mean over nothing has zero gradient, which dividing by infinity gives, and is NaN.
+    """
+    return da.where(total == 0, np.inf, total), da.where(total == 0, 0.0, 1.0)
+
+
+def divide(total: Any, divisor: Any) -> Any:
+    return da.blockwise(_divide, (), total, (), divisor, (), meta=total._meta)
+
+
+def _divide(total: Array, divisor: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return (total / _options.plain(divisor)).astype(total.dtype)

@@ -1,0 +1,89 @@
+"""The tasks of the graph of `getitem_backward`."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+import cupyloss
+from cupyloss._cpu.blocks import NDArray
+from cupyloss._dask.chunks import on_host
+from cupyloss._getitem.index import Selection
+from cupyloss._layout import DType, Shape
+from cupyloss._spec import Array
+
+
+@dataclass(frozen=True)
+class Window:
+    """One chunk of the result."""
+
+    cells: tuple[range, ...]
+    selected: dict[int, range]
+    """Those of its cells that slices and integers select, by axis."""
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(len, self.cells))
+
+
+def scatter(
+    selection: Selection,
+    window: Window,
+    dtype: DType,
+    deterministic: bool,
+    source: Array,
+    *indices: Array,
+) -> Array:
+    """Return what one block adds to `window`. The index arrays' axes lead in `source`."""
+    positions = _local_positions(selection, window, indices)
+    inside = np.ones((1,) * len(selection.entry_shape), bool)
+    for axis, along in positions.items():
+        inside = inside & (along >= 0) & (along < window.shape[axis])
+    if not inside.any():
+        return zeros(source, window.shape, dtype)
+    if not inside.all():
+        source = np.broadcast_to(source, inside.shape + source.shape[inside.ndim :])
+        source = source[inside.nonzero()]
+        positions = {a: np.broadcast_to(p, inside.shape)[inside] for a, p in positions.items()}
+    elif not positions:
+        # Only a 0-d mask has entries that address no axis, and it has one.
+        source = source[(0,) * inside.ndim + (...,)]
+
+    slices = [
+        slice(
+            cells.start - window.cells[axis].start,
+            cells.stop - window.cells[axis].start,
+            cells.step,
+        )
+        for axis, cells in window.selected.items()
+    ]
+    result = np.empty_like(source, dtype, order="C", shape=window.shape)
+    out = result.transpose((*positions, *window.selected))
+    index = (*positions.values(), *slices)
+    cupyloss.getitem_backward(source, out.shape, index, out=out, deterministic=deterministic)
+    return result
+
+
+def _local_positions(
+    selection: Selection, window: Window, indices: tuple[Array, ...]
+) -> dict[int, NDArray]:
+    """Return the index along each axis that has one, counted from the start of `window`."""
+    positions = {}
+    for which, index in enumerate(map(on_host, indices)):
+        selection.check_values(which, index)
+        flat = index.astype(np.intp) % selection.extents[which]
+        for axis in reversed(selection.indexed[which]):
+            flat, along = np.divmod(flat, selection.shape[axis])
+            positions[axis] = along - window.cells[axis].start
+    return dict(sorted(positions.items()))
+
+
+def zeros(like: Array, shape: Shape, dtype: DType | None = None) -> Array:
+    return np.zeros_like(like, dtype, order="C", shape=shape)
+
+
+def add(dtype: DType, *parts: Array) -> Array:
+    return reduce(operator.add, parts).astype(dtype, copy=False)

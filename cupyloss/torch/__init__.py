@@ -1,0 +1,26 @@
+"""The losses of `cupyloss`, and indexing, as autograd functions on PyTorch tensors.
+
+GPU tensors are read in place on PyTorch's current stream, and CPU tensors take the NumPy path.
+"""
+
+import typing as _typing
+
+import cupyloss as _cupyloss
+from cupyloss.torch._getitem import getitem
+from cupyloss.torch._losses import Function as _Function
+from cupyloss.torch._losses import function_of as _function_of
+
+_LOSSES = {
+    name: _function_of(loss)
+    for name in _cupyloss.__all__
+    if hasattr(loss := getattr(_cupyloss, name), "_spec")
+}
+globals().update(_LOSSES)
+del loss
+
+__all__ = ["getitem"]
+__all__ += list(_LOSSES)
+
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Function: ...

@@ -1,0 +1,85 @@
+"""Make the public function of a loss: bind its arguments, place them, and pick a route."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cupyloss._loss import Loss
+from cupyloss._spec import Role
+from cupyloss.torch._autograd import routes
+from cupyloss.torch._bridge import needs_dispatcher
+from cupyloss.torch._passes import Passes
+
+Function: TypeAlias = Callable[..., Tensor]
+
+_DIFFERENTIABLE = (Role.PREDICTION, Role.TARGET)
+_UPLOADED = (Role.LABELS, Role.CLASS_WEIGHT, Role.FACTOR)
+
+
+def function_of(loss: Loss[...]) -> Function:
+    passes = Passes(loss)
+    eager, operator = routes(passes)
+    signature, names = passes.signature, passes.names
+    parameters = signature.parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+    known, count = frozenset(names), len(passes.arrays)
+    roles = tuple(loss._spec.inputs.get(name) for name in passes.arrays)
+    kinds = tuple((role in _DIFFERENTIABLE, role in _UPLOADED) for role in roles)
+
+    def function(*args: Any, **kwargs: Any) -> Tensor:
+        # Signature.bind takes longer than a launch, so it only puts a mistake into words.
+        given = dict(zip(positional, args, strict=False), **kwargs)
+        bound = {**defaults, **given}
+        if len(given) != len(args) + len(kwargs) or set(bound) != known:
+            signature.bind(*args, **kwargs)
+        values = [bound[name] for name in names]
+        if not isinstance(values[0], Tensor):
+            raise TypeError(f"{names[0]} must be a tensor, got a {type(values[0]).__name__}")
+        device, is_dispatched = values[0].device, needs_dispatcher(values)
+        for i in range(1, count):
+            if values[i] is not None and (is_dispatched or not isinstance(values[i], int | float)):
+                values[i] = _place(names[i], values[i], device, *kinds[i])
+        return operator(*values) if is_dispatched else eager(*values)
+
+    function.__module__ = "cupyloss.torch"
+    function.__name__ = function.__qualname__ = loss.__name__
+    function.__doc__ = _docstring(loss)
+    vars(function)["__signature__"] = signature
+    return function
+
+
+def _place(
+    name: str, value: Any, device: torch.device, has_gradient: bool, may_upload: bool
+) -> Tensor:
+    if isinstance(value, int | float):
+        return torch.full((), value, dtype=torch.float64, device=device)
+    # By way of NumPy, a list of floats stays float64.
+    tensor = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    if tensor.requires_grad and not has_gradient and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, but it gets none: pass {name}.detach()")
+    if tensor.device == device:
+        return tensor
+    if tensor.is_cpu and (may_upload or tensor.ndim == 0):
+        return tensor.to(device)
+    raise TypeError(
+        f"{name} is on {tensor.device} but the first input is on {device}: "
+        f"pass {name}.to('{device}')"
+    )
+
+
+def _docstring(loss: Loss[...]) -> str:
+    """The loss's own, less its examples and the buffers, which PyTorch allocates."""
+    lines, is_dropped = [], False
+    for line in (inspect.getdoc(loss) or "").partition("\nExamples\n")[0].splitlines():
+        if not line.startswith(" "):
+            is_dropped = line.startswith(("out :", "workspace :"))
+        if not is_dropped:
+            lines.append("Tensor" if line == "array" else line.replace(" : array", " : Tensor"))
+    return "\n".join(lines)

@@ -1,0 +1,305 @@
+"""`cupyloss.torch`, against finite differences and PyTorch's own losses."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import cupyloss as cl
+from tests.optional import library
+
+torch = library("torch")
+ct = library("cupyloss.torch")
+F = torch.nn.functional
+
+
+def normal(*shape, dtype=torch.float64, device="cpu"):
+    generator = torch.Generator().manual_seed(sum(shape) + len(shape))
+    return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+
+
+def soft(*shape):
+    return normal(*shape).detach().cos().abs().mul(0.9).requires_grad_()
+
+
+LABELS = torch.tensor([2, 0, 3, 1, 2])
+CALLS = {
+    "sigmoid_focal_loss": lambda: ((normal(5, 4), soft(4)), {"gamma": 1.5, "divisor": 3}),
+    "binary_cross_entropy_with_logits": lambda: ((normal(5, 4), soft(5, 1)), {"pos_weight": 2.0}),
+    "sparse_softmax_cross_entropy": lambda: (
+        (normal(4, 5), LABELS),
+        {"axis": 0, "weight": [1, 2, 0.1, 3], "ignore_index": 1, "label_smoothing": 0.1},
+    ),
+    "multi_margin_loss": lambda: ((normal(5, 4), LABELS), {"p": 2, "sample_weight": LABELS + 1}),
+    "triplet_margin_loss": lambda: (
+        (normal(3, 1, 4), normal(3, 2, 4), normal(1, 2, 4).detach().cos().requires_grad_()),
+        {"swap": True, "divisor": torch.tensor(2.0)},
+    ),
+}
+every_loss = pytest.mark.parametrize("name", CALLS)
+every_reduction = pytest.mark.parametrize("reduction", ["none", "mean"])
+
+
+def value_and_gradients(function, *inputs, **options):
+    value = function(*inputs, **options)
+    upstream = normal(*value.shape, dtype=value.dtype, device=value.device).detach()
+    wanted = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+    return value, *torch.autograd.grad(value, wanted, upstream)
+
+
+def test_importing_cupyloss_imports_no_adapter():
+    names = {"torch", "dask", "xgboost", "lightgbm", "cupyloss.boosting", "cupyloss._dask"}
+    code = f"import sys, cupyloss; assert not {names} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_every_loss_is_there_with_its_signature_and_docstring():
+    losses = [name for name in cl.__all__ if hasattr(getattr(cl, name), "value_and_grad")]
+    assert sorted(ct.__all__) == sorted([*losses, "getitem"])
+    for name in losses:
+        ours, theirs = getattr(ct, name), getattr(cl, name)
+        expected = {p.name: p.default for p in inspect.signature(theirs).parameters.values()}
+        del expected["out"], expected["workspace"]
+        assert {p.name: p.default for p in inspect.signature(ours).parameters.values()} == expected
+        assert ours.__doc__.splitlines()[0] == theirs.__doc__.splitlines()[0]
+        assert "workspace" not in ours.__doc__
+        assert pickle.loads(pickle.dumps(ours)) is ours
+
+
+@every_loss
+@every_reduction
+def test_values_and_gradcheck(name, reduction):
+    inputs, options = CALLS[name]()
+    options["reduction"] = reduction
+    expected = getattr(cl, name)(*(x.detach() for x in inputs), **options)
+    np.testing.assert_array_equal(getattr(ct, name)(*inputs, **options).detach(), expected)
+    assert torch.autograd.gradcheck(lambda *xs: getattr(ct, name)(*xs, **options), inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_dtypes_and_layouts_follow_the_input(dtype):
+    x = normal(4, 5, dtype=dtype).T
+    value, gradient = value_and_gradients(
+        ct.sparse_softmax_cross_entropy, x, LABELS, reduction="sum"
+    )
+    expected = value_and_gradients(F.cross_entropy, x.float(), LABELS, reduction="sum")
+    torch.testing.assert_close((value, gradient), (expected[0], expected[1].to(dtype)))
+    assert gradient.stride() == x.stride()
+    assert ct.sparse_softmax_cross_entropy(x, LABELS).dtype == dtype
+
+
+def test_an_empty_batch_has_a_nan_mean_and_an_empty_gradient():
+    value, gradient = value_and_gradients(ct.multi_margin_loss, normal(0, 3), LABELS[:0])
+    assert value.isnan()
+    assert gradient.shape == (0, 3)
+
+
+def test_autocast():
+    def step(function, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = normal(5, 3, dtype=torch.float32) @ weight
+            return function(logits, LABELS, reduction="mean")
+
+    weight = normal(3, 4, dtype=torch.float32)
+    ours = value_and_gradients(step, ct.sparse_softmax_cross_entropy, weight)
+    torch.testing.assert_close(ours, value_and_gradients(step, F.cross_entropy, weight))
+
+
+@every_loss
+@every_reduction
+def test_compiles_into_one_graph(name, reduction):
+    inputs, options = CALLS[name]()
+
+    def model(first, *others):
+        return getattr(ct, name)(2 * first, *others, **options, reduction=reduction).sin()
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    expected = value_and_gradients(model, *inputs)
+    torch.testing.assert_close(value_and_gradients(compiled, *inputs), expected)
+
+
+def embedding_model(table, rows, labels):
+    logits = ct.getitem(table, (rows, slice(1, None)))
+    return ct.sparse_softmax_cross_entropy(logits, labels, reduction="mean")
+
+
+def test_one_compiled_graph_serves_every_batch_size():
+    compiled = torch.compile(embedding_model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for count, stance in ((5, "default"), (3, "fail_on_recompile")):
+        inputs = (normal(7, 6), LABELS[:count].clone(), LABELS[:count].clone())
+        with torch.compiler.set_stance(stance):
+            results = value_and_gradients(compiled, *inputs)
+        torch.testing.assert_close(results, value_and_gradients(embedding_model, *inputs))
+
+
+def test_inductor():
+    def model(x, labels):
+        return ct.sparse_softmax_cross_entropy(x.T, labels, label_smoothing=0.1, reduction="mean")
+
+    inputs = (normal(4, 5), LABELS)
+    results = value_and_gradients(torch.compile(model, fullgraph=True), *inputs)
+    torch.testing.assert_close(results, value_and_gradients(model, *inputs))
+
+
+def test_meta_tensors_give_shapes():
+    x = normal(5, 4, device="meta")
+    value, gradient = value_and_gradients(ct.sparse_softmax_cross_entropy, x, LABELS)
+    assert (value.shape, gradient.shape, value.is_meta) == ((5,), (5, 4), True)
+
+
+@pytest.mark.parametrize("name", [*CALLS, "getitem"])
+def test_a_second_derivative_is_refused(name):
+    if name == "getitem":
+        x = normal(4, 3)
+        value = ct.getitem(x, LABELS).square()
+    else:
+        (x, *others), options = CALLS[name]()
+        value = getattr(ct, name)(x, *others, **options)
+    (gradient,) = torch.autograd.grad(value.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=f"{name} has no second derivative"):
+        (gradient.square().sum() + x.sum()).backward()
+
+
+def test_changing_an_input_before_backward_is_noticed():
+    labels = LABELS.clone()
+    value = ct.multi_margin_loss(normal(5, 4), labels)
+    labels.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"scores": np.zeros((5, 4))}, TypeError, "scores must be a tensor"),
+        ({"scores": torch.zeros(5, 4, dtype=torch.complex64)}, TypeError, "scores must be a dense"),
+        ({"scores": torch.zeros(5, 4).to_sparse()}, TypeError, "scores must be a dense"),
+        ({"labels": LABELS[:3]}, ValueError, r"labels must have shape \(5,\)"),
+        ({"labels": LABELS + 1}, IndexError, "4 classes"),
+        ({"labels": LABELS.to("meta")}, TypeError, "labels is on meta"),
+        ({"axis": 2, "reduction": "none"}, ValueError, "axis must be in"),
+        ({"reduction": "max"}, ValueError, "reduction"),
+        ({"weight": normal(4)}, ValueError, "weight requires a gradient"),
+        ({"out": torch.zeros(())}, TypeError, "unexpected keyword argument 'out'"),
+    ],
+)
+def test_mistakes_are_named(change, error, words):
+    with pytest.raises(error, match=words):
+        ct.multi_margin_loss(**{"scores": normal(5, 4), "labels": LABELS, **change})
+
+
+ROWS, MASK = torch.tensor([[1, -1, 1], [0, 1, 1]]), torch.tensor([True, False, True])
+INDICES = [
+    ROWS,
+    np.s_[[0, 0, 2], ::2],
+    np.s_[[], 1],
+    np.s_[1:, np.int64(0), None],
+    np.s_[..., MASK],
+    np.s_[:, MASK[:, None] & MASK],
+    np.s_[:, ROWS, :, [2, 2, 0]],
+    np.s_[:, True, ROWS],
+    # From here on PyTorch orders the axes in one way and NumPy in another.
+    np.s_[0, :, ROWS],
+    np.s_[torch.tensor(1), None, ..., ROWS[0]],
+    np.s_[:, ROWS, :, 1],
+    np.s_[:, ROWS, ..., ROWS, 0],
+    np.s_[2, :, MASK],
+]
+
+
+@pytest.mark.parametrize("index", INDICES, ids=map(str, range(len(INDICES))))
+def test_getitem_is_pytorchs_indexing(index):
+    x = normal(3, 3, 3, 3)
+    expected = value_and_gradients(lambda x: x[index], x)
+    torch.testing.assert_close(value_and_gradients(ct.getitem, x, index), expected)
+
+
+def test_getitem_passes_gradcheck_and_its_result_may_be_changed_in_place():
+    assert torch.autograd.gradcheck(lambda x: ct.getitem(x, ROWS).mul_(2), normal(3, 2))
+
+
+def test_getitem_sums_bfloat16_in_float32():
+    x = normal(2, dtype=torch.bfloat16)
+    ct.getitem(x, torch.zeros(1024, dtype=torch.int32)).sum().backward()
+    assert x.grad.tolist() == [1024, 0]
+
+
+@pytest.fixture
+def cuda(gpu):
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no GPU support")
+    return torch.device("cuda")
+
+
+def moved(value, device):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().to(device).requires_grad_(value.requires_grad)
+
+
+def embedding_inputs(device, dtype=torch.bfloat16):
+    rows = torch.arange(4096, device=device) % 7
+    return normal(9, 65, dtype=dtype, device=device), rows, rows * 3
+
+
+@pytest.mark.gpu
+@every_loss
+def test_the_gpu_gives_what_the_cpu_does(cuda, name):
+    inputs, options = CALLS[name]()
+    options["reduction"] = "mean"
+    expected = value_and_gradients(getattr(ct, name), *inputs, **options)
+    options = {key: moved(value, cuda) for key, value in options.items()}
+    results = value_and_gradients(getattr(ct, name), *(moved(x, cuda) for x in inputs), **options)
+    assert all(result.is_cuda for result in results)
+    torch.testing.assert_close(results, expected, check_device=False)
+
+
+@pytest.mark.gpu
+def test_bfloat16_on_a_side_stream_and_in_pytorchs_memory(gpu, cuda):
+    expected = value_and_gradients(embedding_model, *embedding_inputs("cpu"))
+    pool = gpu.cupy.cuda.MemoryPool()
+    with torch.cuda.stream(torch.cuda.Stream()), gpu.cupy.cuda.using_allocator(pool.malloc):
+        table, rows, labels = embedding_inputs(cuda)
+        upstream, late = normal(dtype=torch.float32, device=cuda).detach(), torch.zeros_like(labels)
+        # Once all is compiled, a kernel on another stream would run before the labels arrive.
+        for cycles in (1, 50_000_000):
+            late.zero_()
+            torch.cuda._sleep(cycles)
+            value = embedding_model(table, rows, late.copy_(labels))
+            results = (value, *torch.autograd.grad(value, table, upstream))
+        torch.testing.assert_close(results, expected, check_device=False, rtol=0.02, atol=1e-5)
+    assert pool.total_bytes() == 0
+    assert gpu.cupy.cuda.get_current_stream().ptr == 0
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_on_new_data(cuda):
+    def step():
+        value = embedding_model(table, rows, labels)
+        return value.detach(), *torch.autograd.grad(value, table)
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        table, rows, labels = embedding_inputs(cuda)
+        step()
+        with torch.cuda.graph(graph, stream=stream):
+            results = step()
+        labels.add_(1)
+        graph.replay()
+        torch.testing.assert_close(results, step(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_compiled_under_autocast_on_the_gpu(cuda):
+    def model(table, rows, labels):
+        with torch.autocast("cuda", torch.bfloat16):
+            return embedding_model(table @ torch.eye(65, device=cuda), rows, labels)
+
+    inputs = embedding_inputs(cuda, torch.float32)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    expected = value_and_gradients(model, *inputs)
+    torch.testing.assert_close(value_and_gradients(compiled, *inputs), expected)
