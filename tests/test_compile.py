@@ -1,6 +1,7 @@
 """The kernels compile cleanly for GPUs that are not here, and their plans fit those GPUs."""
 
 import os
+import re
 from collections.abc import Iterator
 from functools import cache
 
@@ -8,16 +9,17 @@ import pytest
 
 from cupyloss._dtypes import device_name
 from cupyloss._layout import VECTOR_BYTES
-from cupyloss._runtime import STATIC_SHARED
+from cupyloss._plan import STATIC_SHARED
 from cupyloss._source import Kernel
 from cupyloss._spec import input_slot
 from tests import emulator, toolchain
 from tests.arrays import FLOATS
+from tests.compilers.__main__ import main
 from tests.compilers.binaries import AmdBinary, read_amd
 from tests.compilers.covering import covering_set, operands
 from tests.compilers.recorder import Record, record_everything
 from tests.compilers.targets import CARDS, TARGETS, Target
-from tests.compilers.toolchains import HIPRTC, CompileError
+from tests.compilers.toolchains import HIPRTC, NVDISASM, NVRTC_12, CompileError
 from tests.compilers.workloads import WORKLOADS
 
 pytestmark = pytest.mark.compile
@@ -151,3 +153,15 @@ def test_a_missing_compiler_names_the_command_that_installs_it(monkeypatch, ci, 
     with pytest.raises((SKIP, FAIL), match="install-toolchains hiprtc") as caught:
         HIPRTC.require()
     assert caught.type is outcome
+
+
+@pytest.mark.parametrize("target", [PRINCIPAL, Target(NVRTC_12, "sm_90")], ids=str)
+def test_the_report_finds_the_main_loop(target, capsys):
+    emulator.require()
+    target.compiler.require()
+    if not (target.is_amd or NVDISASM.exists()):
+        toolchain.unavailable("nvdisasm is missing: run `.ci/install-toolchains nvrtc`")
+    main(["focal-bfloat16-*", "--target", str(target)])
+    report = capsys.readouterr().out
+    assert re.search(r"[1-9]\d+ registers, 0 bytes of scratch", report)
+    assert re.search(r"loop at .* ([1-9]\d*) global loads \(\1 of 16 bytes\)", report)

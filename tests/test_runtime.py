@@ -15,8 +15,8 @@ from numpy.testing import assert_array_equal
 import cupyloss as cl
 from cupyloss import _runtime
 from cupyloss._layout import Layout
-from cupyloss._plan import Device, Launch, Plan
-from cupyloss._runtime import STATIC_SHARED, Runtime
+from cupyloss._plan import STATIC_SHARED, Device, Launch, Plan
+from cupyloss._runtime import Runtime
 from cupyloss._source import Kernel
 from cupyloss._workspace import Workspace
 from tests import emulator
@@ -26,7 +26,7 @@ from tests.checks import verify
 from tests.operators import FOCAL
 from tests.toolchain import unavailable
 
-# CuPy's ROCm build has neither sharedMemPerBlockOptin nor sharedMemPerMultiprocessor to rely on.
+# The figures for CUDA's opt-in to more shared memory are left out: ROCm must not need them.
 MI300X = {
     "name": b"AMD Instinct MI300X",
     "warpSize": 64,
@@ -81,7 +81,7 @@ def own_runtimes(monkeypatch):
 @pytest.mark.parametrize(
     ("properties", "expected"),
     [
-        (MI300X, Device("AMD Instinct MI300X", 64, 304, 1024, 65536 - STATIC_SHARED, 65536)),
+        (MI300X, Device("AMD Instinct MI300X", 64, 304, 512, 65536 - STATIC_SHARED, 65536)),
         (H200, Device("NVIDIA H200", 32, 132, 1024, 232448 - STATIC_SHARED, 233472)),
     ],
 )

@@ -14,7 +14,7 @@ from tests.compilers.targets import TARGETS, Target
 from tests.compilers.workloads import WORKLOADS
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     targets = {str(target): target for target in TARGETS}
     parser = argparse.ArgumentParser(prog="python -m tests.compilers", description=__doc__)
     parser.add_argument("pattern", nargs="?", help="names of calls, with * and ?; none lists them")
@@ -26,7 +26,7 @@ def main() -> None:
         help="may be repeated (default: hiprtc-gfx942 and nvrtc12-sm_90)",
     )
     parser.add_argument("-S", "--assembly", action="store_true", help="print the instructions too")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.pattern is None:
         print(*WORKLOADS, *(case.id for case in CASES), sep="\n")
         return
@@ -36,7 +36,7 @@ def main() -> None:
         if not kernels:
             parser.error(f"no call that matches {options.pattern!r} launches a kernel")
         for kernel, call in kernels.items():
-            print(f"{target}  {call}  {kernel.name}")
+            print(f"{target}  {kernel.name}  {call}")
             _report(kernel, target, options.assembly)
 
 
@@ -48,7 +48,7 @@ def _launched(pattern: str, target: Target) -> dict[Kernel, str]:
     for case in CASES:
         if fnmatch(case.id, pattern):
             records += record_case(case, target.device)
-    return {each.launch.kernel: each.call for each in records}
+    return {each.launch.kernel: f"{each.call}: {each.launch.purpose}" for each in records}
 
 
 def _report(kernel: Kernel, target: Target, with_assembly: bool) -> None:

@@ -74,7 +74,9 @@ class AmdBinary(Binary):
 def read_amd(path: Path) -> AmdBinary:
     notes = _output(READELF, "--notes", path)
     figures = {name: int(value) for name, value in re.findall(r"\.(\w+): +(\d+)$", notes, re.M)}
-    arguments = re.findall(r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(?!hidden)\w", notes)
+    arguments = re.findall(
+        r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(?!hidden)\w", notes
+    )
     return AmdBinary(
         registers=figures["vgpr_count"],
         scratch=figures["private_segment_fixed_size"],

@@ -80,7 +80,8 @@ def record(name: str, run: Callable[[Recorder], object], device: Device) -> list
 
 
 def record_case(case: Case, device: Device) -> list[Record]:
-    return record(case.id, case.run, replace(device, **case.device))
+    shrunk = {name: min(value, getattr(device, name)) for name, value in case.device.items()}
+    return record(case.id, case.run, replace(device, **shrunk))
 
 
 def record_everything(device: Device) -> Iterator[Record]:

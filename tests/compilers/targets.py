@@ -2,28 +2,52 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import Mock
 
 from cupyloss._plan import Device
-from cupyloss._runtime import STATIC_SHARED
+from cupyloss._runtime import Runtime
 from cupyloss._source import Kernel, assemble, compile_options
 from tests.compilers.toolchains import CLANG, HIPRTC, NVRTC_12, NVRTC_13, Compiler
 
 
-def _card(name: str, wave: int, multiprocessors: int, block_kib: int, total_kib: int) -> Device:
-    per_block = block_kib * 1024 - STATIC_SHARED
-    return Device(name, wave, multiprocessors, 1024, per_block, total_kib * 1024)
+def _card(is_hip: bool, name: str, multiprocessors: int, **properties: int) -> Device:
+    """Return what the library makes of a card of which CuPy reports these figures."""
+    cupy = Mock()
+    cupy.cuda.runtime.is_hip = is_hip
+    cupy.cuda.runtime.getDeviceProperties.return_value = {
+        "name": name.encode(),
+        "multiProcessorCount": multiprocessors,
+        "maxThreadsPerBlock": 1024,
+        **properties,
+    }
+    return Runtime(cupy).describe(0)
+
+
+def _amd(name: str, multiprocessors: int, wave: int, block_kib: int = 64) -> Device:
+    return _card(True, name, multiprocessors, warpSize=wave, sharedMemPerBlock=block_kib * 1024)
+
+
+def _nvidia(name: str, multiprocessors: int, block_kib: int, total_kib: int) -> Device:
+    return _card(
+        False,
+        name,
+        multiprocessors,
+        warpSize=32,
+        sharedMemPerBlockOptin=block_kib * 1024,
+        sharedMemPerMultiprocessor=total_kib * 1024,
+    )
 
 
 CARDS = {
-    "gfx90a": _card("MI210", 64, 104, 64, 64),
-    "gfx942": _card("MI300X", 64, 304, 64, 64),
-    "gfx950": _card("MI355X", 64, 256, 160, 160),
+    "gfx90a": _amd("MI210", 104, wave=64),
+    "gfx942": _amd("MI300X", 304, wave=64),
+    "gfx950": _amd("MI355X", 256, wave=64, block_kib=160),
     # On RDNA a multiprocessor is a pair of compute units.
-    "gfx1100": _card("RX 7900 XTX", 32, 48, 64, 64),
-    "gfx1201": _card("RX 9070 XT", 32, 32, 64, 64),
-    "sm_75": _card("T4", 32, 40, 64, 64),
-    "sm_90": _card("H200", 32, 132, 227, 228),
-    "sm_120": _card("RTX 5090", 32, 170, 99, 100),
+    "gfx1100": _amd("RX 7900 XTX", 48, wave=32),
+    "gfx1201": _amd("RX 9070 XT", 32, wave=32),
+    "sm_75": _nvidia("T4", 40, block_kib=64, total_kib=64),
+    "sm_90": _nvidia("H200", 132, block_kib=227, total_kib=228),
+    "sm_120": _nvidia("RTX 5090", 170, block_kib=99, total_kib=100),
 }
 
 

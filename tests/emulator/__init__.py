@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from cupyloss._layout import VECTOR_BYTES, Layout
-from cupyloss._plan import Device
-from cupyloss._runtime import RUNTIMES, STATIC_SHARED, Runtime
+from cupyloss._plan import STATIC_SHARED, Device
+from cupyloss._runtime import RUNTIMES, Runtime
 from cupyloss._source import Kernel, assemble, compile_options
 from tests.emulator.array import Array
 from tests.emulator.driver import Driver
@@ -25,7 +25,7 @@ from tests.toolchain import unavailable
 
 __all__ = ["EmulatedRuntime", "Emulator", "EmulatorError", "require"]
 
-_MI300X = Device(
+_FULL_SIZE = Device(
     name="emulator",
     wave=64,
     multiprocessors=304,
@@ -54,7 +54,7 @@ class Emulator:
     """An emulated GPU. `reverse` runs blocks and threads last first; `figures` are `Device`'s."""
 
     def __init__(self, wave: int = 64, reverse: bool = False, **figures: Any) -> None:
-        self.device = replace(_MI300X, wave=wave, **figures)
+        self.device = replace(_FULL_SIZE, wave=wave, **figures)
         self.runtime = _runtime(self.device, reverse)
 
     def asarray(self, array: Any) -> Array:
