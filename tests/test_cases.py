@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from cupyloss._planners import builder, mask, scatter_builder
+from cupyloss._planners import builder, mask
+from cupyloss._planners.scatter_builder import ScatterBuilder
 from tests import oracles
 from tests.arrays import F64
 from tests.backends import EMULATOR, GPU, NUMPY, EmulatorBackend, forget_plans, only
@@ -44,7 +45,16 @@ def test_case_in_both_thread_orders(case):
 @only(EMULATOR, GPU)
 def test_case_on_a_grid_too_small_for_its_tasks(case, backend, monkeypatch):
     """Kernels loop over what the largest grid leaves, which otherwise takes gigabytes to see."""
-    for planner in (builder, mask, scatter_builder):
+    launch = ScatterBuilder.launch
+
+    def launch_few(self, purpose, skeleton, geometry, blocks, *more, **config):
+        # The other kernels of getitem take one task a block, and never have that many.
+        if skeleton[1] in ("Assign", "AtomicAdd", "ScatterSorted"):
+            blocks = min(blocks, 3)
+        launch(self, purpose, skeleton, geometry, blocks, *more, **config)
+
+    monkeypatch.setattr(ScatterBuilder, "launch", launch_few)
+    for planner in (builder, mask):
         monkeypatch.setattr(planner, "MAX_BLOCKS", 3)
     forget_plans()
     try:
