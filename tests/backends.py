@@ -3,6 +3,7 @@
 import dataclasses
 from contextlib import contextmanager
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -98,9 +99,12 @@ class GpuBackend(DeviceBackend):
         device_id = self.runtime.current_device()
         real = self.runtime.device(device_id)
         smaller = {name: min(value, getattr(real, name)) for name, value in figures.items()}
+        build = self.runtime._compile
         self._pretend(device_id, dataclasses.replace(real, **smaller))
         try:
-            yield self
+            # A loaded kernel outlives the pretence, so it keeps the real limit on shared memory.
+            with patch.object(self.runtime, "_compile", lambda kernel, _: build(kernel, real)):
+                yield self
         finally:
             self._pretend(device_id, real)
 
