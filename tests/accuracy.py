@@ -20,6 +20,7 @@ from tests.problems import FUSED, Problem
 
 GAMMAS = (2.0, 0.0, 0.5, 5.0, None)
 """None stands for binary cross-entropy, which is the focal loss at gamma 0 by another kernel."""
+ORDINARY = 20
 ROW_LOSSES = (CROSS_ENTROPY, MULTI_MARGIN, TRIPLET)
 
 
@@ -27,21 +28,24 @@ class Error(NamedTuple):
     """Relative errors. For a 16-bit result, what is left after allowing for one rounding."""
 
     normwise: float
+    """Over logits up to `ORDINARY` in size: the losses of larger ones would drown every error."""
     worst: float
     """Of any element whose true value is a normal number."""
 
 
-def _error(actual, expected):
+def _error(actual, expected, ordinary=True):
     dtype = actual.dtype
     info = ml_dtypes.finfo(dtype)
     # A relative error near the ends of the range can cross them.
     inside = np.abs(expected) < 0.999 * float(info.max)
     actual, expected = actual[inside].astype(F64), expected[inside]
+    ordinary = np.broadcast_to(ordinary, inside.shape)[inside]
     errors = np.abs(actual - expected)
     if dtype.itemsize == 2:
         errors = np.maximum(errors - half_ulp(expected, dtype), 0)
     normal = np.abs(expected) > 1.001 * float(info.smallest_normal)
-    return Error(norm(errors) / norm(expected), np.max(errors[normal] / np.abs(expected[normal])))
+    worst = np.max(errors[normal] / np.abs(expected[normal]))
+    return Error(norm(errors[ordinary]) / norm(expected[ordinary]), worst)
 
 
 def _logits(dtype):
@@ -88,7 +92,8 @@ def elementwise_errors(backend, dtype, gamma):
         problem = Problem(FOCAL.name, inputs, {"alpha": None, "gamma": gamma})
     results = problem.results(backend, FUSED)
     expected = np.tile(value, 2), np.concatenate([gradient, -gradient])
-    return tuple(map(_error, results, expected))
+    ordinary = np.abs(inputs["logits"].astype(F64)) <= ORDINARY
+    return tuple(_error(*pair, ordinary) for pair in zip(results, expected, strict=True))
 
 
 def row_errors(backend, dtype, loss):
@@ -128,8 +133,11 @@ def main(name="gpu"):
     backend = GpuBackend() if name == "gpu" else BACKENDS[name]()
     runtime = getattr(backend, "runtime", None)
     where = runtime.device(runtime.current_device()).name if runtime else "NumPy"
-    print(f"Relative errors on {where}: norm-wise, then of the worst element that is a normal")
-    print("number. For 16-bit results they are what is left after allowing for one rounding.\n")
+    print(
+        f"Relative errors on {where}: norm-wise (elementwise losses: for logits within "
+        f"{ORDINARY} of 0),\nthen of the worst element that is a normal number, over all logits. "
+        f"For 16-bit results\nthey are what is left after allowing for one rounding.\n"
+    )
     for line in table(backend):
         print(line, flush=True)
 
