@@ -108,9 +108,17 @@ def host_key(operands: Mapping[int, Array]) -> list[object]:
     return [(slot, array.shape, array.strides, array.dtype) for slot, array in operands.items()]
 
 
-def device_key(operands: Mapping[int, Array], key: list[object], addresses: list[int]) -> None:
-    """Add to `key` all that `layouts_of` would see of GPU arrays, and fill in their `addresses`."""
+def device_key(
+    key: tuple[object, ...], operands: Mapping[int, Array], runtime: Runtime, addresses: list[int]
+) -> tuple[object, ...] | None:
+    """Extend `key` by all that `layouts_of` would see, and fill in the arrays' `addresses`.
+
+    Return None if an operand is not yet an array of `runtime`.
+    """
+    array_type = runtime.array_type
     for slot, array in operands.items():
+        if not isinstance(array, array_type):
+            return None
         data = array.data
         addresses[slot] = address = data.ptr
         key += (
@@ -121,6 +129,7 @@ def device_key(operands: Mapping[int, Array], key: list[object], addresses: list
             address % VECTOR_BYTES,
             data.device_id,
         )
+    return key
 
 
 def host_address(array: np.ndarray[Any, Any]) -> int:

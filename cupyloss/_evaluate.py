@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cupyloss import _arrays, _options
 from cupyloss._cache import PLANS, remember
@@ -27,12 +29,8 @@ from cupyloss._spec import (
     WORKSPACE,
     Array,
     Call,
-    Role,
 )
 from cupyloss._workspace import align
-
-_OPTIONAL = (Role.FACTOR, Role.CLASS_WEIGHT)
-_UPLOADED = (Role.LABELS, *_OPTIONAL)
 
 
 class Scalars(NamedTuple):
@@ -46,32 +44,28 @@ _NO_SCALARS = Scalars()
 
 
 def evaluate(request: Request, call: Call, grad_output: Array = None) -> Any:
-    first = call.arrays[0]
-    runtime = RUNTIMES.get(type(first))
+    arrays, settings, reduction, _, divisor, _, _, check = call
+    runtime = RUNTIMES.get(type(arrays[0]))
     if runtime is None:
         call, runtime = _locate(request, call)
         if runtime is None:
             return _evaluate_on_cpu(request, call, grad_output)
-        first = call.arrays[0]
-    device_id = first.data.device_id
+    device_id = call.arrays[0].data.device_id
     if device_id != runtime.current_device():
         with runtime.on_device(device_id):
             return evaluate(request, call, grad_output)
 
-    operands, scalars = _gather(request, call, grad_output, runtime)
+    operands, scalars = _collect(request, call, grad_output)
     addresses = [0] * request.spec.slot_count
-    parts: list[object] = [
-        request,
-        runtime,
-        call.settings.variant,
-        call.reduction,
-        call.divisor is None,
-    ]
-    _arrays.device_key(operands, parts, addresses)
-    key = tuple(parts)
+    head = (request, runtime, settings.variant, reduction, divisor is None)
+    key = _arrays.device_key(head, operands, runtime, addresses)
+    if key is None:
+        operands = _place(request, operands, runtime)
+        key = _arrays.device_key(head, operands, runtime, addresses)
     prepared = PLANS.get(key) or remember(key, _GpuCall(request, call, operands, runtime))
-    prepared.run(call, operands, addresses, scalars)
-    return put_together(request.structure, operands)
+    prepared.run(operands, addresses, scalars, settings.numbers, check)
+    structure = request.structure
+    return operands[structure] if type(structure) is int else put_together(structure, operands)
 
 
 @contextmanager
@@ -80,12 +74,9 @@ def examine(
 ) -> Iterator[tuple[Problem, Runtime | None]]:
     """Check a call without running it, and make its GPU current."""
     call, runtime = _locate(request, call)
-    if runtime is None:
-        yield _problem(request, call, _gather(request, call, grad_output, None)[0], None), None
-        return
-    with runtime.on_device(call.arrays[0].data.device_id):
-        operands = _gather(request, call, grad_output, runtime)[0]
-        yield _problem(request, call, operands, runtime), runtime
+    with runtime.on_device(call.arrays[0].data.device_id) if runtime else nullcontext():
+        operands = _collect(request, call, grad_output)[0]
+        yield _problem(request, call, _place(request, operands, runtime), runtime), runtime
 
 
 def _locate(request: Request, call: Call) -> tuple[Call, Runtime | None]:
@@ -95,37 +86,43 @@ def _locate(request: Request, call: Call) -> tuple[Call, Runtime | None]:
     return call, runtime
 
 
-def _gather(
-    request: Request, call: Call, grad_output: Array, runtime: Runtime | None
-) -> tuple[dict[int, Array], Scalars]:
-    """Return the call's arrays by slot, all on the first input's side, and its host numbers."""
-    spec = request.spec
-    _options.check_reduction(call.reduction)
-    operands = dict(zip(spec.slots, call.arrays))  # noqa: B905 (strict costs a warm call 0.2 us)
+def _collect(request: Request, call: Call, grad_output: Array) -> tuple[dict[int, Array], Scalars]:
+    """Return what the call gave for each slot, and the factors that it gave as numbers."""
+    arrays, _, reduction, weight, divisor, out, workspace, _ = call
+    if type(reduction) is not str or reduction not in _options.REDUCTIONS:
+        _options.check_reduction(reduction)
+    operands = {}
+    for slot, array in zip(request.spec.slots, arrays):  # noqa: B905 (strict is slow)
+        if array is not None or slot not in request.spec.optional:
+            operands[slot] = array
     scalars = _NO_SCALARS
-    if not (call.sample_weight is call.divisor is grad_output is None):
-        weight = _number_or_operand(SAMPLE_WEIGHT, call.sample_weight, operands)
-        divisor = _number_or_operand(DIVISOR, call.divisor, operands)
+    if not (weight is divisor is grad_output is None):
+        weight = _number_or_operand(SAMPLE_WEIGHT, weight, operands)
+        divisor = _number_or_operand(DIVISOR, divisor, operands)
         upstream = _number_or_operand(UPSTREAM, grad_output, operands)
         scalars = Scalars(_divide(weight, divisor), upstream)
-    if call.out is not None:
-        take_apart(request.structure, call.out, operands)
-    if call.workspace is not None:
-        operands[WORKSPACE] = call.workspace
+    if out is not None:
+        take_apart(request.structure, out, operands)
+    if workspace is not None:
+        operands[WORKSPACE] = workspace
+    return operands, scalars
 
-    ready = runtime and runtime.array_type
-    placed = {}
+
+def _place(
+    request: Request, operands: dict[int, Array], runtime: Runtime | None
+) -> dict[int, Array]:
+    """Make arrays of `operands`, all on the side of the first input."""
+    spec, placed = request.spec, {}
+    leader = spec.names[spec.slots[0]]
     for slot, value in operands.items():
-        if type(value) is ready:
+        if slot == WORKSPACE or slot in request.results:
+            placed[slot] = _arrays.place_writable(spec.names[slot], value, runtime, leader)
+        elif runtime is None and type(value) is np.ndarray:
             placed[slot] = value
-        elif value is not None or spec.roles.get(slot) not in _OPTIONAL:
-            name, leader = spec.names[slot], spec.names[spec.slots[0]]
-            if slot == WORKSPACE or slot in request.results:
-                placed[slot] = _arrays.place_writable(name, value, runtime, leader)
-            else:
-                upload = spec.roles.get(slot) in _UPLOADED
-                placed[slot] = _arrays.place(name, value, runtime, leader, upload=upload)
-    return placed, scalars
+        else:
+            upload = slot == LABELS or slot in spec.optional
+            placed[slot] = _arrays.place(spec.names[slot], value, runtime, leader, upload=upload)
+    return placed
 
 
 def _number_or_operand(slot: int, value: Array, operands: dict[int, Array]) -> float:
@@ -172,7 +169,8 @@ def _protect_inputs(
 
 
 def _evaluate_on_cpu(request: Request, call: Call, grad_output: Array) -> Any:
-    operands, scalars = _gather(request, call, grad_output, None)
+    operands, scalars = _collect(request, call, grad_output)
+    operands = _place(request, operands, None)
     _options.checking(call.check)
     key = (
         *(request, call.settings.variant, call.reduction, call.divisor is None),
@@ -206,7 +204,12 @@ class _GpuCall:
         self._inverse_count = _divide(1.0, problem.count)
 
     def run(
-        self, call: Call, operands: dict[int, Array], addresses: list[int], scalars: Scalars
+        self,
+        operands: dict[int, Array],
+        addresses: list[int],
+        scalars: Scalars,
+        numbers: tuple[float, ...],
+        check: bool,
     ) -> None:
         """Launch, having added the new results to `operands`."""
         problem, runtime = self._problem, self._runtime
@@ -216,16 +219,12 @@ class _GpuCall:
             for slot in overwritten:
                 addresses[slot] = operands[slot].data.ptr
             addresses[WORKSPACE] = align(addresses[WORKSPACE])
-        if LABELS in operands:
-            if _options.checking(call.check):
-                problem.check_label_values(runtime.download(operands[LABELS]))
-        elif call.check is not False:
-            _options.flag("check", call.check)
+        if _options.checking(check) and LABELS in operands:
+            problem.check_label_values(runtime.download(operands[LABELS]))
         for slot, allocate in self._allocators:
             operands[slot] = result = allocate()
             addresses[slot] = result.data.ptr
         if self._scratch:
             operands[WORKSPACE], addresses[WORKSPACE] = runtime.scratch(self._scratch)
         scale = scalars.value * self._inverse_count
-        numbers = call.settings.numbers
         self._launch(self._pack(*addresses, scale, scale * scalars.upstream, *numbers))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache, wraps
 from typing import Any, TypeVar
 
@@ -14,6 +14,11 @@ import numpy as np
 _T = TypeVar("_T")
 
 REDUCTIONS = ("none", "sum", "mean")
+_CHECK = "CUPYLOSS_CHECK"
+# A miss in os.environ raises twice inside, which would be a tenth of a warm call. CPython keeps
+# the variables in a plain dict that is quicker to ask.
+_ENVIRONMENT: Container[object] = getattr(os.environ, "_data", os.environ)
+_CHECK_KEY = _CHECK if _ENVIRONMENT is os.environ else os.environ.encodekey(_CHECK)
 
 
 def cached(configure: Callable[..., _T]) -> Callable[..., _T]:
@@ -79,4 +84,4 @@ def checking(check: Any) -> bool:
     """Whether labels and indices on the GPU are to be checked, by request or by environment."""
     if check is not False and flag("check", check):
         return True
-    return os.environ.get("CUPYLOSS_CHECK", "0") not in ("", "0")
+    return _CHECK_KEY in _ENVIRONMENT and os.environ[_CHECK] not in ("", "0")

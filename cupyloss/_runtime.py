@@ -27,6 +27,8 @@ _INSTALL = (
     'install the extra for your GPU from the project\'s folder: pip install ".[rocm]", '
     '".[cuda12]" or ".[cuda13]"'
 )
+# A larger block would leave each thread so few registers on AMD that the row kernels spill.
+_HIP_MAX_THREADS = 512
 # CUDA gives a block more than this only on request. Static shared memory counts towards it.
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 
@@ -36,7 +38,7 @@ class Runtime:
 
     def __init__(self, cupy: Any) -> None:
         self.cupy = cupy
-        self.array_type: type = cupy.ndarray
+        self.array_type: Any = cupy.ndarray
         self.is_hip: bool = cupy.cuda.runtime.is_hip
         self.current_device: Callable[[], int] = cupy.cuda.runtime.getDevice
         self.on_device = cupy.cuda.Device
@@ -54,7 +56,9 @@ class Runtime:
 
     def describe(self, device_id: int) -> Device:
         properties = self.cupy.cuda.runtime.getDeviceProperties(device_id)
+        max_threads = properties["maxThreadsPerBlock"]
         if self.is_hip:
+            max_threads = min(max_threads, _HIP_MAX_THREADS)
             per_block = per_multiprocessor = properties["sharedMemPerBlock"]
         else:
             per_block = properties["sharedMemPerBlockOptin"]
@@ -63,7 +67,7 @@ class Runtime:
             name=properties["name"].decode(),
             wave=properties["warpSize"],
             multiprocessors=properties["multiProcessorCount"],
-            max_threads=properties["maxThreadsPerBlock"],
+            max_threads=max_threads,
             shared_per_block=per_block - STATIC_SHARED,
             shared_per_multiprocessor=per_multiprocessor,
         )

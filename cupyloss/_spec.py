@@ -97,6 +97,10 @@ class Spec:
         return tuple(slot for slot in self.slots if slot >= input_slot(0))
 
     @cached_property
+    def optional(self) -> tuple[int, ...]:
+        return self.slots_with(Role.FACTOR, Role.CLASS_WEIGHT)
+
+    @cached_property
     def slot_count(self) -> int:
         return input_slot(len(self.streams))
 

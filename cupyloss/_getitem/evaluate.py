@@ -54,9 +54,7 @@ def evaluate(call: Call) -> Array:
 
     signature, operands = _gather(call, runtime)
     addresses = [0] * max(max(operands) + 1, FIRST_INDEX)
-    parts: list[object] = [runtime, *signature]
-    _arrays.device_key(operands, parts, addresses)
-    key = tuple(parts)
+    key = _arrays.device_key((runtime, signature), operands, runtime, addresses)
     prepared = PLANS.get(key) or remember(key, _GpuCall(signature, operands, runtime))
     return prepared.run(operands, addresses, _options.checking(call.check))
 
@@ -95,11 +93,12 @@ def _gather(call: Call, runtime: Runtime | None) -> tuple[Signature, dict[int, A
         deterministic = _options.flag("deterministic", deterministic)
     ready = runtime and runtime.array_type
     operands = {SOURCE: call.grad_output}
-    for slot, array in ((TARGET, call.out), (SCRATCH, call.workspace)):
-        if type(array) is ready:
-            operands[slot] = array
-        elif array is not None:
-            operands[slot] = _arrays.place_writable(name_of(slot), array, runtime, _LEADER)
+    if not (call.out is call.workspace is None):
+        for slot, array in ((TARGET, call.out), (SCRATCH, call.workspace)):
+            if type(array) is ready:
+                operands[slot] = array
+            elif array is not None:
+                operands[slot] = _arrays.place_writable(name_of(slot), array, runtime, _LEADER)
     pattern, arrays = split(call.selector, runtime)
     for slot, array in enumerate(arrays, FIRST_INDEX):
         if array.dtype.kind == "b":
@@ -111,6 +110,12 @@ def _gather(call: Call, runtime: Runtime | None) -> tuple[Signature, dict[int, A
 
 
 def _checked_shape(shape: Any) -> Shape:
+    if type(shape) is tuple:
+        for length in shape:
+            if type(length) is not int or length < 0:
+                break
+        else:
+            return shape
     try:
         lengths = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
     except TypeError:

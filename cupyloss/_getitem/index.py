@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from enum import Enum, auto
 from math import prod
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
@@ -29,18 +28,22 @@ class Mask(NamedTuple):
     shape: Shape
 
 
-class Marker(Enum):
-    INTEGERS = auto()
+class Marker:
+    """Stands for an array of integers. An Enum would hash in Python, on every call."""
 
 
+INTEGERS = Marker()
 Item: TypeAlias = int | Slice | Mask | Marker | EllipsisType | None
+_ONE_ARRAY: tuple[Item, ...] = (INTEGERS,)
 
 
 def split(index: Any, runtime: Runtime | None) -> tuple[tuple[Item, ...], list[Array]]:
     """Return the hashable pattern of `index`, and its arrays, wherever they live."""
+    ready = runtime.array_type if runtime else np.ndarray
+    if type(index) is ready and index.dtype.kind != "b":
+        return _ONE_ARRAY, [index]
     pattern: list[Item] = []
     arrays = []
-    ready = runtime.array_type if runtime else np.ndarray
     for item in index if isinstance(index, tuple) else (index,):
         if type(item) is not ready:
             if item is None or item is Ellipsis:
@@ -53,7 +56,7 @@ def split(index: Any, runtime: Runtime | None) -> tuple[tuple[Item, ...], list[A
                 pattern.append(int(item))
                 continue
             item = _as_index_array(item, runtime)
-        pattern.append(Mask(item.shape) if item.dtype.kind == "b" else Marker.INTEGERS)
+        pattern.append(Mask(item.shape) if item.dtype.kind == "b" else INTEGERS)
         arrays.append(item)
     return tuple(pattern), arrays
 

@@ -18,7 +18,7 @@ from cupyloss._workspace import Workspace
 
 BUFFERS = ("weight", "totals", "partials", "states")
 TOTALS_BYTES = 16
-MAX_TOTALS = 8192
+MAX_TOTALS = 4096
 
 BLOCK_THREADS = 256
 # Enough blocks for the hardware to even out their speeds, and few enough to add up at once.
@@ -60,10 +60,11 @@ class Builder:
         limit = self.device.max_threads
         return limit if self.is_one_block and self.sums else min(wanted, limit)
 
-    def blocks(self, tasks: int, *, sums: bool) -> int:
+    def blocks(self, tasks: int, *, sums: bool, per_multiprocessor: int | None = None) -> int:
         if not sums:
             return min(tasks, MAX_BLOCKS)
-        most = min(SUMMING_BLOCKS_PER_MULTIPROCESSOR * self.device.multiprocessors, MAX_TOTALS)
+        per_multiprocessor = per_multiprocessor or SUMMING_BLOCKS_PER_MULTIPROCESSOR
+        most = min(per_multiprocessor * self.device.multiprocessors, MAX_TOTALS)
         return 1 if self.is_one_block else max(min(tasks, most), 1)
 
     def axes(self, shape: Shape, slots: Sequence[int]) -> list[Axis]:

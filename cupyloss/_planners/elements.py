@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, sort_axes
+from cupyloss._layout import (
+    VECTOR_BYTES,
+    Axis,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    floor_power_of_two,
+    merge_axes,
+    sort_axes,
+)
 from cupyloss._plan import Plan
 from cupyloss._planners import fold, tiles
 from cupyloss._planners.builder import Builder
@@ -15,11 +24,13 @@ MAX_WIDTH = 8
 # What each thread has in flight. With a multiprocessor's thousand threads this covers the latency.
 BYTES_IN_FLIGHT = 64
 MAX_DEPTH = 4
+# For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
+SUMMING_BLOCKS = 8
 # Below this stride neighbouring threads share cache lines, and a tile gains nothing.
 SCATTERED_STRIDE = 64
 TILE_SIDE = 64
 TILE_BYTES = 40 * 1024
-TILE_LANES = 8
+TILE_COLUMNS_PER_LANE = 8
 
 
 def plan(builder: Builder) -> Plan:
@@ -81,7 +92,8 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     depth = max(min(BYTES_IN_FLIGHT // (width * max(moving, 1)), MAX_DEPTH), 1)
 
     threads = builder.threads()
-    blocks = builder.blocks(ceil_div(size, threads * width * depth), sums=builder.sums)
+    tasks = ceil_div(size, threads * width * depth)
+    blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=SUMMING_BLOCKS)
     builder.launch(
         "each element",
         ("map", "Map"),
@@ -108,13 +120,16 @@ def _plan_tiles(
     still = [s for s in read if layouts[s].is_aligned and not any(a.strides[s] for a in axes)]
     moving = [slot for slot in read if slot not in still]
     budget = min(TILE_BYTES, builder.device.shared_per_block)
-    height, width = TILE_SIDE, TILE_SIDE
+    # Where one side is short the other makes up for it.
+    width = min(TILE_SIDE**2 // min(ceil_power_of_two(rows.length), TILE_SIDE), columns.length)
+    height = floor_power_of_two(TILE_SIDE**2 // width)
     while True:
-        shape = tiles.TileShape(rows, columns, outer, height, width, TILE_LANES)
+        lanes = min(floor_power_of_two(width // TILE_COLUMNS_PER_LANE), threads)
+        shape = tiles.TileShape(rows, columns, outer, height, width, lanes)
         tiling = tiles.lay_out(builder, shape, moving, written)
         if tiling.nbytes <= budget:
             break
-        height, width = (height // 2, width) if height >= width else (height, width // 2)
+        height, width = (height // 2, width) if height >= width else (height, ceil_div(width, 2))
 
     grid = [tiles.in_steps(columns, width), tiles.in_steps(rows, height), *outer]
     blocks = builder.blocks(count(grid), sums=builder.sums)
@@ -124,7 +139,7 @@ def _plan_tiles(
         builder.scalar_access(VALUE) | tiling.access | dict.fromkeys(still, Access.BROADCAST),
         [space(grid), rows.length, columns.length, height, width, tiling.words],
         blocks,
-        (TILE_LANES, threads // TILE_LANES),
+        (lanes, threads // lanes),
         tiling.nbytes,
         Index=index_type(builder.device, count(grid)),
         kRank=len(grid),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cupyloss._layout import ceil_div, ceil_power_of_two
 from cupyloss._plan import Plan
 from cupyloss._planners import fold, rows_direct, rows_tiled
-from cupyloss._planners.builder import Builder
+from cupyloss._planners.builder import BLOCK_THREADS, Builder
 from cupyloss._planners.packing import Words, divisor, index_type, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 from cupyloss._spec import CLASS_WEIGHT, LABELS
@@ -76,9 +76,12 @@ class _Stages:
 
     def weigh(self) -> None:
         builder, rows = self.builder, self.layout.rows
-        threads = builder.device.max_threads
-        tasks = ceil_div(rows, threads * WEIGHING_DEPTH)
-        blocks = builder.blocks(tasks if tasks > 2 else 1, sums=True)
+        most = builder.device.max_threads
+        is_few = rows <= 2 * WEIGHING_DEPTH * most
+        threads = most if is_few else min(BLOCK_THREADS, most)
+        blocks = builder.blocks(
+            1 if is_few else ceil_div(rows, threads * WEIGHING_DEPTH), sums=True
+        )
         builder.reserve("weight", builder.problem.real.itemsize)
         builder.launch(
             "sum the labels' weights",

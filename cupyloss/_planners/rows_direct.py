@@ -17,15 +17,23 @@ from cupyloss._spec import CLASS_WEIGHT
 # Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
 DEPTH = {1: 4, 2: 2, 3: 2}
 LONG_DEPTH = {1: 4, 2: 2, 3: 1}
+LONG_DEPTH_WRITING = {1: 2, 2: 1, 3: 1}
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
 # Past these, so few blocks fit on a multiprocessor that their waits no longer overlap.
-MAX_SHORT_LANES = 256
-MAX_SHORT_LANES_WRITING = 512
-LONG_LANES = 256
+MAX_SHORT_LANES = {1: 256, 2: 512, 3: 512}
+# Without a gradient nothing need stay in registers, so past these lanes a team would rather take
+# several batches each than spend its time on merging.
+MAX_READING_LANES = {1: 16, 2: 256, 3: 256}
+READING_BATCHES = 4
+MIN_LONG_LANES, LONG_LANES = 16, 256
+# Of the columns before and after a row's whole packs, a lane takes one of these numbers.
+EDGES = (1, 4)
 # Threads that a multiprocessor runs at the 64 registers that each may have.
 RESIDENT_THREADS = 1024
 # Blocks for each multiprocessor: below the first rows are split, until there are the second.
 MIN_BLOCKS, SPLIT_BLOCKS = 4, 16
+# For each lane. A shorter row is done before the host could launch the merge of its parts.
+MIN_SPLIT_ROW_BYTES = 512
 # A lane's running sum takes at most this many additions, which bounds its rounding error.
 MAX_BATCHES = 512
 
@@ -51,17 +59,19 @@ def choose(layout: RowLayout) -> Regime:
     packs = layout.length // width
 
     depth = (DEPTH if width > 1 else SCALAR_DEPTH)[inputs]
-    most = MAX_SHORT_LANES_WRITING if builder.outputs else MAX_SHORT_LANES
+    least = 1 if aligned is None else ceil_div(2 * width, max(EDGES))
+    if builder.outputs and packs > 1:
+        least = max(least, 2)  # One lane alone would write half a sector at a time.
+    lanes = _short_team(layout, packs, depth, least)
+    most = (MAX_SHORT_LANES if builder.outputs else MAX_READING_LANES)[inputs]
     is_long = ceil_div(packs, depth) > min(most, device.max_threads)
     part_columns, stashed = max(layout.length, 1), 0
     if is_long:
-        depth = LONG_DEPTH[inputs] if width > 1 else depth
+        if width > 1:
+            depth = (LONG_DEPTH_WRITING if builder.outputs else LONG_DEPTH)[inputs]
         lanes, part_columns, stashed = _long_team(layout, width, depth)
-        teams = 1
-    else:
-        # A lane takes at most one of the columns before and after the whole packs.
-        lanes = _short_team(layout, packs, depth, 1 if aligned is None else 2 * width)
-        teams = max(builder.threads() // lanes, 1)
+    teams = 1 if stashed else max(builder.threads() // lanes, 1)
+    edges = 1 if aligned is None else min(n for n in EDGES if n * lanes >= 2 * width)
 
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
     return Regime(
@@ -78,26 +88,34 @@ def choose(layout: RowLayout) -> Regime:
             "kWidth": width,
             "kDepth": depth,
             "kLong": is_long,
+            "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
     )
 
 
+def _spare_lanes(layout: RowLayout, packs: int) -> int:
+    """With threads to spare, a row is done sooner by more of them."""
+    builder = layout.builder
+    if builder.is_one_block:
+        return 1
+    spare = builder.device.multiprocessors * RESIDENT_THREADS // max(layout.rows, 1)
+    return min(floor_power_of_two(spare), ceil_power_of_two(packs), builder.threads())
+
+
 def _short_team(layout: RowLayout, packs: int, depth: int, least: int) -> int:
-    builder, device = layout.builder, layout.builder.device
-    lanes = ceil_div(packs, depth)
-    if not builder.is_one_block:
-        # With threads to spare, a row is done sooner by more of them.
-        spare = device.multiprocessors * RESIDENT_THREADS // max(layout.rows, 1)
-        lanes = max(lanes, min(floor_power_of_two(spare), packs, builder.threads()))
-    lanes = max(lanes, least)
+    device = layout.builder.device
+    lanes = max(ceil_div(packs, depth), _spare_lanes(layout, packs), least)
     return ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
 
 
 def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int]:
     """Return the lanes, the columns of a part, and the packs that wait in shared memory."""
     builder, device = layout.builder, layout.builder.device
-    lanes = min(LONG_LANES, device.max_threads)
+    lanes, packs = min(LONG_LANES, device.max_threads), layout.length // width
+    if not builder.outputs:
+        wanted = floor_power_of_two(packs // (depth * READING_BATCHES))
+        lanes = min(max(wanted, MIN_LONG_LANES, 2 * _spare_lanes(layout, packs // 2)), lanes)
     row_bytes, batch = layout.length * layout.column_bytes, lanes * depth * width
 
     def stash_bytes(lanes: int) -> int:
@@ -112,7 +130,8 @@ def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int
         and 2 * layout.rows >= device.multiprocessors
     )
     parts = ceil_div(layout.length, MAX_BATCHES * batch)
-    if layout.rows < MIN_BLOCKS * device.multiprocessors and not keeps_whole:
+    is_few = layout.rows < MIN_BLOCKS * device.multiprocessors
+    if is_few and row_bytes >= MIN_SPLIT_ROW_BYTES * lanes and not keeps_whole:
         parts = max(parts, ceil_div(SPLIT_BLOCKS * device.multiprocessors, max(layout.rows, 1)))
     part_columns = layout.part_columns(1 if builder.is_one_block else parts, batch)
     if part_columns < layout.length or not builder.outputs:

@@ -10,12 +10,13 @@ from cupyloss._planners.row_layout import Regime, RowLayout
 THREADS = 128
 TILE_BYTES = 24 * 1024
 # Rows that are not whole vectors are tiled up to this size. Longer ones have their ends peeled.
-MAX_RAGGED_ROW_BYTES = 512
+MAX_RAGGED_ROW_BYTES = 192
 # Rows of whole vectors are tiled below this size, where a lane would have too little in flight.
 MIN_DIRECT_ROW_BYTES = 32
 MAX_ROWS_PER_TEAM = 4
 # What a tile takes of each column when the class axis is strided: by preference, and at least.
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
+ACROSS_GROWTH = 2
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
 RESIDENT_GROWTH = 4
 STREAMING_THREADS = 256
@@ -53,7 +54,7 @@ class _Tiler:
     def across(self) -> Regime | None:
         height, least = RUN_BYTES // self.itemsize, MIN_RUN_BYTES // self.itemsize
         return (
-            self.resident(height, 1)
+            self.resident(height, ACROSS_GROWTH)
             or (self.resident(least, RESIDENT_GROWTH) if self.builder.outputs else None)
             or self._streaming(height)
         )

@@ -15,11 +15,13 @@ from cupyloss._workspace import Workspace
 
 DEPTH = 4
 # Untouched rows are zeroed one by one, unless they are so narrow or so many that a fill is faster.
-MIN_ZEROED_ROW_BYTES = 32
+MIN_ZEROED_ROW_BYTES = 64
 MAX_KEYS_PER_ENTRY = 8
 # Atomics win on rows this narrow, given enough cells for each thread of a block to spread over.
 MAX_ATOMIC_WIDTH = 16
-MIN_ATOMIC_CELLS = 4
+MIN_ATOMIC_CELLS = 1
+# Cells that a block sums in shared memory, for each thread, and blocks for each multiprocessor.
+ATOMIC_SLOTS, ATOMIC_BLOCKS = 8, 8
 
 
 def plan(problem: ScatterProblem, device: Device) -> Plan:
@@ -148,13 +150,18 @@ def _atomic_add(
 ) -> None:
     problem = builder.problem
     keys, config = builder.keys
-    size = problem.entry_count * problem.width
+    size, slots = problem.entry_count * problem.width, ATOMIC_SLOTS * builder.threads
     builder.launch(
         "add with atomics",
         ("scatter_simple", "AtomicAdd"),
         [keys, 0, start, divisor(problem.width), *map(space, (columns, problem.entries, cells))],
-        ceil_div(size, builder.threads * DEPTH),
+        min(
+            ceil_div(size, builder.threads * DEPTH), ATOMIC_BLOCKS * builder.device.multiprocessors
+        ),
+        None,
+        slots * (8 + problem.real.itemsize),
         **config,
+        kSlots=slots,
         Index=index_type(builder.device, size),
         Source=operand(problem.source.dtype, scalar_access(problem.source)),
         kTo=to,

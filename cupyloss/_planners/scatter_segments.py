@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET
@@ -16,16 +17,20 @@ from cupyloss._layout import (
 )
 from cupyloss._planners import scatter_sort
 from cupyloss._planners.packing import Access, Words, divisor, operand, space
-from cupyloss._planners.scatter_builder import ScatterBuilder, in_packs
+from cupyloss._planners.scatter_builder import MAX_SUM_BYTES, ScatterBuilder, in_packs
 
 MAX_LANES, CARRY_LANES = 32, 4
+STRIP_COST = 8
 # Single elements of a row that a lane takes, to spread the cost of each entry's key and address.
-SCALAR_GROUPS = 4
+SCALAR_GROUPS = (4, 3, 5)
+# Rows in flight for each lane: of whole packs, and of anything that takes more registers.
+DEPTH, HEAVY_DEPTH = 8, 4
 # Entries in a team's share. They are odd, which keeps the teams on different banks.
 SPANS = (31, 15, 7)
 BLOCK_ENTRIES_PER_THREAD = 16
 MIN_BLOCKS = 4
-ZEROED_BYTES_PER_BLOCK = 64 * 1024
+ZEROED_BYTES_PER_BLOCK = 128 * 1024
+SEARCHES_PER_THREAD = 8
 
 # In one launch every block reads all entries, and one block may have to sum them all.
 LOCAL_ENTRIES_PER_THREAD = 48
@@ -56,18 +61,24 @@ class Segments:
         ]
         self.packed = in_packs(problem.columns, problem.source, problem.target, starts)
         self.packs = count(self.packed.axes)
-        self.groups = SCALAR_GROUPS if self.packed.width == 1 and self.packs > 2 else 1
+        self.lanes, self.groups = self._team()
 
-    def _lanes(self) -> int:
-        """The widest team that leaves few lanes idle at the end of a row."""
+    def _team(self) -> tuple[int, int]:
+        """The lanes of a team and the packs of a lane that cover a row for the least work."""
+        choices = SCALAR_GROUPS if self.packed.width == 1 and self.packs > 2 else (1,)
+        if self.problem.real.itemsize * max(choices) > MAX_SUM_BYTES:
+            choices = choices[:-1]
         column, entry = self.problem.columns[0], self.problem.entries[0]
         if abs(column.strides[SOURCE]) > abs(entry.strides[0]) > 0:
-            return 1  # Neighbouring entries lie closer together than neighbouring columns.
-        needed = ceil_div(self.packs, self.groups)
-        lanes = min(ceil_power_of_two(needed), MAX_LANES)
-        while lanes > 8 and 4 * round_up(needed, lanes) > 5 * needed:
-            lanes //= 2
-        return lanes
+            return 1, choices[0]  # Neighbouring entries lie closer than neighbouring columns.
+
+        def work(team: tuple[int, int]) -> float:
+            # Each lane of each strip pays for the entry's key, and each strip for a cache line.
+            lanes, groups = team
+            return ceil_div(self.packs, lanes * groups) * (lanes * (groups + 1) + STRIP_COST)
+
+        widths = [1 << bits for bits in reversed(range(MAX_LANES.bit_length()))]
+        return min(product(widths, choices), key=work)
 
     def _walk(
         self, lanes: int, packs: Sequence[Axis], entries: Sequence[Axis], source_start: int = 0
@@ -87,7 +98,7 @@ class Segments:
                 "kAccumulates": problem.accumulate,
                 "kFrom": SOURCE,
                 "kGroups": self.groups,
-                "kDepth": 8 if is_light else 4,
+                "kDepth": DEPTH if is_light else HEAVY_DEPTH,
                 "kColumnRank": len(packs),
                 "kEntryRank": len(entries),
                 "kCellRank": len(problem.cells),
@@ -97,7 +108,7 @@ class Segments:
     def _local(self) -> tuple[_Walk, int, int] | None:
         """The walk, a block's keys and the shared bytes before its list, if one launch pays."""
         builder, entries = self.builder, self.problem.entry_count
-        walk = self._walk(self._lanes(), self.packed.axes, self.problem.entries)
+        walk = self._walk(self.lanes, self.packed.axes, self.problem.entries)
         while entries * walk.strip_bytes > LOCAL_WORST_BYTES // 4 and walk.strip_bytes > 64:
             walk = self._walk(walk.lanes // 2, self.packed.axes, self.problem.entries)
         spread = ceil_div(self.problem.key_count * walk.strips, self.device.multiprocessors)
@@ -125,11 +136,10 @@ class Segments:
         assert local is not None
         walk, block_keys, list_start = local
         keys, config = self.builder.keys
-        bits = block_keys.bit_length() - 1
         self.builder.launch(
             "each block sorts and sums its own keys",
             ("scatter_segments", "ScatterLocal"),
-            [keys, walk.layout, divisor(walk.strips), block_keys, bits, SPANS[-1], list_start],
+            [keys, walk.layout, divisor(walk.strips), block_keys, SPANS[-1], list_start],
             ceil_div(self.problem.key_count, block_keys) * walk.strips,
             walk.lanes,
             list_start + 4 * self.problem.entry_count,
@@ -139,14 +149,15 @@ class Segments:
     def plan_sorted(self, *, zeroes: bool) -> None:
         builder, problem = self.builder, self.problem
         keys, entries = scatter_sort.plan(builder)
-        walk = self._walk(self._lanes(), self.packed.axes, problem.entries)
+        walk = self._walk(self.lanes, self.packed.axes, problem.entries)
         size, level = problem.entry_count, 1
         while True:
             span = self._span(walk, size, is_carried=level > 1)
-            chunks = tasks = ceil_div(size, span * walk.teams)
-            block_keys = min(max(ZEROED_BYTES_PER_BLOCK // walk.strip_bytes, 1), builder.threads)
-            if zeroes:
-                tasks += ceil_div(problem.key_count, block_keys)
+            chunks = ceil_div(size, span * walk.teams)
+            most_keys = SEARCHES_PER_THREAD * builder.threads
+            block_keys = min(ZEROED_BYTES_PER_BLOCK // walk.strip_bytes, most_keys)
+            zeroing = ceil_div(problem.key_count, block_keys) if zeroes else 0
+            tasks = (zeroing + chunks) * walk.strips
             carried = 2 * chunks if chunks > 1 else 0
             row_bytes = problem.width * problem.real.itemsize
             carry_keys = builder.reserve(f"carried keys {level}", carried * builder.key_bytes)
@@ -155,13 +166,13 @@ class Segments:
                 f"sum runs of equal keys, level {level}",
                 ("scatter_segments", "ScatterSorted"),
                 [
-                    *(walk.layout, divisor(walk.strips), span, chunks, tasks * walk.strips),
+                    *(walk.layout, divisor(walk.strips), span, chunks, zeroing, tasks),
                     *(block_keys, keys, entries, carry_keys, carry_sums),
                 ],
-                tasks * walk.strips,
+                tasks,
                 walk.lanes,
                 self._sorted_shared(walk, span),
-                **walk.config | {"kZeroes": zeroes},
+                **walk.config | {"kZeroes": zeroes, "kSearches": SEARCHES_PER_THREAD},
             )
             if not carried:
                 return

@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupyloss._layout import ceil_div, floor_power_of_two
+from cupyloss._planners.packing import MAX_BLOCKS
 from cupyloss._planners.scatter_builder import ScatterBuilder
 
 # Counting every entry against every other beats the radix sort's launches up to this many a thread.
 RANK_SORT_ENTRIES = 24
 RANK_SORT_LANES = 16
 # Entries of a radix tile for each thread: more give longer runs to write, fewer more blocks.
-MIN_TILE_ENTRIES, MAX_TILE_ENTRIES = 4, 16
+SMALL_TILE_ENTRIES, LARGE_TILE_ENTRIES = 4, 16
+SCAN_DEPTH = 8
 # Up to this many tiles for each thread of a block, every block adds up the counts for itself.
 UNSCANNED_TILES = 1 / 4
 
@@ -68,10 +70,12 @@ def _item_bytes(builder: ScatterBuilder) -> int:
 
 def _tile_entries(builder: ScatterBuilder) -> int:
     device, threads = builder.device, builder.threads
-    spread = builder.problem.entry_count // (threads * 2 * device.multiprocessors)
+    is_many = builder.problem.entry_count >= LARGE_TILE_ENTRIES * threads * device.multiprocessors
     room = (device.shared_per_block - counter_bytes(builder)) // (threads * _item_bytes(builder))
-    each = min(max(spread, MIN_TILE_ENTRIES), MAX_TILE_ENTRIES, room)
-    return floor_power_of_two(each) * threads
+    return (
+        floor_power_of_two(min(LARGE_TILE_ENTRIES if is_many else SMALL_TILE_ENTRIES, room))
+        * threads
+    )
 
 
 def _radix_sort(
@@ -86,6 +90,11 @@ def _radix_sort(
     passes = ceil_div(key_bits, builder.threads.bit_length() - 1)
     bits, tile = ceil_div(key_bits, passes), _tile_entries(builder)
     tiles = ceil_div(builder.problem.entry_count, tile)
+    if tiles > MAX_BLOCKS:
+        raise ValueError(
+            f"index has {builder.problem.entry_count} entries, and the GPU sorts at most "
+            f"{MAX_BLOCKS * tile}: pass them in several calls with accumulate=True"
+        )
     is_scanned = tiles > UNSCANNED_TILES * builder.threads
     keys, config = builder.keys
     # The buffers take turns, such that the last pass fills the result.
@@ -107,5 +116,6 @@ def _radix_sort(
                 None,
                 shared,
                 **config,
+                kDepth=SCAN_DEPTH if name == "RadixScan" else tile // builder.threads,
                 kIsFirst=number == 0 and name != "RadixScan",
             )

@@ -48,23 +48,22 @@ DEVICE double square_root(double x) { return sqrt(x); }
 DEVICE float exact_power(float x, float p) { return powf(x, p); }
 DEVICE double exact_power(double x, double p) { return pow(x, p); }
 
-// log(1 + x) for x in [0, 1]. The hardware's logarithm has an absolute error, which would swamp
-// a small x; this minimax polynomial has a relative one, of 2.6e-7.
-DEVICE float log1p_unit(float x) {
-  float p = -0.00877895858f;
-  p = fmaf(p, x, 0.0449866541f);
-  p = fmaf(p, x, -0.109022923f);
-  p = fmaf(p, x, 0.178472087f);
-  p = fmaf(p, x, -0.245368659f);
-  p = fmaf(p, x, 0.332840651f);
-  p = fmaf(p, x, -0.499981791f);
-  return x * fmaf(p, x, 1.0f);
+// log(1 + x) for x in [0, 1], given share = x / (1 + x). The hardware's logarithm has an absolute
+// error, which would swamp a small x. But x + share is 2 sinh(log(1 + x)), and the factor that
+// undoes the sinh is so smooth in x * share that five minimax terms give it to 4e-8.
+DEVICE float log1p_unit(float x, float share) {
+  const float y = x * share;
+  float factor = 0.000604895351f;
+  factor = fmaf(factor, y, -0.00349371624f);
+  factor = fmaf(factor, y, 0.0166531876f);
+  factor = fmaf(factor, y, -0.0833325014f);
+  return (x + share) * fmaf(factor, y, 0.5f);
 }
-DEVICE double log1p_unit(double x) { return log1p(x); }
+DEVICE double log1p_unit(double x, double) { return log1p(x); }
 
 // log(1 + x) for any x >= 0.
 DEVICE float log_one_plus(float x) {
-  return x < 1 ? log1p_unit(x) : fast_log2(1 + x) * 0.693147181f;
+  return x < 1 ? log1p_unit(x, x * reciprocal(1 + x)) : fast_log2(1 + x) * 0.693147181f;
 }
 DEVICE double log_one_plus(double x) { return log1p(x); }
 
@@ -86,17 +85,17 @@ struct Logistic {
   bool flipped;
   Real size;      // |x|
   Real odds;      // exp(-|x|)
-  Real tail;      // softplus(-|x|)
   Real likely;    // sigmoid(|x|)
   Real unlikely;  // sigmoid(-|x|)
+  Real tail;      // softplus(-|x|)
 
   DEVICE explicit Logistic(Real x)
       : flipped(x < 0),
         size(magnitude(x)),
         odds(exponential(-size)),
-        tail(log1p_unit(odds)),
         likely(reciprocal(1 + odds)),
-        unlikely(odds * likely) {}
+        unlikely(odds * likely),
+        tail(log1p_unit(odds, unlikely)) {}
 
   // Turns an odd function of |x| into that of x.
   DEVICE Real unfold(Real y) const { return flipped ? -y : y; }

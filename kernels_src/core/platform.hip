@@ -122,13 +122,14 @@ DEVICE u32 narrow_to_bfloat16_pair(float low, float high) {
 #endif
 }
 
-// A 16-byte copy from global to shared memory. Begin several, then end them, so that their loads
-// overlap. From sm_80 on the data bypasses the registers, and lands by `await_shared_copies`.
+// A 16-byte copy from global to shared memory. Begin kDepth of them, then end them, so that their
+// loads overlap. From sm_80 on the data bypasses the registers, and lands by `await_shared_copies`.
 #if !defined(__HIP__) && __CUDA_ARCH__ >= 800
 
-template <class Vector>
 struct SharedCopy {
-  DEVICE void begin(Vector* to, const char* from) {
+  static constexpr int kDepth = 1;
+
+  DEVICE void begin(char* to, const char* from) {
     const u32 shared = u32(__cvta_generic_to_shared(to));
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(from) : "memory");
   }
@@ -139,14 +140,21 @@ DEVICE void await_shared_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 
 #else
 
-template <class Vector>
 struct SharedCopy {
-  Vector* target = nullptr;
-  Vector value;
+  static constexpr int kDepth = 4;
+#ifdef __HIP__
+  // AMD's compiler would keep a struct in scratch memory.
+  using Words = u32 __attribute__((vector_size(16)));
+#else
+  using Words = uint4;
+#endif
 
-  DEVICE void begin(Vector* to, const char* from) {
-    target = to;
-    value = *reinterpret_cast<const Vector*>(from);
+  Words* target = nullptr;
+  Words value;
+
+  DEVICE void begin(char* to, const char* from) {
+    target = reinterpret_cast<Words*>(to);
+    value = *reinterpret_cast<const Words*>(from);
   }
   DEVICE void end() {
     if (target) *target = value;

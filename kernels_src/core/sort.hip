@@ -6,9 +6,10 @@
 namespace cupyloss {
 
 // The block has one thread for each of the kDigits digits, and kCounterBytes of shared memory.
-template <int kDigits>
+// Up to kDepth items a thread are fetched once; more are fetched for counting, and again to move.
+template <int kDigits, int kDepth>
 struct BlockSort {
-  static constexpr int kWaves = kDigits / kWave, kDepth = 4;
+  static constexpr int kWaves = kDigits / kWave;
   static constexpr int kCounterBytes = kWaves * kDigits * sizeof(u32);
   static constexpr int kLeftOut = -1;
 
@@ -16,14 +17,14 @@ struct BlockSort {
     u32 start, count, total;  // Of this thread's digit, and the count of all.
   };
 
-  // Sorts items [0, count) with digits of `bits` bits.
+  // Sorts items [0, count).
   //   fetch(numbers, items)   loads kDepth items at once
   //   digit_of(item)          is the digit, or kLeftOut
   //   place(slot, item)       puts the item in its sorted position
   // It ends with a barrier.
   template <class Item, class Fetch, class Digit, class Place>
-  DEVICE static Range run(u32* counters, int count, int bits, const Fetch& fetch,
-                          const Digit& digit_of, const Place& place) {
+  DEVICE static Range run(u32* counters, int count, const Fetch& fetch, const Digit& digit_of,
+                          const Place& place) {
     const int thread = thread_in_block(), lane = thread % kWave;
     UNROLL for (int wave = 0; wave < kWaves; ++wave) counters[wave * kDigits + thread] = 0;
     __syncthreads();
@@ -32,20 +33,22 @@ struct BlockSort {
     u32* const own = counters + thread / kWave * kDigits;
     const int share = (count + kDigits - 1) / kDigits * kWave;
     const int begin = thread / kWave * share, end = lesser(begin + share, count);
-    const auto for_each = [&](const auto& visit) {
-      for (int first = begin; first < end; first += kDepth * kWave) {
-        int numbers[kDepth];
-        Item items[kDepth];
-        UNROLL for (int i = 0; i < kDepth; ++i) {
-          numbers[i] = lesser(first + i * kWave + lane, end - 1);
+    Item items[kDepth];
+    const auto for_each = [&](bool fetches, const auto& visit) {
+      // Every wave loops alike, which lets the compiler see that the ballots cannot diverge.
+      for (int done = 0; done < share; done += kDepth * kWave) {
+        const int first = begin + done + lane;
+        if (fetches) {
+          int numbers[kDepth];
+          UNROLL for (int i = 0; i < kDepth; ++i) numbers[i] = lesser(first + i * kWave, count - 1);
+          fetch(numbers, items);
         }
-        fetch(numbers, items);
         UNROLL for (int i = 0; i < kDepth; ++i) {
-          visit(first + i * kWave + lane < end ? digit_of(items[i]) : kLeftOut, items[i]);
+          visit(first + i * kWave < end ? digit_of(items[i]) : kLeftOut, items[i]);
         }
       }
     };
-    for_each([&](int digit, const Item&) {
+    for_each(true, [&](int digit, const Item&) {
       if (digit != kLeftOut) atomicAdd(own + digit, 1u);
     });
     __syncthreads();
@@ -61,12 +64,12 @@ struct BlockSort {
     }
     __syncthreads();
 
-    for_each([&](int digit, const Item& item) {
+    for_each(share > kDepth * kWave, [&](int digit, const Item& item) {
       const bool takes_part = digit != kLeftOut;
       LaneMask alike = ballot(takes_part);
       if (alike == 0) return;
-      for (int bit = 0; bit < bits; ++bit) {
-        const bool is_set = digit >> bit & 1;
+      UNROLL for (int bit = 1; bit < kDigits; bit *= 2) {
+        const bool is_set = digit & bit;
         const LaneMask set = ballot(is_set);
         alike &= is_set ? set : ~set;
       }
@@ -84,18 +87,16 @@ struct BlockSort {
   }
 };
 
-// The first position in [begin, end) whose key is not below `key`.
-template <class Key, class Index>
-DEVICE Index lower_bound(const Key* keys, Index begin, Index end, Key key) {
-  while (begin < end) {
-    const Index middle = begin + (end - begin) / 2;
-    if (keys[middle] < key) {
-      begin = middle + 1;
-    } else {
-      end = middle;
+// For N wanted keys at once, the last position in [0, count) whose key is not above it, or 0.
+// All N take the same number of steps, so their loads overlap.
+template <int N, class Key, class Index>
+DEVICE void search(const Key* keys, Index count, const Key (&wanted)[N], Index (&positions)[N]) {
+  UNROLL for (Index& position : positions) position = 0;
+  for (; count > 1; count -= count / 2) {
+    UNROLL for (int i = 0; i < N; ++i) {
+      if (keys[positions[i] + count / 2] <= wanted[i]) positions[i] += count / 2;
     }
   }
-  return begin;
 }
 
 }  // namespace cupyloss

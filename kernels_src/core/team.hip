@@ -25,7 +25,10 @@ DEVICE T exchange(const T& value, int mask) {
 // Merges each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
 template <class T, class Merge>
 DEVICE T wave_reduce(T value, int lanes, const Merge& merge) {
-  NO_UNROLL for (int mask = 1; mask < lanes; mask *= 2) value = merge(value, exchange(value, mask));
+  UNROLL for (int mask = 1; mask < kWave; mask *= 2) {
+    if (mask >= lanes) break;
+    value = merge(value, exchange(value, mask));
+  }
   return value;
 }
 
@@ -36,7 +39,7 @@ DEVICE T team_reduce(T value, int lanes, const Merge& merge) {
   value = wave_reduce(value, lesser(lanes, kWave), merge);
   if (lanes <= kWave) return value;
 
-  __shared__ u64 storage[kMaxWaves * sizeof(T) / 8];
+  __shared__ Vector storage[kMaxWaves * sizeof(T) / sizeof(Vector)];
   T* const of_wave = reinterpret_cast<T*>(storage);
   const int thread = thread_in_block(), waves = lanes / kWave;
   if (thread % kWave == 0) of_wave[thread / kWave] = value;
@@ -64,7 +67,7 @@ DEVICE Count block_prefix(Count value, Count& total) {
   if (thread % kWave == 0) of_wave[thread / kWave] = value;
   __syncthreads();
   total = 0;
-  for (int wave = 0; wave < block_threads() / kWave; ++wave) {
+  NO_UNROLL for (int wave = 0; wave < block_threads() / kWave; ++wave) {
     if (wave == thread / kWave) before += total;
     total += of_wave[wave];
   }

@@ -19,8 +19,6 @@ struct Tile {
   i64 row_pitch, column_pitch;  // In shared memory.
   Divisor pieces;               // The most vectors, or else elements, in a run.
 
-  static constexpr int kDepth = 4;  // Loads in flight per thread.
-
   // Where the tile that begins at `corner` of the array begins in shared memory.
   template <class Array>
   DEVICE int origin(const char* corner) const {
@@ -33,31 +31,31 @@ struct Tile {
     const char* const corner = array + offset;
     char* const shared = dynamic_shared() + origin<Array>(corner);
     const Runs runs = split<Array>(rows, columns);
-    for (int first = thread_in_block(); first < runs.pieces; first += kDepth * block_threads()) {
-      if constexpr (Array::kAccess == kVector) {
-        SharedCopy<Vector> copies[kDepth];
-        UNROLL for (int i = 0; i < kDepth; ++i) {
-          const Piece piece = find<Array>(first + i * block_threads(), runs, corner);
-          if (!piece.exists) continue;
-          // A vector may take in the neighbours of a run, but nothing outside the array.
-          if (piece.offset >= low - offset && piece.offset <= high - offset - kVectorBytes) {
-            copies[i].begin(as<Vector>(shared + piece.shared), corner + piece.offset);
-          } else {
-            copy_part<Array>(shared + piece.shared, corner + piece.offset, piece, runs);
-          }
-        }
-        UNROLL for (int i = 0; i < kDepth; ++i) copies[i].end();
-      } else {
-        typename Array::Type values[kDepth] = {};
-        Piece piece[kDepth];
-        UNROLL for (int i = 0; i < kDepth; ++i) {
-          piece[i] = find<Array>(first + i * block_threads(), runs, corner);
-          if (piece[i].exists) values[i] = Array::read(corner + piece[i].offset);
-        }
-        UNROLL for (int i = 0; i < kDepth; ++i) {
-          if (piece[i].exists) *as<typename Array::Type>(shared + piece[i].shared) = values[i];
-        }
+    if constexpr (Array::kAccess != kVector) {
+      load_elements<Array>(shared, corner, runs);
+    } else {
+      // A vector may take in the neighbours of a run, but nothing outside the array.
+      const auto is_inside = [&](i64 first, int bytes) {
+        return first >= low - offset && first + bytes <= high - offset;
+      };
+      const int lead = skew(corner),
+                vectors = (lead + runs.bytes + kVectorBytes - 1) / kVectorBytes;
+      if (form == kOneRun && is_inside(-lead, vectors * kVectorBytes)) {
+        for_each_copy(vectors, [&](int number, SharedCopy& copy) {
+          copy.begin(shared + (number * kVectorBytes - lead),
+                     corner + (number * kVectorBytes - lead));
+        });
+        return;
       }
+      for_each_copy(runs.pieces, [&](int number, SharedCopy& copy) {
+        const Piece piece = find<Array>(number, runs, corner);
+        if (!piece.exists) return;
+        if (is_inside(piece.offset, kVectorBytes)) {
+          copy.begin(shared + piece.shared, corner + piece.offset);
+        } else {
+          copy_part<Array>(shared + piece.shared, corner + piece.offset, piece.in_run, runs);
+        }
+      });
     }
   }
 
@@ -65,19 +63,33 @@ struct Tile {
   DEVICE void store(char* corner, int rows, int columns) const {
     char* const shared = dynamic_shared() + origin<Array>(corner);
     const Runs runs = split<Array>(rows, columns);
-    for (int number = thread_in_block(); number < runs.pieces; number += block_threads()) {
+    const auto store_vector = [&](char* to, char* from, int in_run) {
+      if (in_run >= 0 && in_run + kVectorBytes <= runs.bytes) {
+        *as<Vector>(to) = *as<Vector>(from);
+      } else {
+        copy_part<Array>(to, from, in_run, runs);
+      }
+    };
+    if (Array::kAccess == kVector && form == kOneRun) {
+      NO_UNROLL for (int at = thread_in_block() * kVectorBytes - skew(corner); at < runs.bytes;
+                     at += block_threads() * kVectorBytes) {
+        store_vector(corner + at, shared + at, at);
+      }
+      return;
+    }
+    NO_UNROLL for (int number = thread_in_block(); number < runs.pieces;
+                   number += block_threads()) {
       const Piece piece = find<Array>(number, runs, corner);
       if (!piece.exists) continue;
-      if constexpr (Array::kAccess != kVector) {
-        Array::write(corner + piece.offset, *as<typename Array::Type>(shared + piece.shared));
-      } else if (piece.in_run >= 0 && piece.in_run + kVectorBytes <= runs.bytes) {
-        *as<Vector>(corner + piece.offset) = *as<Vector>(shared + piece.shared);
+      if constexpr (Array::kAccess == kVector) {
+        store_vector(corner + piece.offset, shared + piece.shared, piece.in_run);
       } else {
-        copy_part<Array>(corner + piece.offset, shared + piece.shared, piece, runs);
+        Array::write(corner + piece.offset, *as<typename Array::Type>(shared + piece.shared));
       }
     }
   }
 
+ private:
   struct Runs {
     int pieces, bytes;  // In all runs together, and in each.
   };
@@ -110,12 +122,40 @@ struct Tile {
             run_offset + (kVectors ? in_run : u32(within) * step)};
   }
 
-  // Copies those elements of a vector that belong to its run.
+  template <class Begin>
+  DEVICE static void for_each_copy(int count, const Begin& begin) {
+    constexpr int kDepth = SharedCopy::kDepth;
+    NO_UNROLL for (int first = thread_in_block(); first < count;
+                   first += kDepth * block_threads()) {
+      SharedCopy copies[kDepth];
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        if (first + i * block_threads() < count) begin(first + i * block_threads(), copies[i]);
+      }
+      UNROLL for (SharedCopy& copy : copies) copy.end();
+    }
+  }
+
   template <class Array>
-  DEVICE static void copy_part(char* to, const char* from, const Piece& piece, const Runs& runs) {
-    const int end = lesser(kVectorBytes, runs.bytes - piece.in_run);
-    NO_UNROLL for (int at = greater(0, -piece.in_run); at < end; at += Array::kBytes) {
-      Array::write(to + at, Array::read(from + at));
+  DEVICE void load_elements(char* shared, const char* corner, const Runs& runs) const {
+    constexpr int kDepth = 4;
+    for (int first = thread_in_block(); first < runs.pieces; first += kDepth * block_threads()) {
+      typename Array::Type values[kDepth] = {};
+      Piece piece[kDepth];
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        piece[i] = find<Array>(first + i * block_threads(), runs, corner);
+        if (piece[i].exists) values[i] = Array::read(corner + piece[i].offset);
+      }
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        if (piece[i].exists) *as<typename Array::Type>(shared + piece[i].shared) = values[i];
+      }
+    }
+  }
+
+  // Copies those elements of the vector at `in_run` that belong to its run.
+  template <class Array>
+  DEVICE static void copy_part(char* to, const char* from, int in_run, const Runs& runs) {
+    UNROLL for (int at = 0; at < kVectorBytes; at += Array::kBytes) {
+      if (u32(in_run + at) < u32(runs.bytes)) Array::write(to + at, Array::read(from + at));
     }
   }
 };

@@ -20,21 +20,21 @@ struct Focal {
     const Logistic<Real> z(inputs[0]);
     const Real t = inputs[1], u = z.flipped ? t : 1 - t, exponent = kSquares ? Real(2) : gamma;
     const Real balance = alpha * t + beta * (1 - t);
-    const Real entropy = u == 0 || balance == 0 ? z.tail : u * z.size + z.tail;
-    const Real other = (1 - u) * z.odds, miss = (u + other) * z.likely;
+    const Real entropy = u * balance == 0 ? z.tail : u * z.size + z.tail;
+    const Real other = z.unlikely - u * z.unlikely, miss = u * z.likely + other;
     const Real floored = maximum(miss, Limits<Real>::kTiny);
     const Real focus = kSquares ? miss * miss : power(floored, gamma);
     const Real weight = balance * focus;
 
     // At an infinite logit c is infinite where dq/dz is 0, and their product tends to 0.
     const Real finite_entropy = minimum(entropy, Limits<Real>::kHuge);
-    const Real curvature = z.likely * z.unlikely, error = (u - other) * z.likely;
+    const Real curvature = z.likely * z.unlikely, error = u * z.likely - other;
     const Real turn = (2 * u - 1) * curvature, rate = turn * reciprocal(floored);
 
     Terms<Real, 2> terms;
     terms.value = weight * entropy;
     terms.gradient[0] =
-        z.unfold(kSquares ? balance * miss * (miss * error + 2 * finite_entropy * turn)
+        z.unfold(kSquares ? balance * miss * (miss * error + 2 * (finite_entropy * turn))
                           : weight * (error + gamma * (finite_entropy * rate)));
     terms.gradient[1] = target_gradient(z, u, balance, miss, focus, exponent);
     const Real bend = 2 * error + finite_entropy * ((exponent - 1) * rate + z.unlikely - z.likely);

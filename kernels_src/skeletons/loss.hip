@@ -57,7 +57,7 @@ struct Buffers {
 };
 
 // In double, since a float that grows by small steps drifts. It is added to once per batch.
-struct Totals {
+struct alignas(16) Totals {
   double value = 0, weight = 0;
 };
 

@@ -60,7 +60,7 @@ struct RowsDirect {
     Place at;
     Index part = 0;
     Index body = 0, packs;  // The column of the first whole pack, and how many there are.
-    Index edge = -1;        // This lane's column among those before and after them.
+    Index edge[C::kEdges];  // This lane's columns among those before and after them, or -1.
 
     DEVICE Walk(const Geometry& g, const Arguments& a, Index task, bool is_live) : g(g), a(a) {
       Index length = Index(g.layout.columns);
@@ -78,27 +78,28 @@ struct RowsDirect {
         head = lesser(length, Index((0u - address) / Array<C::kAlignedSlot>::kBytes % C::kWidth));
       }
       packs = Unsigned<sizeof(Index)>(length - head) / C::kWidth;
-      if constexpr (kPeels) {
-        const Index column = lane < head ? lane : lane + packs * C::kWidth;
-        if (column < length) edge = body + column;
-        body += head;
+      UNROLL for (int i = 0; i < C::kEdges; ++i) {
+        const Index number = lane + i * lanes;
+        const Index column = number < head ? number : number + packs * C::kWidth;
+        edge[i] = kPeels && column < length ? body + column : -1;
       }
+      body += head;
     }
 
     DEVICE void run(const typename L::Scales& scales, bool reports, Totals& totals) const {
       Batch batch;
-      Packs<C, 1> at_edge;
+      Packs<C, 1> at_edge[C::kEdges];
       Index last = 0;
       typename R::State state;
       if constexpr (C::kPhase == kDifferentiate) {
         if (packs > 0) last = (packs - 1) / stride * stride;
         load(batch, last);
-        if (edge >= 0) load(at_edge, edge);
+        for_each_edge([&](int i) { load(at_edge[i], edge[i]); });
         state = R::saved_state(g.layout.buffers, a, at);
       } else {
         const auto header = R::fetch(a, at);
         load(batch, 0);
-        if (edge >= 0) load(at_edge, edge);
+        for_each_edge([&](int i) { load(at_edge[i], edge[i]); });
         const auto row = R::resolve(g.layout, a, header, at);
         typename R::Sums sums;
         if constexpr (C::kLong) {
@@ -118,7 +119,7 @@ struct RowsDirect {
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
           if (has(last, i)) add(sums, row, batch.packs[i], column_of(last, i));
         }
-        if (edge >= 0) add(sums, row, at_edge, edge);
+        for_each_edge([&](int i) { add(sums, row, at_edge[i], edge[i]); });
         sums = R::merge(a, sums, lanes);
         if constexpr (C::kPhase == kAccumulate) {
           if (reports) R::saved_sums(g.layout, a, at, part) = sums;
@@ -129,7 +130,7 @@ struct RowsDirect {
         }
       }
       if constexpr (kWrites) {
-        if (edge >= 0) write(state, at_edge, edge);
+        for_each_edge([&](int i) { write(state, at_edge[i], edge[i]); });
         write_back_from(last, state, batch);
       }
     }
@@ -149,6 +150,13 @@ struct RowsDirect {
         }
         if (!C::kLong || first == 0) return;
         batch = next;
+      }
+    }
+
+    template <class Body>
+    DEVICE void for_each_edge(const Body& body) const {
+      UNROLL for (int i = 0; i < C::kEdges; ++i) {
+        if (edge[i] >= 0) body(i);
       }
     }
 

@@ -145,10 +145,11 @@ struct Segments {
 
   // Sums the run of edges that begins at `first`.
   DEVICE void sum_edges(const Edges& edges, int first, int count, const Carry& carry) const {
-    const Key key = edges.keys[first];
+    const Key key = edges.keys[first], wanted[1] = {key};
     const bool is_short = first + 2 >= count || edges.keys[first + 2] != key;
-    const int end = lower_bound(edges.keys, first + 1, is_short ? lesser(first + 2, count) : count,
-                                Key(key + 1));
+    int last[1];
+    search(edges.keys + first, is_short ? lesser(2, count - first) : count - first, wanted, last);
+    const int end = first + last[0] + 1;
     Sums sums = {};
     // In two levels, since a hot key's run has hundreds of edges and one running sum would drift.
     for (int group = first; group < end; group += 16) {
@@ -189,13 +190,14 @@ struct ScatterLocal {
   using Arguments = Addresses<C>;
   using Key = typename C::Key;
   using Index = typename C::Index;
-  using Sort = BlockSort<C::kThreads>;
+  static constexpr int kDepth = 8;
+  using Sort = BlockSort<C::kThreads, kDepth>;
 
   struct Geometry {
     Keys<C> keys;
     typename S::Layout layout;
     Divisor strips;
-    i64 block_keys, bits, least_span, list_start;
+    i64 block_keys, least_span, list_start;
   };
 
   struct Item {
@@ -217,14 +219,13 @@ struct ScatterLocal {
     const int own_keys = int(lesser(g.block_keys, g.layout.cells.size - first_key));
     const SortedList list{first_key, as<u32>(dynamic_shared() + g.list_start)};
     const auto range = Sort::template run<Item>(
-        as<u32>(dynamic_shared()), int(g.keys.entries.size), int(g.bits),
+        as<u32>(dynamic_shared()), int(g.keys.entries.size),
         [&](const auto& numbers, auto& items) {
-          Index entries[Sort::kDepth];
-          Key keys[Sort::kDepth];
-          UNROLL for (int i = 0; i < Sort::kDepth; ++i) entries[i] = numbers[i];
+          Index entries[kDepth];
+          Key keys[kDepth];
+          UNROLL for (int i = 0; i < kDepth; ++i) entries[i] = numbers[i];
           g.keys.fetch(a, entries, keys);
-          UNROLL for (int i = 0; i < Sort::kDepth; ++i)
-              items[i] = {keys[i] - first_key, numbers[i]};
+          UNROLL for (int i = 0; i < kDepth; ++i) items[i] = {keys[i] - first_key, numbers[i]};
         },
         [&](const Item& item) {
           return item.key >= 0 && item.key < own_keys ? int(item.key) : Sort::kLeftOut;
@@ -241,7 +242,7 @@ struct ScatterLocal {
 };
 
 // For entries that the radix sort has ordered, or for the carries of the launch before. The blocks
-// after those that sum look up each key, and zero the rows that no entry addresses.
+// before those that sum look up each key, and zero the rows that no entry addresses.
 template <class C>
 struct ScatterSorted {
   using S = Segments<C>;
@@ -253,7 +254,7 @@ struct ScatterSorted {
   struct Geometry {
     typename S::Layout layout;
     Divisor strips;
-    i64 span, chunks, tasks, block_keys;
+    i64 span, chunks, zeroing_chunks, tasks, block_keys;
     i64 keys, entries, carry_keys, carry_sums;  // Offsets in the workspace.
   };
 
@@ -269,26 +270,37 @@ struct ScatterSorted {
     for (Index task = blockIdx.x; task < Index(g.tasks); task += gridDim.x) {
       const Index chunk = g.strips.quotient(task);
       const S segments(g.layout, a, g.strips.remainder(task));
-      if (!C::kZeroes || chunk < Index(g.chunks)) {
-        sum(g, a, segments, chunk);
+      if (C::kZeroes && chunk < Index(g.zeroing_chunks)) {
+        zero(g, a, segments, Key(chunk * g.block_keys));
       } else {
-        zero(g, a, segments, Key((chunk - g.chunks) * g.block_keys));
+        sum(g, a, segments, chunk - Index(g.zeroing_chunks));
       }
       __syncthreads();
     }
   }
 
  private:
+  static constexpr int kStaged = 8;
+
   DEVICE static void sum(const Geometry& g, const Arguments& a, const S& segments, Index chunk) {
     const int capacity = int(g.span) * blockDim.y;
     const Index begin = chunk * capacity;
     const int count = int(lesser(Index(capacity), Index(g.layout.entries.size) - begin));
     char* const shared = dynamic_shared() + sizeof(typename S::Edges);
     const SortedList list{as<Key>(shared), as<Index>(shared + capacity * sizeof(Key))};
-    for (int i = thread_in_block(); i < count; i += C::kThreads) {
-      list.keys[i] = a.template buffer<Key>(g.keys)[begin + i];
-      list.entries[i] =
-          C::kFrom == kScratchAddress ? begin + i : a.template buffer<Index>(g.entries)[begin + i];
+    NO_UNROLL for (int first = thread_in_block(); first < count; first += kStaged * C::kThreads) {
+      Key keys[kStaged];
+      Index entries[kStaged];
+      UNROLL for (int i = 0; i < kStaged; ++i) {
+        const Index at = begin + lesser(first + i * C::kThreads, count - 1);
+        keys[i] = a.template buffer<Key>(g.keys)[at];
+        entries[i] = C::kFrom == kScratchAddress ? at : a.template buffer<Index>(g.entries)[at];
+      }
+      UNROLL for (int i = 0; i < kStaged; ++i) {
+        if (first + i * C::kThreads >= count) continue;
+        list.keys[first + i * C::kThreads] = keys[i];
+        list.entries[first + i * C::kThreads] = entries[i];
+      }
     }
     __syncthreads();
     typename S::Carry carry{};
@@ -300,13 +312,16 @@ struct ScatterSorted {
   }
 
   DEVICE static void zero(const Geometry& g, const Arguments& a, const S& segments, Key first) {
-    __shared__ bool touched[C::kThreads];
+    bool* const touched = as<bool>(dynamic_shared());
     const int count = int(lesser(g.block_keys, g.layout.cells.size - first));
-    if (const int i = thread_in_block(); i < count) {
+    if (const int own = thread_in_block() * C::kSearches; own < count) {
       const Key* const keys = a.template buffer<Key>(g.keys);
-      const Index end = Index(g.layout.entries.size);
-      const Index position = lower_bound(keys, Index(0), end, Key(first + i));
-      touched[i] = position < end && keys[position] == first + i;
+      Key wanted[C::kSearches];
+      Index positions[C::kSearches];
+      UNROLL for (int i = 0; i < C::kSearches; ++i) wanted[i] = first + own + i;
+      search(keys, Index(g.layout.entries.size), wanted, positions);
+      UNROLL for (int i = 0; i < C::kSearches; ++i) touched[own + i] =
+          keys[positions[i]] == wanted[i];
     }
     __syncthreads();
     segments.zero(first, count, touched);

@@ -46,6 +46,9 @@ struct Assign {
 };
 
 // One float atomic per element. The order of the additions changes from run to run.
+//
+// Atomics on one cell queue up. So each block gives the first cells that it meets a sum in shared
+// memory, which a hot cell is all but sure to get, and adds those to the target at the end.
 template <class C>
 struct AtomicAdd {
   using Arguments = Addresses<C>;
@@ -62,6 +65,15 @@ struct AtomicAdd {
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
+    constexpr u64 kFree = 0;
+    u64* const owners = as<u64>(dynamic_shared());
+    Real* const sums = as<Real>(dynamic_shared() + C::kSlots * sizeof(u64));
+    for (int slot = threadIdx.x; slot < C::kSlots; slot += blockDim.x) {
+      owners[slot] = kFree;
+      sums[slot] = 0;
+    }
+    __syncthreads();
+
     const Index size = Index(g.entries.size * g.columns.size);
     const Index step = blockDim.x, batch = step * C::kDepth;
     for (Index first = blockIdx.x * batch + threadIdx.x; first < size; first += gridDim.x * batch) {
@@ -80,8 +92,22 @@ struct AtomicAdd {
       g.keys.fetch(a, entries, keys);
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         char* const cell = a.address[C::kTo] + columns[i] + g.cells.locate(keys[i])[0];
-        if (first + i * step < size) atomicAdd(as<Real>(cell), values[i]);
+        if (first + i * step >= size) continue;
+        const u64 address = reinterpret_cast<u64>(cell);
+        const int slot = int(address / sizeof(Real) % C::kSlots);
+        // A slot is claimed once, so only a read that finds it free needs the atomic.
+        u64 owner = *static_cast<volatile u64*>(owners + slot);
+        if (owner == kFree) owner = atomicCAS(owners + slot, kFree, address);
+        if (owner == kFree || owner == address) {
+          atomicAdd(sums + slot, values[i]);
+        } else {
+          atomicAdd(as<Real>(cell), values[i]);
+        }
       }
+    }
+    __syncthreads();
+    for (int slot = threadIdx.x; slot < C::kSlots; slot += blockDim.x) {
+      if (owners[slot] != kFree) atomicAdd(reinterpret_cast<Real*>(owners[slot]), sums[slot]);
     }
   }
 };

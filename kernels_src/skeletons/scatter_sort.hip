@@ -53,7 +53,7 @@ struct RadixPass {
   using Arguments = Addresses<C>;
   using Key = typename C::Key;
   using Index = typename C::Index;
-  using Sort = BlockSort<C::kThreads>;
+  using Sort = BlockSort<C::kThreads, C::kDepth>;
 
   struct Geometry {
     Keys<C> keys;
@@ -95,14 +95,16 @@ struct RadixPass {
   }
 
   DEVICE static Index& count(const Geometry& g, const Arguments& a, i64 tile, int digit) {
-    return a.template buffer<Index>(g.counts)[tile * C::kThreads + digit];
+    // Whoever adds the counts up reads along the fast axis.
+    const i64 position = g.is_scanned ? digit * g.tiles + tile : tile * C::kThreads + digit;
+    return a.template buffer<Index>(g.counts)[position];
   }
 };
 
 template <class C>
 struct RadixCount : RadixPass<C> {
   using P = RadixPass<C>;
-  static constexpr int kDepth = 8;
+  static constexpr int kDepth = C::kDepth;
 
   DEVICE static void run(const typename P::Geometry& g, const typename P::Arguments& a) {
     __shared__ u32 counts[C::kThreads];
@@ -120,7 +122,8 @@ struct RadixCount : RadixPass<C> {
       }
     }
     __syncthreads();
-    P::count(g, a, blockIdx.x, threadIdx.x) = counts[threadIdx.x];
+    if (int(threadIdx.x) < 1 << int(g.bits))
+      P::count(g, a, blockIdx.x, threadIdx.x) = counts[threadIdx.x];
   }
 };
 
@@ -131,13 +134,19 @@ struct RadixScan : RadixPass<C> {
   using Index = typename C::Index;
 
   DEVICE static void run(const typename P::Geometry& g, const typename P::Arguments& a) {
+    Index* const counts = &P::count(g, a, 0, blockIdx.x);
     Index before = 0;
-    for (i64 first = 0; first < g.tiles; first += blockDim.x) {
-      const i64 tile = first + threadIdx.x;
-      Index total;
-      const Index within =
-          block_prefix(tile < g.tiles ? P::count(g, a, tile, blockIdx.x) : 0, total);
-      if (tile < g.tiles) P::count(g, a, tile, blockIdx.x) = before + within;
+    for (i64 done = 0; done < g.tiles; done += C::kDepth * C::kThreads) {
+      const i64 first = done + C::kDepth * threadIdx.x;
+      Index own[C::kDepth], sum = 0, total;
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        sum += own[i] = first + i < g.tiles ? counts[first + i] : 0;
+      }
+      Index next = before + block_prefix(sum, total);
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        if (first + i < g.tiles) counts[first + i] = next;
+        next += own[i];
+      }
       before += total;
     }
     if (threadIdx.x == 0) a.template buffer<Index>(g.totals)[blockIdx.x] = before;
@@ -156,20 +165,20 @@ struct RadixMove : RadixPass<C> {
     __shared__ Index destinations[C::kThreads];
     const int digit = threadIdx.x, size = P::tile_size(g);
     Index in_earlier_tiles = 0, in_all_tiles = 0, all;
-    if (!g.is_scanned) {
+    if (digit < 1 << int(g.bits) && g.is_scanned) {
+      in_earlier_tiles = P::count(g, a, blockIdx.x, digit);
+      in_all_tiles = a.template buffer<Index>(g.totals)[digit];
+    } else if (digit < 1 << int(g.bits)) {
       for (int tile = 0; tile < int(g.tiles); ++tile) {
         const Index count = P::count(g, a, tile, digit);
         in_earlier_tiles += tile < int(blockIdx.x) ? count : 0;
         in_all_tiles += count;
       }
-    } else if (digit < 1 << int(g.bits)) {
-      in_earlier_tiles = P::count(g, a, blockIdx.x, digit);
-      in_all_tiles = a.template buffer<Index>(g.totals)[digit];
     }
 
     Item* const sorted = as<Item>(dynamic_shared() + P::Sort::kCounterBytes);
     const auto range = P::Sort::template run<Item>(
-        as<u32>(dynamic_shared()), size, int(g.bits),
+        as<u32>(dynamic_shared()), size,
         [&](const auto& numbers, auto& items) { P::fetch(g, a, numbers, items); },
         [&](const Item& item) { return P::digit_of(g, item.key); },
         [&](u32 slot, const Item& item) { sorted[slot] = item; });

@@ -63,6 +63,12 @@ inline unsigned long long __ballot(int vote) {
 }
 
 // Threads change only in `meet`, so a plain update is atomic.
+template <class T>
+T atomicCAS(T* address, T expected, T value) {
+  const T old = *address;
+  if (old == expected) *address = value;
+  return old;
+}
 template <class T, class Value>
 T atomicAdd(T* address, Value value) {
   const T old = *address;
