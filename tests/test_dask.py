@@ -131,18 +131,18 @@ def largest_task(array):
     def note(key, result, *_):
         sizes.append(sum(getattr(leaf, "nbytes", 0) for leaf in leaves(result)))
 
-    with library("dask.callbacks").Callback(posttask=note):
-        array.compute(optimize_graph=False)
     graph = dict(array.dask)
+    with library("dask.callbacks").Callback(posttask=note):
+        dask.get(graph, array.__dask_keys__())
     return max(len(dask.core.get_dependencies(graph, key)) for key in graph), max(sizes)
 
 
 def test_no_task_grows_with_the_data():
     logits, labels = da.ones((256, 32), chunks=8), da.arange(256, chunks=8) % 32
-    value, gradient = SOFTMAX.value_and_grad(logits, labels, ignore_index=0, reduction="mean")
-    assert gradient.chunks == logits.chunks
     with dask.config.set({"array.chunk-size": "512B"}):
+        value, gradient = SOFTMAX.value_and_grad(logits, labels, ignore_index=0, reduction="mean")
         table = cl.getitem_backward(logits, (32, 32), labels)
+    assert gradient.chunks == logits.chunks
     for result in (value, gradient, table):
         inputs, nbytes = largest_task(result)
         assert inputs <= 16

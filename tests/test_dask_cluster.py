@@ -1,6 +1,7 @@
 """Real worker processes on loopback: more data than they can hold, and the loss of one."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ da = library("dask.array")
 distributed = library("distributed")
 
 MEMORY_LIMIT = 400 * 2**20
-ROWS, CLASSES, BLOCKS = 4096, 512, 128
+ROWS, CLASSES, BLOCKS = 16384, 128, 104
 OPTIONS = {"weight": np.linspace(1, 2, CLASSES), "ignore_index": 0, "reduction": "mean"}
 
 
@@ -42,6 +43,7 @@ def client(tmp_path_factory):
         yield client
 
 
+@cache
 def one_block():
     rng = np.random.default_rng(0)
     return rng.random((ROWS, CLASSES), np.float32), rng.integers(CLASSES, size=ROWS)
@@ -51,7 +53,7 @@ def load_logits(fuse=None, block_id=None):
     if fuse and block_id[0] == 8 and not os.path.exists(fuse):
         Path(fuse).touch()
         os._exit(1)
-    return one_block()[0]
+    return one_block()[0].copy()
 
 
 def assert_as_one_block(client, blocks, fuse=None):
@@ -59,10 +61,11 @@ def assert_as_one_block(client, blocks, fuse=None):
     block, block_labels = one_block()
     chunks = ((ROWS,) * blocks, (CLASSES,))
     logits = da.map_blocks(load_logits, fuse=fuse, chunks=chunks, meta=block[:0, :0])
-    labels = da.from_array(np.tile(block_labels, blocks), ROWS)
+    labels = da.concatenate([da.from_array(block_labels)] * blocks)
     value, gradient = cl.sparse_softmax_cross_entropy.value_and_grad(logits, labels, **OPTIONS)
     table = cl.getitem_backward(gradient, (CLASSES, CLASSES), labels)
-    value, table = dask.compute(value, table, scheduler=client)
+    # Asked for both at once, Dask may keep every gradient until it has the value.
+    value, table = value.compute(scheduler=client), table.compute(scheduler=client)
 
     expected, gradient = cl.sparse_softmax_cross_entropy.value_and_grad(
         block, block_labels, **OPTIONS

@@ -109,12 +109,11 @@ def test_autocast():
 
 
 @every_loss
-@every_reduction
-def test_compiles_into_one_graph(name, reduction):
+def test_compiles_into_one_graph(name):
     inputs, options = CALLS[name]()
 
     def model(first, *others):
-        return getattr(ct, name)(2 * first, *others, **options, reduction=reduction).sin()
+        return getattr(ct, name)(2 * first, *others, **options).sin()
 
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

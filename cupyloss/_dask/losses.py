@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -55,12 +56,10 @@ def evaluate_loss(
     if problem.reduced and DIVISOR in operands and not request.differentiated:
         # If the blocks waited for the divisor, their inputs would pile up in the meantime.
         last_divisor, options["divisor"] = operands.pop(DIVISOR), None
-    elif problem.mean_by_weight:
-        operands[DIVISOR], last_divisor = means.guard_zero(operands[DIVISOR])
 
     blocks = grid.map(loss, operands, options)
     results = {slot: grid.collect(blocks, slot) for slot in request.results}
-    if last_divisor is not None and VALUE in results:
+    if last_divisor is not None:
         results[VALUE] = means.divide(results[VALUE], last_divisor)
     return put_together(request.structure, results)
 
@@ -154,7 +153,7 @@ class _Grid:
         elif request.differentiated:
             options["wrt"] = tuple(names[slot] for slot in request.differentiated)
         pairs = [part for slot, array in operands.items() for part in (array, self._axes(slot))]
-        task = partial(_run, loss, request.method, keywords, options)
+        task = partial(_run, loss, request.method, keywords, options, self.problem.mean_by_weight)
         meta = chunking.meta_of(self.leader, self.problem.real, len(self.axes))
         return da.blockwise(
             task, self.axes, *pairs, align_arrays=False, meta=meta, token=loss.__name__
@@ -191,23 +190,37 @@ class _Grid:
             token=f"{problem.spec.name}-result",
         )
         if summed:
-            result = result.sum(summed, wide, keepdims=True, split_every=chunking.FAN_IN)
-        drop = tuple(slice(None) if axis in own else 0 for axis in self.axes)
-        result = result[drop].astype(dtype)
+            result = result.sum(summed, wide, keepdims=bool(own), split_every=chunking.FAN_IN)
+        if result.ndim > len(own):
+            kept = self.axes if own else [axis for axis in self.axes if axis not in summed]
+            result = result[tuple(slice(None) if axis in own else 0 for axis in kept)]
+        result = result.astype(dtype)
         if slot != VALUE and _arrays.is_dask(self.given[source]):
             return chunking.conform(result, self.given[source].chunks)
         return result
 
 
 def _run(
-    loss: Loss[...], method: str, names: Sequence[str], options: Mapping[str, Any], *blocks: Array
+    loss: Loss[...],
+    method: str,
+    names: Sequence[str],
+    options: Mapping[str, Any],
+    mean_by_weight: bool,
+    *blocks: Array,
 ) -> tuple[Array, ...]:
     """Return one block's value, gradients and Hessian, in this order, as far as it has them."""
     arguments = {**options, **dict(zip(names, blocks, strict=True))}
     if method == "value":
         return (loss(**arguments),)
+    # A mean over nothing is NaN, and has the zero gradient that dividing by infinity gives.
+    is_mean_of_nothing = mean_by_weight and arguments["divisor"] == 0
+    if is_mean_of_nothing:
+        arguments["divisor"] = math.inf
     results: tuple[Any, ...] = getattr(loss, method)(**arguments)
-    return (results[0], *results[1]) if method == "value_and_grad" else results
+    if method != "value_and_grad":
+        return results
+    value, gradients = results
+    return (np.full_like(value, math.nan) if is_mean_of_nothing else value, *gradients)
 
 
 def _pick(

@@ -40,14 +40,6 @@ def _block_weight(ignore_index: int | None, labels: Array, weight: Array) -> NDA
     return np.full((1,) * labels.ndim, total)
 
 
-def guard_zero(total: Any) -> tuple[Any, Any]:
-    """Split a divisor in two: one for the blocks, and one for the sum of their values.
-
-    A mean over nothing has zero gradient, which dividing by infinity gives, and is NaN.
-    """
-    return da.where(total == 0, np.inf, total), da.where(total == 0, 0.0, 1.0)
-
-
 def divide(total: Any, divisor: Any) -> Any:
     return da.blockwise(_divide, (), total, (), divisor, (), meta=total._meta)
 

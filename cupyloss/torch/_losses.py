@@ -25,12 +25,12 @@ _UPLOADED = (Role.LABELS, Role.CLASS_WEIGHT, Role.FACTOR)
 def function_of(loss: Loss[...]) -> Function:
     passes = Passes(loss)
     eager, operator = routes(passes)
-    signature, names = passes.signature, passes.names
+    signature, names, positional = passes.signature, passes.names, passes.positional
     parameters = signature.parameters.values()
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
     known, count = frozenset(names), len(passes.arrays)
     roles = tuple(loss._spec.inputs.get(name) for name in passes.arrays)
+    may_be_number = tuple(role is None for role in roles)
     kinds = tuple((role in _DIFFERENTIABLE, role in _UPLOADED) for role in roles)
 
     def function(*args: Any, **kwargs: Any) -> Tensor:
@@ -44,7 +44,8 @@ def function_of(loss: Loss[...]) -> Function:
             raise TypeError(f"{names[0]} must be a tensor, got a {type(values[0]).__name__}")
         device, is_dispatched = values[0].device, needs_dispatcher(values)
         for i in range(1, count):
-            if values[i] is not None and (is_dispatched or not isinstance(values[i], int | float)):
+            stays_a_number = may_be_number[i] and isinstance(values[i], int | float)
+            if values[i] is not None and (is_dispatched or not stays_a_number):
                 values[i] = _place(names[i], values[i], device, *kinds[i])
         return operator(*values) if is_dispatched else eager(*values)
 
@@ -61,7 +62,7 @@ def _place(
     if isinstance(value, int | float):
         return torch.full((), value, dtype=torch.float64, device=device)
     # By way of NumPy, a list of floats stays float64.
-    tensor = value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.array(value))
     if tensor.requires_grad and not has_gradient and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but it gets none: pass {name}.detach()")
     if tensor.device == device:

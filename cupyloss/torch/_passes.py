@@ -32,6 +32,7 @@ class Passes:
         ]
         self.signature = inspect.Signature(parameters, return_annotation="Tensor")
         self.names = (*self.arrays, *(p.name for p in parameters if p.name not in self.arrays))
+        self.positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
         self._predictions = [i for i, role in enumerate(inputs.values()) if role is Role.PREDICTION]
         self._reduction = self.names.index("reduction")
         self._axis = self.names.index("axis") if "axis" in self.names else None
@@ -58,9 +59,9 @@ class Passes:
 
     def value(self, values: Sequence[Any]) -> Tensor:
         with current_stream(values[0]):
-            arguments = self._arguments(values)
+            inputs, options = self._arguments(values)
             result = self.new_value(values)
-            self.loss(**arguments, out=view("out", result))
+            self.loss(*inputs, **options, out=view("out", result))
         return result
 
     def gradients(
@@ -68,25 +69,27 @@ class Passes:
     ) -> list[Tensor]:
         """Return the gradients of the arguments whose positions are `wanted`."""
         with current_stream(values[0]):
-            arguments = self._arguments(values)
+            inputs, options = self._arguments(values)
             # The forward pass has checked the labels, if it was asked to.
-            arguments["check"] = False
+            options["check"] = False
             results = self.new_gradients(wanted, values)
             self.loss.backward(
                 view("grad_output", upstream),
-                **arguments,
+                *inputs,
+                **options,
                 wrt=tuple([self.names[i] for i in wanted]),
                 out=[view("out", result) for result in results],
             )
         return results
 
-    def _arguments(self, values: Sequence[Any]) -> dict[str, Any]:
+    def _arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         arguments = dict(zip(self.names, values, strict=True))
         for name in self.arrays:
             if arguments[name] is not None:
                 arguments[name] = view(name, arguments[name])
 
+        inputs = [arguments.pop(name) for name in self.positional]
         arguments["workspace"] = workspace(
-            values[0], self, values, lambda: self.loss.workspace_size(**arguments)
+            values[0], self, values, lambda: self.loss.workspace_size(*inputs, **arguments)
         )
-        return arguments
+        return inputs, arguments
