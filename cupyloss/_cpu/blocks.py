@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import cache
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,28 +14,38 @@ from cupyloss._layout import Shape
 
 NDArray = np.ndarray[Any, np.dtype[Any]]
 Block = tuple[slice, ...]
+"""A cut of each leading axis. With none, it is the whole array."""
 
-BLOCK_ELEMENTS = 1 << 15
+BLOCK_ELEMENTS = 1 << 17
 
 
-def blocks(shape: Shape, row_length: int = 1) -> Iterator[Block]:
+def blocks(shape: Shape, row_length: int = 1) -> Iterable[Block]:
     """Cover `shape` in C order, where each position stands for `row_length` elements."""
-    if 0 in shape:
-        return
-    room = max(BLOCK_ELEMENTS // max(row_length, 1), 1)
-    steps: list[int] = []
+    _warm_allocator()
+    size, room = prod(shape), BLOCK_ELEMENTS // (row_length or 1) or 1
+    if size <= room:
+        return [()] if size else []
+    cuts: list[list[slice]] = []
     for length in reversed(shape):
-        steps.insert(0, min(length, room))
+        cuts.insert(0, [slice(start, start + room) for start in range(0, length, room)])
         room = max(room // length, 1)
-    yield from product(
-        *(
-            [slice(start, start + step) for start in range(0, length, step)]
-            for length, step in zip(shape, steps, strict=True)
-        )
-    )
+    return product(*cuts)
 
 
 def part(array: NDArray, block: Block) -> NDArray:
     """Return the view of `array` in `block`. Axes along which it broadcasts stay whole."""
+    if not block:
+        return array
+    if 1 not in array.shape[: len(block)]:
+        return array[block]
     cuts = zip(block, array.shape, strict=False)
     return array[tuple(slice(None) if length == 1 else cut for cut, length in cuts)]
+
+
+@cache
+def _warm_allocator() -> None:
+    """Stop glibc from returning each block's temporaries to the system, to be faulted in again.
+
+    It keeps up to twice the largest allocation that it has seen freed. No page of this is touched.
+    """
+    np.empty(16 * BLOCK_ELEMENTS)

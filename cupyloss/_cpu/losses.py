@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from math import prod
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cupyloss._cpu.blocks import Block, NDArray, blocks, part
+from cupyloss._cpu.blocks import BLOCK_ELEMENTS, Block, NDArray, blocks, part
+from cupyloss._cpu.maths import by_columns
+from cupyloss._layout import Shape
 from cupyloss._problem import Problem
 from cupyloss._spec import (
     CLASS_WEIGHT,
@@ -21,8 +24,12 @@ from cupyloss._spec import (
     gradient_slot,
 )
 
-# NumPy reduces short rows several times as fast when the class axis is the slowest in memory.
-_SHORT_ROW = 32
+# NumPy pays for each run of adjacent elements, so transposing gains if short runs become long.
+_SHORT_RUN, _LONG_RUN = 12, 64
+
+Factor = NDArray | float
+_Results = dict[int, tuple[NDArray, Factor]]
+"""By slot, each with the factor that it is yet to be multiplied by."""
 
 
 class Maths(Protocol):
@@ -37,6 +44,44 @@ class Maths(Protocol):
     def hessian(self, positive: bool) -> NDArray: ...
 
 
+class _Plan:
+    """All that one problem's calls have in common."""
+
+    def __init__(self, problem: Problem) -> None:
+        spec, axis = problem.spec, problem.axis
+        strides = problem.layouts[spec.slots[0]].broadcast_strides(problem.shape)
+        order = sorted(range(len(strides)), key=lambda i: (i == axis, -abs(strides[i])))
+        self.order = tuple(order) or (0,)
+        """The axes from slowest to fastest, and the row's last."""
+        shape = tuple(problem.shape[i] for i in order) or (1,)
+        self.rows, self.row_length = (shape, 1) if axis is None else (shape[:-1], shape[-1])
+
+        whole = (CLASS_WEIGHT, DIVISOR, WORKSPACE, *([VALUE] if problem.reduced else []))
+        self.shapes = {s: _full_shape(problem, s) for s in problem.layouts if s not in whole}
+        """Of the operands that are cut into blocks."""
+        self.gradients = [
+            (gradient_slot(slot), spec.streams.index(slot))
+            for slot in problem.request.differentiated
+        ]
+        is_strided = axis is not None and any(0 < abs(s) < abs(strides[axis]) for s in strides)
+        rows_in_block = min(prod(self.rows), BLOCK_ELEMENTS // (self.row_length or 1))
+        is_short = 1 < self.row_length <= _SHORT_RUN
+        self.by_columns = rows_in_block >= _LONG_RUN and (is_strided or is_short)
+
+
+def _full_shape(problem: Problem, slot: int) -> Shape:
+    """An operand's shape, with a 1 for each axis that it lacks."""
+    shape, axis, rank = problem.layouts[slot].shape, problem.axis, len(problem.shape) or 1
+    if axis is None or slot not in (LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE):
+        return (1,) * (rank - len(shape)) + shape
+    shape = (1,) * (rank - 1 - len(shape)) + shape
+    return (*shape[:axis], 1, *shape[axis:])
+
+
+_PLANS: WeakKeyDictionary[Problem, _Plan] = WeakKeyDictionary()
+
+
+@np.errstate(all="ignore")
 def run(
     problem: Problem,
     operands: dict[int, NDArray],
@@ -47,9 +92,8 @@ def run(
     """Write the results, adding those that are new to `operands`."""
     for slot in problem.fresh:
         shape, strides, dtype, _ = problem.layouts[slot]
-        operands[slot] = np.ndarray(shape, dtype, strides=strides)
-    with np.errstate(all="ignore"):
-        _Pass(problem, operands, numbers, scale, upstream).run()
+        operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
+    _Pass(problem, operands, numbers, scale, upstream).run()
 
 
 class _Pass:
@@ -62,39 +106,28 @@ class _Pass:
         upstream: float,
     ) -> None:
         self.problem, self.operands, self.numbers = problem, operands, numbers
-        self.order = _axis_order(problem)
+        self.plan = plan = _PLANS.get(problem) or _PLANS.setdefault(problem, _Plan(problem))
         self.views = {
-            slot: self._arrange(slot, array)
-            for slot, array in operands.items()
-            if slot not in (CLASS_WEIGHT, DIVISOR, WORKSPACE)
+            slot: operands[slot].reshape(shape).transpose(plan.order)
+            for slot, shape in plan.shapes.items()
         }
         weight = operands.get(CLASS_WEIGHT)
         self.class_weight = None if weight is None else weight.astype(problem.real, copy=False)
-        shape = tuple(problem.shape[axis] for axis in self.order) or (1,)
-        self.rows, self.row_length = (shape, 1) if problem.axis is None else (shape[:-1], shape[-1])
         self.folds = {
             slot: np.zeros(self.views[slot].shape) for slot in map(gradient_slot, problem.folded)
         }
 
-        divisor = self._total_weight() if problem.mean_by_weight else operands.get(DIVISOR, 1)
-        self.scale = float(scale / np.float64(divisor))
+        divisor = self._total_weight() if problem.mean_by_weight else operands.get(DIVISOR)
+        self.scale = scale if divisor is None else float(scale / np.float64(divisor))
         is_mean_of_nothing = problem.mean_by_weight and divisor == 0
         self.gradient_scale = 0.0 if is_mean_of_nothing else self.scale * upstream
 
     def run(self) -> None:
-        total = sum(self._run_block(block) for block in blocks(self.rows, self.row_length))
+        total = sum(map(self._run_block, blocks(self.plan.rows, self.plan.row_length)))
         if self.problem.reduced and VALUE in self.operands:
             self.operands[VALUE][...] = total * self.scale
         for slot, sums in self.folds.items():
             self.views[slot][...] = sums.astype(self.problem.real)
-
-    def _arrange(self, slot: int, array: NDArray) -> NDArray:
-        """View an operand at full rank, its axes from slowest to fastest and the row's last."""
-        axis, rank = self.problem.axis, len(self.order)
-        if axis is not None and slot in (LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE):
-            array = array[(None,) * (rank - 1 - array.ndim) + (...,)]
-            array = array[(slice(None),) * axis + (None,)]
-        return array[(None,) * (max(rank, 1) - array.ndim)].transpose(self.order or (0,))
 
     def _labels(self, block: Block) -> tuple[NDArray, NDArray | None]:
         """Return labels that are all in range, and which of them are ignored, if any is."""
@@ -107,7 +140,7 @@ class _Pass:
 
     def _total_weight(self) -> float:
         total = 0.0
-        for block in blocks(self.rows if self.row_length else (0,)):
+        for block in blocks(self.plan.rows if self.plan.row_length else (0,)):
             labels, ignored = self._labels(block)
             kept = labels if ignored is None else labels[~ignored]
             weight = self.class_weight
@@ -118,59 +151,68 @@ class _Pass:
         if slot not in self.views:
             return None
         values, real = part(self.views[slot], block), self.problem.real
-        if self.problem.axis is None or values.shape[-1] == 1:
+        if self.problem.axis is None:
             return values.astype(real, copy=False)
-        if self.row_length <= _SHORT_ROW:
-            return np.moveaxis(np.ascontiguousarray(np.moveaxis(values, -1, 0), real), 0, -1)
-        # NumPy sums pairwise, and so accurately, only along the fastest axis.
-        return np.ascontiguousarray(values, real)
+        return (by_columns if self.plan.by_columns else np.ascontiguousarray)(values, real)
+
+    def _weighted(self, factor: Factor, slot: int, block: Block) -> Factor:
+        weight = self._read(slot, block)
+        return factor if weight is None else factor * weight
 
     def _run_block(self, block: Block) -> float:
         """Write one block's results, and return the sum of its losses."""
-        problem = self.problem
-        inputs = {slot: self._read(slot, block) for slot in problem.spec.streams}
-        inputs[CLASS_WEIGHT], ignored = self.class_weight, None
+        problem, spec = self.problem, self.problem.spec
+        inputs, ignored = {CLASS_WEIGHT: self.class_weight}, None
+        for slot in spec.streams:
+            inputs[slot] = self._read(slot, block)
         if LABELS in self.views:
             inputs[LABELS], ignored = self._labels(block)
-        if ignored is not None and not self.row_length:
-            return self._write(block, dict.fromkeys(problem.request.results, np.zeros(1)))
-        maths: Maths = problem.spec.numpy(*(inputs[s] for s in problem.spec.slots), *self.numbers)
-
-        weight, upstream = self._read(SAMPLE_WEIGHT, block), self._read(UPSTREAM, block)
-        slope = prod((f for f in (weight, upstream) if f is not None), start=self.gradient_scale)
-        results = {
-            gradient_slot(slot): _scaled(maths.gradient(problem.spec.streams.index(slot)), slope)
-            for slot in problem.request.differentiated
-        }
-        if HESSIAN in self.views:
-            results[HESSIAN] = _scaled(maths.hessian(problem.request.positive), slope)
-        if VALUE in self.views:
-            scale = 1.0 if problem.reduced else self.scale
-            results[VALUE] = _scaled(maths.value(), scale if weight is None else weight * scale)
-        if ignored is not None:
-            results = {slot: np.where(ignored, 0, values) for slot, values in results.items()}
-        return self._write(block, results)
-
-    def _write(self, block: Block, results: dict[int, NDArray]) -> float:
+        # Every result is worked out before any is written, as one may overwrite an input.
+        if ignored is not None and not self.plan.row_length:
+            results: _Results = dict.fromkeys(problem.request.results, (np.zeros(1), 1.0))
+        else:
+            results = self._results(spec.numpy(*map(inputs.get, spec.slots), *self.numbers), block)
         total = 0.0
-        for slot, values in results.items():
-            if slot == VALUE and self.problem.reduced:
-                total = float(values.sum(dtype=np.float64))
-            elif slot in self.folds:
-                sums = self.folds[slot]
-                axes = tuple(axis for axis, length in enumerate(sums.shape) if length == 1)
-                part(sums, block)[...] += values.sum(axis=axes, keepdims=True, dtype=np.float64)
-            else:
-                part(self.views[slot], block)[...] = values
+        for slot, (values, factor) in results.items():
+            total += self._write(slot, block, values, factor, ignored)
         return total
 
+    def _results(self, maths: Maths, block: Block) -> _Results:
+        results: _Results = {}
+        if VALUE in self.operands:
+            scale = 1.0 if self.problem.reduced else self.scale
+            results[VALUE] = maths.value(), self._weighted(scale, SAMPLE_WEIGHT, block)
+        if self.plan.gradients:
+            slope = self._weighted(self.gradient_scale, SAMPLE_WEIGHT, block)
+            slope = self._weighted(slope, UPSTREAM, block)
+            for slot, index in self.plan.gradients:
+                results[slot] = maths.gradient(index), slope
+            if HESSIAN in self.operands:
+                results[HESSIAN] = maths.hessian(self.problem.request.positive), slope
+        return results
 
-def _scaled(values: NDArray, factor: NDArray | float) -> NDArray:
-    return values if isinstance(factor, float) and factor == 1 else values * factor
+    def _write(
+        self, slot: int, block: Block, values: NDArray, factor: Factor, ignored: NDArray | None
+    ) -> float:
+        """Store a result times its factor. If it is the reduced loss, return its sum instead."""
+        if slot in self.views and slot not in self.folds:
+            out = part(self.views[slot], block)
+            if _is_one(factor):
+                out[...] = values
+            else:
+                np.multiply(values, factor, out=out, casting="unsafe")
+            if ignored is not None:
+                out[ignored[..., 0]] = 0
+            return 0.0
+        values = values if _is_one(factor) else values * factor
+        values = values if ignored is None else np.where(ignored, 0, values)
+        if slot == VALUE:
+            return float(np.add.reduce(values, None, np.float64))
+        sums = self.folds[slot]
+        axes = tuple(axis for axis, length in enumerate(sums.shape) if length == 1)
+        part(sums, block)[...] += values.sum(axis=axes, keepdims=True, dtype=np.float64)
+        return 0.0
 
 
-def _axis_order(problem: Problem) -> tuple[int, ...]:
-    strides = problem.layouts[problem.spec.slots[0]].broadcast_strides(problem.shape)
-    return tuple(
-        sorted(range(len(strides)), key=lambda axis: (axis == problem.axis, -abs(strides[axis])))
-    )
+def _is_one(factor: Factor) -> bool:
+    return isinstance(factor, float) and factor == 1

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from cupyloss._cpu.blocks import NDArray
+from cupyloss._layout import DType, Shape
+
+# A running float32 sum of this many terms is about as accurate as a pairwise one.
+_RUN = 32
+# Along adjacent elements, einsum extends its running sum once for this many.
+_EINSUM_STEP = 16
+# NumPy's maximum has a cost per row, which up to this length is more than that of transposing.
+_SHORT_ROW = 48
 
 
 def times(weight: NDArray | float, value: NDArray) -> NDArray:
@@ -15,34 +23,69 @@ def times(weight: NDArray | float, value: NDArray) -> NDArray:
     return np.where(weight == 0, 0, product) if np.isnan(product).any() else product
 
 
+def is_within(values: NDArray, low: float, high: float) -> bool:
+    """Whether all values lie strictly between the bounds. NaN does not."""
+    return bool(low < np.minimum.reduce(values, None) and np.maximum.reduce(values, None) < high)
+
+
+def positive_part(values: NDArray) -> NDArray:
+    """Raise negative values to 0 in place, keeping NaN. `np.maximum` is slow with a scalar."""
+    return values.clip(0, np.inf, out=values)
+
+
 def row_sum(values: NDArray) -> NDArray:
-    total: NDArray = values.sum(axis=-1, keepdims=True)
-    return total
+    """Sum the last axis in runs, and then the runs.
+
+    NumPy's own sum is slow on short rows, and pairwise only along the fastest axis.
+    """
+    length = values.shape[-1]
+    run = _RUN * _EINSUM_STEP if values.strides[-1] == values.itemsize else _RUN
+    if length <= run:
+        return np.einsum("...i->...", values)[..., None]
+    count = length // run
+    runs = values[..., : count * run].reshape(*values.shape[:-1], count, run)
+    total = row_sum(row_sum(runs)[..., 0])
+    return total + row_sum(values[..., count * run :]) if length % run else total
 
 
 def row_max(values: NDArray) -> NDArray:
-    top: NDArray = values.max(axis=-1, keepdims=True, initial=-np.inf)
-    return top
+    if values.shape[-1] <= _SHORT_ROW:
+        values = by_columns(values, values.dtype)
+    return np.maximum.reduce(values, -1, keepdims=True, initial=-np.inf)
+
+
+def by_columns(values: NDArray, dtype: DType) -> NDArray:
+    """Return `values` laid out so that NumPy's inner loops run across rows, not along them."""
+    if values.ndim == 1 or values.strides[-2] == values.itemsize:
+        return values.astype(dtype, copy=False)
+    last = values.ndim - 1
+    columns = np.ascontiguousarray(values.transpose(last, *range(last)), dtype)
+    return columns.transpose(*range(1, last + 1), 0)
 
 
 def at_labels(labels: NDArray) -> tuple[NDArray, ...]:
     """Return the index that picks each row's labelled entry, keeping the class axis."""
-    return (*np.indices(labels.shape, sparse=True)[:-1], labels)
+    return (*_row_indices(labels.shape), labels)
+
+
+@lru_cache(maxsize=8)
+def _row_indices(shape: Shape) -> tuple[NDArray, ...]:
+    return np.indices(shape, sparse=True)[:-1]
 
 
 class Logistic:
     """A logit folded onto its positive side, where nothing overflows or cancels."""
 
     def __init__(self, x: NDArray) -> None:
-        self.sign: NDArray = np.copysign(1, x)
+        self.upper: NDArray = (x >= 0).astype(x.dtype)
+        self.sign: NDArray = 2 * self.upper - 1
         self.size: NDArray = np.abs(x)
         self.odds: NDArray = np.exp(-self.size)
         """Of the side that the logit speaks against."""
-        self.tail: NDArray = np.log1p(self.odds)
-
-    @cached_property
-    def likely(self) -> NDArray:
-        return 1 / (1 + self.odds)
+        total = 1 + self.odds
+        self.likely: NDArray = 1 / total
+        self.tail: NDArray = np.log(total) + (self.odds - (total - 1)) * self.likely
+        """log1p(odds), which most processors do not vectorise: a log, plus what `total` lost."""
 
     @cached_property
     def unlikely(self) -> NDArray:

@@ -16,9 +16,9 @@ class _BinaryCrossEntropy(Logistic):
     def __init__(self, x: NDArray, t: NDArray, w: NDArray | None) -> None:
         super().__init__(x)
         self.w = np.ones((), x.dtype) if w is None else w
-        positive, negative, upper = self.w * t, 1 - t, np.maximum(self.sign, 0)
-        self.against = upper * negative + (1 - upper) * positive
-        self.along = upper * positive + (1 - upper) * negative
+        positive, negative, lower = self.w * t, 1 - t, 1 - self.upper
+        self.against = self.upper * negative + lower * positive
+        self.along = self.upper * positive + lower * negative
 
     def value(self) -> NDArray:
         return times(self.against, self.size) + (self.against + self.along) * self.tail

@@ -8,7 +8,7 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import at_labels, row_sum
+from cupyloss._cpu.maths import at_labels, positive_part, row_sum
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -23,16 +23,20 @@ class _MultiMargin:
         self.hinge = x - x[self.label]
         self.hinge += margin
         self.hinge[self.label] = 0
-        np.maximum(self.hinge, 0, out=self.hinge)
+        positive_part(self.hinge)
 
     def value(self) -> NDArray:
         return row_sum(self.hinge**2 if self.is_squared else self.hinge) * self.share
 
     def gradient(self, index: int) -> NDArray:
-        # This is 0, 1 or NaN, as the sign is, at a fraction of the cost.
-        slopes: NDArray = 2 * self.hinge if self.is_squared else np.minimum(np.ceil(self.hinge), 1)
+        if self.is_squared:
+            slopes, share = self.hinge.copy("K"), 2 * self.share
+        else:
+            # This is 0, 1 or NaN, as the sign is, at a fraction of the cost.
+            slopes, share = np.ceil(self.hinge), self.share
+            slopes.clip(0, 1, out=slopes)
         slopes[self.label] = -row_sum(slopes)
-        slopes *= self.share
+        slopes *= share
         return slopes
 
 

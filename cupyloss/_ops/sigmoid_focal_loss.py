@@ -8,7 +8,7 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import Logistic, times
+from cupyloss._cpu.maths import Logistic, positive_part, times
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -17,7 +17,7 @@ class _Focal(Logistic):
     def __init__(self, x: NDArray, t: NDArray, alpha: float, beta: float, gamma: float) -> None:
         super().__init__(x)
         self.gamma, self.tilt, self.limits = gamma, alpha - beta, np.finfo(x.dtype)
-        self.against = np.maximum(self.sign, 0) - self.sign * t
+        self.against = self.upper - self.sign * t
         self.balance = alpha * t + beta * (1 - t) if alpha != beta else alpha
         self.entropy = self.tail + times(self.against, self.size)
         self.miss = (self.against + (1 - self.against) * self.odds) * self.likely
@@ -25,7 +25,7 @@ class _Focal(Logistic):
 
     @cached_property
     def floored_miss(self) -> NDArray:
-        floored: NDArray = np.maximum(self.miss, self.limits.tiny)
+        floored: NDArray = self.miss.clip(self.limits.tiny, np.inf)
         return floored
 
     def value(self) -> NDArray:
@@ -36,7 +36,7 @@ class _Focal(Logistic):
         """The folded logit's dc, dq / q and c dq / q."""
         error = self.against * self.likely - (1 - self.against) * self.unlikely
         rate = (2 * self.against - 1) * self.likely * (self.unlikely / self.floored_miss)
-        return error, rate, np.minimum(self.entropy, self.limits.max) * rate
+        return error, rate, self.entropy.clip(-np.inf, self.limits.max) * rate
 
     def gradient(self, index: int) -> NDArray:
         if index == 1:
@@ -58,7 +58,7 @@ class _Focal(Logistic):
     def hessian(self, positive: bool) -> NDArray:
         error, rate, bent = self._slopes()
         bend = 2 * rate * error + bent * ((self.gamma - 1) * rate + self.unlikely - self.likely)
-        bend = np.maximum(bend, 0) if positive else bend
+        bend = positive_part(bend) if positive else bend
         curvature: NDArray = self.likely * self.unlikely + self.gamma * bend
         curvature *= self.balance * self.focus
         return curvature

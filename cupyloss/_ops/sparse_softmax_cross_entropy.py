@@ -6,28 +6,35 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import at_labels, row_max, row_sum, times
+from cupyloss._cpu.maths import at_labels, is_within, row_max, row_sum, times
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
+
+# Within this of 0, the logits' exponentials, their sums and their ratios are all normal float32.
+_MODERATE = 32
 
 
 class _CrossEntropy:
     def __init__(self, x: NDArray, y: NDArray, weight: NDArray | None, smoothing: float) -> None:
         self.label, self.smoothing, classes = at_labels(y), smoothing, x.shape[-1]
-        self.shifted = x - row_max(x)
+        # Smoothing sums the logits themselves, which would cancel unless they were shifted.
+        self.is_moderate = not smoothing and is_within(x, -_MODERATE, _MODERATE)
+        self.shifted = x if self.is_moderate else x - row_max(x)
         # The label's term stays out of the sum, so a confident row keeps its digits.
         self.exps = np.exp(self.shifted)
         self.own = self.exps[self.label]
         self.exps[self.label] = 0
         self.others = row_sum(self.exps)
         self.hard = (1 - smoothing) * (1.0 if weight is None else weight[y])
-        self.mass = self.hard
+        self.mass, self.is_weighted = self.hard, weight is not None
         if smoothing:
             ones = np.ones(classes, x.dtype)
             self.soft = smoothing / classes * (ones if weight is None else weight)
             self.mass = self.hard + self.soft.sum()
 
     def value(self) -> NDArray:
+        if self.is_moderate:
+            return self.hard * np.log1p(self.others / self.own)
         value: NDArray = self.mass * np.log1p(self.others + (self.own - 1))
         value -= times(self.hard, self.shifted[self.label])
         if self.smoothing:
@@ -36,17 +43,22 @@ class _CrossEntropy:
 
     def gradient(self, index: int) -> NDArray:
         total = self.others + self.own
-        gradient: NDArray = self.exps * (self.mass / total)
-        own = (self.mass - self.hard) * self.own - self.hard * self.others
-        gradient[self.label] = own / total
+        gradient: NDArray = self.exps / total
+        if self.is_weighted:
+            gradient *= self.mass
+        own = self.others / total * -self.hard
+        if self.smoothing:
+            own += self.own / total * (self.mass - self.hard)
+        gradient[self.label] = own
         if self.smoothing:
             gradient -= self.soft
         return gradient
 
     def hessian(self, positive: bool) -> NDArray:
-        exps, is_top = np.exp(self.shifted), self.shifted == 0
+        shifted = self.shifted - row_max(self.shifted) if self.is_moderate else self.shifted
+        exps, is_top = np.exp(shifted), shifted == 0
         # 1 - p cancels for the top class, so its rivals are summed on their own.
-        rivals = row_sum(np.where(is_top, 0, exps)) + (row_sum(is_top) - 1).astype(exps.dtype)
+        rivals = row_sum(np.where(is_top, 0, exps)) + (row_sum(is_top.astype(exps.dtype)) - 1)
         total = 1 + rivals
         hessian: NDArray = exps * np.where(is_top, rivals, total - exps) * (self.mass / total**2)
         return hessian

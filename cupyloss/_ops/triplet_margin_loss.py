@@ -9,7 +9,7 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import row_max, row_sum
+from cupyloss._cpu.maths import is_within, row_max, row_sum
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -37,7 +37,7 @@ class _Distance:
             self.length = row_sum(np.abs(self.difference))
             return True
         self.length = np.sqrt(row_sum(np.square(self.difference)))
-        return bool(self.length.min() > 1e-12 and self.length.max() < np.inf)
+        return is_within(self.length, 1e-12, np.inf)
 
     def slope(self, share: NDArray) -> NDArray:
         """The gradient times `share`: exactly 0 where that is 0, even at an infinite distance."""
