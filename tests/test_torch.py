@@ -97,6 +97,11 @@ def test_an_empty_batch_has_a_nan_mean_and_an_empty_gradient():
     assert gradient.shape == (0, 3)
 
 
+def test_a_single_label_may_be_a_number():
+    x = normal(4)
+    assert ct.multi_margin_loss(x, 2) == ct.multi_margin_loss(x, torch.tensor(2))
+
+
 def test_autocast():
     def step(function, weight):
         with torch.autocast("cpu", torch.bfloat16):

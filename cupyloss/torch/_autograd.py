@@ -22,8 +22,9 @@ def routes(passes: Passes) -> tuple[Callable[..., Tensor], Callable[..., Tensor]
     value_operator, gradients_operator = _operators(passes)
 
     def save(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
-        ctx.save_for_backward(*[v if isinstance(v, Tensor) else None for v in inputs])
-        ctx.others = [None if isinstance(v, Tensor) else v for v in inputs]
+        tensors = [v if isinstance(v, Tensor) else None for v in inputs]
+        ctx.save_for_backward(*tensors)
+        ctx.others = [v if t is None else None for t, v in zip(tensors, inputs, strict=True)]
 
     def forward(ctx: Any, *values: Any) -> Tensor:
         save(ctx, values)
@@ -33,9 +34,9 @@ def routes(passes: Passes) -> tuple[Callable[..., Tensor], Callable[..., Tensor]
         values = [v if t is None else t for t, v in zip(ctx.saved_tensors, ctx.others, strict=True)]
         wanted = [i for i, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
         # With create_graph=True, the operator leaves the node that refuses a second derivative.
-        if torch.is_grad_enabled() or needs_dispatcher((upstream, *values)):
+        if torch.is_grad_enabled() or needs_dispatcher((upstream, *values[:count])):
             for i in range(count):
-                if isinstance(values[i], int | float):
+                if isinstance(values[i], (int, float)):
                     values[i] = upstream.new_full((), values[i], dtype=torch.float64)
             results = gradients_operator(upstream, wanted, *values)
         else:

@@ -23,6 +23,7 @@ _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
 _DTYPES[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
 _NOTHING = nullcontext()
+_PLAIN = (Tensor, torch.nn.Parameter)
 _WORKSPACE_SIZES: dict[Hashable, int] = {}
 _MAX_SIZES = 1024
 
@@ -32,9 +33,7 @@ def needs_dispatcher(values: Iterable[object]) -> bool:
     if torch.compiler.is_compiling():
         return True
     for value in values:
-        if isinstance(value, Tensor) and (
-            type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta
-        ):
+        if isinstance(value, Tensor) and (type(value) not in _PLAIN or value.is_meta):
             return True
     return False
 

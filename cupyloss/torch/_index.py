@@ -35,7 +35,7 @@ def encode(index: Any, device: torch.device) -> tuple[str, list[int], list[Tenso
 
 def _as_tensor(item: Any, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(item, device=device)
-    if isinstance(item, list | tuple) and not tensor.numel():
+    if isinstance(item, (list, tuple)) and not tensor.numel():
         return tensor.long()
     # PyTorch reads uint8 as a mask, where NumPy reads it as positions.
     return tensor.bool() if tensor.dtype is torch.uint8 else tensor
@@ -65,7 +65,7 @@ def to_numpy_order(result: Tensor, rank: int, index: Sequence[Any]) -> Tensor:
     Both put the axes of the index arrays first if something parts these arrays. But NumPy counts
     integers among them, and lets an ellipsis part them even if it stands for no axis.
     """
-    advanced = [i for i, item in enumerate(index) if isinstance(item, int | Tensor)]
+    advanced = [i for i, item in enumerate(index) if isinstance(item, (int, Tensor))]
     if advanced[-1] - advanced[0] < len(advanced):
         return result
     used = sum(

@@ -28,7 +28,7 @@ def function_of(loss: Loss[...]) -> Function:
     signature, names, positional = passes.signature, passes.names, passes.positional
     parameters = signature.parameters.values()
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    known, count = frozenset(names), len(passes.arrays)
+    known, count = set(names), len(passes.arrays)
     roles = tuple(loss._spec.inputs.get(name) for name in passes.arrays)
     may_be_number = tuple(role is None for role in roles)
     kinds = tuple((role in _DIFFERENTIABLE, role in _UPLOADED) for role in roles)
@@ -42,10 +42,11 @@ def function_of(loss: Loss[...]) -> Function:
         values = [bound[name] for name in names]
         if not isinstance(values[0], Tensor):
             raise TypeError(f"{names[0]} must be a tensor, got a {type(values[0]).__name__}")
-        device, is_dispatched = values[0].device, needs_dispatcher(values)
+        device, is_dispatched = values[0].device, needs_dispatcher(values[:count])
         for i in range(1, count):
-            stays_a_number = may_be_number[i] and isinstance(values[i], int | float)
-            if values[i] is not None and (is_dispatched or not stays_a_number):
+            if values[i] is None:
+                continue
+            if is_dispatched or not (may_be_number[i] and isinstance(values[i], (int, float))):
                 values[i] = _place(names[i], values[i], device, *kinds[i])
         return operator(*values) if is_dispatched else eager(*values)
 
@@ -59,8 +60,9 @@ def function_of(loss: Loss[...]) -> Function:
 def _place(
     name: str, value: Any, device: torch.device, has_gradient: bool, may_upload: bool
 ) -> Tensor:
-    if isinstance(value, int | float):
-        return torch.full((), value, dtype=torch.float64, device=device)
+    if isinstance(value, (int, float)):
+        dtype = torch.int64 if isinstance(value, int) else torch.float64
+        return torch.full((), value, dtype=dtype, device=device)
     # By way of NumPy, a list of floats stays float64.
     tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.array(value))
     if tensor.requires_grad and not has_gradient and torch.is_grad_enabled():

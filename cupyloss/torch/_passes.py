@@ -40,7 +40,7 @@ class Passes:
     def new_value(self, values: Sequence[Any]) -> Tensor:
         """Allocate the loss. Arguments that do not fit are left for the loss itself to refuse."""
         first: Tensor = values[0]
-        predictions = [values[i] for i in self._predictions if isinstance(values[i], Tensor)]
+        predictions = [values[i] for i in self._predictions if values[i] is not None]
         dtypes = [p.dtype if p.is_floating_point() else torch.float64 for p in predictions]
         dtype = reduce(torch.promote_types, dtypes)
         if values[self._reduction] != "none":
