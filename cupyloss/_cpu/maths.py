@@ -11,8 +11,8 @@ from cupyloss._layout import DType, Shape
 
 # A running float32 sum of this many terms is about as accurate as a pairwise one.
 _RUN = 32
-# Along adjacent elements, einsum extends its running sum once for this many.
-_EINSUM_STEP = 16
+# Along adjacent elements, einsum extends its running sum once for this many terms, or products.
+_SUM_STEP, _PRODUCT_STEP = 16, 4
 # NumPy's maximum has a cost per row, which up to this length is more than that of transposing.
 _SHORT_ROW = 48
 
@@ -38,14 +38,23 @@ def row_sum(values: NDArray) -> NDArray:
 
     NumPy's own sum is slow on short rows, and pairwise only along the fastest axis.
     """
-    length = values.shape[-1]
-    run = _RUN * _EINSUM_STEP if values.strides[-1] == values.itemsize else _RUN
+    length, run = values.shape[-1], _run_length(values, _SUM_STEP)
     if length <= run:
         return np.einsum("...i->...", values)[..., None]
     count = length // run
     runs = values[..., : count * run].reshape(*values.shape[:-1], count, run)
     total = row_sum(row_sum(runs)[..., 0])
     return total + row_sum(values[..., count * run :]) if length % run else total
+
+
+def row_sum_of_squares(values: NDArray) -> NDArray:
+    if values.shape[-1] > _run_length(values, _PRODUCT_STEP):
+        return row_sum(np.square(values))
+    return np.einsum("...i,...i->...", values, values)[..., None]
+
+
+def _run_length(values: NDArray, step: int) -> int:
+    return _RUN * step if values.strides[-1] == values.itemsize else _RUN
 
 
 def row_max(values: NDArray) -> NDArray:

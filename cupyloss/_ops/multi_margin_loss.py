@@ -8,7 +8,7 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import at_labels, positive_part, row_sum
+from cupyloss._cpu.maths import at_labels, positive_part, row_sum, row_sum_of_squares
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -26,7 +26,7 @@ class _MultiMargin:
         positive_part(self.hinge)
 
     def value(self) -> NDArray:
-        return row_sum(self.hinge**2 if self.is_squared else self.hinge) * self.share
+        return (row_sum_of_squares if self.is_squared else row_sum)(self.hinge) * self.share
 
     def gradient(self, index: int) -> NDArray:
         if self.is_squared:

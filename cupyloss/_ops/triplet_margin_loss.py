@@ -9,7 +9,7 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import is_within, row_max, row_sum
+from cupyloss._cpu.maths import is_within, row_max, row_sum, row_sum_of_squares
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -36,7 +36,7 @@ class _Distance:
         if self.p == 1:
             self.length = row_sum(np.abs(self.difference))
             return True
-        self.length = np.sqrt(row_sum(np.square(self.difference)))
+        self.length = np.sqrt(row_sum_of_squares(self.difference))
         return is_within(self.length, 1e-12, np.inf)
 
     def slope(self, share: NDArray) -> NDArray:
