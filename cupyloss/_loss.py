@@ -106,7 +106,7 @@ def _build(spec: Spec, declare: Callable[..., Call]) -> Callable[..., Any]:
 
     def workspace_size(*args: Any, **kwargs: Any) -> int:
         # One size serves every method, so what only tells the methods apart is dropped.
-        for name in ("grad_output", "wrt", "positive", "out", "workspace"):
+        for name in {"grad_output", "wrt", "positive", "out", "workspace"} - spec.inputs.keys():
             kwargs.pop(name, None)
         with examine(just_value, declare(*args, **kwargs)) as (problem, runtime):
             return workspace_nbytes(problem, runtime)

@@ -125,7 +125,9 @@ def _plan_tiles(
     height = floor_power_of_two(TILE_SIDE**2 // width)
     while True:
         lanes = min(floor_power_of_two(width // TILE_COLUMNS_PER_LANE), threads)
-        shape = tiles.TileShape(rows, columns, outer, height, width, lanes)
+        shape = tiles.TileShape(
+            rows, columns, outer, height, width, min(height, rows.length), lanes
+        )
         tiling = tiles.lay_out(builder, shape, moving, written)
         if tiling.nbytes <= budget:
             break
@@ -143,6 +145,7 @@ def _plan_tiles(
         tiling.nbytes,
         Index=index_type(builder.device, count(grid)),
         kRank=len(grid),
+        kColumnsAdjacent=False,
     )
     builder.finish_sum(blocks)
     return "map, tiles"

@@ -100,7 +100,10 @@ class _Tiler:
         # A team has no more lanes than it can give a few columns each, nor than a wave has.
         lanes = max(min(threads // height, wave, floor_power_of_two(width // 4)), 1)
         teams = max(min(threads // lanes, height), wave // lanes)
-        shape = tiles.TileShape(self.rows, layout.columns, self.outer, height, width, lanes)
+        each = ceil_div(height, teams)
+        shape = tiles.TileShape(
+            self.rows, layout.columns, self.outer, height, width, teams * each, lanes
+        )
         tiling = tiles.lay_out(self.builder, shape, self.builder.inputs, self.builder.outputs)
         bands = [tiles.in_steps(self.rows, height), *self.outer]
         is_resident = width >= layout.length
@@ -123,6 +126,8 @@ class _Tiler:
             part_columns=part_columns,
             config={
                 "kResident": is_resident,
-                "kRowsPerTeam": MAX_ROWS_PER_TEAM if height > teams else 1,
+                "kOneLane": lanes == 1,
+                "kColumnsAdjacent": tiling.columns_adjacent,
+                "kRowsPerTeam": each,
             },
         )

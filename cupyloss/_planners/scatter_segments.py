@@ -65,7 +65,9 @@ class Segments:
 
     def _team(self) -> tuple[int, int]:
         """The lanes of a team and the packs of a lane that cover a row for the least work."""
-        choices = SCALAR_GROUPS if self.packed.width == 1 and self.packs > 2 else (1,)
+        choices: Sequence[int] = (
+            SCALAR_GROUPS if self.packed.width == 1 and self.packs > 2 else (1,)
+        )
         if self.problem.real.itemsize * max(choices) > MAX_SUM_BYTES:
             choices = choices[:-1]
         column, entry = self.problem.columns[0], self.problem.entries[0]

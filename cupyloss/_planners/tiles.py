@@ -26,6 +26,8 @@ class TileShape(NamedTuple):
     outer: Sequence[Axis]
     height: int
     width: int
+    room: int
+    """How many rows threads may touch in shared memory, whether or not the array has them."""
     lanes: int
     """Neighbouring threads take this many columns, and then go on to the next row."""
 
@@ -34,6 +36,8 @@ class Tiling(NamedTuple):
     access: dict[int, Access]
     words: Words
     nbytes: int
+    columns_adjacent: bool
+    """In every tile, which lets the kernel step along a row by constants."""
 
 
 class _Tile(NamedTuple):
@@ -83,7 +87,8 @@ def lay_out(
             spare.append((likeness, nbytes))
         tiles[slot] = tiles[slot]._replace(start=nbytes)
         nbytes += round_up(size, VECTOR_BYTES)
-    return Tiling(access, tiles, nbytes)
+    adjacent = all(tiles[s].column_pitch == builder.layouts[s].dtype.itemsize for s in access)
+    return Tiling(access, tiles, nbytes, adjacent)
 
 
 def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, int]:
@@ -102,7 +107,7 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     if length < along.length:
         corners.append(length * step)
     form = _RUNS_ARE_ROWS if by_rows else _RUNS_ARE_COLUMNS
-    run_bytes = length * size
+    held_runs, run_bytes = (shape.room, length * size) if by_rows else (runs, shape.room * size)
     if not is_vector:
         pitches = range(run_bytes, run_bytes + _BANKS * _BANK_BYTES, max(size, _BANK_BYTES))
     else:
@@ -113,15 +118,14 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     # Padding costs room, which for short runs is worth more than the last conflict.
     pitch = min(pitches, key=lambda p: (conflicts(p) + 4 * p // run_bytes, p))
 
-    is_dense = is_vector and length == along.length and run_stride == run_bytes
+    is_dense = is_vector and run_stride == run_bytes == along.length * size
     if is_dense and conflicts(run_bytes) <= 2 * conflicts(pitch):
         corners.append(runs * run_stride if runs < across.length else 0)
-        form, pitch, run_stride, length, runs = _ONE_RUN, run_bytes, 0, length * runs, 1
-    pieces, nbytes = length, runs * pitch
+        form, pitch, run_stride, length = _ONE_RUN, run_bytes, 0, length * runs
+    pieces, nbytes = length, held_runs * pitch
     if is_vector:
         slack = (VECTOR_BYTES - size) * _is_skewed(*corners, run_stride)
-        pieces = ceil_div(length * size + slack, VECTOR_BYTES)
-        nbytes = (runs - 1) * pitch + (pieces + 1) * VECTOR_BYTES
+        pieces, nbytes = ceil_div(length * size + slack, VECTOR_BYTES), nbytes + slack
     row_pitch, column_pitch = (pitch, size) if by_rows else (size, pitch)
     tile = _Tile(
         form, run_stride, step, *layout.extent, 0, pitch, row_pitch, column_pitch, divisor(pieces)

@@ -73,6 +73,15 @@ struct Rows {
     Index label;
   };
 
+  // The totals of a thread's current rows, which are few enough for Real.
+  struct Tally {
+    Real value = 0, weight = 0;
+
+    DEVICE void add_to(Totals& totals) const {
+      totals = {totals.value + value, totals.weight + weight};
+    }
+  };
+
   // The workspace's stride among the rows' strides is this. Sums and states both fit in it.
   static constexpr int kRecordBytes = 12 * sizeof(Real);
   static_assert(sizeof(Sums) <= kRecordBytes && sizeof(State) <= kRecordBytes);
@@ -120,7 +129,7 @@ struct Rows {
   DEVICE static State conclude(const Layout& g, const Arguments& a,
                                const typename L::Scales& scales, const Place& at,
                                const Header& header, const Row& row, const Sums& sums, bool reports,
-                               Totals& totals) {
+                               Tally& tally) {
     State state;
     state.label = row.label;
     const Real upstream = scales.gradient * header.weight * header.upstream;
@@ -129,8 +138,8 @@ struct Rows {
     if (row.label < 0) value = filler(row.label);
     if (reports) {
       if constexpr (C::kReduces) {
-        totals.value += value;
-        if constexpr (C::kMeanByWeight) totals.weight += row.sample.class_weight;
+        tally.value += value;
+        if constexpr (C::kMeanByWeight) tally.weight += row.sample.class_weight;
       } else {
         L::template Array<kValue>::put(a.address[kValue] + at[kValue], value);
       }

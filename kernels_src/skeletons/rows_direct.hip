@@ -124,7 +124,9 @@ struct RowsDirect {
         if constexpr (C::kPhase == kAccumulate) {
           if (reports) R::saved_sums(g.layout, a, at, part) = sums;
         } else {
-          state = R::conclude(g.layout, a, scales, at, header, row, sums, reports, totals);
+          typename R::Tally tally;
+          state = R::conclude(g.layout, a, scales, at, header, row, sums, reports, tally);
+          tally.add_to(totals);
           // In place, no lane may overwrite the label's score before all have read it.
           if constexpr (kWrites && R::kHasLabels) wave_barrier();
         }

@@ -61,8 +61,10 @@ struct RowMerge : RowStage<C> {
         sums = a.op.merge(sums, R::saved_sums(g.layout, a, at, part));
       }
       const auto row = R::resolve(g.layout, a, header, at);
+      typename R::Tally tally;
       R::conclude(g.layout, a, scales, at, header, row, R::merge(a, sums, blockDim.x),
-                  is_live && threadIdx.x == 0, totals);
+                  is_live && threadIdx.x == 0, tally);
+      tally.add_to(totals);
     }
     if constexpr (L::kSums) L::commit(totals, g.layout.buffers, a);
   }

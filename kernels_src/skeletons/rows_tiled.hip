@@ -47,7 +47,7 @@ struct RowsTiled {
   struct Band {
     const Geometry& g;
     const Arguments& a;
-    const int lanes = blockDim.x;
+    const int lanes = C::kOneLane ? 1 : blockDim.x, lane = C::kOneLane ? 0 : threadIdx.x;
     Place at;
     int rows;
     Index part = 0, begin = 0, end;
@@ -83,28 +83,31 @@ struct RowsTiled {
         load(first);
         UNROLL for (int i = 0; i < kRows; ++i) resolved[i] = resolve(headers[i], i);
         while (true) {
+          // Summing each tile on its own shortens the chain of roundings.
+          typename R::Sums pieces[kRows];
+          walk(first, resolved, [&](int i, int, const auto& columns) {
+            a.op.add(pieces[i], resolved[i].sample, columns);
+          });
           UNROLL for (int i = 0; i < kRows; ++i) {
-            // Summing each tile on its own shortens the chain of roundings.
-            typename R::Sums piece;
-            walk(first, i, resolved[i].label,
-                 [&](int, const auto& columns) { a.op.add(piece, resolved[i].sample, columns); });
-            sums[i] = C::kResident ? piece : a.op.merge(sums[i], piece);
+            sums[i] = C::kResident ? pieces[i] : a.op.merge(sums[i], pieces[i]);
           }
           if (C::kResident || first + width >= end) break;
           __syncthreads();
           load(first += width);
         }
+        typename R::Tally tally;
         UNROLL for (int i = 0; i < kRows; ++i) {
           sums[i] = wave_reduce(sums[i], lanes,
                                 [&](const auto& x, const auto& y) { return a.op.merge(x, y); });
-          const bool reports = threadIdx.x == 0 && row(i) < rows;
+          const bool reports = lane == 0 && row(i) < rows;
           if constexpr (C::kPhase == kAccumulate) {
             if (reports) R::saved_sums(g.layout, a, place(i), part) = sums[i];
           } else {
             states[i] = R::conclude(g.layout, a, scales, place(i), headers[i], resolved[i], sums[i],
-                                    reports, totals);
+                                    reports, tally);
           }
         }
+        tally.add_to(totals);
         // A gradient may take its input's place in the tile, the label's score included.
         if constexpr (kWrites && R::kHasLabels) wave_barrier();
       }
@@ -137,55 +140,62 @@ struct RowsTiled {
       __syncthreads();
     }
 
-    DEVICE typename R::Row resolve(const typename R::Header& header, int i) const {
-      if constexpr (!C::kResident) return R::resolve(g.layout, a, header, place(i));
-      return R::resolve(g.layout, a, header, [&](Index label) {
-        if (row(i) >= rows) return Real(0);
-        return widen<Real>(tiles(0).template cell<kFirstInput>(row(i), int(label)));
-      });
+    // The tile has room for every team's rows. A team without one computes on whatever lies there,
+    // and nothing of that is stored: it costs less than a branch round every access.
+    template <int kSlot>
+    DEVICE Real read(const Tiles<C>& tile, int i, int column) const {
+      return widen<Real>(tile.template cell<kSlot>(row(i), column));
     }
 
-    // Calls `visit(column, columns)` on this lane's share of row i of the tile at `first`.
-    template <class Visit>
-    DEVICE void walk(Index first, int i, Index label, const Visit& visit) const {
-      if (row(i) >= rows) return;
+    DEVICE typename R::Row resolve(const typename R::Header& header, int i) const {
+      if constexpr (!C::kResident) return R::resolve(g.layout, a, header, place(i));
+      return R::resolve(g.layout, a, header,
+                        [&](Index label) { return read<kFirstInput>(tiles(0), i, int(label)); });
+    }
+
+    // Calls `visit(i, column, columns)` on this lane's share of each of its rows in the tile at
+    // `first`. The rows advance together, so they share the loop and hide each other's waits.
+    template <class Labelled, class Visit>
+    DEVICE void walk(Index first, const Labelled (&labelled)[kRows], const Visit& visit) const {
       const Tiles<C> tile = tiles(first);
-      const int labelled = int(lesser<Unsigned<sizeof(Index)>>(label - first, tile.columns));
       const auto take = [&](int column, auto count) {
-        typename R::Column columns[decltype(count)::kValue];
-        UNROLL for (int j = 0; j < decltype(count)::kValue; ++j) {
-          const int own = column + j * lanes;
-          static_for<C::kInputs>([&](auto k) {
-            columns[j].x[decltype(k)::kValue] =
-                widen<Real>(tile.template cell<kInput<decltype(k)::kValue>>(row(i), own));
-          });
-          columns[j].class_weight =
-              a.template get<kClassWeight>((first + own) * g.layout.step[kClassWeight]);
-          columns[j].per_class = Real(g.layout.per_class);
-          columns[j].is_label = own == labelled;
+        UNROLL for (int i = 0; i < kRows; ++i) {
+          typename R::Column columns[decltype(count)::kValue];
+          UNROLL for (int j = 0; j < decltype(count)::kValue; ++j) {
+            const int own = column + j * lanes;
+            static_for<C::kInputs>([&](auto k) {
+              columns[j].x[decltype(k)::kValue] = read<kInput<decltype(k)::kValue>>(tile, i, own);
+            });
+            columns[j].class_weight =
+                a.template get<kClassWeight>((first + own) * g.layout.step[kClassWeight]);
+            columns[j].per_class = Real(g.layout.per_class);
+            columns[j].is_label = labelled[i].label - first - column == j * lanes;
+          }
+          visit(i, column, columns);
         }
-        visit(column, columns);
       };
-      int column = threadIdx.x;
+      int column = lane;
       NO_UNROLL for (; column + (kWidth - 1) * lanes < tile.columns; column += kWidth * lanes) {
         take(column, Constant<kWidth>{});
       }
-      NO_UNROLL for (; column < tile.columns; column += lanes) take(column, Constant<1>{});
+      if (column + lanes < tile.columns) {
+        take(column, Constant<2>{});
+        column += 2 * lanes;
+      }
+      if (column < tile.columns) take(column, Constant<1>{});
     }
 
     DEVICE void write(Index first, const typename R::State (&states)[kRows]) const {
       const Tiles<C> tile = tiles(first);
-      UNROLL for (int i = 0; i < kRows; ++i) {
-        walk(first, i, states[i].label, [&](int column, const auto& columns) {
-          R::differentiate(a, states[i], columns, [&](auto slot, const auto& results) {
-            constexpr int kSlot = decltype(slot)::kValue;
-            const auto pack = narrow<typename L::template Array<kSlot>::Type>(results);
-            UNROLL for (int j = 0; j < int(sizeof(results) / sizeof(Real)); ++j) {
-              tile.template cell<kSlot>(row(i), column + j * lanes) = pack.get(j);
-            }
-          });
+      walk(first, states, [&](int i, int column, const auto& columns) {
+        R::differentiate(a, states[i], columns, [&](auto slot, const auto& results) {
+          constexpr int kSlot = decltype(slot)::kValue;
+          const auto pack = narrow<typename L::template Array<kSlot>::Type>(results);
+          UNROLL for (int j = 0; j < int(sizeof(results) / sizeof(Real)); ++j) {
+            tile.template cell<kSlot>(row(i), column + j * lanes) = pack.get(j);
+          }
         });
-      }
+      });
       __syncthreads();
       static_for<L::kOutputs>(
           [&](auto k) { tile.template store<L::template kOutput<decltype(k)::kValue>>(); });

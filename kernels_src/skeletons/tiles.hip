@@ -32,7 +32,9 @@ struct Tiles {
   DEVICE auto& cell(int row, int column) const {
     const Tile& own = tile[kSlot];
     const int origin = own.template origin<Array<kSlot>>(a.address[kSlot] + corner[kSlot]);
-    const int offset = origin + row * int(own.row_pitch) + column * int(own.column_pitch);
+    const int offset =
+        origin + row * int(own.row_pitch) +
+        column * (C::kColumnsAdjacent ? Array<kSlot>::kBytes : int(own.column_pitch));
     return *as<typename Array<kSlot>::Type>(dynamic_shared() + offset);
   }
 
