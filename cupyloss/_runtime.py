@@ -10,7 +10,8 @@ import importlib
 import shutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -74,9 +75,11 @@ class Runtime:
 
     def load(self, plan: Plan) -> Program:
         """Compile what `plan` needs for the current device, before any of it is launched."""
+        device_id = self.current_device()
+        self._provide(device_id, [launch.kernel for launch in plan.launches])
         steps = [
             (
-                self._function(launch.kernel),
+                self._functions[device_id, launch.kernel],
                 (launch.blocks, 1, 1),
                 (*launch.threads, 1),
                 np.void(launch.geometry),
@@ -93,13 +96,25 @@ class Runtime:
 
         return program
 
-    def _function(self, kernel: Kernel) -> Any:
-        key = (self.current_device(), kernel)
-        if key not in self._functions:
-            with self._compiling:
-                if key not in self._functions:
-                    self._functions[key] = self._compile(kernel, self.device(key[0]))
-        return self._functions[key]
+    def _provide(self, device_id: int, kernels: Sequence[Kernel]) -> None:
+        def missing() -> list[Kernel]:
+            return [k for k in dict.fromkeys(kernels) if (device_id, k) not in self._functions]
+
+        def provide(kernel: Kernel) -> None:
+            with self.on_device(device_id):
+                self._functions[device_id, kernel] = self._compile(kernel, self.device(device_id))
+
+        if not missing():
+            return
+        with self._compiling:
+            # NVRTC compiles side by side, which a sort's half-dozen kernels need for a quick
+            # first call. Of hiprtc that has not been seen.
+            if self.is_hip or len(missing()) < 2:
+                for kernel in missing():
+                    provide(kernel)
+            else:
+                with ThreadPoolExecutor() as threads:
+                    list(threads.map(provide, missing()))
 
     def _compile(self, kernel: Kernel, device: Device) -> Any:
         if self.is_hip and shutil.which("hipcc") is None:
