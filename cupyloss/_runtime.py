@@ -101,8 +101,7 @@ class Runtime:
             return [k for k in dict.fromkeys(kernels) if (device_id, k) not in self._functions]
 
         def provide(kernel: Kernel) -> None:
-            with self.on_device(device_id):
-                self._functions[device_id, kernel] = self._compile(kernel, self.device(device_id))
+            self._functions[device_id, kernel] = self._compile(kernel, self.device(device_id))
 
         if not missing():
             return
@@ -113,7 +112,7 @@ class Runtime:
                 for kernel in missing():
                     provide(kernel)
             else:
-                with ThreadPoolExecutor() as threads:
+                with ThreadPoolExecutor(initializer=self.on_device(device_id).use) as threads:
                     list(threads.map(provide, missing()))
 
     def _compile(self, kernel: Kernel, device: Device) -> Any:

@@ -46,8 +46,8 @@ struct Config {{
 {members}
 }};
 using Skeleton = {kernel.skeleton}<Config>;
-static_assert(sizeof(Skeleton::Geometry) == {kernel.geometry_bytes}, "the host packs another size");
-static_assert(sizeof(Skeleton::Arguments) == {kernel.argument_bytes}, "the host packs another size");
+static_assert(sizeof(Skeleton::Geometry) == {kernel.geometry_bytes}, "the host packs otherwise");
+static_assert(sizeof(Skeleton::Arguments) == {kernel.argument_bytes}, "the host packs otherwise");
 }}
 extern "C" __global__ void __launch_bounds__({kernel.max_threads}) {kernel.name}(
     const cupyloss::Skeleton::Geometry geometry, const cupyloss::Skeleton::Arguments arguments) {{
