@@ -195,6 +195,7 @@ case(
     "rows-odd-triplet", TRIPLET, (21, 301), positive=Random(layout="offset"), p=0.5, wrt="negative"
 )
 case("rows-odd-sub-wave", MULTI_MARGIN, (130, 131), F32, "ragged", reduction="none", wave=32)
+case("rows-odd-few-lanes", CROSS_ENTROPY, (300, 259), BF16, methods=(VALUE, FUSED))
 case("rows-odd-block", CROSS_ENTROPY, (9, 5001), BF16, wave=64)
 case(
     "rows-repeated-axis",
@@ -276,7 +277,7 @@ case("rows-split-triplet", TRIPLET, (1, 60_000), p=1.5, margin=1e4)
 case(
     "rows-split-many",
     CROSS_ENTROPY,
-    (70, 4200),
+    (66, 16_400),
     BF16,
     reduction="sum",
     methods=(VALUE,),
@@ -286,7 +287,7 @@ case(
 case(
     "rows-split-many-odd",
     CROSS_ENTROPY,
-    (70, 2099),
+    (66, 8195),
     reduction="mean",
     ignore_index=0,
     methods=(VALUE,),

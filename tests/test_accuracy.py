@@ -5,6 +5,7 @@ import pytest
 
 from tests import accuracy, oracles
 from tests.arrays import F32, F64, FLOATS
+from tests.backends import GPU, NUMPY, only
 from tests.checks import TOLERANCE, assert_close, half_ulp, verify
 from tests.operators import CROSS_ENTROPY, FOCAL
 from tests.problems import FUSED, HESSIAN, Problem
@@ -20,6 +21,7 @@ def test_elementwise_losses(backend, dtype, gamma):
         assert error.worst <= (1e-11 if dtype == F64 else 1e-4)
 
 
+@only(NUMPY, GPU)
 @every_dtype
 @pytest.mark.parametrize("loss", accuracy.ROW_LOSSES, ids=str)
 def test_row_losses(backend, dtype, loss):

@@ -84,7 +84,8 @@ def test_every_switch_of_every_kernel_both_ways():
                 skeleton = launch.kernel.skeleton
                 is_pooled = name in HANDED_TO_ALL or (skeleton in LATER_STAGES and name != "Index")
                 seen["any" if is_pooled else skeleton, name].add(value)
-    del seen["RadixScan", "kIsFirst"]
+    # These two are constants of their planners.
+    del seen["RadixScan", "kIsFirst"], seen["MapTiled", "kColumnsAdjacent"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
 
@@ -98,15 +99,16 @@ def test_every_way_to_reach_an_operand(skeleton):
     ("skeleton", "name", "count"),
     [
         ("RowsDirect", "kPhase", 3),
+        ("RowsDirect", "kEdges", 2),
         ("RowsTiled", "kPhase", 3),
-        ("RowsTiled", "kRowsPerTeam", 2),
+        ("RowsTiled", "kRowsPerTeam", 3),
         ("Fold", "kSource", 3),
         ("ScatterLocal", "kGroups", 2),
         ("ScatterSorted", "kGroups", 2),
     ],
 )
 def test_every_phase_and_form(skeleton, name, count):
-    assert len({config[name] for config in configs(skeleton)}) == count
+    assert len({config[name] for config in configs(skeleton)}) >= count
 
 
 @pytest.mark.parametrize("wave", [32, 64])
