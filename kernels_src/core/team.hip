@@ -23,11 +23,11 @@ DEVICE T exchange(const T& value, int mask) {
 }
 
 // Merges each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
-template <class T, class Merge>
-DEVICE T wave_reduce(T value, int lanes, const Merge& merge) {
-  UNROLL for (int mask = 1; mask < kWave; mask *= 2) {
-    if (mask >= lanes) break;
-    value = merge(value, exchange(value, mask));
+template <int kMask = 1, class T, class Merge>
+DEVICE T wave_reduce(const T& value, int lanes, const Merge& merge) {
+  if constexpr (kMask < kWave) {
+    if (kMask < lanes)
+      return wave_reduce<2 * kMask>(merge(value, exchange(value, kMask)), lanes, merge);
   }
   return value;
 }
