@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cupyloss._cpu import blocks, losses, scatter
 from cupyloss._planners import builder, mask
 from cupyloss._planners.scatter_builder import ScatterBuilder
 from tests import oracles
@@ -32,6 +33,15 @@ def test_case(case, backend):
     """The first call makes the plan, and the second reuses it."""
     with backend.shrunk(case.device):
         check_twice(case, backend, backend)
+
+
+@every_case
+@only(NUMPY)
+def test_case_in_many_blocks(case, backend, monkeypatch):
+    """Most cases would fit in one of the CPU's blocks."""
+    for module in (blocks, losses, scatter):
+        monkeypatch.setattr(module, "BLOCK_ELEMENTS", 200)
+    verify(case.problem(), backend, case.methods[-1])
 
 
 @every_case

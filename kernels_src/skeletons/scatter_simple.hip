@@ -95,9 +95,7 @@ struct AtomicAdd {
         if (first + i * step >= size) continue;
         const u64 address = reinterpret_cast<u64>(cell);
         const int slot = int(address / sizeof(Real) % C::kSlots);
-        // A slot is claimed once, so only a read that finds it free needs the atomic.
-        u64 owner = *static_cast<volatile u64*>(owners + slot);
-        if (owner == kFree) owner = atomicCAS(owners + slot, kFree, address);
+        const u64 owner = atomicCAS(owners + slot, kFree, address);
         if (owner == kFree || owner == address) {
           atomicAdd(sums + slot, values[i]);
         } else {
