@@ -1,6 +1,7 @@
 """Time forward and backward of `cupyloss.torch` beside PyTorch's own, as a Markdown table.
 
-Run ``python -m asv_bench.torch_adapter``. Both sides are eager, and the clock is the host's.
+Run ``python -m asv_bench.torch_adapter``. Both sides are eager, and the clock is the host's. As in
+the other benchmarks, autograd stays on the calling thread, unless ``--threads`` is given.
 """
 
 from __future__ import annotations
@@ -60,7 +61,10 @@ def microseconds(function: Function, inputs: list[Any], device: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SHAPES, default="cuda")
-    device = parser.parse_args().device
+    parser.add_argument("--threads", action="store_true", help="let autograd use its own thread")
+    options = parser.parse_args()
+    device = options.device
+    torch.autograd.set_multithreading_enabled(options.threads)
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"{name}, PyTorch {torch.__version__}, float32, forward and backward\n")
     print("| function | shape | cupyloss.torch (µs) | PyTorch (µs) | speed-up |")

@@ -23,9 +23,11 @@ from cupyloss._spec import SAMPLE_WEIGHT, UPSTREAM, VALUE
 MAX_WIDTH = 8
 # What each thread has in flight. With a multiprocessor's thousand threads this covers the latency.
 BYTES_IN_FLIGHT = 64
+# A kernel that only sums is small enough for twice the threads, which then need half each.
+SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
 # For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
-SUMMING_BLOCKS = 8
+SUMMING_BLOCKS = 16
 # Below this stride neighbouring threads share cache lines, and a tile gains nothing.
 SCATTERED_STRIDE = 64
 TILE_SIDE = 64
@@ -89,7 +91,8 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
         else:
             access[slot] = pack_access(layout, width, axes[0].strides[slot], [layout.phase, *outer])
     moving = sum(layouts[s].dtype.itemsize for s in read if access[s] != Access.BROADCAST)
-    depth = max(min(BYTES_IN_FLIGHT // (width * max(moving, 1)), MAX_DEPTH), 1)
+    in_flight = BYTES_IN_FLIGHT if written else SUMMING_BYTES_IN_FLIGHT
+    depth = max(min(in_flight // (width * max(moving, 1)), MAX_DEPTH), 1)
 
     threads = builder.threads()
     tasks = ceil_div(size, threads * width * depth)

@@ -99,8 +99,7 @@ class _Stages:
         builder.reserve("partials", rows * self.parts * record_bytes(builder.problem))
         lanes = min(ceil_power_of_two(self.parts // PARTS_PER_MERGING_LANE), device.max_threads)
         threads = min(max(ceil_power_of_two(rows) * lanes, device.wave), device.max_threads)
-        sums = builder.sums
-        blocks = builder.blocks(ceil_div(rows * lanes, threads), sums=sums)
+        blocks = builder.blocks(ceil_div(rows * lanes, threads), sums=builder.sums)
         builder.launch(
             "merge each row's parts",
             ("rows_stages", "RowMerge"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cupyloss._dtypes import FLOAT64
 from cupyloss._layout import (
     VECTOR_BYTES,
     ceil_div,
@@ -17,7 +18,7 @@ from cupyloss._spec import CLASS_WEIGHT
 # Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
 DEPTH = {1: 4, 2: 2, 3: 2}
 LONG_DEPTH = {1: 4, 2: 2, 3: 1}
-LONG_DEPTH_WRITING = {1: 2, 2: 1, 3: 1}
+TIGHT_LONG_DEPTH = {1: 2, 2: 1, 3: 1}  # A gradient or float64 needs the registers.
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
 # Past these, so few blocks fit on a multiprocessor that their waits no longer overlap.
 MAX_SHORT_LANES = {1: 256, 2: 512, 3: 512}
@@ -26,12 +27,15 @@ MAX_SHORT_LANES = {1: 256, 2: 512, 3: 512}
 MAX_READING_LANES = {1: 16, 2: 256, 3: 256}
 READING_BATCHES = 4
 MIN_LONG_LANES, LONG_LANES = 16, 256
+# One lane alone writes half a sector at a time. From this many stores on, that costs more than
+# a second lane does.
+MIN_PAIRED_PACKS = 4
 # Of the columns before and after a row's whole packs, a lane takes one of these numbers.
 EDGES = (1, 4)
 # Threads that a multiprocessor runs at the 64 registers that each may have.
 RESIDENT_THREADS = 1024
-# Blocks for each multiprocessor: below the first rows are split, until there are the second.
-MIN_BLOCKS, SPLIT_BLOCKS = 4, 16
+# Blocks for each multiprocessor: below the first rows are split, until there are the others.
+MIN_BLOCKS, SPLIT_BLOCKS, SPLIT_BLOCKS_WRITING = 4, 16, 32
 # For each lane. A shorter row is done before the host could launch the merge of its parts.
 MIN_SPLIT_ROW_BYTES = 512
 # A lane's running sum takes at most this many additions, which bounds its rounding error.
@@ -60,15 +64,16 @@ def choose(layout: RowLayout) -> Regime:
 
     depth = (DEPTH if width > 1 else SCALAR_DEPTH)[inputs]
     least = 1 if aligned is None else ceil_div(2 * width, max(EDGES))
-    if builder.outputs and packs > 1:
-        least = max(least, 2)  # One lane alone would write half a sector at a time.
+    if packs > 1 and packs * len(builder.outputs) >= MIN_PAIRED_PACKS:
+        least = max(least, 2)
     lanes = _short_team(layout, packs, depth, least)
     most = (MAX_SHORT_LANES if builder.outputs else MAX_READING_LANES)[inputs]
     is_long = ceil_div(packs, depth) > min(most, device.max_threads)
     part_columns, stashed = max(layout.length, 1), 0
     if is_long:
         if width > 1:
-            depth = (LONG_DEPTH_WRITING if builder.outputs else LONG_DEPTH)[inputs]
+            is_tight = builder.outputs or builder.problem.real == FLOAT64
+            depth = (TIGHT_LONG_DEPTH if is_tight else LONG_DEPTH)[inputs]
         lanes, part_columns, stashed = _long_team(layout, width, depth)
     teams = 1 if stashed else max(builder.threads() // lanes, 1)
     edges = 1 if aligned is None else min(n for n in EDGES if n * lanes >= 2 * width)
@@ -132,7 +137,8 @@ def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int
     parts = ceil_div(layout.length, MAX_BATCHES * batch)
     is_few = layout.rows < MIN_BLOCKS * device.multiprocessors
     if is_few and row_bytes >= MIN_SPLIT_ROW_BYTES * lanes and not keeps_whole:
-        parts = max(parts, ceil_div(SPLIT_BLOCKS * device.multiprocessors, max(layout.rows, 1)))
+        blocks = SPLIT_BLOCKS_WRITING if builder.outputs else SPLIT_BLOCKS
+        parts = max(parts, ceil_div(blocks * device.multiprocessors, max(layout.rows, 1)))
     part_columns = layout.part_columns(1 if builder.is_one_block else parts, batch)
     if part_columns < layout.length or not builder.outputs:
         return lanes, part_columns, 0

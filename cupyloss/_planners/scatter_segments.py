@@ -23,8 +23,8 @@ MAX_LANES, CARRY_LANES = 32, 4
 STRIP_COST = 8
 # Single elements of a row that a lane takes, to spread the cost of each entry's key and address.
 SCALAR_GROUPS = (4, 3, 5)
-# Rows in flight for each lane: of whole packs, and of anything that takes more registers.
-DEPTH, HEAVY_DEPTH = 8, 4
+# Rows in flight for each lane. Single elements, of rows that fill a team, need more for the bytes.
+DEPTH, SCALAR_DEPTH = 4, 8
 # Entries in a team's share. They are odd, which keeps the teams on different banks.
 SPANS = (31, 15, 7)
 BLOCK_ENTRIES_PER_THREAD = 16
@@ -87,7 +87,7 @@ class Segments:
     ) -> _Walk:
         problem, builder = self.problem, self.builder
         elements = self.groups * self.packed.width
-        is_light = not problem.accumulate and self.groups == 1 and not source_start
+        is_deep = self.groups > 1 and lanes == MAX_LANES and not problem.accumulate
         return _Walk(
             lanes=lanes,
             teams=builder.threads // lanes,
@@ -100,7 +100,7 @@ class Segments:
                 "kAccumulates": problem.accumulate,
                 "kFrom": SOURCE,
                 "kGroups": self.groups,
-                "kDepth": DEPTH if is_light else HEAVY_DEPTH,
+                "kDepth": SCALAR_DEPTH if is_deep else DEPTH,
                 "kColumnRank": len(packs),
                 "kEntryRank": len(entries),
                 "kCellRank": len(problem.cells),

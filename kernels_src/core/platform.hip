@@ -46,7 +46,6 @@ DEVICE u32 round_to_bfloat16(float x) {
 using LaneMask = u64;
 
 DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor(x, mask); }
-DEVICE u32 shuffle_from(u32 x, int lane) { return __shfl(x, lane); }
 DEVICE LaneMask ballot(bool vote) { return __ballot(vote); }
 DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
 
@@ -72,7 +71,6 @@ DEVICE u32 narrow_to_float16_pair(float low, float high) {
 using LaneMask = u32;
 
 DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
-DEVICE u32 shuffle_from(u32 x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
 DEVICE void wave_barrier() { __syncwarp(); }

@@ -1,14 +1,14 @@
 // What every kernel of a loss shares: its operands, its scale, and the sum of its values.
 //
 // A skeleton takes a Config, which cupyloss/_planners writes. For all losses it holds
-//   Real, Index     the types of arithmetic and of positions
-//   Op              the functor from ops/
-//   Operands        an Operand for each slot
-//   kInputs         how many inputs the functor reads elementwise
-//   kReduces        whether the value is summed
-//   kDifferentiates whether the call writes a gradient in this pass over the elements
-//   kMeanByWeight   whether the divisor is the sum of the labels' weights
-//   kPositive       whether the Hessian is raised to the functor's lower bound
+//   Real, Index       the types of arithmetic and of positions
+//   Op                the functor from ops/
+//   Operands          an Operand for each slot
+//   kInputs           how many inputs the functor reads elementwise
+//   kReduces          whether the value is summed
+//   kDifferentiates   whether a gradient is written element by element
+//   kMeanByWeight     whether the divisor is the sum of the labels' weights
+//   kPositive         whether the Hessian is raised to the functor's lower bound
 #pragma once
 
 #include "core/maths.hip"
@@ -57,7 +57,7 @@ struct Buffers {
 };
 
 // In double, since a float that grows by small steps drifts. It is added to once per batch.
-struct alignas(16) Totals {
+struct Totals {
   double value = 0, weight = 0;
 };
 
@@ -133,6 +133,11 @@ struct Loss {
     }
   }
 
+  // What a block leaves for the last stage, which one block reads alone: so no unused weight.
+  DEVICE static double* partial_totals(const Buffers& buffers, const Arguments& a, int block) {
+    return a.template buffer<double>(buffers.totals) + block * (C::kMeanByWeight ? 2 : 1);
+  }
+
   // Ends a stage of the sum. A grid of one block is the last stage, and publishes the result:
   // the value, or else the total weight that the gradient's launch will divide by.
   DEVICE static void commit(Totals totals, const Buffers& buffers, const Arguments& a) {
@@ -141,7 +146,9 @@ struct Loss {
     });
     if (thread_in_block() != 0) return;
     if (gridDim.x > 1) {
-      a.template buffer<Totals>(buffers.totals)[blockIdx.x] = totals;
+      double* const part = partial_totals(buffers, a, blockIdx.x);
+      part[0] = totals.value;
+      if constexpr (C::kMeanByWeight) part[1] = totals.weight;
     } else if constexpr (Array<kValue>::kPresent) {
       const double divisor = C::kMeanByWeight ? totals.weight : a.template get<kDivisor, double>(0);
       Array<kValue>::put(a.address[kValue], Real(totals.value * a.value_scale / divisor));

@@ -22,13 +22,13 @@ struct Sum {
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
-    const Totals* const parts = a.template buffer<Totals>(g.buffers.totals);
     Totals totals;
     for (int first = threadIdx.x; first < int(g.count); first += kDepth * blockDim.x) {
       Totals batch[kDepth];
       UNROLL for (int i = 0; i < kDepth; ++i) {
         const int number = first + i * blockDim.x;
-        if (number < int(g.count)) batch[i] = parts[number];
+        const double* const part = Loss<C>::partial_totals(g.buffers, a, number);
+        if (number < int(g.count)) batch[i] = {part[0], C::kMeanByWeight ? part[1] : 0};
       }
       UNROLL for (const Totals& part : batch) {
         totals = {totals.value + part.value, totals.weight + part.weight};
