@@ -157,6 +157,25 @@ def scatter() -> list[Case]:
     return cases
 
 
+def growth() -> list[Case]:
+    """Each operator at a usual size, and then at ten times that."""
+    losses = """
+        focal 25000000 bf16 c sum
+        focal 250000000 bf16 c sum
+        ce 4096x32000 bf16 c mean
+        ce 40960x32000 bf16 c mean
+        margin 2000000x24 f32 c mean
+        margin 20000000x24 f32 c mean
+        triplet 65536x512 bf16 c mean
+        triplet 655360x512 bf16 c mean
+    """
+    getitems = """
+        getitem 1000000x64 f32 c 2000000
+        getitem 10000000x64 f32 c 20000000
+    """
+    return _cases(losses, "both") + _cases(getitems, "bwd")
+
+
 def cpu() -> list[Case]:
     """Sizes for the NumPy path: one that fits in the cache and several that do not."""
     losses = """
@@ -183,7 +202,7 @@ def cpu() -> list[Case]:
 
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
-    suite.__name__: suite for suite in (headline, options, narrow, rows, scatter, cpu)
+    suite.__name__: suite for suite in (headline, options, narrow, rows, scatter, growth, cpu)
 }
 
 

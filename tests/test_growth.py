@@ -1,0 +1,51 @@
+"""Ten times the data takes at most ten times the workspace, and hardly more launches."""
+
+import numpy as np
+import pytest
+
+import cupyloss as cl
+from tests.arrays import BF16, F32
+from tests.compilers.recorder import Recorder
+from tests.compilers.targets import CARDS
+
+pytestmark = pytest.mark.emulator
+
+
+def focal(new, rows):
+    return cl.sigmoid_focal_loss, [new((rows, 400), BF16)] * 2
+
+
+def cross_entropy(new, rows):
+    return cl.sparse_softmax_cross_entropy, [new((rows, 32_000), BF16), new((rows,), np.int64)]
+
+
+def multi_margin(new, rows):
+    return cl.multi_margin_loss, [new((30 * rows, 24), F32), new((30 * rows,), np.int64)]
+
+
+def triplet(new, rows):
+    return cl.triplet_margin_loss, [new((rows, 512), BF16)] * 3
+
+
+def getitem(new, rows):
+    return cl.getitem_backward, [new((30 * rows, 64), F32), (rows, 64), new((30 * rows,), np.int64)]
+
+
+def cost(make, rows, card):
+    recorder = Recorder(CARDS[card])
+    with recorder.registered():
+        function, arguments = make(recorder.array_type, rows)
+        options = {} if function is cl.getitem_backward else {"reduction": "mean"}
+        getattr(function, "value_and_grad", function)(*arguments, **options)
+        return function.workspace_size(*arguments, **options), len(recorder.runtime.launched)
+
+
+@pytest.mark.parametrize("card", ["gfx942", "sm_90"])
+@pytest.mark.parametrize("make", [focal, cross_entropy, multi_margin, triplet, getitem])
+def test_ten_times_the_size(make, card):
+    (nbytes, launches), (more_bytes, more_launches) = (
+        cost(make, rows, card) for rows in (65_536, 655_360)
+    )
+    assert 0 < more_bytes <= 10.1 * nbytes
+    # Longer keys may take the sort one more pass of three launches, and the sums one more level.
+    assert 0 < more_launches <= launches + (4 if make is getitem else 0)
