@@ -41,7 +41,7 @@ LARGE_US = 15.0
 
 _ZIPF_SKEW = 1.2
 # These options shape the inputs; all others go to the operator as they are.
-_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew")
+_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew", "along")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Operand:
 class Case:
     """What to time. Its name, such as ``ce 8192x1000 bf16 c mean both axis=0``, says it all.
 
-    For getitem, `shape` is that of the result and `reduction` the number of indices on axis 0.
+    For getitem, `shape` is that of the result and `reduction` the number of indices, which
+    are on axis 0 unless the option ``along`` names another.
     """
 
     op: str
@@ -117,7 +118,7 @@ class Case:
     def row_length(self) -> int:
         """Classes or features in a row; for getitem, elements behind one index."""
         if self.op == "getitem":
-            return math.prod(self.shape[1:])
+            return math.prod(self.shape) // self.shape[self.option("along", 0)]
         return self.shape[self.option("axis", -1)]
 
     @property
@@ -144,9 +145,9 @@ class Case:
         if self.op == "triplet":
             return [first, replace(other, name="positive"), replace(other, name="negative")]
         if self.op == "getitem":
-            count = int(self.reduction)
-            index = Operand("index", (count,), "i64", "c", "index", self.shape[0], self.skew)
-            return [replace(first, shape=(count, *self.shape[1:])), index]
+            count, axis = int(self.reduction), self.option("along", 0)
+            index = Operand("index", (count,), "i64", "c", "index", self.shape[axis], self.skew)
+            return [replace(first, shape=(*self.shape[:axis], count, *self.shape[axis + 1 :])), index]
         if self.op == YARDSTICK:
             return [first, replace(other, name="y")]
         return [first, Operand("labels", self.loss_shape, "i64", "c", "index", self.row_length)]

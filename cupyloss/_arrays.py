@@ -109,9 +109,9 @@ def host_key(operands: Mapping[int, Array]) -> list[object]:
 
 
 def device_key(
-    key: tuple[object, ...], operands: Mapping[int, Array], runtime: Runtime, addresses: list[int]
+    key: tuple[object, ...], operands: Mapping[int, Array], runtime: Runtime
 ) -> tuple[object, ...] | None:
-    """Extend `key` by all that `layouts_of` would see, and fill in the arrays' `addresses`.
+    """Extend `key` by all that `layouts_of` would see.
 
     Return None if an operand is not yet an array of `runtime`.
     """
@@ -120,15 +120,8 @@ def device_key(
         if not isinstance(array, array_type):
             return None
         data = array.data
-        addresses[slot] = address = data.ptr
-        key += (
-            slot,
-            array.shape,
-            array.strides,
-            array.dtype,
-            address % VECTOR_BYTES,
-            data.device_id,
-        )
+        phase = data.ptr % VECTOR_BYTES
+        key += (slot, array.shape, array.strides, array.dtype, phase, data.device_id)
     return key
 
 

@@ -1,4 +1,4 @@
-"""The bounded cache of prepared calls, shared by all operators."""
+"""The bounded cache of prepared calls and their shortcuts, shared by all operators."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
-_CAPACITY = 1024
+_CAPACITY = 2048
 _inserting = threading.Lock()
 
 PLANS: dict[Hashable, Any] = {}

@@ -1,25 +1,25 @@
 """Take one call of a loss from its arguments to its results.
 
-A warm GPU call builds a key, finds what was prepared under it, allocates and launches. Everything
-that depends on layouts alone is done once, in `Problem` and `_GpuCall`.
+Everything that depends on layouts alone is done once, in `Problem` and `GpuCall`, and cached.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyloss import _arrays, _options
+from cupyloss import _arrays, _options, _shortcuts
 from cupyloss._cache import PLANS, remember
 from cupyloss._cpu import losses as cpu
+from cupyloss._gpu_call import GpuCall, Operands
 from cupyloss._planners import losses as planner
-from cupyloss._planners.builder import argument_format
+from cupyloss._planners.builder import numbers_format
 from cupyloss._problem import Problem
-from cupyloss._request import Request, put_together, take_apart
+from cupyloss._request import Request, take_apart
 from cupyloss._runtime import RUNTIMES, Runtime
 from cupyloss._spec import (
     DIVISOR,
@@ -30,7 +30,6 @@ from cupyloss._spec import (
     Array,
     Call,
 )
-from cupyloss._workspace import align
 
 
 class Scalars(NamedTuple):
@@ -43,7 +42,10 @@ class Scalars(NamedTuple):
 _NO_SCALARS = Scalars()
 
 
-def evaluate(request: Request, call: Call, grad_output: Array = None) -> Any:
+def evaluate(
+    request: Request, call: Call, grad_output: Array = None, trail: _shortcuts.Trail | None = None
+) -> Any:
+    """Run a call. With a `trail`, leave a shortcut for the next one like it."""
     arrays, settings, reduction, _, divisor, _, _, check = call
     runtime = RUNTIMES.get(type(arrays[0]))
     if runtime is None:
@@ -56,16 +58,20 @@ def evaluate(request: Request, call: Call, grad_output: Array = None) -> Any:
             return evaluate(request, call, grad_output)
 
     operands, scalars = _collect(request, call, grad_output)
-    addresses = [0] * request.spec.slot_count
     head = (request, runtime, settings.variant, reduction, divisor is None)
-    key = _arrays.device_key(head, operands, runtime, addresses)
+    key = _arrays.device_key(head, operands, runtime)
     if key is None:
         operands = _place(request, operands, runtime)
-        key = _arrays.device_key(head, operands, runtime, addresses)
-    prepared = PLANS.get(key) or remember(key, _GpuCall(request, call, operands, runtime))
-    prepared.run(operands, addresses, scalars, settings.numbers, check)
-    structure = request.structure
-    return operands[structure] if type(structure) is int else put_together(structure, operands)
+        key = _arrays.device_key(head, operands, runtime)
+    problem, prepared = PLANS.get(key) or remember(key, _prepare(request, call, operands, runtime))
+    scale = scalars.value * _divide(1.0, problem.count)
+    numbers = (scale, scale * scalars.upstream, *settings.numbers)
+    if _options.checking(check):
+        if LABELS in operands:
+            problem.check_label_values(runtime.download(operands[LABELS]))
+    elif trail:
+        _shortcuts.leave(trail, prepared, list(operands.values()), numbers)
+    return prepared.run(list(operands.values()), numbers)
 
 
 @contextmanager
@@ -157,15 +163,22 @@ def workspace_nbytes(problem: Problem, runtime: Runtime | None) -> int:
     return planner.workspace_bound(problem).caller_nbytes if runtime else 0
 
 
-def _protect_inputs(
-    problem: Problem,
-    operands: dict[int, Array],
-    overwritten: list[int],
-    copy: Callable[[Array], Array],
-) -> None:
-    """A folded gradient reads the inputs again after other results are written, so copy them."""
-    if problem.folded:
-        operands.update({slot: copy(operands[slot]) for slot in overwritten})
+def _prepare(
+    request: Request, call: Call, operands: dict[int, Array], runtime: Runtime
+) -> tuple[Problem, GpuCall]:
+    problem, options = _problem(request, call, operands, runtime), len(call.settings.numbers)
+    plan = planner.plan(problem, options, runtime.device(runtime.current_device()))
+    described = Operands(
+        slots=request.spec.slot_count,
+        numbers=numbers_format(problem, options),
+        given=tuple(operands),
+        fresh={slot: problem.layouts[slot] for slot in problem.fresh},
+        workspace=WORKSPACE,
+        returned=request.structure,
+        overlap=problem.overlap,
+        rereads_inputs=problem.rereads_inputs,
+    )
+    return problem, GpuCall(runtime, plan, described)
 
 
 def _evaluate_on_cpu(request: Request, call: Call, grad_output: Array) -> Any:
@@ -179,52 +192,11 @@ def _evaluate_on_cpu(request: Request, call: Call, grad_output: Array) -> Any:
     problem = PLANS.get(key) or remember(key, _problem(request, call, operands, None))
     if problem.overlap:
         addresses = {slot: _arrays.host_address(array) for slot, array in operands.items()}
-        _protect_inputs(problem, operands, problem.overlap(addresses), lambda a: a.copy())
+        overwritten = problem.overlap(addresses)
+        if problem.rereads_inputs:
+            operands.update({slot: operands[slot].copy() for slot in overwritten})
     if LABELS in operands:
         problem.check_label_values(operands[LABELS])
     scale = _divide(scalars.value, problem.count)
     cpu.run(problem, operands, call.settings.numbers, scale, scalars.upstream)
-    return put_together(request.structure, operands)
-
-
-class _GpuCall:
-    """All that one key's calls have in common."""
-
-    def __init__(
-        self, request: Request, call: Call, operands: dict[int, Array], runtime: Runtime
-    ) -> None:
-        self._runtime = runtime
-        self._problem = problem = _problem(request, call, operands, runtime)
-        options = len(call.settings.numbers)
-        plan = planner.plan(problem, options, runtime.device(runtime.current_device()))
-        self._launch = runtime.load(plan)
-        self._pack = argument_format(problem, options).pack
-        self._scratch = 0 if WORKSPACE in operands else plan.workspace.caller_nbytes
-        self._allocators = [(s, runtime.allocator(problem.layouts[s])) for s in problem.fresh]
-        self._inverse_count = _divide(1.0, problem.count)
-
-    def run(
-        self,
-        operands: dict[int, Array],
-        addresses: list[int],
-        scalars: Scalars,
-        numbers: tuple[float, ...],
-        check: bool,
-    ) -> None:
-        """Launch, having added the new results to `operands`."""
-        problem, runtime = self._problem, self._runtime
-        if problem.overlap:
-            overwritten = problem.overlap(addresses)
-            _protect_inputs(problem, operands, overwritten, runtime.snapshot)
-            for slot in overwritten:
-                addresses[slot] = operands[slot].data.ptr
-            addresses[WORKSPACE] = align(addresses[WORKSPACE])
-        if _options.checking(check) and LABELS in operands:
-            problem.check_label_values(runtime.download(operands[LABELS]))
-        for slot, allocate in self._allocators:
-            operands[slot] = result = allocate()
-            addresses[slot] = result.data.ptr
-        if self._scratch:
-            operands[WORKSPACE], addresses[WORKSPACE] = runtime.scratch(self._scratch)
-        scale = scalars.value * self._inverse_count
-        self._launch(self._pack(*addresses, scale, scale * scalars.upstream, *numbers))
+    return request.assemble(operands)

@@ -14,12 +14,14 @@ from typing import Any, ParamSpec, Protocol, cast, overload
 
 from cupyloss import _options
 from cupyloss._arrays import is_dask
+from cupyloss._cache import PLANS
 from cupyloss._docstrings import METHOD_DOCS, with_shared_parameters
 from cupyloss._evaluate import evaluate, examine, workspace_nbytes
 from cupyloss._explain import Explanation, explain_loss
 from cupyloss._publish import publish
 from cupyloss._request import Request, Wrt, request_for
 from cupyloss._runtime import RUNTIMES
+from cupyloss._shortcuts import describe
 from cupyloss._spec import Array, Call, Role, Spec
 
 P = ParamSpec("P")
@@ -80,12 +82,20 @@ def _build(spec: Spec, declare: Callable[..., Call]) -> Callable[..., Any]:
     signature = inspect.signature(declare)
 
     def invoke(request: Request, upstream: Array, args: Any, kwargs: dict[str, Any]) -> Any:
+        trail = None
+        if args and (runtime := RUNTIMES.get(type(args[0]))):
+            arrays: list[Array] = []
+            head = (request, runtime, runtime.current_device(), len(args), *kwargs)
+            key = describe(head, (*args, upstream, *kwargs.values()), runtime.array_type, arrays)
+            if (shortcut := PLANS.get(key)) and not _options.checking():
+                return shortcut(arrays)
+            trail = (key, arrays) if key else None
         call = declare(*args, **kwargs)
         if type(call.arrays[0]) not in RUNTIMES and is_dask(call.arrays[0]):
             arguments = signature.bind(*args, **kwargs).arguments
             lazy = import_module("cupyloss._dask")
             return lazy.evaluate_loss(value, request, call, arguments, upstream)
-        return evaluate(request, call, upstream)
+        return evaluate(request, call, upstream, trail)
 
     def value(*args: Any, **kwargs: Any) -> Any:
         return invoke(just_value, None, args, kwargs)

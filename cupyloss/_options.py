@@ -80,7 +80,7 @@ def check_reduction(value: Any) -> None:
         raise ValueError(f'reduction must be "none", "sum" or "mean", got {value!r}')
 
 
-def checking(check: Any) -> bool:
+def checking(check: Any = False) -> bool:
     """Whether labels and indices on the GPU are to be checked, by request or by environment."""
     if check is not False and flag("check", check):
         return True

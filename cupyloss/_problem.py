@@ -75,6 +75,8 @@ class Problem:
         self._lay_out_results()
         self.folded = tuple(slot for slot in request.differentiated if self.is_broadcast(slot))
         """The inputs whose gradients are summed over the axes along which they broadcast."""
+        self.rereads_inputs = bool(self.folded)
+        """After other results are written, so an input that one overwrites must be copied."""
         self.overlap = self._overlap_check(given)
 
     def is_broadcast(self, slot: int) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from cupyloss._spec import HESSIAN, VALUE, Array, Role, Spec, gradient_slot
 
 Structure: TypeAlias = "int | tuple[Structure, ...]"
 Wrt: TypeAlias = str | tuple[str, ...] | list[str] | None
+Assemble: TypeAlias = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,11 @@ class Request:
     @cached_property
     def results(self) -> tuple[int, ...]:
         return tuple(_leaves(self.structure))
+
+    @cached_property
+    def assemble(self) -> Assemble:
+        """Makes the return value of a call's operands, by slot."""
+        return assembler(self.structure)
 
     @cached_property
     def differentiated(self) -> tuple[int, ...]:
@@ -95,7 +102,11 @@ def take_apart(structure: Structure, out: Any, operands: dict[int, Array]) -> No
         )
 
 
-def put_together(structure: Structure, operands: Mapping[int, Array]) -> Any:
+def assembler(structure: Structure, find: Callable[[int], int] = int) -> Assemble:
+    """Return what makes a return value of a call's arrays, where slot s is at ``find(s)``."""
     if isinstance(structure, int):
-        return operands[structure]
-    return tuple([put_together(part, operands) for part in structure])
+        return itemgetter(find(structure))
+    if len(structure) > 1 and all(isinstance(part, int) for part in structure):
+        return itemgetter(*map(find, _leaves(structure)))
+    parts = [assembler(part, find) for part in structure]
+    return lambda arrays: tuple([part(arrays) for part in parts])

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -135,7 +136,7 @@ class Runtime:
         new, alloc = self.array_type, self._alloc
         shape, strides, dtype, nbytes = layout.shape, layout.strides, layout.dtype, layout.nbytes
         if layout.is_c_contiguous:
-            return lambda: new(shape, dtype)
+            return partial(new, shape, dtype)
         return lambda: new(shape, dtype, alloc(nbytes), strides)
 
     def scratch(self, nbytes: int) -> tuple[Any, int]:

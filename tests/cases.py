@@ -121,6 +121,9 @@ case(
     reduction="none",
     methods=(VALUE,),
 )
+case("map-tiled-two-axes", FOCAL, (5, 43, 72), BF16, "fortran", targets=Random(), wave=32)
+case("map-tiled-two-odd-axes", BINARY, (7, 45, 37), F32, "fortran", targets=Random(), wrt=BOTH)
+case("map-tiled-few-channels", FOCAL, (3, 3, 50, 41), F16, targets=Random(layout="channels-last"))
 case("map-rank-8", FOCAL, (2, 3) * 4, F32, "reversed", targets=Random((2, 1) * 4), reduction="sum")
 case("map-wide", FOCAL, (9001,), F16, reduction="sum", device=WIDE)
 case("map-wide-strided", BINARY, (61, 33), F32, "stepped", reduction="none", device=WIDE)
@@ -229,6 +232,7 @@ case(
 )
 case("rows-short-odd-margin", MULTI_MARGIN, (1500, 11), methods=(VALUE, FUSED))
 case("rows-short-odd-triplet", TRIPLET, (700, 3), p=INF, swap=True, eps=0.25)
+case("rows-one-feature", TRIPLET, (5000, 1), F16, p=3, swap=True)
 case("rows-two-classes", CROSS_ENTROPY, (700, 2), labels=Random(dtype=bool), sample_weight=Random())
 case(
     "rows-strided-axis",
@@ -392,7 +396,18 @@ getitem(
     grad_shape=(),
 )
 getitem("large-wide", (3000, 4), indices(3000, 7000), device=WIDE)
+getitem("large-sparse", (9001, 33), indices(9001, 4500, low=40), BF16)
+getitem("large-sparse-hot", (9002, 50), indices(90, 4500) ** 2, wave=64)
+getitem("large-misaligned-rows", (3000, 255), indices(3000, 4500), F16, "offset", wave=32)
+getitem("many-tiles", (600_000,), indices(600_000, 70_000), wave=32)
+getitem("three-passes", (70_000,), indices(70_000, 140_000), F16, device=TINY_BLOCKS, wave=64)
+getitem("many-tiles-wide", (600,), indices(600, 40_000), device=WIDE)
+getitem("crosswise", (3000, 9), indices(3000, 7000), F32, "fortran")
+getitem("across", (19, 3001), s_[:, indices(55, 7000) ** 2], wave=32)
+getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 7000)], BF16, wave=64, **ADD)
+getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 7000)], F64, device=WIDE)
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
+getitem("atomic-many-cells", (40_000,), indices(200, 40_000) ** 2, deterministic=False)
 getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)
 getitem("atomic-float16", (3000, 8), indices(30, 7000), F16, deterministic=False)
 getitem(
@@ -406,6 +421,9 @@ getitem(
 )
 getitem("mask", (40, 30), mask((40, 30), "fortran"))
 getitem("mask-of-rows", (4200, 8), mask(4200), BF16, **ADD)
+getitem("mask-large-accumulate", (20_000, 3), mask(20_000), BF16, **ADD)
+getitem("mask-large", (300, 71), mask((300, 71)), wave=32)
+getitem("mask-large-wide", (2, 20_000, 4), s_[1, mask(20_000)], F16, device=WIDE, wave=64)
 getitem("mask-and-array", (6, 40, 7), s_[indices(6, (3, 1)), mask(40)])
 getitem("mask-wide", (5, 9, 3), mask((5, 9), "reversed"), F64, device=WIDE)
 getitem("mask-uploaded", (4, 40), s_[:, OnHost(mask(40))])

@@ -25,7 +25,8 @@ REGIMES = {
     "rows, tiles",
     "rows, streamed tiles",
     "mask",
-    *(f"scatter, {name}" for name in ("nothing", "assign", "local", "sorted", "atomics")),
+    *(f"scatter, {name}" for name in ("nothing", "assign", "unique", "atomics")),
+    *(f"scatter, {name}" for name in ("local", "sorted", "across")),
 }
 # Every kernel of a loss is handed these switches, and most have no use for them.
 HANDED_TO_ALL = {"kMeanByWeight", "kPositive"}
@@ -84,8 +85,8 @@ def test_every_switch_of_every_kernel_both_ways():
                 skeleton = launch.kernel.skeleton
                 is_pooled = name in HANDED_TO_ALL or (skeleton in LATER_STAGES and name != "Index")
                 seen["any" if is_pooled else skeleton, name].add(value)
-    # These two are constants of their planners.
-    del seen["RadixScan", "kIsFirst"], seen["MapTiled", "kColumnsAdjacent"]
+    # This is a constant of its planner.
+    del seen["MapTiled", "kColumnsAdjacent"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
 
@@ -104,7 +105,10 @@ def test_every_way_to_reach_an_operand(skeleton):
         ("RowsTiled", "kRowsPerTeam", 3),
         ("Fold", "kSource", 3),
         ("ScatterLocal", "kGroups", 2),
-        ("ScatterSorted", "kGroups", 2),
+        ("ScatterSorted", "kGroups", 4),
+        ("ScatterSorted", "kDenseLanes", 3),
+        ("RadixMove", "kDigits", 3),
+        ("RadixMove", "kDepth", 3),
     ],
 )
 def test_every_phase_and_form(skeleton, name, count):

@@ -23,7 +23,10 @@ def bind(case: Case, inputs: Inputs) -> Call:
     operator = getattr(cupyloss, OPERATORS[case.op])
     keywords = {**case.keywords, **arrays}
     if case.op == "getitem":
-        return partial(operator, positional[0], case.shape, positional[1], **keywords)
+        rows, index = positional
+        if axis := case.option("along", 0):
+            index = (*[slice(None)] * axis, index)
+        return partial(operator, rows, case.shape, index, **keywords)
     if case.pass_ == "bwd":
         upstream = 1.0 if grad_output is None else grad_output
         return partial(operator.backward, upstream, *positional, **keywords)

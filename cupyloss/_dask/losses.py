@@ -16,7 +16,7 @@ from cupyloss._dask import means
 from cupyloss._evaluate import examine
 from cupyloss._loss import Loss
 from cupyloss._problem import Problem
-from cupyloss._request import Request, put_together
+from cupyloss._request import Request
 from cupyloss._spec import (
     CLASS_WEIGHT,
     DIVISOR,
@@ -61,7 +61,7 @@ def evaluate_loss(
     results = {slot: grid.collect(blocks, slot) for slot in request.results}
     if last_divisor is not None:
         results[VALUE] = means.divide(results[VALUE], last_divisor)
-    return put_together(request.structure, results)
+    return request.assemble(results)
 
 
 def _arrays_among(given: Mapping[int, Any], request: Request) -> dict[int, Array]:

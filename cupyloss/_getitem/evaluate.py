@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import operator
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyloss import _arrays, _dtypes, _options
+from cupyloss import _arrays, _dtypes, _options, _shortcuts
 from cupyloss._cache import PLANS, remember
 from cupyloss._cpu import scatter as cpu
 from cupyloss._getitem.index import Item, split
 from cupyloss._getitem.problem import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
+from cupyloss._gpu_call import GpuCall, Operands
 from cupyloss._layout import Layout, Shape
 from cupyloss._planners import mask as mask_planner
 from cupyloss._planners import scatter as planner
 from cupyloss._runtime import RUNTIMES, Runtime
 from cupyloss._spec import Array
-from cupyloss._workspace import align
 
 _LEADER = name_of(SOURCE)
 
@@ -40,7 +39,8 @@ Signature = tuple[Shape, tuple[Item, ...], bool, bool]
 """What shapes a call besides its arrays: shape, index pattern, accumulate and deterministic."""
 
 
-def evaluate(call: Call) -> Array:
+def evaluate(call: Call, trail: _shortcuts.Trail | None = None) -> Array:
+    """Run a call. With a `trail`, leave a shortcut for the next one like it."""
     source = call.grad_output
     runtime = RUNTIMES.get(type(source))
     if runtime is None:
@@ -53,10 +53,14 @@ def evaluate(call: Call) -> Array:
             return evaluate(call)
 
     signature, operands = _gather(call, runtime)
-    addresses = [0] * max(max(operands) + 1, FIRST_INDEX)
-    key = _arrays.device_key((runtime, signature), operands, runtime, addresses)
-    prepared = PLANS.get(key) or remember(key, _GpuCall(signature, operands, runtime))
-    return prepared.run(operands, addresses, _options.checking(call.check))
+    key = _arrays.device_key((runtime, signature), operands, runtime)
+    problem, prepared = PLANS.get(key) or remember(key, _prepare(signature, operands, runtime))
+    if _options.checking(call.check):
+        for which in range(len(problem.indices)):
+            problem.selection.check_values(which, runtime.download(operands[FIRST_INDEX + which]))
+    elif trail:
+        _shortcuts.leave(trail, prepared, list(operands.values()))
+    return prepared.run(list(operands.values()))
 
 
 @contextmanager
@@ -170,31 +174,18 @@ def _evaluate_on_cpu(call: Call) -> Array:
     return cpu.run(problem, operands[SOURCE], indices, operands.get(TARGET))
 
 
-class _GpuCall:
-    """All that one key's calls have in common."""
-
-    def __init__(self, signature: Signature, operands: dict[int, Array], runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._problem = problem = _problem(signature, operands, runtime)
-        plan = planner.plan(problem, runtime.device(runtime.current_device()))
-        self._launch = runtime.load(plan)
-        self._pack = struct.Struct(f"{FIRST_INDEX + len(problem.indices)}Q").pack
-        self._scratch = 0 if SCRATCH in operands else plan.workspace.caller_nbytes
-        self._allocate = None if TARGET in operands else runtime.allocator(problem.target)
-
-    def run(self, operands: dict[int, Array], addresses: list[int], check: bool) -> Array:
-        problem, runtime = self._problem, self._runtime
-        if problem.overlap:
-            problem.overlap(addresses)
-            addresses[SCRATCH] = align(addresses[SCRATCH])
-        if check:
-            for which in range(len(problem.indices)):
-                values = runtime.download(operands[FIRST_INDEX + which])
-                problem.selection.check_values(which, values)
-        if self._allocate:
-            operands[TARGET] = result = self._allocate()
-            addresses[TARGET] = result.data.ptr
-        if self._scratch:
-            operands[SCRATCH], addresses[SCRATCH] = runtime.scratch(self._scratch)
-        self._launch(self._pack(*addresses))
-        return operands[TARGET]
+def _prepare(
+    signature: Signature, operands: dict[int, Array], runtime: Runtime
+) -> tuple[ScatterProblem, GpuCall]:
+    problem = _problem(signature, operands, runtime)
+    plan = planner.plan(problem, runtime.device(runtime.current_device()))
+    described = Operands(
+        slots=FIRST_INDEX + len(problem.indices),
+        numbers="",
+        given=tuple(operands),
+        fresh={} if TARGET in operands else {TARGET: problem.target},
+        workspace=SCRATCH,
+        returned=TARGET,
+        overlap=problem.overlap,
+    )
+    return problem, GpuCall(runtime, plan, described)

@@ -7,7 +7,7 @@ from math import prod
 
 from cupyloss import _dtypes
 from cupyloss._arrays import check_out
-from cupyloss._getitem.index import Item, Selection
+from cupyloss._getitem.index import Item, Mask, Selection
 from cupyloss._layout import (
     Axis,
     Layout,
@@ -48,6 +48,7 @@ class ScatterProblem:
                     f"got an array of {index.dtype}"
                 )
         self.selection = selection = Selection(shape, pattern, [i.shape for i in self.indices])
+        self.has_unique_keys = len(self.indices) == 1 and any(isinstance(i, Mask) for i in pattern)
         self.source = given[SOURCE]
         _dtypes.check_real("grad_output", self.source.dtype)
         if not broadcasts_to(self.source.shape, selection.result_shape):

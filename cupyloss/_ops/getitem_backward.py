@@ -8,10 +8,13 @@ from inspect import signature
 from typing import Any, ParamSpec, Protocol, cast
 
 from cupyloss._arrays import is_dask
+from cupyloss._cache import PLANS
 from cupyloss._explain import Explanation, explain_getitem
 from cupyloss._getitem.evaluate import Call, evaluate, examine, workspace_nbytes
+from cupyloss._options import checking
 from cupyloss._publish import publish
 from cupyloss._runtime import RUNTIMES
+from cupyloss._shortcuts import describe
 from cupyloss._spec import Array
 
 P = ParamSpec("P")
@@ -107,7 +110,14 @@ def getitem_backward(
     >>> cl.getitem_backward([1.0, 2.0, 4.0], (4,), [0, -1, 0])
     array([5., 0., 0., 2.])
     """
-    call = Call(grad_output, shape, index, out, accumulate, deterministic, workspace, check)
-    if type(grad_output) not in RUNTIMES and is_dask(grad_output):
-        return import_module("cupyloss._dask").evaluate_getitem(call)
-    return evaluate(call)
+    values = (grad_output, shape, index, out, accumulate, deterministic, workspace, check)
+    trail = None
+    if runtime := RUNTIMES.get(type(grad_output)):
+        arrays: list[Array] = []
+        key = describe((Call, runtime, runtime.current_device()), values, runtime.array_type, arrays)
+        if (shortcut := PLANS.get(key)) and not checking():
+            return shortcut(arrays)
+        trail = (key, arrays) if key else None
+    elif is_dask(grad_output):
+        return import_module("cupyloss._dask").evaluate_getitem(Call(*values))
+    return evaluate(Call(*values), trail)

@@ -27,15 +27,20 @@ SUMMING_BLOCKS_PER_MULTIPROCESSOR = 32
 ONE_BLOCK_ELEMENTS = 32
 
 
-def argument_format(problem: Problem, options: int) -> struct.Struct:
-    """`Loss::Arguments`: the addresses, two scales, and the functor's `options` numbers."""
+def numbers_format(problem: Problem, options: int) -> str:
+    """What follows the addresses in `Loss::Arguments`: two scales, and the functor's `options`."""
     padding = _functor_bytes(problem, options) - options * problem.real.itemsize
     real = "f" if problem.real == FLOAT32 else "d"
-    return struct.Struct(f"{problem.spec.slot_count}Q2d{options}{real}{padding}x")
+    return f"2d{options}{real}{padding}x"
 
 
 def _functor_bytes(problem: Problem, options: int) -> int:
     return round_up(max(options * problem.real.itemsize, 1), 8)
+
+
+def _arguments(*flags: bool | int) -> str:
+    """Further arguments of a template."""
+    return "".join(f", {flag}".lower() for flag in flags)
 
 
 class Builder:
@@ -99,8 +104,8 @@ class Builder:
             return
         problem, spec = self.problem, self.problem.spec
         real = device_name(problem.real)
-        has_hessian = HESSIAN in problem.request.results
-        flags = "".join(f", {flag}".lower() for flag in problem.flags)
+        has_one_column = problem.axis is not None and problem.shape[problem.axis] == 1
+        traits = _arguments(HESSIAN in problem.request.results, has_one_column)
         access = {**self.scalar_access(DIVISOR), **access}
         operands = (
             operand(self.layouts[slot].dtype, access[slot]) if slot in access else "Absent"
@@ -108,7 +113,7 @@ class Builder:
         )
         members: dict[str, str | int | bool] = {
             "Real": real,
-            "Op": f"{spec.functor}<Pass<{real}, {str(has_hessian).lower()}>{flags}>",
+            "Op": f"{spec.functor}<Pass<{real}{traits}>{_arguments(*problem.flags)}>",
             "Operands": f"List<{', '.join(operands)}>",
             "kInputs": len(spec.streams),
             "kReduces": problem.reduced,
@@ -127,7 +132,7 @@ class Builder:
             config=tuple(members.items()),
             max_threads=self.device.max_threads,
             geometry_bytes=8 * len(BUFFERS) + len(words),
-            argument_bytes=argument_format(problem, self._options).size,
+            argument_bytes=8 * spec.slot_count + struct.calcsize(numbers_format(problem, self._options)),
         )
         self._launches.append(Launch(purpose, kernel, blocks, threads, shared, words))
 

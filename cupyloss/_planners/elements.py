@@ -28,9 +28,10 @@ SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
 # For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
 SUMMING_BLOCKS = 16
-# Below this stride neighbouring threads share cache lines, and a tile gains nothing.
-SCATTERED_STRIDE = 64
-TILE_SIDE = 64
+# With fewer elements in the plane of the two fast axes, a tile does not pay for its barriers.
+MIN_TILE_ELEMENTS = 256
+# Of a tile's first input: its bytes, and by preference those of each of its rows.
+TILE_INPUT_BYTES, TILE_ROW_BYTES = 16 * 1024, 256
 TILE_BYTES = 40 * 1024
 TILE_COLUMNS_PER_LANE = 8
 
@@ -58,12 +59,11 @@ def plan(builder: Builder) -> Plan:
 
 def _disagreeing_axis(builder: Builder, axes: Sequence[Axis], slots: Sequence[int]) -> int | None:
     """The fast axis of an operand that the first axis would read scattered, if tiles can help."""
-    if builder.is_one_block or axes[0].length < tiles.MIN_SIDE or len(axes) > tiles.MAX_RANK:
+    if builder.is_one_block or len(axes) > tiles.MAX_RANK:
         return None
     for slot in slots:
         fast = tiles.fast_axis(axes, slot)
-        is_scattered = abs(axes[0].strides[slot]) >= SCATTERED_STRIDE
-        if fast and is_scattered and axes[fast].length >= tiles.MIN_SIDE:
+        if fast and axes[0].strides[slot] and count(axes[: fast + 1]) >= MIN_TILE_ELEMENTS:
             return fast
     return None
 
@@ -114,29 +114,49 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     return "map, straddling packs" if straddles else "map, packs" if width > 1 else "map, scalars"
 
 
+def _sheaf(first: Axis, second: Axis, rows: Axis, slots: Sequence[int]) -> Axis | None:
+    """Join two axes as a tile's columns, if all operands that run along them do so unbroken."""
+    pairs = zip(first.strides, second.strides, strict=True)
+    leaps = tuple(outer - first.length * inner for inner, outer in pairs)
+    is_broken = any(leaps[slot] and tiles.fast_axis([first, rows], slot) != 1 for slot in slots)
+    return None if is_broken else Axis(first.length, leaps)
+
+
 def _plan_tiles(
     builder: Builder, axes: list[Axis], other: int, read: list[int], written: list[int]
 ) -> str:
-    columns, rows = axes[0], axes[other]
-    outer = [axis for i, axis in enumerate(axes) if i not in (0, other)]
     layouts, threads = builder.layouts, builder.threads()
     still = [s for s in read if layouts[s].is_aligned and not any(a.strides[s] for a in axes)]
     moving = [slot for slot in read if slot not in still]
+    columns, rows, itemsize = axes[0], axes[other], layouts[read[0]].dtype.itemsize
+    outer = [axis for i, axis in enumerate(axes) if i not in (0, other)]
+    steps, unit, sheaf = columns, 1, None
+    if other > 1 and columns.length * itemsize < TILE_ROW_BYTES:
+        sheaf = _sheaf(columns, outer[0], rows, [*moving, *written])
+    if sheaf:
+        steps, unit = outer.pop(0), columns.length
+        columns = Axis(unit * steps.length, columns.strides)
+
     budget = min(TILE_BYTES, builder.device.shared_per_block)
     # Where one side is short the other makes up for it.
-    width = min(TILE_SIDE**2 // min(ceil_power_of_two(rows.length), TILE_SIDE), columns.length)
-    height = floor_power_of_two(TILE_SIDE**2 // width)
+    elements = TILE_INPUT_BYTES // itemsize
+    width = max(elements // ceil_power_of_two(rows.length), TILE_ROW_BYTES // itemsize)
+    across = min(ceil_power_of_two(ceil_div(width, unit)), steps.length)
+    height = floor_power_of_two(elements // (across * unit))
     while True:
+        width = across * unit
         lanes = min(floor_power_of_two(width // TILE_COLUMNS_PER_LANE), threads)
-        shape = tiles.TileShape(
-            rows, columns, outer, height, width, min(height, rows.length), lanes
-        )
+        room = min(height, rows.length)
+        shape = tiles.TileShape(rows, columns, outer, height, width, room, threads, lanes, sheaf)
         tiling = tiles.lay_out(builder, shape, moving, written)
         if tiling.nbytes <= budget:
             break
-        height, width = (height // 2, width) if height >= width else (height, ceil_div(width, 2))
+        if height >= width or across == 1:
+            height //= 2
+        else:
+            across = ceil_div(across, 2)
 
-    grid = [tiles.in_steps(columns, width), tiles.in_steps(rows, height), *outer]
+    grid = [tiles.in_steps(steps, across), tiles.in_steps(rows, height), *outer]
     blocks = builder.blocks(count(grid), sums=builder.sums)
     builder.launch(
         "each element, through tiles",

@@ -75,6 +75,9 @@ def choose(layout: RowLayout) -> Regime:
             is_tight = builder.outputs or builder.problem.real == FLOAT64
             depth = (TIGHT_LONG_DEPTH if is_tight else LONG_DEPTH)[inputs]
         lanes, part_columns, stashed = _long_team(layout, width, depth)
+        if width > 1 and part_columns < layout.length and builder.problem.real != FLOAT64:
+            # Split rows are summed and differentiated in separate launches.
+            depth = LONG_DEPTH[inputs]
     teams = 1 if stashed else max(builder.threads() // lanes, 1)
     edges = 1 if aligned is None else min(n for n in EDGES if n * lanes >= 2 * width)
 

@@ -13,7 +13,8 @@ TILE_BYTES = 24 * 1024
 MAX_RAGGED_ROW_BYTES = 192
 # Rows of whole vectors are tiled below this size, where a lane would have too little in flight.
 MIN_DIRECT_ROW_BYTES = 32
-MAX_ROWS_PER_TEAM = 4
+# A team takes the second number of rows only if they are this small, for lack of registers.
+ROWS_PER_TEAM, MOST_ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8, 8
 # What a tile takes of each column when the class axis is strided: by preference, and at least.
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
@@ -67,7 +68,9 @@ class _Tiler:
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
         threads = self.builder.threads(THREADS * growth)
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
-        height = min(floor_power_of_two(budget // row_bytes), threads * MAX_ROWS_PER_TEAM)
+        is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
+        each = MOST_ROWS_PER_TEAM if is_tiny else ROWS_PER_TEAM
+        height = min(floor_power_of_two(budget // row_bytes), threads * each)
         height = min(height, ceil_power_of_two(self.rows.length))
         if not self.builder.is_one_block:
             # With multiprocessors to spare, smaller tiles are done sooner.
@@ -102,7 +105,7 @@ class _Tiler:
         teams = max(min(threads // lanes, height), wave // lanes)
         each = ceil_div(height, teams)
         shape = tiles.TileShape(
-            self.rows, layout.columns, self.outer, height, width, teams * each, lanes
+            self.rows, layout.columns, self.outer, height, width, teams * each, teams * lanes, lanes
         )
         tiling = tiles.lay_out(self.builder, shape, self.builder.inputs, self.builder.outputs)
         bands = [tiles.in_steps(self.rows, height), *self.outer]
@@ -127,6 +130,7 @@ class _Tiler:
             config={
                 "kResident": is_resident,
                 "kOneLane": lanes == 1,
+                "kOneColumn": layout.length == 1,
                 "kColumnsAdjacent": tiling.columns_adjacent,
                 "kRowsPerTeam": each,
             },

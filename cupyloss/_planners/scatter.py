@@ -8,9 +8,9 @@ from cupyloss._dtypes import arithmetic
 from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET, ScatterProblem
 from cupyloss._layout import Axis, Layout, axes_of, ceil_div, count, merge_axes, sort_axes
 from cupyloss._plan import Device, Plan
-from cupyloss._planners import scatter_segments, scatter_sort
+from cupyloss._planners import scatter_across, scatter_segments, scatter_sort
 from cupyloss._planners.packing import divisor, index_type, operand, scalar_access, space
-from cupyloss._planners.scatter_builder import ScatterBuilder, in_packs
+from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs
 from cupyloss._workspace import Workspace
 
 DEPTH = 4
@@ -22,6 +22,8 @@ MAX_ATOMIC_WIDTH = 16
 MIN_ATOMIC_CELLS = 1
 # Cells that a block sums in shared memory, for each thread, and blocks for each multiprocessor.
 ATOMIC_SLOTS, ATOMIC_BLOCKS = 8, 8
+# Slots are claimed in a block's first batch, or in all if the cells are at most this many a slot.
+CLAIMED_CELLS_PER_SLOT = 4
 
 
 def plan(problem: ScatterProblem, device: Device) -> Plan:
@@ -38,14 +40,23 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
 
     segments = scatter_segments.Segments(builder)
     zeroes = problem.reaches_all and not problem.accumulate
-    if segments.is_local:
+    if local := segments.local():
         if not zeroes:
             _clear(builder)
-        segments.plan_local(zeroes=zeroes)
+        segments.plan_local(local, zeroes=zeroes)
         return builder.plan("scatter, local")
+    if problem.has_unique_keys:
+        _clear(builder)
+        _assign_rows(builder, segments.packed)
+        return builder.plan("scatter, unique")
     if _may_use_atomics(builder) and _can_use_atomics(problem):
         _atomics(builder)
         return builder.plan("scatter, atomics")
+    if scatter_across.pays(builder):
+        if not zeroes:
+            _clear(builder)
+        scatter_across.plan(builder)
+        return builder.plan("scatter, across")
     row = problem.columns[0]
     zeroes = (
         zeroes
@@ -65,6 +76,7 @@ def workspace_bound(problem: ScatterProblem, device: Device) -> Workspace:
         return Workspace({})
     builder = ScatterBuilder(problem, device)
     sizes = scatter_sort.buffer_sizes(builder) | scatter_segments.carry_sizes(builder)
+    sizes |= scatter_across.buffer_sizes(builder)
     if _may_use_atomics(builder) and problem.source.dtype.itemsize == 2:
         sizes["sums"] = problem.key_count * problem.width * problem.real.itemsize
     return Workspace(sizes)
@@ -99,6 +111,23 @@ def _assign(
         kFrom=addresses[0],
         kTo=addresses[1],
         kRank=len(axes),
+        kDepth=DEPTH,
+    )
+
+
+def _assign_rows(builder: ScatterBuilder, packed: Packed) -> None:
+    (keys, config), (layout, ranks) = builder.keys, builder.layout(packed.axes)
+    packs = count(packed.axes)
+    size = builder.problem.entry_count * packs
+    builder.launch(
+        "copy each row to its place",
+        ("scatter_simple", "AssignRows"),
+        [keys, layout, divisor(packs)],
+        ceil_div(size, builder.threads * DEPTH),
+        **config | ranks | packed.config,
+        Index=index_type(builder.device, size),
+        kAccumulates=builder.problem.accumulate,
+        kTo=TARGET,
         kDepth=DEPTH,
     )
 
@@ -149,24 +178,23 @@ def _atomic_add(
     builder: ScatterBuilder, columns: Sequence[Axis], cells: Sequence[Axis], to: int, start: int
 ) -> None:
     problem = builder.problem
-    keys, config = builder.keys
+    (keys, config), (layout, ranks) = builder.keys, builder.layout(columns, None, cells, (0, start))
     size, slots = problem.entry_count * problem.width, ATOMIC_SLOTS * builder.threads
+    batches = ceil_div(size, builder.threads * DEPTH)
+    blocks = min(batches, ATOMIC_BLOCKS * builder.device.multiprocessors)
+    is_small = problem.key_count * problem.width <= CLAIMED_CELLS_PER_SLOT * slots
     builder.launch(
         "add with atomics",
         ("scatter_simple", "AtomicAdd"),
-        [keys, 0, start, divisor(problem.width), *map(space, (columns, problem.entries, cells))],
-        min(
-            ceil_div(size, builder.threads * DEPTH), ATOMIC_BLOCKS * builder.device.multiprocessors
-        ),
+        [keys, layout, divisor(problem.width), ceil_div(batches, blocks) if is_small else 1],
+        blocks,
         None,
         slots * (8 + problem.real.itemsize),
-        **config,
+        **config | ranks,
         kSlots=slots,
         Index=index_type(builder.device, size),
         Source=operand(problem.source.dtype, scalar_access(problem.source)),
         kTo=to,
+        kWidth=1,
         kDepth=DEPTH,
-        kColumnRank=len(columns),
-        kEntryRank=len(problem.entries),
-        kCellRank=len(cells),
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cupyloss._dtypes import arithmetic, device_name
 from cupyloss._getitem.problem import FIRST_INDEX, SOURCE, TARGET, ScatterProblem
@@ -23,8 +23,11 @@ from cupyloss._source import Kernel
 from cupyloss._workspace import Workspace
 
 THREADS = 256
-# The sums of one pack. Each thread keeps two of them in shared memory.
+# A lane's sums of one row. Each thread keeps two of them in shared memory.
 MAX_SUM_BYTES = 32
+
+Config = dict[str, Any]
+"""Members of a kernel's Config, as `Kernel.config` takes them."""
 
 
 class Packed(NamedTuple):
@@ -32,7 +35,7 @@ class Packed(NamedTuple):
 
     axes: list[Axis]
     width: int
-    config: dict[str, str | int | bool]
+    config: Config
 
 
 def in_packs(
@@ -63,7 +66,7 @@ def in_packs(
         for side, layout in sides.items()
     }
     axes = [Axis(inner.length // width, tuple(s * width for s in inner.strides)), *columns[1:]]
-    config: dict[str, str | int | bool] = {
+    config: Config = {
         "Source": operands.get(SOURCE, "Absent"),
         "Target": operands[TARGET],
         "kWidth": width,
@@ -80,6 +83,7 @@ class ScatterBuilder:
         self.key_bytes, self.index_bytes = (
             4 if name == "i32" else 8 for name in (self.key_type, self.index_type)
         )
+        self.item_bytes = 2 * self.index_bytes
         self._sizes: dict[str, int] = {}
         self._launches: list[Launch] = []
 
@@ -89,15 +93,28 @@ class ScatterBuilder:
         return Workspace(self._sizes).offset(name)
 
     @property
-    def keys(self) -> tuple[Words, dict[str, str | int | bool]]:
+    def keys(self) -> tuple[Words, Config]:
         """The struct `Keys`, and the members of a Config that it needs."""
         problem = self.problem
         indices = ", ".join(operand(i.dtype, scalar_access(i)) for i in problem.indices)
-        config: dict[str, str | int | bool] = {
+        config: Config = {
             "Indices": f"List<{indices}>",
             "kIndexRank": len(problem.index_entries),
         }
         return [space(problem.index_entries), problem.selection.extents], config
+
+    def layout(
+        self,
+        packs: Sequence[Axis],
+        entries: Sequence[Axis] | None = None,
+        cells: Sequence[Axis] | None = None,
+        starts: tuple[int, int] | None = None,
+    ) -> tuple[Words, Config]:
+        """The struct `ScatterLayout`, and its members of a Config. The defaults are the call's."""
+        problem = self.problem
+        spaces = (packs, entries or problem.entries, cells or problem.cells)
+        ranks = zip(("kColumnRank", "kEntryRank", "kCellRank"), map(len, spaces), strict=True)
+        return [starts or (0, problem.start), *map(space, spaces)], dict(ranks)
 
     def launch(
         self,
@@ -108,10 +125,15 @@ class ScatterBuilder:
         lanes: int | None = None,
         shared: int = 0,
         /,
-        **config: str | int | bool,
+        *,
+        is_lean: bool = False,
+        **config: Any,
     ) -> None:
-        """Add a launch of `skeleton`, a file and a struct, in teams of `lanes` threads."""
-        members: dict[str, str | int | bool] = {
+        """Add a launch of `skeleton`, a file and a struct, in teams of `lanes` threads.
+
+        A lean kernel is compiled as for the largest block, which caps its registers.
+        """
+        members: Config = {
             "Real": device_name(self.problem.real),
             "Index": self.index_type,
             "Key": self.key_type,
@@ -126,7 +148,7 @@ class ScatterBuilder:
             files=(f"skeletons/{file}.hip",),
             skeleton=name,
             config=tuple(members.items()),
-            max_threads=self.threads,
+            max_threads=self.device.max_threads if is_lean else self.threads,
             geometry_bytes=len(words),
             argument_bytes=8 * (FIRST_INDEX + len(self.problem.indices)),
         )

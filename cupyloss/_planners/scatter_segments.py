@@ -13,24 +13,32 @@ from cupyloss._layout import (
     ceil_div,
     ceil_power_of_two,
     count,
+    floor_power_of_two,
     round_up,
 )
 from cupyloss._planners import scatter_sort
 from cupyloss._planners.packing import Access, Words, divisor, operand, space
-from cupyloss._planners.scatter_builder import MAX_SUM_BYTES, ScatterBuilder, in_packs
+from cupyloss._planners.scatter_builder import MAX_SUM_BYTES, Config, ScatterBuilder, in_packs
 
-MAX_LANES, CARRY_LANES = 32, 4
-STRIP_COST = 8
-# Single elements of a row that a lane takes, to spread the cost of each entry's key and address.
-SCALAR_GROUPS = (4, 3, 5)
-# Rows in flight for each lane. Single elements, of rows that fill a team, need more for the bytes.
-DEPTH, SCALAR_DEPTH = 4, 8
+MAX_LANES, CARRY_LANES = 32, 2
+# A lane takes several packs of a row where they are small, within these bytes of registers.
+GROUPS, GROUP_BYTES = (1, 2, 3, 4, 5, 8), 32
+STRIDED_GROUPS = 4
+# In units of one lane's pack: an entry's key and address in each lane, a sector that the team's
+# pack straddles, and a cache line that a strip does.
+LANE_COST, GROUP_COST, STRIP_COST = 2, 4, 8
+# Rows in flight for each lane.
+DEPTH, CARRY_DEPTH = 4, 4
+FLIGHT_WORDS = 24
 # Entries in a team's share. They are odd, which keeps the teams on different banks.
 SPANS = (31, 15, 7)
-BLOCK_ENTRIES_PER_THREAD = 16
+BLOCK_ENTRIES_PER_THREAD = 8
 MIN_BLOCKS = 4
-ZEROED_BYTES_PER_BLOCK = 128 * 1024
-SEARCHES_PER_THREAD = 8
+LEAN = True
+# The keys of a group, which is zeroed as a whole if it has no entry.
+MAX_GROUP_KEYS, MAX_GROUP_BYTES = 4, 2048
+ZEROED_BYTES_PER_BLOCK = 256 * 1024
+SEARCHES_PER_THREAD = 4
 
 # In one launch every block reads all entries, and one block may have to sum them all.
 LOCAL_ENTRIES_PER_THREAD = 48
@@ -47,7 +55,14 @@ class _Walk(NamedTuple):
     strip_bytes: int
     edge_bytes: int
     layout: Words
-    config: dict[str, str | int | bool]
+    config: Config
+
+
+class Local(NamedTuple):
+    walk: _Walk
+    block_keys: int
+    list_start: int
+    """The bytes of shared memory before a block's list."""
 
 
 class Segments:
@@ -61,86 +76,90 @@ class Segments:
         ]
         self.packed = in_packs(problem.columns, problem.source, problem.target, starts)
         self.packs = count(self.packed.axes)
+        column, entry = problem.columns[0], problem.entries[0]
+        self.is_crosswise = abs(column.strides[SOURCE]) > abs(entry.strides[0]) > 0
+        """Whether neighbouring entries lie closer than neighbouring columns."""
+        sizes = (problem.source.dtype.itemsize, problem.target.dtype.itemsize)
+        self.is_dense = len(problem.columns) == 1 and column.strides == sizes
         self.lanes, self.groups = self._team()
 
     def _team(self) -> tuple[int, int]:
         """The lanes of a team and the packs of a lane that cover a row for the least work."""
-        choices: Sequence[int] = (
-            SCALAR_GROUPS if self.packed.width == 1 and self.packs > 2 else (1,)
-        )
-        if self.problem.real.itemsize * max(choices) > MAX_SUM_BYTES:
-            choices = choices[:-1]
-        column, entry = self.problem.columns[0], self.problem.entries[0]
-        if abs(column.strides[SOURCE]) > abs(entry.strides[0]) > 0:
-            return 1, choices[0]  # Neighbouring entries lie closer than neighbouring columns.
+        problem, width = self.problem, self.packed.width
+        most = min(GROUP_BYTES, MAX_SUM_BYTES) // (width * problem.real.itemsize)
+        if width * problem.source.dtype.itemsize >= VECTOR_BYTES:
+            most = 1
+        if not self.is_dense or problem.accumulate:
+            most = min(most, STRIDED_GROUPS)
+        if self.is_crosswise:
+            return 1, min(most, self.packs)
 
-        def work(team: tuple[int, int]) -> float:
-            # Each lane of each strip pays for the entry's key, and each strip for a cache line.
+        def work(team: tuple[int, int]) -> int:
             lanes, groups = team
-            return ceil_div(self.packs, lanes * groups) * (lanes * (groups + 1) + STRIP_COST)
+            strip = lanes * (groups + LANE_COST) + groups * GROUP_COST + STRIP_COST
+            return ceil_div(self.packs, lanes * groups) * strip
 
         widths = [1 << bits for bits in reversed(range(MAX_LANES.bit_length()))]
-        return min(product(widths, choices), key=work)
+        return min(product(widths, [groups for groups in GROUPS if groups <= most]), key=work)
 
     def _walk(
-        self, lanes: int, packs: Sequence[Axis], entries: Sequence[Axis], source_start: int = 0
+        self,
+        lanes: int,
+        packs: Sequence[Axis] | None = None,
+        entries: Sequence[Axis] | None = None,
+        source_start: int = 0,
     ) -> _Walk:
         problem, builder = self.problem, self.builder
         elements = self.groups * self.packed.width
-        is_deep = self.groups > 1 and lanes == MAX_LANES and not problem.accumulate
+        pack_bytes = self.packed.width * problem.source.dtype.itemsize
+        starts = (source_start, problem.start)
+        layout, ranks = builder.layout(packs or self.packed.axes, entries, None, starts)
         return _Walk(
             lanes=lanes,
             teams=builder.threads // lanes,
             strips=ceil_div(self.packs, lanes * self.groups),
             strip_bytes=lanes * elements * problem.target.dtype.itemsize,
             edge_bytes=2 * builder.threads * (elements * problem.real.itemsize + builder.key_bytes),
-            layout=[source_start, problem.start, *map(space, (packs, entries, problem.cells))],
+            layout=layout,
             config={
                 **self.packed.config,
+                **ranks,
                 "kAccumulates": problem.accumulate,
                 "kFrom": SOURCE,
                 "kGroups": self.groups,
-                "kDepth": SCALAR_DEPTH if is_deep else DEPTH,
-                "kColumnRank": len(packs),
-                "kEntryRank": len(entries),
-                "kCellRank": len(problem.cells),
+                "kDenseLanes": lanes if self.is_dense and self.groups > 1 else 0,
+                "kDepth": min(DEPTH, FLIGHT_WORDS // (self.groups * ceil_div(pack_bytes, 4))),
             },
         )
 
-    def _local(self) -> tuple[_Walk, int, int] | None:
-        """The walk, a block's keys and the shared bytes before its list, if one launch pays."""
+    def local(self) -> Local | None:
+        """Return how to do it in one launch, if that pays."""
         builder, entries = self.builder, self.problem.entry_count
-        walk = self._walk(self.lanes, self.packed.axes, self.problem.entries)
+        if entries > LOCAL_ENTRIES_PER_THREAD * builder.threads:
+            return None
+        walk = self._walk(self.lanes)
         while entries * walk.strip_bytes > LOCAL_WORST_BYTES // 4 and walk.strip_bytes > 64:
-            walk = self._walk(walk.lanes // 2, self.packed.axes, self.problem.entries)
+            walk = self._walk(walk.lanes // 2)
         spread = ceil_div(self.problem.key_count * walk.strips, self.device.multiprocessors)
         block_keys = min(ceil_power_of_two(spread), builder.threads)
         blocks = ceil_div(self.problem.key_count, block_keys) * walk.strips
-        list_start = round_up(
-            max(walk.edge_bytes, scatter_sort.counter_bytes(builder)), VECTOR_BYTES
-        )
+        counter_bytes = builder.threads // self.device.wave * builder.threads * 4
+        list_start = round_up(max(walk.edge_bytes, counter_bytes), VECTOR_BYTES)
         reads = blocks * max(entries // builder.threads, 4)
         if (
-            entries > LOCAL_ENTRIES_PER_THREAD * builder.threads
-            or reads > LOCAL_READS_PER_THREAD * self.device.multiprocessors
+            reads > LOCAL_READS_PER_THREAD * self.device.multiprocessors
             or entries * walk.strip_bytes > LOCAL_WORST_BYTES
             or list_start + 4 * entries > self.device.shared_per_block
         ):
             return None
-        return walk, block_keys, list_start
+        return Local(walk, block_keys, list_start)
 
-    @property
-    def is_local(self) -> bool:
-        return self._local() is not None
-
-    def plan_local(self, *, zeroes: bool) -> None:
-        local = self._local()
-        assert local is not None
+    def plan_local(self, local: Local, *, zeroes: bool) -> None:
         walk, block_keys, list_start = local
         keys, config = self.builder.keys
         self.builder.launch(
             "each block sorts and sums its own keys",
-            ("scatter_segments", "ScatterLocal"),
+            ("scatter_local", "ScatterLocal"),
             [keys, walk.layout, divisor(walk.strips), block_keys, SPANS[-1], list_start],
             ceil_div(self.problem.key_count, block_keys) * walk.strips,
             walk.lanes,
@@ -150,40 +169,52 @@ class Segments:
 
     def plan_sorted(self, *, zeroes: bool) -> None:
         builder, problem = self.builder, self.problem
-        keys, entries = scatter_sort.plan(builder)
-        walk = self._walk(self.lanes, self.packed.axes, problem.entries)
+        items, walk = scatter_sort.plan(builder), self._walk(self.lanes)
         size, level = problem.entry_count, 1
         while True:
             span = self._span(walk, size, is_carried=level > 1)
             chunks = ceil_div(size, span * walk.teams)
-            most_keys = SEARCHES_PER_THREAD * builder.threads
-            block_keys = min(ZEROED_BYTES_PER_BLOCK // walk.strip_bytes, most_keys)
+            block_keys, group_bits = self._zeroing(walk)
             zeroing = ceil_div(problem.key_count, block_keys) if zeroes else 0
-            tasks = (zeroing + chunks) * walk.strips
+            # Blocks that run together should share the source's cache lines.
+            tasks = [Axis(walk.strips, (1, 0)), Axis(zeroing + chunks, (0, 1))]
+            tasks = tasks[::-1] if self.is_crosswise else tasks
             carried = 2 * chunks if chunks > 1 else 0
-            row_bytes = problem.width * problem.real.itemsize
-            carry_keys = builder.reserve(f"carried keys {level}", carried * builder.key_bytes)
-            carry_sums = builder.reserve(f"carried sums {level}", carried * row_bytes)
+            carry_items, carry_sums = (
+                builder.reserve(*part) for part in _carry_sizes(builder, level, carried).items()
+            )
             builder.launch(
                 f"sum runs of equal keys, level {level}",
-                ("scatter_segments", "ScatterSorted"),
+                ("scatter_sorted", "ScatterSorted"),
                 [
-                    *(walk.layout, divisor(walk.strips), span, chunks, zeroing, tasks),
-                    *(block_keys, keys, entries, carry_keys, carry_sums),
+                    *(walk.layout, space(tasks), span, chunks, zeroing, block_keys, group_bits),
+                    *(items, carry_items, carry_sums),
                 ],
-                tasks,
+                count(tasks),
                 walk.lanes,
                 self._sorted_shared(walk, span),
+                is_lean=LEAN and level == 1 and self._is_lean(),
                 **walk.config | {"kZeroes": zeroes, "kSearches": SEARCHES_PER_THREAD},
             )
             if not carried:
                 return
             walk = self._carry_walk(carried, carry_sums, min(walk.lanes, CARRY_LANES))
-            size, keys, level, zeroes = carried, carry_keys, level + 1, False
+            size, items, level, zeroes = carried, carry_items, level + 1, False
+
+    def _is_lean(self) -> bool:
+        """Whether the sums can do with the registers that let a thousand threads run at once."""
+        return self.is_dense and not self.problem.accumulate and self.builder.index_bytes == 4
+
+    def _zeroing(self, walk: _Walk) -> tuple[int, int]:
+        """The keys of a block that zeroes, and the bits of those of a group."""
+        row_bytes = self.problem.width * self.problem.target.dtype.itemsize
+        group = min(floor_power_of_two(MAX_GROUP_BYTES // row_bytes), MAX_GROUP_KEYS)
+        groups = ceil_div(ZEROED_BYTES_PER_BLOCK, walk.strip_bytes * group)
+        most = SEARCHES_PER_THREAD * self.builder.threads
+        return min(groups, most) * group, group.bit_length() - 1
 
     def _sorted_shared(self, walk: _Walk, span: int) -> int:
-        item_bytes = self.builder.key_bytes + self.builder.index_bytes
-        return walk.edge_bytes + span * walk.teams * item_bytes
+        return walk.edge_bytes + (span * walk.teams + 1) * self.builder.item_bytes
 
     def _span(self, walk: _Walk, size: int, *, is_carried: bool) -> int:
         """The longest share that leaves enough blocks; for carries, the shortest that ends it."""
@@ -206,17 +237,22 @@ class Segments:
             packs.append(Axis(axis.length, (step, axis.strides[TARGET])))
             step *= axis.length
         walk = self._walk(lanes, packs, [Axis(rows, (step,))], start)
-        source = operand(real, Access.VECTOR)
-        return walk._replace(config=walk.config | {"Source": source, "kFrom": SCRATCH})
+        config = {"Source": operand(real, Access.VECTOR), "kFrom": SCRATCH, "kDepth": CARRY_DEPTH}
+        return walk._replace(config=walk.config | config)
+
+
+def _carry_sizes(builder: ScatterBuilder, level: int, rows: int) -> dict[str, int]:
+    return {
+        f"carried keys {level}": rows * builder.item_bytes,
+        f"carried sums {level}": rows * builder.problem.width * builder.problem.real.itemsize,
+    }
 
 
 def carry_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that the carries of any walk take, level by level."""
-    problem, sizes = builder.problem, {}
-    size, level = problem.entry_count, 1
+    size, level, sizes = builder.problem.entry_count, 1, {}
     while (chunks := ceil_div(size, SPANS[-1] * (builder.threads // MAX_LANES))) > 1:
         size = 2 * chunks
-        sizes[f"carried keys {level}"] = size * builder.key_bytes
-        sizes[f"carried sums {level}"] = size * problem.width * problem.real.itemsize
+        sizes |= _carry_sizes(builder, level, size)
         level += 1
     return sizes

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from cupyloss._layout import ceil_div, floor_power_of_two
 from cupyloss._planners.packing import MAX_BLOCKS
 from cupyloss._planners.scatter_builder import ScatterBuilder
@@ -12,43 +10,33 @@ from cupyloss._planners.scatter_builder import ScatterBuilder
 RANK_SORT_ENTRIES = 24
 RANK_SORT_LANES = 16
 # Entries of a radix tile for each thread: more give longer runs to write, fewer more blocks.
-SMALL_TILE_ENTRIES, LARGE_TILE_ENTRIES = 4, 16
-SCAN_DEPTH = 8
-# Up to this many tiles for each thread of a block, every block adds up the counts for itself.
-UNSCANNED_TILES = 1 / 4
-
-
-class Sorted(NamedTuple):
-    """Offsets in the workspace."""
-
-    keys: int
-    entries: int
-
-
-def counter_bytes(builder: ScatterBuilder) -> int:
-    """`BlockSort::kCounterBytes`."""
-    return builder.threads // builder.device.wave * builder.threads * 4
+DEPTHS = (16, 8, 4)
+TILES_PER_MULTIPROCESSOR = 1
+# `RadixMove::Word` holds no more.
+MAX_DIGITS_PER_THREAD = 4
+SCAN_LANES, SCAN_DEPTH = 8, 16
+# Up to this many counts for each thread of a block, every block adds them up for itself.
+UNSCANNED_COUNTS = 64
 
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that `plan` reserves."""
-    entries = builder.problem.entry_count
-    sizes = {"keys": entries * builder.key_bytes, "entries": entries * builder.index_bytes}
-    counts = ceil_div(entries, _tile_entries(builder)) * builder.threads * builder.index_bytes
+    radix, items = _Radix(builder), builder.problem.entry_count * builder.item_bytes
+    row = radix.digits * builder.index_bytes
     return {
-        **sizes,
-        **{f"spare {name}": nbytes for name, nbytes in sizes.items()},
-        "digit counts": counts,
-        "digit totals": builder.threads * builder.index_bytes,
+        "sorted entries": items,
+        "spare entries": items if radix.passes > 1 else 0,
+        "digit counts": radix.tiles * row,
+        "digit totals": row,
     }
 
 
-def plan(builder: ScatterBuilder) -> Sorted:
-    entries, sizes = builder.problem.entry_count, buffer_sizes(builder)
-    result = Sorted(*(builder.reserve(name, sizes.pop(name)) for name in Sorted._fields))
-    shared = entries * builder.key_bytes
+def plan(builder: ScatterBuilder) -> int:
+    """Return the offset in the workspace of the sorted items."""
+    entries, sizes = builder.problem.entry_count, iter(buffer_sizes(builder).items())
+    result, shared = builder.reserve(*next(sizes)), entries * builder.key_bytes
     if entries > RANK_SORT_ENTRIES * builder.threads or shared > builder.device.shared_per_block:
-        _radix_sort(builder, result, *(builder.reserve(*item) for item in sizes.items()))
+        _Radix(builder).plan(result, *(builder.reserve(*size) for size in sizes))
         return result
     keys, config = builder.keys
     builder.launch(
@@ -64,58 +52,66 @@ def plan(builder: ScatterBuilder) -> Sorted:
     return result
 
 
-def _item_bytes(builder: ScatterBuilder) -> int:
-    return 2 * max(builder.key_bytes, builder.index_bytes)
+class _Radix:
+    def __init__(self, builder: ScatterBuilder) -> None:
+        self.builder, device, threads = builder, builder.device, builder.threads
+        key_bits = max(builder.problem.key_count - 1, 1).bit_length()
+        self.passes = ceil_div(key_bits, (MAX_DIGITS_PER_THREAD * threads).bit_length() - 1)
+        self.bits = ceil_div(key_bits, self.passes)
+        self.digits = max(1 << self.bits, threads)
+        # `RadixMove::Shared`, but for its items.
+        self.table_bytes = self.digits * (builder.index_bytes + 2 * (threads // device.wave))
 
+        entries = builder.problem.entry_count
+        spread = entries / (TILES_PER_MULTIPROCESSOR * device.multiprocessors * threads)
+        room = (device.shared_per_block - self.table_bytes) // (threads * builder.item_bytes)
+        # Wide items take twice the registers.
+        most = min(floor_power_of_two(room), DEPTHS[0] * 4 // builder.index_bytes)
+        self.depth = min(next((depth for depth in DEPTHS if depth <= spread), DEPTHS[-1]), most)
+        self.tiles = ceil_div(entries, self.depth * threads)
 
-def _tile_entries(builder: ScatterBuilder) -> int:
-    device, threads = builder.device, builder.threads
-    is_many = builder.problem.entry_count >= LARGE_TILE_ENTRIES * threads * device.multiprocessors
-    room = (device.shared_per_block - counter_bytes(builder)) // (threads * _item_bytes(builder))
-    return (
-        floor_power_of_two(min(LARGE_TILE_ENTRIES if is_many else SMALL_TILE_ENTRIES, room))
-        * threads
-    )
-
-
-def _radix_sort(
-    builder: ScatterBuilder,
-    result: Sorted,
-    spare_keys: int,
-    spare_entries: int,
-    counts: int,
-    totals: int,
-) -> None:
-    key_bits = max(builder.problem.key_count - 1, 1).bit_length()
-    passes = ceil_div(key_bits, builder.threads.bit_length() - 1)
-    bits, tile = ceil_div(key_bits, passes), _tile_entries(builder)
-    tiles = ceil_div(builder.problem.entry_count, tile)
-    if tiles > MAX_BLOCKS:
-        raise ValueError(
-            f"index has {builder.problem.entry_count} entries, and the GPU sorts at most "
-            f"{MAX_BLOCKS * tile}: pass them in several calls with accumulate=True"
-        )
-    is_scanned = tiles > UNSCANNED_TILES * builder.threads
-    keys, config = builder.keys
-    # The buffers take turns, such that the last pass fills the result.
-    buffers = (result, Sorted(spare_keys, spare_entries))
-    for number in range(passes):
-        source, target = buffers[(passes - number) % 2], buffers[(passes - number - 1) % 2]
-        geometry = [keys, tile, tiles, number * bits, bits, int(is_scanned), counts, totals]
-        stages = [
-            ("count digits", "RadixCount", tiles, 0),
-            ("scan the counts", "RadixScan", 1 << bits, 0),
-            ("move", "RadixMove", tiles, counter_bytes(builder) + tile * _item_bytes(builder)),
-        ]
-        for purpose, name, blocks, shared in stages if is_scanned else stages[::2]:
+    def plan(self, result: int, spare: int, counts: int, totals: int) -> None:
+        builder, tiles, tile = self.builder, self.tiles, self.depth * self.builder.threads
+        if tiles > MAX_BLOCKS:
+            raise ValueError(
+                f"index has {builder.problem.entry_count} entries, and the GPU sorts at most "
+                f"{MAX_BLOCKS * tile}: pass them in several calls with accumulate=True"
+            )
+        is_scanned = tiles * self.digits > UNSCANNED_COUNTS * builder.threads
+        keys, config = builder.keys
+        for number in range(self.passes):
+            # The buffers take turns, such that the last pass fills the result.
+            turn = (spare, result) if (self.passes - number) % 2 else (result, spare)
+            digit = (number * self.bits, (1 << self.bits) - 1)
+            geometry = [keys, tiles, digit, int(is_scanned), counts, totals, turn]
+            variant = config | {"kDigits": self.digits, "kDepth": self.depth, "kIsFirst": not number}
+            step = f"sort, pass {number + 1}"
             builder.launch(
-                f"sort, pass {number + 1}: {purpose}",
-                ("scatter_sort", name),
-                [geometry, source, target],
-                blocks,
+                f"{step}: count digits",
+                ("scatter_sort", "RadixCount"),
+                geometry,
+                tiles,
                 None,
-                shared,
-                **config,
-                kDepth=SCAN_DEPTH if name == "RadixScan" else tile // builder.threads,
-                kIsFirst=number == 0 and name != "RadixScan",
+                4 * self.digits,
+                **variant,
+            )
+            if is_scanned:
+                builder.launch(
+                    f"{step}: scan the counts",
+                    ("scatter_sort", "RadixScan"),
+                    [tiles, self.digits, counts, totals],
+                    self.digits // SCAN_LANES,
+                    SCAN_LANES,
+                    kLanes=SCAN_LANES,
+                    kDepth=SCAN_DEPTH,
+                )
+            builder.launch(
+                f"{step}: move",
+                ("scatter_sort", "RadixMove"),
+                geometry,
+                tiles,
+                None,
+                self.table_bytes + tile * builder.item_bytes,
+                is_lean=True,
+                **variant,
             )

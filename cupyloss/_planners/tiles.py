@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
+from math import gcd
 from typing import NamedTuple
 
 from cupyloss._layout import VECTOR_BYTES, Axis, Layout, ceil_div, round_up
@@ -28,8 +29,11 @@ class TileShape(NamedTuple):
     width: int
     room: int
     """How many rows threads may touch in shared memory, whether or not the array has them."""
+    threads: int
     lanes: int
     """Neighbouring threads take this many columns, and then go on to the next row."""
+    sheaf: Axis | None = None
+    """If the columns span two axes: the length of the first, and each operand's leap after it."""
 
 
 class Tiling(NamedTuple):
@@ -51,9 +55,12 @@ class _Tile(NamedTuple):
     row_pitch: int
     column_pitch: int
     pieces: Words
+    sweep: int
+    sheaf: Words
+    leap: int
 
 
-_UNUSED = _Tile(0, 0, 0, 0, 0, 0, 0, 0, 0, divisor(1))
+_UNUSED = _Tile(0, 0, 0, 0, 0, 0, 0, 0, 0, divisor(1), 1, divisor(1), 0)
 
 
 def fast_axis(axes: Sequence[Axis], slot: int) -> int | None:
@@ -77,7 +84,7 @@ def lay_out(
         layout = builder.layouts[slot]
         tiles[slot], access[slot], size = _place(layout, slot, shape)
         strides = [axis.strides[slot] for axis in (shape.rows, shape.columns, *shape.outer)]
-        likeness = (layout.dtype.itemsize, layout.phase, strides)
+        likeness = (layout.dtype.itemsize, layout.phase, strides, tiles[slot].leap)
         twin = next((entry for entry in spare if entry[0] == likeness), None)
         if twin and slot in written:
             spare.remove(twin)
@@ -98,7 +105,8 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     along, across = (shape.columns, shape.rows) if by_rows else (shape.rows, shape.columns)
     length, runs = (width, height) if by_rows else (height, width)
     step, run_stride = along.strides[slot] if length > 1 else size, across.strides[slot]
-    is_vector = step == size and layout.is_aligned
+    leap = shape.sheaf.strides[slot] if shape.sheaf else 0
+    is_vector = step == size and layout.is_aligned and not _is_skewed(leap)
 
     def conflicts(pitch: int) -> int:
         return _conflicts(*((pitch, size) if by_rows else (size, pitch)), shape.lanes, size)
@@ -118,7 +126,7 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     # Padding costs room, which for short runs is worth more than the last conflict.
     pitch = min(pitches, key=lambda p: (conflicts(p) + 4 * p // run_bytes, p))
 
-    is_dense = is_vector and run_stride == run_bytes == along.length * size
+    is_dense = is_vector and not leap and run_stride == run_bytes == along.length * size
     if is_dense and conflicts(run_bytes) <= 2 * conflicts(pitch):
         corners.append(runs * run_stride if runs < across.length else 0)
         form, pitch, run_stride, length = _ONE_RUN, run_bytes, 0, length * runs
@@ -126,9 +134,14 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     if is_vector:
         slack = (VECTOR_BYTES - size) * _is_skewed(*corners, run_stride)
         pieces, nbytes = ceil_div(length * size + slack, VECTOR_BYTES), nbytes + slack
-    row_pitch, column_pitch = (pitch, size) if by_rows else (size, pitch)
+    period = VECTOR_BYTES // gcd(run_stride, VECTOR_BYTES)
     tile = _Tile(
-        form, run_stride, step, *layout.extent, 0, pitch, row_pitch, column_pitch, divisor(pieces)
+        *(form, run_stride, step, *layout.extent, 0, pitch),
+        *((pitch, size) if by_rows else (size, pitch)),
+        pieces=divisor(pieces),
+        sweep=max(shape.threads // (pieces * period), 1) * period,
+        sheaf=divisor(shape.sheaf.length if shape.sheaf else 1),
+        leap=leap,
     )
     return tile, Access.VECTOR if is_vector else scalar_access(layout), nbytes
 

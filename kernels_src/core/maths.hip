@@ -1,5 +1,6 @@
 // Scalar maths for both precisions. The float versions are built from single instructions:
-// the library's log1pf and powf cost over a hundred each on AMD.
+// the library's log1pf and powf cost over a hundred each on AMD. Of double, the two that run for
+// every element have no branches, so that neighbouring elements overlap and share their constants.
 #pragma once
 
 #include "core/meta.hip"
@@ -33,8 +34,30 @@ DEVICE double maximum(double a, double b) { return fmax(a, b); }
 DEVICE float minimum(float a, float b) { return fminf(a, b); }
 DEVICE double minimum(double a, double b) { return fmin(a, b); }
 
+// Highest power first.
+template <int N>
+DEVICE double polynomial(double x, const double (&coefficients)[N]) {
+  double sum = coefficients[0];
+  UNROLL for (int i = 1; i < N; ++i) sum = fma(sum, x, coefficients[i]);
+  return sum;
+}
+
+// exp(x) for x <= 0.
 DEVICE float exponential(float x) { return fast_exp2(x * 1.44269504f); }
-DEVICE double exponential(double x) { return exp(x); }
+
+// With x = k log(2) + r, it is 2^k exp(r). The terms of exp(r) are a Chebyshev fit, good to 2e-17.
+DEVICE double exponential(double x) {
+  constexpr double kRounder = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.
+  x = x < -750 ? -750 : x;
+  const double rounded = fma(x, 1.4426950408889634, kRounder), k = rounded - kRounder;
+  const double r = fma(k, -2.3190468138462996e-17, fma(k, -0.6931471805599453, x));
+  const double near_one = polynomial(
+      r, {2.510038549551032e-08, 2.7620088445409746e-07, 2.7557268459997064e-06,
+          2.4801521295954376e-05, 0.00019841269863053618, 0.0013888888917213717,
+          0.008333333333330062, 0.04166666666662413, 0.16666666666666669, 0.5, 1.0, 1.0});
+  // In two factors, since 2^k may be denormal.
+  return near_one * bit_cast<double>((bit_cast<u64>(rounded) + 1023 + 64) << 52) * 0x1p-64;
+}
 
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
@@ -59,7 +82,16 @@ DEVICE float log1p_unit(float x, float share) {
   factor = fmaf(factor, y, -0.0833325014f);
   return (x + share) * fmaf(factor, y, 0.5f);
 }
-DEVICE double log1p_unit(double x, double) { return log1p(x); }
+
+// The same with eleven terms, to 4e-17.
+DEVICE double log1p_unit(double x, double share) {
+  const double factor = polynomial(
+      x * share, {7.273208430072897e-08, -4.880697238945993e-07, 2.2557418672828482e-06,
+                  -9.702345038960492e-06, 4.162285152417836e-05, -0.00018037489105793145,
+                  0.0007936507715968471, -0.0035714285705720056, 0.01666666666665373,
+                  -0.0833333333333333, 0.5});
+  return (x + share) * factor;
+}
 
 // log(1 + x) for any x >= 0.
 DEVICE float log_one_plus(float x) {

@@ -49,6 +49,12 @@ DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor(x, mask); }
 DEVICE LaneMask ballot(bool vote) { return __ballot(vote); }
 DEVICE int count_lanes(LaneMask lanes) { return __popcll(lanes); }
 
+// The lanes whose `x` has the single `bit` as this lane's has it.
+DEVICE LaneMask lanes_that_agree(u32 x, u32 bit) {
+  const LaneMask set = ballot(x & bit);
+  return x & bit ? set : ~set;
+}
+
 // Orders the memory accesses of one wave's lanes.
 DEVICE void wave_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -74,6 +80,16 @@ DEVICE u32 shuffle_xor(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); 
 DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE int count_lanes(LaneMask lanes) { return __popc(lanes); }
 DEVICE void wave_barrier() { __syncwarp(); }
+
+// From C++ the compiler tests the bit twice, and a sort spends most of its time here.
+DEVICE LaneMask lanes_that_agree(u32 x, u32 bit) {
+  LaneMask lanes;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1; @!p not.b32 %0, %0; }"
+      : "=r"(lanes)
+      : "r"(x & bit));
+  return lanes;
+}
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

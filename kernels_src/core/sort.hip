@@ -1,9 +1,23 @@
-// A stable counting sort by one digit, within a block.
+// A stable counting sort by one digit, within a block, and a search of what is sorted.
 #pragma once
 
 #include "core/team.hip"
 
 namespace cupyloss {
+
+// Adds one to `counters[digit]` for each lane that takes part, and returns what it held before. The
+// lanes go in order, which an atomic would not promise.
+template <int kDigits, class Counter>
+DEVICE u32 count_in_turn(Counter* counters, int digit, bool takes_part = true) {
+  LaneMask alike = ballot(takes_part);
+  UNROLL for (int bit = 1; bit < kDigits; bit *= 2) alike &= lanes_that_agree(digit, bit);
+  const int earlier = count_earlier(alike);
+  const u32 before = takes_part ? counters[digit] : 0;
+  wave_barrier();
+  if (takes_part && earlier == 0) counters[digit] = Counter(before + count_lanes(alike));
+  wave_barrier();
+  return before + earlier;
+}
 
 // The block has one thread for each of the kDigits digits, and kCounterBytes of shared memory.
 // Up to kDepth items a thread are fetched once; more are fetched for counting, and again to move.
@@ -66,37 +80,26 @@ struct BlockSort {
 
     for_each(share > kDepth * kWave, [&](int digit, const Item& item) {
       const bool takes_part = digit != kLeftOut;
-      LaneMask alike = ballot(takes_part);
-      if (alike == 0) return;
-      UNROLL for (int bit = 1; bit < kDigits; bit *= 2) {
-        const bool is_set = digit & bit;
-        const LaneMask set = ballot(is_set);
-        alike &= is_set ? set : ~set;
-      }
-      const int rank = count_lanes(alike & ((LaneMask(1) << lane) - 1));
-      const u32 base = takes_part ? own[digit] : 0;
-      wave_barrier();
-      if (takes_part) {
-        if (rank == 0) own[digit] = base + count_lanes(alike);
-        place(base + rank, item);
-      }
-      wave_barrier();
+      if (ballot(takes_part) == 0) return;
+      const u32 slot = count_in_turn<kDigits>(own, digit, takes_part);
+      if (takes_part) place(slot, item);
     });
     __syncthreads();
     return range;
   }
 };
 
-// For N wanted keys at once, the last position in [0, count) whose key is not above it, or 0.
-// All N take the same number of steps, so their loads overlap.
-template <int N, class Key, class Index>
-DEVICE void search(const Key* keys, Index count, const Key (&wanted)[N], Index (&positions)[N]) {
-  UNROLL for (Index& position : positions) position = 0;
+// For N wanted keys at once, how many of `count` sorted items have a smaller key. All N take the
+// same number of steps, so their loads overlap. There must be at least one item.
+template <int N, class Item, class Key, class Index>
+DEVICE void count_below(const Item* items, Index count, const Key (&wanted)[N], Index (&below)[N]) {
+  UNROLL for (Index& position : below) position = 0;
   for (; count > 1; count -= count / 2) {
     UNROLL for (int i = 0; i < N; ++i) {
-      if (keys[positions[i] + count / 2] <= wanted[i]) positions[i] += count / 2;
+      if (items[below[i] + count / 2].key < wanted[i]) below[i] += count / 2;
     }
   }
+  UNROLL for (int i = 0; i < N; ++i) below[i] += items[below[i]].key < wanted[i];
 }
 
 }  // namespace cupyloss

@@ -11,6 +11,11 @@ constexpr int kMaxWaves = 1024 / kWave;
 DEVICE int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 DEVICE int block_threads() { return blockDim.x * blockDim.y; }
 
+// How many of `lanes` come before this thread's own.
+DEVICE int count_earlier(LaneMask lanes) {
+  return count_lanes(lanes & ((LaneMask(1) << thread_in_block() % kWave) - 1));
+}
+
 // The value of the lane whose number differs by `mask`. Members that go unused are not sent.
 template <class T>
 DEVICE T exchange(const T& value, int mask) {
@@ -53,23 +58,24 @@ DEVICE T team_reduce(T value, int lanes, const Merge& merge) {
   return wave_reduce(value, group, merge);
 }
 
-// The sum of `value` over the threads before this one; `total` gets the sum over all.
-template <class Count>
+// The sum of `value` over the threads before this one; `total` gets the sum over all. With kApart,
+// a power of two within a wave, there are that many sums, each over every kApart-th thread.
+template <int kApart = 1, class Count>
 DEVICE Count block_prefix(Count value, Count& total) {
-  __shared__ Count of_wave[kMaxWaves];
+  __shared__ Count of_wave[kMaxWaves][kApart];
   const int thread = thread_in_block();
   Count before = 0;
-  UNROLL for (int mask = 1; mask < kWave; mask *= 2) {
+  UNROLL for (int mask = kApart; mask < kWave; mask *= 2) {
     const Count other = exchange(value, mask);
     if (thread & mask) before += other;
     value += other;
   }
-  if (thread % kWave == 0) of_wave[thread / kWave] = value;
+  if (thread % kWave < kApart) of_wave[thread / kWave][thread % kApart] = value;
   __syncthreads();
   total = 0;
   NO_UNROLL for (int wave = 0; wave < block_threads() / kWave; ++wave) {
     if (wave == thread / kWave) before += total;
-    total += of_wave[wave];
+    total += of_wave[wave][thread % kApart];
   }
   __syncthreads();
   return before;

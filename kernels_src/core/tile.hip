@@ -10,7 +10,9 @@ namespace cupyloss {
 enum TileForm { kRunsAreRows, kRunsAreColumns, kOneRun };
 
 // A tile is copied as runs of evenly spaced elements. Where they are adjacent, a run keeps its
-// address modulo 16 in shared memory, so whole vectors move however the run is aligned.
+// address modulo 16 in shared memory, so whole vectors move however the run is aligned. A thread
+// takes the same vector of every sweep-th run. Those runs are aligned alike, so it finds out once
+// whether that vector lies wholly inside them.
 struct Tile {
   i64 form;
   i64 run_stride, step;         // In the array: between runs, and between elements of a run.
@@ -18,6 +20,9 @@ struct Tile {
   i64 start, run_pitch;         // In shared memory.
   i64 row_pitch, column_pitch;  // In shared memory.
   Divisor pieces;               // The most vectors, or else elements, in a run.
+  i64 sweep;
+  Divisor sheaf;  // Runs may span two axes: after so many, the next lies `leap` further on.
+  i64 leap;
 
   // Where the tile that begins at `corner` of the array begins in shared memory.
   template <class Array>
@@ -41,19 +46,24 @@ struct Tile {
       const int lead = skew(corner),
                 vectors = (lead + runs.bytes + kVectorBytes - 1) / kVectorBytes;
       if (form == kOneRun && is_inside(-lead, vectors * kVectorBytes)) {
-        for_each_copy(vectors, [&](int number, SharedCopy& copy) {
+        for_each_copy(thread_in_block(), vectors, block_threads(), [&](int number, SharedCopy& copy) {
           copy.begin(shared + (number * kVectorBytes - lead),
                      corner + (number * kVectorBytes - lead));
         });
         return;
       }
-      for_each_copy(runs.pieces, [&](int number, SharedCopy& copy) {
-        const Piece piece = find<Array>(number, runs, corner);
-        if (!piece.exists) return;
-        if (is_inside(piece.offset, kVectorBytes)) {
-          copy.begin(shared + piece.shared, corner + piece.offset);
-        } else {
-          copy_part<Array>(shared + piece.shared, corner + piece.offset, piece.in_run, runs);
+      for_own_vectors(corner, runs, [&](int first_run, int in_run) {
+        char* const to = shared + in_run;
+        const char* const from = corner + in_run;
+        const auto is_safe = [&](int run) { return is_inside(run_offset(run) + in_run, kVectorBytes); };
+        if (runs.hold(in_run) || (leap == 0 && is_safe(first_run) && is_safe(runs.count - 1))) {
+          for_each_copy(first_run, runs.count, int(sweep), [&](int run, SharedCopy& copy) {
+            copy.begin(to + run * int(run_pitch), from + run_offset(run));
+          });
+          return;
+        }
+        NO_UNROLL for (int run = first_run; run < runs.count; run += int(sweep)) {
+          copy_part<Array>(to + run * int(run_pitch), from + run_offset(run), in_run, runs);
         }
       });
     }
@@ -64,40 +74,46 @@ struct Tile {
     char* const shared = dynamic_shared() + origin<Array>(corner);
     const Runs runs = split<Array>(rows, columns);
     const auto store_vector = [&](char* to, char* from, int in_run) {
-      if (in_run >= 0 && in_run + kVectorBytes <= runs.bytes) {
+      if (runs.hold(in_run)) {
         *as<Vector>(to) = *as<Vector>(from);
       } else {
         copy_part<Array>(to, from, in_run, runs);
       }
     };
-    if (Array::kAccess == kVector && form == kOneRun) {
+    if constexpr (Array::kAccess != kVector) {
+      NO_UNROLL for (int number = thread_in_block(); number < runs.count * int(pieces.value);
+                     number += block_threads()) {
+        const Element element = find<Array>(number, runs);
+        if (!element.exists) continue;
+        Array::write(corner + element.offset, *as<typename Array::Type>(shared + element.shared));
+      }
+    } else if (form == kOneRun) {
       NO_UNROLL for (int at = thread_in_block() * kVectorBytes - skew(corner); at < runs.bytes;
                      at += block_threads() * kVectorBytes) {
         store_vector(corner + at, shared + at, at);
       }
-      return;
-    }
-    NO_UNROLL for (int number = thread_in_block(); number < runs.pieces;
-                   number += block_threads()) {
-      const Piece piece = find<Array>(number, runs, corner);
-      if (!piece.exists) continue;
-      if constexpr (Array::kAccess == kVector) {
-        store_vector(corner + piece.offset, shared + piece.shared, piece.in_run);
-      } else {
-        Array::write(corner + piece.offset, *as<typename Array::Type>(shared + piece.shared));
-      }
+    } else {
+      for_own_vectors(corner, runs, [&](int first_run, int in_run) {
+        NO_UNROLL for (int run = first_run; run < runs.count; run += int(sweep)) {
+          store_vector(corner + in_run + run_offset(run), shared + (run * int(run_pitch) + in_run),
+                       in_run);
+        }
+      });
     }
   }
 
  private:
   struct Runs {
-    int pieces, bytes;  // In all runs together, and in each.
+    int count, bytes;
+
+    // Whether all of the vector that begins `in_run` bytes into a run belongs to it.
+    DEVICE bool hold(int in_run) const { return in_run >= 0 && in_run + kVectorBytes <= bytes; }
   };
 
-  struct Piece {
+  struct Element {
     bool exists;
-    int in_run, shared;  // Bytes from the start of the run, and from the tile's origin.
-    i64 offset;          // Bytes from the tile's corner in the array.
+    int shared;  // Bytes from the tile's origin.
+    i64 offset;  // Bytes from the tile's corner in the array.
   };
 
   DEVICE static int skew(const char* at) { return int(reinterpret_cast<u64>(at) % kVectorBytes); }
@@ -108,28 +124,38 @@ struct Tile {
     const int length = form == kRunsAreRows      ? columns
                        : form == kRunsAreColumns ? rows
                                                  : rows * columns;
-    return {runs * int(pieces.value), length * Array::kBytes};
+    return {runs, length * Array::kBytes};
+  }
+
+  DEVICE i64 run_offset(int run) const {
+    return u32(run) * run_stride + u32(sheaf.quotient(run)) * leap;
+  }
+
+  // Calls `visit(first_run, in_run)` for this thread's vectors of the first sweep.
+  template <class Visit>
+  DEVICE void for_own_vectors(const char* corner, const Runs& runs, const Visit& visit) const {
+    NO_UNROLL for (int number = thread_in_block(); number < int(sweep * pieces.value);
+                   number += block_threads()) {
+      const int run = pieces.quotient(number), within = number - run * int(pieces.value);
+      const int in_run = within * kVectorBytes - skew(corner + u32(run) * run_stride);
+      if (in_run < runs.bytes) visit(run, in_run);
+    }
   }
 
   template <class Array>
-  DEVICE Piece find(int number, const Runs& runs, const char* corner) const {
+  DEVICE Element find(int number, const Runs& runs) const {
     const int run = pieces.quotient(number), within = number - run * int(pieces.value);
-    const i64 run_offset = u32(run) * run_stride;
-    constexpr bool kVectors = Array::kAccess == kVector;
-    const int in_run =
-        kVectors ? within * kVectorBytes - skew(corner + run_offset) : within * Array::kBytes;
-    return {number < runs.pieces && in_run < runs.bytes, in_run, run * int(run_pitch) + in_run,
-            run_offset + (kVectors ? in_run : u32(within) * step)};
+    return {run < runs.count && within * Array::kBytes < runs.bytes,
+            run * int(run_pitch) + within * Array::kBytes, run_offset(run) + u32(within) * step};
   }
 
   template <class Begin>
-  DEVICE static void for_each_copy(int count, const Begin& begin) {
+  DEVICE static void for_each_copy(int first, int end, int step, const Begin& begin) {
     constexpr int kDepth = SharedCopy::kDepth;
-    NO_UNROLL for (int first = thread_in_block(); first < count;
-                   first += kDepth * block_threads()) {
+    NO_UNROLL for (; first < end; first += kDepth * step) {
       SharedCopy copies[kDepth];
       UNROLL for (int i = 0; i < kDepth; ++i) {
-        if (first + i * block_threads() < count) begin(first + i * block_threads(), copies[i]);
+        if (first + i * step < end) begin(first + i * step, copies[i]);
       }
       UNROLL for (SharedCopy& copy : copies) copy.end();
     }
@@ -138,15 +164,16 @@ struct Tile {
   template <class Array>
   DEVICE void load_elements(char* shared, const char* corner, const Runs& runs) const {
     constexpr int kDepth = 4;
-    for (int first = thread_in_block(); first < runs.pieces; first += kDepth * block_threads()) {
+    for (int first = thread_in_block(); first < runs.count * int(pieces.value);
+         first += kDepth * block_threads()) {
       typename Array::Type values[kDepth] = {};
-      Piece piece[kDepth];
+      Element elements[kDepth];
       UNROLL for (int i = 0; i < kDepth; ++i) {
-        piece[i] = find<Array>(first + i * block_threads(), runs, corner);
-        if (piece[i].exists) values[i] = Array::read(corner + piece[i].offset);
+        elements[i] = find<Array>(first + i * block_threads(), runs);
+        if (elements[i].exists) values[i] = Array::read(corner + elements[i].offset);
       }
       UNROLL for (int i = 0; i < kDepth; ++i) {
-        if (piece[i].exists) *as<typename Array::Type>(shared + piece[i].shared) = values[i];
+        if (elements[i].exists) *as<typename Array::Type>(shared + elements[i].shared) = values[i];
       }
     }
   }

@@ -11,7 +11,8 @@ template <class P, int kKind, bool kSwaps>
 struct Triplet {
   using Real = typename P::Real;
   using Column = Entry<Real, 3>;
-  using Distance = Norm<Real, kKind>;
+  // Of a single number, every norm is the magnitude.
+  using Distance = Norm<Real, P::kOneColumn ? kSumNorm : kKind>;
 
   Real margin, p, eps, swap;  // Only the NumPy twin reads `swap`.
 

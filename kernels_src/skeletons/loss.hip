@@ -36,9 +36,10 @@ template <int kIndex>
 constexpr int kGradient = kInput<kIndex> + 1;
 
 // The first template argument of every functor.
-template <class Number, bool kWantsHessian>
+template <class Number, bool kWantsHessian, bool kHasOneColumn>
 struct Pass {
   using Real = Number;
+  static constexpr bool kOneColumn = kHasOneColumn;  // Whether the rows of a row loss have length 1.
   static constexpr bool kHessian = kWantsHessian;
 };
 

@@ -22,20 +22,25 @@ struct Mask {
     i64* positions;
   };
 
+  // Each wave takes a consecutive share, so that its lanes write side by side.
   DEVICE static void run(const Geometry& g, const Arguments& a) {
+    const int lane = threadIdx.x % kWave;
     for (Index tile = blockIdx.x; tile < Index(g.tiles); tile += gridDim.x) {
-      const Index first = (tile * Index(blockDim.x) + threadIdx.x) * C::kDepth;
-      bool is_set[C::kDepth];
-      u32 count = 0, total;
+      const Index first = (tile * Index(blockDim.x) + threadIdx.x - lane) * C::kDepth + lane;
+      char flags[C::kDepth];
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        is_set[i] = first + i < Index(g.cells.size) && a.mask[g.cells.locate(first + i)[0]] != 0;
-        count += is_set[i];
+        const Index cell = first + i * kWave;
+        flags[i] = cell < Index(g.cells.size) ? a.mask[g.cells.locate(cell)[0]] : 0;
       }
-      const u32 before = block_prefix(count, total);
+      u32 count = 0, total;
+      UNROLL for (const char flag : flags) count += count_lanes(ballot(flag != 0));
+      const u32 before = block_prefix(lane == kWave - 1 ? count : 0, total);
       if constexpr (C::kWrites) {
-        i64 next = a.counts[tile] + before;
+        i64* next = a.positions + a.counts[tile] + before;
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
-          if (is_set[i]) a.positions[next++] = first + i;
+          const LaneMask set = ballot(flags[i] != 0);
+          if (flags[i] != 0) next[count_earlier(set)] = first + i * kWave;
+          next += count_lanes(set);
         }
       } else if (threadIdx.x == 0) {
         a.counts[tile] = total;

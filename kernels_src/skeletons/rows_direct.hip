@@ -107,12 +107,7 @@ struct RowsDirect {
             Batch next;
             load(next, last + stride);
             if (kWrites && last < Index(g.stashed_packs)) stash<true>(batch, last);
-            // Summing each batch on its own shortens the chain of roundings.
-            typename R::Sums piece;
-            UNROLL for (int i = 0; i < C::kDepth; ++i) {
-              add(piece, row, batch.packs[i], column_of(last, i));
-            }
-            sums = a.op.merge(sums, piece);
+            add(sums, row, batch, last);
             batch = next;
           }
         }
@@ -215,7 +210,7 @@ struct RowsDirect {
 
     template <int N>
     DEVICE void unpack(const Packs<C, N>& in, Index column, Index label,
-                       typename R::Column (&columns)[N]) const {
+                       typename R::Column* columns) const {
       const auto weights = fetch<kClassWeight, N>(column);
       const int labelled = int(lesser<Unsigned<sizeof(Index)>>(label - column, N));
       UNROLL for (int i = 0; i < N; ++i) {
@@ -235,6 +230,23 @@ struct RowsDirect {
       typename R::Column columns[N];
       unpack(in, column, row.label, columns);
       a.op.add(sums, row.sample, columns);
+    }
+
+    // Summing each whole batch on its own shortens the chain of roundings. A functor does that with
+    // whatever it is given, at a cost per call, so it gets a small batch all at once.
+    DEVICE void add(typename R::Sums& sums, const typename R::Row& row, const Batch& batch,
+                    Index first) const {
+      if constexpr (C::kDepth * C::kWidth <= 8) {
+        typename R::Column all[C::kDepth * C::kWidth];
+        UNROLL for (int i = 0; i < C::kDepth; ++i) {
+          unpack(batch.packs[i], column_of(first, i), row.label, all + i * C::kWidth);
+        }
+        a.op.add(sums, row.sample, all);
+      } else {
+        typename R::Sums piece;
+        UNROLL for (int i = 0; i < C::kDepth; ++i) add(piece, row, batch.packs[i], column_of(first, i));
+        sums = a.op.merge(sums, piece);
+      }
     }
 
     template <int N>

@@ -174,6 +174,7 @@ struct RowsTiled {
           visit(i, column, columns);
         }
       };
+      if constexpr (C::kOneColumn) return take(0, Constant<1>{});
       int column = lane;
       NO_UNROLL for (; column + (kWidth - 1) * lanes < tile.columns; column += kWidth * lanes) {
         take(column, Constant<kWidth>{});

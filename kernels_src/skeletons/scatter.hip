@@ -31,6 +31,22 @@ struct Addresses {
   }
 };
 
+// What a sort puts in order. It is loaded and stored whole.
+template <class C>
+struct alignas(2 * sizeof(typename C::Index)) Item {
+  typename C::Key key;
+  typename C::Index entry;
+};
+
+// Where the columns, the entries and the keys lie in the source and the target.
+template <class C>
+struct ScatterLayout {
+  Offsets<2> start;
+  Space<C::kColumnRank, 2> packs;
+  Space<C::kEntryRank, 1> entries;
+  Space<C::kCellRank, 1> cells;
+};
+
 template <class C>
 struct Keys {
   using Key = typename C::Key;
@@ -49,9 +65,15 @@ struct Keys {
       UNROLL for (int i = 0; i < N; ++i) {
         raw[i] = Array::read(a.address[kIndexAddress + k] + entries.locate(numbers[i])[k]);
       }
-      UNROLL for (int i = 0; i < N; ++i) {
-        keys[i] = (k == 0 ? 0 : keys[i] * Key(extent[k])) + Key(wrap(raw[i], u64(extent[k])));
+      // Nearly always all are in range as they are, and one test does for the lot.
+      bool is_plain = true;
+      UNROLL for (const auto index : raw) is_plain &= u64(index) < u64(extent[k]);
+      Key own[N];
+      UNROLL for (int i = 0; i < N; ++i) own[i] = Key(raw[i]);
+      if (!is_plain) {
+        UNROLL for (int i = 0; i < N; ++i) own[i] = Key(wrap(raw[i], u64(extent[k])));
       }
+      UNROLL for (int i = 0; i < N; ++i) keys[i] = (k == 0 ? 0 : keys[i] * Key(extent[k])) + own[i];
     });
   }
 

@@ -6,11 +6,12 @@
 // runs are carried to a next, much shorter launch of the same kind, until one block is enough.
 #pragma once
 
-#include "core/sort.hip"
 #include "skeletons/scatter.hip"
 
 namespace cupyloss {
 
+// The sorted list of a block has `key(i)` and `entry(i)`, and `pass(key, next)`, which is told of
+// every step from one key to another inside a share.
 template <class C>
 struct Segments {
   using Arguments = Addresses<C>;
@@ -20,7 +21,7 @@ struct Segments {
   using Source = typename C::Source;
   using Target = typename C::Target;
 
-  // A lane has kGroups packs of every row: more than one only where packs are single elements.
+  // A lane has kGroups packs of every row: more than one where packs are less than a vector.
   static constexpr int kGroups = C::kGroups, kWidth = C::kWidth, kDepth = C::kDepth;
   static constexpr int kThreads = C::kThreads;
   using Sums = Real[kGroups][kWidth];
@@ -32,72 +33,85 @@ struct Segments {
     Key keys[2 * kThreads];
   };
 
-  struct Layout {
-    Offsets<2> start;
-    Space<C::kColumnRank, 2> packs;
-    Space<C::kEntryRank, 1> entries;
-    Space<C::kCellRank, 1> cells;
-  };
-
-  // Where a block leaves its first and last run. Null in the last launch.
+  // Where a block leaves its first and last run, the first as entry `entry` of the next launch.
   struct Carry {
-    Key* keys;
+    Item<C>* items;  // Null in the last launch.
     Real* sums;
+    Index entry;
   };
-
-  const Layout& g;
-  const Arguments& a;
-  const Index first_pack;
-  Offsets<2> column[kGroups];
 
   // `strip` says which blockDim.x * kGroups packs of every row this block takes.
-  DEVICE Segments(const Layout& g, const Arguments& a, Index strip)
-      : g(g), a(a), first_pack(strip * Index(blockDim.x * kGroups) + threadIdx.x) {
+  DEVICE Segments(const ScatterLayout<C>& g, const Arguments& a, Index strip)
+      : g(g), first_pack(strip * (lanes() * kGroups) + threadIdx.x) {
     UNROLL for (int j = 0; j < kGroups; ++j) {
-      column[j] = g.packs.locate(has(j) ? pack_number(j) : 0, g.start);
+      const auto at = g.packs.locate(has(j) ? pack_number(j) : 0, g.start);
+      columns[j][kSource] = a.address[C::kFrom] + at[kSource];
+      columns[j][kTarget] = a.address[kTargetAddress] + at[kTarget];
     }
   }
 
-  // `list.key(i)` and `list.entry(i)` give the block's `count` sorted entries, `span` to a team.
+  // Sums the block's `count` entries, `span` to a team.
   template <class SortedList>
   DEVICE void sum(const SortedList& list, int count, int span, Edges& edges,
                   const Carry& carry) const {
     const int begin = threadIdx.y * span, end = lesser(begin + span, count);
     if (begin < end) sum_share(list, begin, end, edges);
-    __syncthreads();
     const int edge_count = 2 * ((count + span - 1) / span);
-    for (int edge = 2 * threadIdx.y; edge < lesser(int(2 * threadIdx.y + 2), edge_count); ++edge) {
-      if (edge == 0 || edges.keys[edge - 1] != edges.keys[edge]) {
-        sum_edges(edges, edge, edge_count, carry);
+    const auto for_own_edges = [&](const auto& visit) {
+      __syncthreads();
+      NO_UNROLL for (int edge = 2 * threadIdx.y; begin < end && edge < 2 * int(threadIdx.y + 1);
+                     ++edge) {
+        visit(edge, edge == 0 || edges.keys[edge - 1] != edges.keys[edge]);
       }
-    }
+    };
+    // A hot key's run has hundreds of edges. In two levels, their sum is sooner done and drifts less.
+    for_own_edges([&](int edge, bool begins_run) {
+      if (!begins_run && edge % kPiece != 0) return;
+      Sums sums = {};
+      add_edges(sums, edges, edge, lesser(next_piece(edge), edge_count), 1, edges.keys[edge]);
+      for_each_element([&](int j, int k) { edge_sum(edges, edge, j, k) = sums[j][k]; });
+    });
+    for_own_edges([&](int edge, bool begins_run) {
+      if (begins_run) finish_run(edges, edge, edge_count, carry);
+    });
   }
 
-  // Zeroes the rows of those of `count` keys from `first` that are not `touched`.
-  DEVICE void zero(Key first, int count, const bool* touched) const {
-    for (int i = threadIdx.y; i < count; i += blockDim.y) {
-      if (!touched[i]) write(first + i, Sums{}, Old{});
-    }
-  }
+  DEVICE void zero(Key key) const { write(key, Sums{}, Old{}); }
 
  private:
-  DEVICE Index pack_number(int j) const { return first_pack + j * Index(blockDim.x); }
+  static constexpr int kPiece = 16;
+
+  const ScatterLayout<C>& g;
+  const Index first_pack;
+  char* columns[kGroups][2];
+
+  // Where rows are contiguous and a lane has several packs, kDenseLanes is blockDim.x. The packs then
+  // lie at constant distances, and share one address in registers.
+  DEVICE static int lanes() { return C::kDenseLanes ? C::kDenseLanes : blockDim.x; }
+
+  DEVICE Index pack_number(int j) const { return first_pack + j * lanes(); }
   DEVICE bool has(int j) const { return pack_number(j) < Index(g.packs.size); }
 
-  DEVICE char* target(Key key, int j) const {
-    return a.address[kTargetAddress] + g.cells.locate(key)[0] + column[j][kTarget];
+  // Calls `visit(j, address)` for this lane's packs of the row at `offset`.
+  template <Side kSide, class Visit>
+  DEVICE void for_each_pack(i64 offset, const Visit& visit) const {
+    constexpr int kPackBytes = kWidth * (kSide == kSource ? Source::kBytes : Target::kBytes);
+    char* const first = columns[0][kSide] + offset;
+    UNROLL for (int j = 0; j < kGroups; ++j) {
+      char* const at = C::kDenseLanes ? first + j * lanes() * kPackBytes : columns[j][kSide] + offset;
+      if (has(j)) visit(j, at);
+    }
   }
 
   DEVICE void read_old(Key key, Old& old) const {
-    UNROLL for (int j = 0; j < kGroups; ++j) {
-      if (C::kAccumulates && has(j)) old[j] = Target::template load<kWidth>(target(key, j), 0);
-    }
+    for_each_pack<kTarget>(g.cells.locate(key)[0], [&](int j, const char* at) {
+      if (C::kAccumulates) old[j] = Target::template load<kWidth>(at, 0);
+    });
   }
 
   DEVICE void write(Key key, const Sums& sums, const Old& old) const {
-    UNROLL for (int j = 0; j < kGroups; ++j) {
-      if (has(j)) store_sums<C>(target(key, j), sums[j], old[j]);
-    }
+    for_each_pack<kTarget>(g.cells.locate(key)[0],
+                           [&](int j, char* at) { store_sums<C>(at, sums[j], old[j]); });
   }
 
   template <class Body>
@@ -107,224 +121,82 @@ struct Segments {
 
   template <class SortedList>
   DEVICE void sum_share(const SortedList& list, int begin, int end, Edges& edges) const {
-    const Key first_key = list.key(begin), last_key = list.key(end - 1);
+    const Key first_key = list.key(begin);
     const int thread = thread_in_block();
     if (threadIdx.x == 0) {
       edges.keys[2 * threadIdx.y] = first_key;
-      edges.keys[2 * threadIdx.y + 1] = last_key;
+      edges.keys[2 * threadIdx.y + 1] = list.key(end - 1);
     }
     Sums sums = {};
     for_each_element([&](int j, int k) { edges.sums[0][j][k][thread] = 0; });
 
-    for (int first = begin; first < end; first += kDepth) {
-      Key keys[kDepth + 1];
-      Pack<typename Source::Type, kWidth> values[kDepth][kGroups] = {};
-      Old old[kDepth] = {};
-      UNROLL for (int i = 0; i <= kDepth; ++i) keys[i] = list.key(lesser(first + i, end - 1));
+    Pack<typename Source::Type, kWidth> values[kDepth][kGroups] = {};
+    Old old[kDepth] = {};
+    NO_UNROLL for (int first = begin; first < end; first += kDepth) {
+      const auto key = [&](int i) { return list.key(lesser(first + i, end - 1)); };
       UNROLL for (int i = 0; i < kDepth; ++i) {
-        if (first + i >= end) continue;
-        const char* const row = a.address[C::kFrom] + g.entries.locate(list.entry(first + i))[0];
-        UNROLL for (int j = 0; j < kGroups; ++j) {
-          if (has(j)) values[i][j] = Source::template load<kWidth>(row + column[j][kSource], 0);
-        }
-        if (keys[i] != keys[i + 1] && keys[i] != first_key) read_old(keys[i], old[i]);
+        // Past its end a share reads its last row again, which costs less than a branch.
+        const Index entry = list.entry(lesser(first + i, end - 1));
+        for_each_pack<kSource>(g.entries.locate(entry)[0], [&](int j, const char* at) {
+          values[i][j] = Source::template load<kWidth>(at, 0);
+        });
+        if (C::kAccumulates && key(i) != key(i + 1) && key(i) != first_key) read_old(key(i), old[i]);
       }
       UNROLL for (int i = 0; i < kDepth; ++i) {
+        if (first + i >= end) break;
         for_each_element([&](int j, int k) { sums[j][k] += widen<Real>(values[i][j].get(k)); });
-        if (keys[i] == keys[i + 1]) continue;
-        if (keys[i] == first_key) {
+        const Key own = key(i), next = key(i + 1);
+        if (own == next) continue;
+        if (own == first_key) {
           for_each_element([&](int j, int k) { edges.sums[0][j][k][thread] = sums[j][k]; });
         } else {
-          write(keys[i], sums, old[i]);
+          write(own, sums, old[i]);
         }
         for_each_element([&](int j, int k) { sums[j][k] = 0; });
+        list.pass(own, next);
       }
     }
     for_each_element([&](int j, int k) { edges.sums[1][j][k][thread] = sums[j][k]; });
   }
 
-  // Sums the run of edges that begins at `first`.
-  DEVICE void sum_edges(const Edges& edges, int first, int count, const Carry& carry) const {
-    const Key key = edges.keys[first], wanted[1] = {key};
-    const bool is_short = first + 2 >= count || edges.keys[first + 2] != key;
-    int last[1];
-    search(edges.keys + first, is_short ? lesser(2, count - first) : count - first, wanted, last);
-    const int end = first + last[0] + 1;
-    Sums sums = {};
-    // In two levels, since a hot key's run has hundreds of edges and one running sum would drift.
-    for (int group = first; group < end; group += 16) {
-      Sums piece = {};
-      for (int edge = group; edge < lesser(group + 16, end); ++edge) {
-        const int thread = edge / 2 * blockDim.x + threadIdx.x;
-        for_each_element([&](int j, int k) { piece[j][k] += edges.sums[edge % 2][j][k][thread]; });
-      }
-      for_each_element([&](int j, int k) { sums[j][k] += piece[j][k]; });
+  DEVICE static int next_piece(int edge) { return edge - edge % kPiece + kPiece; }
+
+  DEVICE static Real& edge_sum(Edges& edges, int edge, int j, int k) {
+    return edges.sums[edge % 2][j][k][edge / 2 * lanes() + threadIdx.x];
+  }
+
+  DEVICE static void add_edges(Sums& sums, Edges& edges, int edge, int end, int step, Key key) {
+    NO_UNROLL for (; edge < end && edges.keys[edge] == key; edge += step) {
+      for_each_element([&](int j, int k) { sums[j][k] += edge_sum(edges, edge, j, k); });
     }
-    if (!carry.keys || (first > 0 && end < count)) {
+  }
+
+  // Adds up the pieces of the run of edges that begins at `first`, and writes or carries the sum.
+  DEVICE void finish_run(Edges& edges, int first, int count, const Carry& carry) const {
+    const Key key = edges.keys[first];
+    Sums sums;
+    for_each_element([&](int j, int k) { sums[j][k] = edge_sum(edges, first, j, k); });
+    add_edges(sums, edges, next_piece(first), count, kPiece, key);
+    const bool is_first = first == 0, is_last = key == edges.keys[count - 1];
+    if (!carry.items || !(is_first || is_last)) {
       Old old = {};
       read_old(key, old);
       write(key, sums, old);
       return;
     }
-    if (first == 0) leave(carry, 0, key, sums);
-    if (end == count) {
-      if (first == 0) for_each_element([&](int j, int k) { sums[j][k] = 0; });
-      leave(carry, 1, key, sums);
+    if (is_first) {
+      leave(carry, carry.entry, key, sums);
+      for_each_element([&](int j, int k) { sums[j][k] = 0; });
     }
+    if (is_last) leave(carry, carry.entry + 1, key, sums);
   }
 
-  DEVICE void leave(const Carry& carry, int side, Key key, const Sums& sums) const {
-    if (first_pack == 0) carry.keys[side] = key;
+  DEVICE void leave(const Carry& carry, Index entry, Key key, const Sums& sums) const {
+    if (first_pack == 0) carry.items[entry] = {key, entry};
+    auto* const row = reinterpret_cast<Pack<Real, kWidth>*>(carry.sums) + entry * g.packs.size;
     UNROLL for (int j = 0; j < kGroups; ++j) {
-      auto* const row = reinterpret_cast<Pack<Real, kWidth>*>(carry.sums) + side * g.packs.size;
       if (has(j)) row[pack_number(j)] = narrow<Real>(sums[j]);
     }
-  }
-};
-
-// For few entries, in one launch: each block owns a range of keys, picks its entries out of all of
-// them, sorts those, and writes every row of the range once.
-template <class C>
-struct ScatterLocal {
-  using S = Segments<C>;
-  using Arguments = Addresses<C>;
-  using Key = typename C::Key;
-  using Index = typename C::Index;
-  static constexpr int kDepth = 8;
-  using Sort = BlockSort<C::kThreads, kDepth>;
-
-  struct Geometry {
-    Keys<C> keys;
-    typename S::Layout layout;
-    Divisor strips;
-    i64 block_keys, least_span, list_start;
-  };
-
-  struct Item {
-    Key key;
-    int entry;
-  };
-
-  struct SortedList {
-    Key first_key;
-    u32* items;  // The key less the first, above 16 bits of entry.
-
-    DEVICE Key key(int i) const { return first_key + Key(items[i] >> 16); }
-    DEVICE Index entry(int i) const { return items[i] & 0xffff; }
-  };
-
-  DEVICE static void run(const Geometry& g, const Arguments& a) {
-    __shared__ bool touched[C::kThreads];
-    const Key first_key = Key(g.strips.quotient(int(blockIdx.x)) * g.block_keys);
-    const int own_keys = int(lesser(g.block_keys, g.layout.cells.size - first_key));
-    const SortedList list{first_key, as<u32>(dynamic_shared() + g.list_start)};
-    const auto range = Sort::template run<Item>(
-        as<u32>(dynamic_shared()), int(g.keys.entries.size),
-        [&](const auto& numbers, auto& items) {
-          Index entries[kDepth];
-          Key keys[kDepth];
-          UNROLL for (int i = 0; i < kDepth; ++i) entries[i] = numbers[i];
-          g.keys.fetch(a, entries, keys);
-          UNROLL for (int i = 0; i < kDepth; ++i) items[i] = {keys[i] - first_key, numbers[i]};
-        },
-        [&](const Item& item) {
-          return item.key >= 0 && item.key < own_keys ? int(item.key) : Sort::kLeftOut;
-        },
-        [&](u32 slot, const Item& item) { list.items[slot] = u32(item.key) << 16 | item.entry; });
-    touched[thread_in_block()] = range.count > 0;
-
-    // The sort's counters are done with, and the edges take their place.
-    const S segments(g.layout, a, g.strips.remainder(int(blockIdx.x)));
-    const int span = greater(int((range.total + blockDim.y - 1) / blockDim.y), int(g.least_span));
-    segments.sum(list, range.total, span | 1, *as<typename S::Edges>(dynamic_shared()), {});
-    if constexpr (C::kZeroes) segments.zero(first_key, own_keys, touched);
-  }
-};
-
-// For entries that the radix sort has ordered, or for the carries of the launch before. The blocks
-// before those that sum look up each key, and zero the rows that no entry addresses.
-template <class C>
-struct ScatterSorted {
-  using S = Segments<C>;
-  using Arguments = Addresses<C>;
-  using Real = typename C::Real;
-  using Key = typename C::Key;
-  using Index = typename C::Index;
-
-  struct Geometry {
-    typename S::Layout layout;
-    Divisor strips;
-    i64 span, chunks, zeroing_chunks, tasks, block_keys;
-    i64 keys, entries, carry_keys, carry_sums;  // Offsets in the workspace.
-  };
-
-  struct SortedList {
-    Key* keys;
-    Index* entries;
-
-    DEVICE Key key(int i) const { return keys[i]; }
-    DEVICE Index entry(int i) const { return entries[i]; }
-  };
-
-  DEVICE static void run(const Geometry& g, const Arguments& a) {
-    for (Index task = blockIdx.x; task < Index(g.tasks); task += gridDim.x) {
-      const Index chunk = g.strips.quotient(task);
-      const S segments(g.layout, a, g.strips.remainder(task));
-      if (C::kZeroes && chunk < Index(g.zeroing_chunks)) {
-        zero(g, a, segments, Key(chunk * g.block_keys));
-      } else {
-        sum(g, a, segments, chunk - Index(g.zeroing_chunks));
-      }
-      __syncthreads();
-    }
-  }
-
- private:
-  static constexpr int kStaged = 8;
-
-  DEVICE static void sum(const Geometry& g, const Arguments& a, const S& segments, Index chunk) {
-    const int capacity = int(g.span) * blockDim.y;
-    const Index begin = chunk * capacity;
-    const int count = int(lesser(Index(capacity), Index(g.layout.entries.size) - begin));
-    char* const shared = dynamic_shared() + sizeof(typename S::Edges);
-    const SortedList list{as<Key>(shared), as<Index>(shared + capacity * sizeof(Key))};
-    NO_UNROLL for (int first = thread_in_block(); first < count; first += kStaged * C::kThreads) {
-      Key keys[kStaged];
-      Index entries[kStaged];
-      UNROLL for (int i = 0; i < kStaged; ++i) {
-        const Index at = begin + lesser(first + i * C::kThreads, count - 1);
-        keys[i] = a.template buffer<Key>(g.keys)[at];
-        entries[i] = C::kFrom == kScratchAddress ? at : a.template buffer<Index>(g.entries)[at];
-      }
-      UNROLL for (int i = 0; i < kStaged; ++i) {
-        if (first + i * C::kThreads >= count) continue;
-        list.keys[first + i * C::kThreads] = keys[i];
-        list.entries[first + i * C::kThreads] = entries[i];
-      }
-    }
-    __syncthreads();
-    typename S::Carry carry{};
-    if (g.chunks > 1) {
-      carry = {a.template buffer<Key>(g.carry_keys) + 2 * chunk,
-               a.template buffer<Real>(g.carry_sums) + 2 * chunk * g.layout.packs.size * C::kWidth};
-    }
-    segments.sum(list, count, int(g.span), *as<typename S::Edges>(dynamic_shared()), carry);
-  }
-
-  DEVICE static void zero(const Geometry& g, const Arguments& a, const S& segments, Key first) {
-    bool* const touched = as<bool>(dynamic_shared());
-    const int count = int(lesser(g.block_keys, g.layout.cells.size - first));
-    if (const int own = thread_in_block() * C::kSearches; own < count) {
-      const Key* const keys = a.template buffer<Key>(g.keys);
-      Key wanted[C::kSearches];
-      Index positions[C::kSearches];
-      UNROLL for (int i = 0; i < C::kSearches; ++i) wanted[i] = first + own + i;
-      search(keys, Index(g.layout.entries.size), wanted, positions);
-      UNROLL for (int i = 0; i < C::kSearches; ++i) touched[own + i] =
-          keys[positions[i]] == wanted[i];
-    }
-    __syncthreads();
-    segments.zero(first, count, touched);
   }
 };
 

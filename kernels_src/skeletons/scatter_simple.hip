@@ -1,9 +1,16 @@
-// The two kernels of getitem_backward that need no grouping of the entries.
+// The kernels of getitem_backward that need no grouping of the entries.
 #pragma once
 
 #include "skeletons/scatter.hip"
 
 namespace cupyloss {
+
+template <class C, class Values, class Old>
+DEVICE void store_values(char* at, const Values& values, const Old& old) {
+  typename C::Real sums[C::kWidth];
+  UNROLL for (int j = 0; j < C::kWidth; ++j) sums[j] = widen<typename C::Real>(values.get(j));
+  store_sums<C>(at, sums, old);
+}
 
 // target = source, or += it. With no source it writes zeros.
 template <class C>
@@ -36,75 +43,118 @@ struct Assign {
         }
       }
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        typename C::Real sums[C::kWidth];
-        UNROLL for (int j = 0; j < C::kWidth; ++j) sums[j] =
-            widen<typename C::Real>(values[i].get(j));
-        if (first + i * step < packs) store_sums<C>(targets[i], sums, old[i]);
+        if (first + i * step < packs) store_values<C>(targets[i], values[i], old[i]);
       }
     }
   }
 };
 
+// A thread's batch of packs, out of all packs of all entries in order.
+template <class C>
+struct EntryBatch {
+  using Index = typename C::Index;
+
+  struct Geometry {
+    Keys<C> keys;
+    ScatterLayout<C> layout;
+    Divisor packs;
+  };
+
+  Pack<typename C::Source::Type, C::kWidth> values[C::kDepth];
+  char* targets[C::kDepth];
+  bool exists[C::kDepth];
+
+  // Calls `visit(batch)` for each batch of this thread, as often in one thread as in any other of
+  // its block.
+  template <class Visit>
+  DEVICE static void for_each(const Geometry& g, const Addresses<C>& a, const Visit& visit) {
+    constexpr Index kBatch = C::kThreads * C::kDepth;
+    const Index size = Index(g.layout.entries.size * g.packs.value);
+    for (Index first = blockIdx.x * kBatch; first < size; first += gridDim.x * kBatch) {
+      EntryBatch batch;
+      Index entries[C::kDepth];
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        const Index wanted = first + i * C::kThreads + threadIdx.x, pack = lesser(wanted, size - 1);
+        const auto at = g.layout.packs.locate(g.packs.remainder(pack), g.layout.start);
+        entries[i] = g.packs.quotient(pack);
+        batch.exists[i] = wanted < size;
+        batch.targets[i] = a.address[C::kTo] + at[kTarget];
+        batch.values[i] = C::Source::template load<C::kWidth>(
+            a.address[kSourceAddress] + at[kSource] + g.layout.entries.locate(entries[i])[0], 0);
+      }
+      typename C::Key keys[C::kDepth];
+      g.keys.fetch(a, entries, keys);
+      UNROLL for (int i = 0; i < C::kDepth; ++i) batch.targets[i] += g.layout.cells.locate(keys[i])[0];
+      visit(batch);
+    }
+  }
+};
+
+// For keys that cannot repeat, as those of a mask: each row is copied to its place.
+template <class C>
+struct AssignRows {
+  using Arguments = Addresses<C>;
+  using Geometry = typename EntryBatch<C>::Geometry;
+  using Target = typename C::Target;
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    EntryBatch<C>::for_each(g, a, [](const EntryBatch<C>& batch) {
+      Pack<typename Target::Type, C::kWidth> old[C::kDepth] = {};
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        if (C::kAccumulates && batch.exists[i]) {
+          old[i] = Target::template load<C::kWidth>(batch.targets[i], 0);
+        }
+      }
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        if (batch.exists[i]) store_values<C>(batch.targets[i], batch.values[i], old[i]);
+      }
+    });
+  }
+};
+
 // One float atomic per element. The order of the additions changes from run to run.
 //
-// Atomics on one cell queue up. So each block gives the first cells that it meets a sum in shared
+// Atomics on one cell queue up. So each block gives the cells of its first batches a sum in shared
 // memory, which a hot cell is all but sure to get, and adds those to the target at the end.
 template <class C>
 struct AtomicAdd {
   using Arguments = Addresses<C>;
   using Real = typename C::Real;
-  using Index = typename C::Index;
 
   struct Geometry {
-    Keys<C> keys;
-    Offsets<2> start;
-    Divisor width;
-    Space<C::kColumnRank, 2> columns;
-    Space<C::kEntryRank, 1> entries;
-    Space<C::kCellRank, 1> cells;
+    typename EntryBatch<C>::Geometry batches;
+    i64 claiming_batches;  // After these a plain load finds a slot's owner, at far less cost.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     constexpr u64 kFree = 0;
     u64* const owners = as<u64>(dynamic_shared());
     Real* const sums = as<Real>(dynamic_shared() + C::kSlots * sizeof(u64));
-    for (int slot = threadIdx.x; slot < C::kSlots; slot += blockDim.x) {
+    for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
       owners[slot] = kFree;
       sums[slot] = 0;
     }
     __syncthreads();
 
-    const Index size = Index(g.entries.size * g.columns.size);
-    const Index step = blockDim.x, batch = step * C::kDepth;
-    for (Index first = blockIdx.x * batch + threadIdx.x; first < size; first += gridDim.x * batch) {
-      Index entries[C::kDepth];
-      i64 columns[C::kDepth];
-      Real values[C::kDepth];
+    int claims_left = int(g.claiming_batches);
+    EntryBatch<C>::for_each(g.batches, a, [&](const EntryBatch<C>& batch) {
+      const bool claims = claims_left > 0;
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        const Index element = lesser(first + i * step, size - 1);
-        const auto at = g.columns.locate(g.width.remainder(element), g.start);
-        entries[i] = g.width.quotient(element);
-        columns[i] = at[kTarget];
-        values[i] = C::Source::template get<Real>(a.address[kSourceAddress] + at[kSource] +
-                                                  g.entries.locate(entries[i])[0]);
-      }
-      typename C::Key keys[C::kDepth];
-      g.keys.fetch(a, entries, keys);
-      UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        char* const cell = a.address[C::kTo] + columns[i] + g.cells.locate(keys[i])[0];
-        if (first + i * step >= size) continue;
-        const u64 address = reinterpret_cast<u64>(cell);
-        const int slot = int(address / sizeof(Real) % C::kSlots);
-        const u64 owner = atomicCAS(owners + slot, kFree, address);
-        if (owner == kFree || owner == address) {
-          atomicAdd(sums + slot, values[i]);
+        if (!batch.exists[i]) continue;
+        const u64 cell = reinterpret_cast<u64>(batch.targets[i]);
+        const int slot = int(cell / sizeof(Real) % C::kSlots);
+        const u64 owner = claims ? atomicCAS(owners + slot, kFree, cell) : owners[slot];
+        const Real value = widen<Real>(batch.values[i].get(0));
+        if (owner == cell || (claims && owner == kFree)) {
+          atomicAdd(sums + slot, value);
         } else {
-          atomicAdd(as<Real>(cell), values[i]);
+          atomicAdd(as<Real>(batch.targets[i]), value);
         }
       }
-    }
+      if (claims && --claims_left == 0) __syncthreads();
+    });
     __syncthreads();
-    for (int slot = threadIdx.x; slot < C::kSlots; slot += blockDim.x) {
+    for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
       if (owners[slot] != kFree) atomicAdd(reinterpret_cast<Real*>(owners[slot]), sums[slot]);
     }
   }

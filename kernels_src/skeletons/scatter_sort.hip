@@ -16,7 +16,7 @@ struct RankSort {
 
   struct Geometry {
     Keys<C> keys;
-    i64 to_keys, to_entries;  // Offsets in the workspace.
+    i64 to;  // An offset in the workspace.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -39,117 +39,114 @@ struct RankSort {
     for (; other < lesser(entry, size); other += C::kLanes) rank += keys[other] <= key;
     for (; other < size; other += C::kLanes) rank += keys[other] < key;
     rank = wave_reduce(rank, C::kLanes, [](int x, int y) { return x + y; });
-    if (threadIdx.x == 0 && entry < size) {
-      a.template buffer<Key>(g.to_keys)[rank] = key;
-      a.template buffer<Index>(g.to_entries)[rank] = entry;
-    }
+    if (threadIdx.x == 0 && entry < size) a.template buffer<Item<C>>(g.to)[rank] = {key, entry};
   }
 };
 
 // One pass of a radix sort: count each tile's digits, scan the counts over the tiles, and move each
-// entry to its place. The first pass makes keys from the indices.
+// entry to its place. The first pass makes keys from the indices. A tile has kDepth entries for each
+// thread, and each wave takes a consecutive share of them.
 template <class C>
 struct RadixPass {
   using Arguments = Addresses<C>;
   using Key = typename C::Key;
   using Index = typename C::Index;
-  using Sort = BlockSort<C::kThreads, C::kDepth>;
+
+  static constexpr int kTile = C::kDepth * C::kThreads;
+  static constexpr int kOwn = C::kDigits / C::kThreads;  // Consecutive digits for each thread.
+  using Counts = Pack<Index, kOwn>;
 
   struct Geometry {
     Keys<C> keys;
-    i64 tile_entries, tiles, shift, bits;
-    i64 is_scanned;  // With few tiles the scan is skipped, and each block adds up the counts
-                     // itself.
-    i64 counts, totals, from_keys, from_entries, to_keys, to_entries;  // Offsets in the workspace.
+    i64 tiles, shift, mask;
+    i64 is_scanned;                // With few tiles, each block adds up the counts for itself.
+    i64 counts, totals, from, to;  // Offsets in the workspace.
   };
-
-  struct Item {
-    Key key;
-    Index entry;
-  };
-
-  DEVICE static int tile_size(const Geometry& g) {
-    return int(lesser(g.tile_entries, g.keys.entries.size - blockIdx.x * g.tile_entries));
-  }
 
   DEVICE static int digit_of(const Geometry& g, Key key) {
-    return int(key >> int(g.shift) & ((1 << int(g.bits)) - 1));
+    return int(key >> int(g.shift)) & int(g.mask);
   }
 
-  template <int N>
-  DEVICE static void fetch(const Geometry& g, const Arguments& a, const int (&numbers)[N],
-                           Item (&items)[N]) {
-    Index positions[N];
-    UNROLL for (int i = 0; i < N; ++i) positions[i] =
-        blockIdx.x * Index(g.tile_entries) + numbers[i];
+  DEVICE static Index position(int i) {
+    const Index lane = threadIdx.x % kWave;
+    return Index(blockIdx.x) * kTile + (threadIdx.x - lane) * C::kDepth + lane + i * kWave;
+  }
+
+  DEVICE static bool has(const Geometry& g, int i) {
+    return position(i) < Index(g.keys.entries.size);
+  }
+
+  DEVICE static const Item<C>& item(const Geometry& g, const Arguments& a, int i) {
+    return (a.template buffer<Item<C>>(g.from) + position(0))[i * kWave];
+  }
+
+  // The last tile is filled up with a key that sorts behind all of its entries.
+  DEVICE static void fetch(const Geometry& g, const Arguments& a, Key (&keys)[C::kDepth]) {
     if constexpr (C::kIsFirst) {
-      Key keys[N];
-      g.keys.fetch(a, positions, keys);
-      UNROLL for (int i = 0; i < N; ++i) items[i] = {keys[i], positions[i]};
-    } else {
-      UNROLL for (int i = 0; i < N; ++i) {
-        items[i] = {a.template buffer<Key>(g.from_keys)[positions[i]],
-                    a.template buffer<Index>(g.from_entries)[positions[i]]};
-      }
+      Index entries[C::kDepth];
+      UNROLL for (int i = 0; i < C::kDepth; ++i) entries[i] = has(g, i) ? position(i) : 0;
+      g.keys.fetch(a, entries, keys);
+    }
+    UNROLL for (int i = 0; i < C::kDepth; ++i) {
+      keys[i] = !has(g, i) ? -1 : C::kIsFirst ? keys[i] : item(g, a, i).key;
     }
   }
 
-  DEVICE static Index& count(const Geometry& g, const Arguments& a, i64 tile, int digit) {
-    // Whoever adds the counts up reads along the fast axis.
-    const i64 position = g.is_scanned ? digit * g.tiles + tile : tile * C::kThreads + digit;
-    return a.template buffer<Index>(g.counts)[position];
+  DEVICE static Counts& own_counts(const Arguments& a, i64 table, i64 row) {
+    return a.template buffer<Counts>(table)[row * C::kThreads + threadIdx.x];
   }
 };
 
+// The filling of the last tile is counted too. It comes after every entry, so it moves none.
 template <class C>
 struct RadixCount : RadixPass<C> {
   using P = RadixPass<C>;
-  static constexpr int kDepth = C::kDepth;
 
   DEVICE static void run(const typename P::Geometry& g, const typename P::Arguments& a) {
-    __shared__ u32 counts[C::kThreads];
-    counts[threadIdx.x] = 0;
+    u32* const counts = as<u32>(dynamic_shared());
+    u32* const own = counts + threadIdx.x * P::kOwn;
+    typename C::Key keys[C::kDepth];
+    P::fetch(g, a, keys);
+    UNROLL for (int j = 0; j < P::kOwn; ++j) own[j] = 0;
     __syncthreads();
-    const int size = P::tile_size(g);
-    for (int first = threadIdx.x; first < size; first += kDepth * C::kThreads) {
-      int numbers[kDepth];
-      typename P::Item items[kDepth];
-      UNROLL for (int i = 0; i < kDepth; ++i) numbers[i] =
-          lesser(first + i * C::kThreads, size - 1);
-      P::fetch(g, a, numbers, items);
-      UNROLL for (int i = 0; i < kDepth; ++i) {
-        if (first + i * C::kThreads < size) atomicAdd(counts + P::digit_of(g, items[i].key), 1u);
-      }
-    }
+    UNROLL for (const auto key : keys) atomicAdd(counts + P::digit_of(g, key), 1u);
     __syncthreads();
-    if (int(threadIdx.x) < 1 << int(g.bits))
-      P::count(g, a, blockIdx.x, threadIdx.x) = counts[threadIdx.x];
+    typename P::Counts result;
+    UNROLL for (int j = 0; j < P::kOwn; ++j) result.set(j, own[j]);
+    P::own_counts(a, g.counts, blockIdx.x) = result;
   }
 };
 
-// A block for each digit.
+// Replaces each count by the sum of those in earlier tiles. A block takes kLanes digits.
 template <class C>
-struct RadixScan : RadixPass<C> {
-  using P = RadixPass<C>;
+struct RadixScan {
+  using Arguments = Addresses<C>;
   using Index = typename C::Index;
 
-  DEVICE static void run(const typename P::Geometry& g, const typename P::Arguments& a) {
-    Index* const counts = &P::count(g, a, 0, blockIdx.x);
+  struct Geometry {
+    i64 tiles, digits;
+    i64 counts, totals;  // Offsets in the workspace.
+  };
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    const int digit = blockIdx.x * C::kLanes + threadIdx.x;
+    Index* const counts = a.template buffer<Index>(g.counts) + digit;
     Index before = 0;
-    for (i64 done = 0; done < g.tiles; done += C::kDepth * C::kThreads) {
-      const i64 first = done + C::kDepth * threadIdx.x;
+    for (int done = 0; done < int(g.tiles); done += C::kDepth * blockDim.y) {
+      const int first = done + C::kDepth * threadIdx.y;
       Index own[C::kDepth], sum = 0, total;
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        sum += own[i] = first + i < g.tiles ? counts[first + i] : 0;
+        own[i] = first + i < int(g.tiles) ? counts[(first + i) * g.digits] : 0;
       }
-      Index next = before + block_prefix(sum, total);
+      UNROLL for (const Index count : own) sum += count;
+      Index next = before + block_prefix<C::kLanes>(sum, total);
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        if (first + i < g.tiles) counts[first + i] = next;
+        if (first + i < int(g.tiles)) counts[(first + i) * g.digits] = next;
         next += own[i];
       }
       before += total;
     }
-    if (threadIdx.x == 0) a.template buffer<Index>(g.totals)[blockIdx.x] = before;
+    if (threadIdx.y == 0) a.template buffer<Index>(g.totals)[digit] = before;
   }
 };
 
@@ -157,39 +154,95 @@ struct RadixScan : RadixPass<C> {
 template <class C>
 struct RadixMove : RadixPass<C> {
   using P = RadixPass<C>;
-  using Key = typename C::Key;
   using Index = typename C::Index;
-  using Item = typename P::Item;
+  using Geometry = typename P::Geometry;
+  using Arguments = typename P::Arguments;
+  static constexpr int kWaves = C::kThreads / kWave, kOwn = P::kOwn;
 
-  DEVICE static void run(const typename P::Geometry& g, const typename P::Arguments& a) {
-    __shared__ Index destinations[C::kThreads];
-    const int digit = threadIdx.x, size = P::tile_size(g);
-    Index in_earlier_tiles = 0, in_all_tiles = 0, all;
-    if (digit < 1 << int(g.bits) && g.is_scanned) {
-      in_earlier_tiles = P::count(g, a, blockIdx.x, digit);
-      in_all_tiles = a.template buffer<Index>(g.totals)[digit];
-    } else if (digit < 1 << int(g.bits)) {
-      for (int tile = 0; tile < int(g.tiles); ++tile) {
-        const Index count = P::count(g, a, tile, digit);
-        in_earlier_tiles += tile < int(blockIdx.x) ? count : 0;
-        in_all_tiles += count;
-      }
+  // A thread's 16-bit counters of one wave, as one number. They cannot carry into each other.
+  using Word = Unsigned<kOwn * sizeof(u16)>;
+
+  struct Shared {
+    Item<C> sorted[P::kTile];
+    Index destination[C::kDigits];  // Of the digit's entries, less their place in `sorted`.
+    Word counters[kWaves][C::kThreads];
+  };
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    Shared& shared = *as<Shared>(dynamic_shared());
+    u16* const counters = reinterpret_cast<u16*>(shared.counters[threadIdx.x / kWave]);
+    typename C::Key keys[C::kDepth];
+    P::fetch(g, a, keys);
+    UNROLL for (auto& of_wave : shared.counters) of_wave[threadIdx.x] = 0;
+    find_destinations(g, a, shared.destination + threadIdx.x * kOwn);
+
+    // There are too few registers for the ranks as well, so they wait where the items will go.
+    u32* const ranks = reinterpret_cast<u32*>(shared.sorted) + threadIdx.x;
+    UNROLL for (int i = 0; i < C::kDepth; ++i) {
+      ranks[i * C::kThreads] = count_in_turn<C::kDigits>(counters, P::digit_of(g, keys[i]));
     }
-
-    Item* const sorted = as<Item>(dynamic_shared() + P::Sort::kCounterBytes);
-    const auto range = P::Sort::template run<Item>(
-        as<u32>(dynamic_shared()), size,
-        [&](const auto& numbers, auto& items) { P::fetch(g, a, numbers, items); },
-        [&](const Item& item) { return P::digit_of(g, item.key); },
-        [&](u32 slot, const Item& item) { sorted[slot] = item; });
-    destinations[digit] = block_prefix(in_all_tiles, all) + in_earlier_tiles - Index(range.start);
+    __syncthreads();
+    scan_counters(shared);
+    __syncthreads();
+    u32 slots[C::kDepth];
+    Index entries[C::kDepth];
+    UNROLL for (int i = 0; i < C::kDepth; ++i) {
+      entries[i] = C::kIsFirst || !P::has(g, i) ? P::position(i) : P::item(g, a, i).entry;
+      slots[i] = counters[P::digit_of(g, keys[i])] + ranks[i * C::kThreads];
+    }
+    __syncthreads();
+    UNROLL for (int i = 0; i < C::kDepth; ++i) shared.sorted[slots[i]] = {keys[i], entries[i]};
     __syncthreads();
 
-    for (int slot = threadIdx.x; slot < size; slot += C::kThreads) {
-      const Item item = sorted[slot];
-      const Index position = destinations[P::digit_of(g, item.key)] + slot;
-      a.template buffer<Key>(g.to_keys)[position] = item.key;
-      a.template buffer<Index>(g.to_entries)[position] = item.entry;
+    UNROLL for (int i = 0; i < C::kDepth; ++i) {
+      const int slot = i * C::kThreads + threadIdx.x;
+      const Item<C> item = shared.sorted[slot];
+      const Index position = shared.destination[P::digit_of(g, item.key)] + slot;
+      if (item.key >= 0) a.template buffer<Item<C>>(g.to)[position] = item;
+    }
+  }
+
+ private:
+  // Where the tile's first entry with each of this thread's digits goes. It ends with a barrier.
+  DEVICE static void find_destinations(const Geometry& g, const Arguments& a, Index* destination) {
+    Index earlier[kOwn] = {}, all[kOwn] = {};
+    const auto add = [&](Index(&sums)[kOwn], const typename P::Counts counts, bool does) {
+      UNROLL for (int j = 0; j < kOwn; ++j) sums[j] += does ? counts.get(j) : 0;
+    };
+    if (g.is_scanned) {
+      add(earlier, P::own_counts(a, g.counts, blockIdx.x), true);
+      add(all, P::own_counts(a, g.totals, 0), true);
+    } else {
+      for (int tile = 0; tile < int(g.tiles); ++tile) {
+        const typename P::Counts counts = P::own_counts(a, g.counts, tile);
+        add(earlier, counts, tile < int(blockIdx.x));
+        add(all, counts, true);
+      }
+    }
+    Index own = 0, total;
+    UNROLL for (const Index count : all) own += count;
+    Index start = block_prefix(own, total);
+    UNROLL for (int j = 0; j < kOwn; ++j) {
+      destination[j] = start + earlier[j];
+      start += all[j];
+    }
+  }
+
+  // Turns each wave's count of a digit into the place of its first such item.
+  DEVICE static void scan_counters(Shared& shared) {
+    constexpr Word kOnes = Word(0x0001000100010001ull);
+    Word counts = 0;
+    UNROLL for (const auto& of_wave : shared.counters) counts += of_wave[threadIdx.x];
+    const Word ends = counts * kOnes;
+    u32 total;
+    Word next = ends - counts + block_prefix(u32(ends >> 16 * (kOwn - 1)), total) * kOnes;
+    UNROLL for (int j = 0; j < kOwn; ++j) {
+      shared.destination[threadIdx.x * kOwn + j] -= u16(next >> 16 * j);
+    }
+    UNROLL for (auto& of_wave : shared.counters) {
+      const Word count = of_wave[threadIdx.x];
+      of_wave[threadIdx.x] = next;
+      next += count;
     }
   }
 };

@@ -1,0 +1,60 @@
+"""Repeat a GPU call straight from its arguments, as the caller wrote them.
+
+A small call is bound by Python, and half of that is spent on sorting out the arguments. So a call
+that passed its checks leaves a shortcut. Its key holds every array's layout and every other value
+with its type, so a call that finds it would have passed the same checks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import EllipsisType, NoneType
+from typing import Any
+
+from cupyloss._cache import remember
+from cupyloss._gpu_call import GpuCall
+from cupyloss._layout import VECTOR_BYTES
+from cupyloss._spec import Array
+
+Key = tuple[object, ...]
+Trail = tuple[Key, list[Array]]
+"""A call's key, and its arrays in the order of the key."""
+
+_PLAIN = frozenset((NoneType, str, bool, int, EllipsisType))
+
+
+def describe(key: Key, values: Iterable[Any], array_type: type, arrays: list[Array]) -> Key | None:
+    """Extend `key` by `values` and collect their `arrays`, or return None if any is unusual."""
+    for value in values:
+        kind = type(value)
+        if kind is array_type:
+            data = value.data
+            key += (value.shape, value.strides, value.dtype, data.ptr % VECTOR_BYTES, data.device_id)
+            arrays.append(value)
+        elif kind in _PLAIN:
+            key += (kind, value)
+        elif kind is float:
+            key += (kind, value.hex())  # Unlike the number, this tells the zeros apart.
+        elif kind is tuple or kind is slice:
+            parts = value if kind is tuple else (value.start, value.stop, value.step)
+            if (longer := describe((*key, kind, len(parts)), parts, array_type, arrays)) is None:
+                return None
+            key = longer
+        else:
+            return None
+    return key
+
+
+def leave(
+    trail: Trail, call: GpuCall, operands: list[Array], numbers: tuple[float, ...] = ()
+) -> None:
+    """Cache a function of a call's arrays under its key, if they are its `operands` one to one."""
+    key, arrays = trail
+    place_of = {id(array): place for place, array in enumerate(arrays)}
+    if len(place_of) < len(arrays) or sorted(place_of) != sorted(map(id, operands)):
+        return
+    places, run = [place_of[id(array)] for array in operands], call.run
+    if places == sorted(places):
+        remember(key, lambda given: run(given, numbers))
+    else:
+        remember(key, lambda given: run([given[place] for place in places], numbers))
