@@ -147,7 +147,10 @@ class Case:
         if self.op == "getitem":
             count, axis = int(self.reduction), self.option("along", 0)
             index = Operand("index", (count,), "i64", "c", "index", self.shape[axis], self.skew)
-            return [replace(first, shape=(*self.shape[:axis], count, *self.shape[axis + 1 :])), index]
+            return [
+                replace(first, shape=(*self.shape[:axis], count, *self.shape[axis + 1 :])),
+                index,
+            ]
         if self.op == YARDSTICK:
             return [first, replace(other, name="y")]
         return [first, Operand("labels", self.loss_shape, "i64", "c", "index", self.row_length)]

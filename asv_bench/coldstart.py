@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import compileall
+import importlib.util
 import tempfile
 import time
 from collections.abc import Sequence
@@ -33,6 +35,10 @@ CASES = [
 
 
 def cold_starts(cases: Sequence[Case], kind: str, processes: int) -> list[Row]:
+    # As pip does when it installs: a checkout may have no bytecode, and compiling it would count.
+    package = importlib.util.find_spec("cupyloss")
+    for folder in package.submodule_search_locations or () if package else ():
+        compileall.compile_dir(folder, quiet=2)
     with ThreadPoolExecutor(processes) as threads:
         return list(threads.map(lambda case: cold_start(case, kind), cases))
 

@@ -118,20 +118,22 @@ def _compile(job: Job, kind: str) -> Samples:
 
 def _time(prepared: list[Prepared], kind: str, effort: Effort) -> Iterator[Row]:
     held = defaultdict(list)
+    own_worker = next(each.worker for each in prepared if each.job[1] == OURS)
     for (case, peer), worker, _, error in prepared:
         if error:
             yield Row(str(case), peer, error=error)
         else:
-            held[worker].append((case, peer))
+            # Processes differ in speed, and cupyloss's cases are compared with `cupy.add`.
+            held[own_worker if peer == OURS else worker].append((case, peer))
     if not held:
         return
     # One figure for the whole run, so that all rows of a case have the same floor.
     bandwidth = next(iter(held)).call(_bandwidth, kind)
     for worker, jobs in held.items():
-        # Rivals run moments apart where they can, in case the machine's speed drifts.
-        jobs.sort(key=lambda job: str(job[0]))
+        # Cases that are compared run moments apart where they can, in case the speed drifts.
+        jobs.sort(key=lambda job: (job[1] != OURS, job[0].input_bytes, str(job[0])))
         # In portions, so that a crash costs little and the progress bar moves.
-        portion = max(16, len(prepared) // 24)
+        portion = max(32, len(prepared) // 24)
         for start in range(0, len(jobs), portion):
             batch = jobs[start : start + portion]
             try:

@@ -11,7 +11,7 @@ from asv_bench.devices import Device, Gpu, get_device
 from asv_bench.inputs import ROTATION_BYTES, make_inputs
 from asv_bench.peers import get_peer
 from asv_bench.results import OURS, Row, describe
-from asv_bench.timing import Effort, KernelTimer, Loop, call_time, traced_calls
+from asv_bench.timing import Effort, KernelTimer, Loop, call_times, traced_calls
 
 Job = tuple[Case, str]
 """A case, and the name of the peer that runs it."""
@@ -53,12 +53,12 @@ def _time_batch(
     batch: list[Job], device: Device, timer: KernelTimer | None, effort: Effort
 ) -> list[Row]:
     rows = [Row(str(case), peer, device=device.name) for case, peer in batch]
-    timed, work = [], []
+    timed, loops = [], []
     for (case, peer), row in zip(batch, rows, strict=True):
         try:
             row.floor_us = case.floor_us(device.bandwidth)
             loop = _loop(case, peer, device, effort.max_sets)
-            row.call_us = call_time(loop, effort)
+            loop.run(1)
             if peer in _SEEN_ALLOCATING:
                 peak = device.peak_bytes(functools.partial(loop.run, 1))
                 row.extra_bytes = max(peak - case.output_bytes, 0)
@@ -66,15 +66,18 @@ def _time_batch(
             row.error = describe(error)
         else:
             timed.append(row)
-            work.append((loop, traced_calls(row.call_us, effort), row.call_us))
-    if timer and work:
-        try:
-            for row, kernels in zip(timed, timer(work), strict=True):
-                row.gpu_us = sum(kernels.values())
-                row.kernels = "; ".join(f"{name[:48]} {us:.1f}" for name, us in kernels.items())
-        except Exception as error:
-            for row in timed:
-                row.error = describe(error)
+            loops.append(loop)
+    try:
+        work = []
+        for row, loop, call_us in zip(timed, loops, call_times(loops, effort), strict=True):
+            row.call_us = call_us
+            work.append((loop, traced_calls(call_us, effort), call_us))
+        for row, kernels in zip(timed, timer(work), strict=True) if timer and work else ():
+            row.gpu_us = sum(kernels.values())
+            row.kernels = "; ".join(f"{name[:48]} {us:.1f}" for name, us in kernels.items())
+    except Exception as error:
+        for row in timed:
+            row.error = describe(error)
     return rows
 
 

@@ -67,6 +67,8 @@ _LOSS_OPTIONS = """
     ce 65536x1000 f32 t mean
     ce 16x21x512x512 bf16 c mean axis=1 ignore_index=0
     ce 8x150x256x256 f32 c mean axis=1
+    ce 16x4096x1024 f32 c mean axis=1
+    ce 64x1000x777 bf16 c mean axis=1
     ce 32768x1000 f64 c mean
     margin 65536x1000 bf16 c mean p=2
     margin 65536x1000 bf16 c mean weight
@@ -99,6 +101,9 @@ _NARROW_GETITEMS = """
 _GETITEM_OPTIONS = """
     getitem 50257x768 bf16 c 65536
     getitem 50257x768 bf16 o 65536
+    getitem 64x2048x256 f32 c 2048 along=1
+    getitem 4096x8192 f32 c 8192 along=1
+    getitem 500000x100 f32 c 50 along=1
 """
 
 ROW_LENGTHS = (

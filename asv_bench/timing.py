@@ -36,7 +36,7 @@ class Effort:
 
 
 QUICK = Effort(seconds=0.0003, max_sets=3, max_traced=3)
-THOROUGH = Effort(seconds=0.006, rounds=5)
+THOROUGH = Effort(seconds=0.005, rounds=9)
 
 
 class Loop:
@@ -59,14 +59,20 @@ class Loop:
         return time.perf_counter() - start
 
 
-def call_time(loop: Loop, effort: Effort) -> float:
-    """Return microseconds a call: the median over rounds of back-to-back calls."""
-    loop.run(1)
-    once = loop.run(1)
-    if once > effort.seconds * effort.rounds:
-        return once * 1e6
-    count = math.ceil(effort.seconds / once)
-    return statistics.median(loop.run(count) for _ in range(effort.rounds)) / count * 1e6
+def call_times(loops: Sequence[Loop], effort: Effort) -> list[float]:
+    """Return the microseconds a call of each loop: the best of its rounds of back-to-back calls.
+
+    Whatever else the host does only adds time, and it comes in bursts. So the loops take turns.
+    """
+    for loop in loops:
+        loop.run(1)
+    best = [loop.run(1) for loop in loops]
+    quick = [i for i, once in enumerate(best) if once <= effort.seconds * effort.rounds]
+    counts = {i: math.ceil(effort.seconds / best[i]) for i in quick}
+    for _ in range(effort.rounds):
+        for i, count in counts.items():
+            best[i] = min(best[i], loops[i].run(count) / count)
+    return [seconds * 1e6 for seconds in best]
 
 
 def traced_calls(call_us: float, effort: Effort) -> int:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import cupyloss.torch as ct
-from asv_bench.timing import Effort, Loop, call_time
+from asv_bench.timing import Effort, Loop, call_times
 
 SHAPES = {"cuda": [(256, 128), (16384, 4096)], "cpu": [(256, 128), (1024, 512)]}
 EFFORT = Effort(seconds=0.02, rounds=5)
@@ -55,7 +55,7 @@ def microseconds(function: Function, inputs: list[Any], device: str) -> float:
         lambda _: getattr(torch, device).synchronize(),
     )
     loop.run(3)
-    return call_time(loop, EFFORT)
+    return call_times([loop], EFFORT)[0]
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -60,3 +61,11 @@ def device_name(dtype: DType) -> str:
     if dtype.kind == "b":
         return "Bool"
     return _FLOATS.get(dtype) or f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def all_below(values: np.ndarray[Any, Any], end: int) -> bool:
+    """Whether some integers all lie in [0, end)."""
+    if values.dtype == np.int64:
+        # Read without their sign, negative ones are huge, so one pass does for both ends.
+        return int(values.view(np.uint64).max()) < end
+    return int(values.min()) >= 0 and int(values.max()) < end

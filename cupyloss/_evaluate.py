@@ -14,6 +14,7 @@ import numpy as np
 
 from cupyloss import _arrays, _options, _shortcuts
 from cupyloss._cache import PLANS, remember
+from cupyloss._cpu import direct
 from cupyloss._cpu import losses as cpu
 from cupyloss._gpu_call import GpuCall, Operands
 from cupyloss._planners import losses as planner
@@ -51,7 +52,7 @@ def evaluate(
     if runtime is None:
         call, runtime = _locate(request, call)
         if runtime is None:
-            return _evaluate_on_cpu(request, call, grad_output)
+            return _evaluate_on_cpu(request, call, grad_output, trail)
     device_id = call.arrays[0].data.device_id
     if device_id != runtime.current_device():
         with runtime.on_device(device_id):
@@ -70,7 +71,7 @@ def evaluate(
         if LABELS in operands:
             problem.check_label_values(runtime.download(operands[LABELS]))
     elif trail:
-        _shortcuts.leave(trail, prepared, list(operands.values()), numbers)
+        _shortcuts.leave(trail, prepared.run, list(operands.values()), numbers)
     return prepared.run(list(operands.values()), numbers)
 
 
@@ -181,7 +182,17 @@ def _prepare(
     return problem, GpuCall(runtime, plan, described)
 
 
-def _evaluate_on_cpu(request: Request, call: Call, grad_output: Array) -> Any:
+def _prepare_on_cpu(
+    request: Request, call: Call, operands: dict[int, Array]
+) -> tuple[Problem, direct.Run | None]:
+    problem = _problem(request, call, operands, None)
+    is_native = all(array.dtype.isnative for array in operands.values())
+    return problem, direct.prepare(problem, list(operands)) if is_native else None
+
+
+def _evaluate_on_cpu(
+    request: Request, call: Call, grad_output: Array, trail: _shortcuts.Trail | None
+) -> Any:
     operands, scalars = _collect(request, call, grad_output)
     operands = _place(request, operands, None)
     _options.checking(call.check)
@@ -189,7 +200,10 @@ def _evaluate_on_cpu(request: Request, call: Call, grad_output: Array) -> Any:
         *(request, call.settings.variant, call.reduction, call.divisor is None),
         *_arrays.host_key(operands),
     )
-    problem = PLANS.get(key) or remember(key, _problem(request, call, operands, None))
+    problem, quick = PLANS.get(key) or remember(key, _prepare_on_cpu(request, call, operands))
+    scale = _divide(scalars.value, problem.count)
+    if quick and trail:
+        _shortcuts.leave(trail, quick, list(operands.values()), (scale, *call.settings.numbers))
     if problem.overlap:
         addresses = {slot: _arrays.host_address(array) for slot, array in operands.items()}
         overwritten = problem.overlap(addresses)
@@ -197,6 +211,5 @@ def _evaluate_on_cpu(request: Request, call: Call, grad_output: Array) -> Any:
             operands.update({slot: operands[slot].copy() for slot in overwritten})
     if LABELS in operands:
         problem.check_label_values(operands[LABELS])
-    scale = _divide(scalars.value, problem.count)
     cpu.run(problem, operands, call.settings.numbers, scale, scalars.upstream)
     return request.assemble(operands)

@@ -12,6 +12,8 @@ from importlib import import_module
 from inspect import Parameter
 from typing import Any, ParamSpec, Protocol, cast, overload
 
+import numpy as np
+
 from cupyloss import _options
 from cupyloss._arrays import is_dask
 from cupyloss._cache import PLANS
@@ -82,11 +84,11 @@ def _build(spec: Spec, declare: Callable[..., Call]) -> Callable[..., Any]:
     signature = inspect.signature(declare)
 
     def invoke(request: Request, upstream: Array, args: Any, kwargs: dict[str, Any]) -> Any:
-        trail = None
-        if args and (runtime := RUNTIMES.get(type(args[0]))):
+        trail, kind = None, type(args[0] if args else None)
+        if (runtime := RUNTIMES.get(kind)) or kind is np.ndarray:
             arrays: list[Array] = []
-            head = (request, runtime, runtime.current_device(), len(args), *kwargs)
-            key = describe(head, (*args, upstream, *kwargs.values()), runtime.array_type, arrays)
+            head = (request, runtime, runtime and runtime.current_device(), len(args), *kwargs)
+            key = describe(head, (*args, upstream, *kwargs.values()), kind, arrays)
             if (shortcut := PLANS.get(key)) and not _options.checking():
                 return shortcut(arrays)
             trail = (key, arrays) if key else None

@@ -201,7 +201,7 @@ class Problem:
         """Raise `IndexError` for the first label that is neither a class nor ignored."""
         assert self.axis is not None
         classes = self.shape[self.axis]
-        if not labels.size or (int(labels.min()) >= 0 and int(labels.max()) < classes):
+        if not labels.size or _dtypes.all_below(labels, classes):
             return
         bad = (labels < 0) | (labels >= classes)
         if self.ignore_index is not None:

@@ -1,4 +1,4 @@
-"""The only module that talks to CuPy: devices, memory, compiling and launching.
+"""The only module that imports CuPy: devices, memory, compiling and launching.
 
 It calls no CuPy routine that runs a kernel, only allocations and copies, so dtypes and indexing
 that CuPy's ROCm build lacks do not matter here.
@@ -17,13 +17,11 @@ from typing import Any
 
 import numpy as np
 
+from cupyloss._launcher import Launcher, Program
 from cupyloss._layout import Layout
 from cupyloss._plan import STATIC_SHARED, Device, Plan
 from cupyloss._source import Kernel, assemble, compile_options
 from cupyloss._workspace import align
-
-Program = Callable[[bytes], None]
-"""Launches a plan on the current stream, given the packed addresses and numbers of a call."""
 
 _INSTALL = (
     'install the extra for your GPU from the project\'s folder: pip install ".[rocm]", '
@@ -46,6 +44,7 @@ class Runtime:
         self.on_device = cupy.cuda.Device
         self._alloc = cupy.cuda.alloc
         self._current_stream = cupy.cuda.get_current_stream
+        self._launcher = Launcher(cupy.cuda)
         self._devices: dict[int, Device] = {}
         self._functions: dict[tuple[int, Kernel], Any] = {}
         self._compiling = threading.Lock()
@@ -78,24 +77,9 @@ class Runtime:
         """Compile what `plan` needs for the current device, before any of it is launched."""
         device_id = self.current_device()
         self._provide(device_id, [launch.kernel for launch in plan.launches])
-        steps = [
-            (
-                self._functions[device_id, launch.kernel],
-                (launch.blocks, 1, 1),
-                (*launch.threads, 1),
-                np.void(launch.geometry),
-                launch.shared,
-            )
-            for launch in plan.launches
-        ]
-
-        def program(packed: bytes) -> None:
-            # CuPy passes np.void by value, forty times as fast as a structured array.
-            arguments = np.void(packed)
-            for function, grid, block, geometry, shared in steps:
-                function(grid, block, (geometry, arguments), shared)
-
-        return program
+        return self._launcher.program(
+            (self._functions[device_id, x.kernel], x) for x in plan.launches
+        )
 
     def _provide(self, device_id: int, kernels: Sequence[Kernel]) -> None:
         def missing() -> list[Kernel]:
@@ -128,7 +112,6 @@ class Runtime:
             raw.max_dynamic_shared_size_bytes = (
                 device.shared_per_block + STATIC_SHARED - max(raw.shared_size_bytes, STATIC_SHARED)
             )
-        # RawKernel looks this function up again on every launch.
         return raw.kernel
 
     def allocator(self, layout: Layout) -> Callable[[], Any]:

@@ -1,4 +1,4 @@
-"""Repeat a GPU call straight from its arguments, as the caller wrote them.
+"""Repeat a call straight from its arguments, as the caller wrote them.
 
 A small call is bound by Python, and half of that is spent on sorting out the arguments. So a call
 that passed its checks leaves a shortcut. Its key holds every array's layout and every other value
@@ -7,12 +7,13 @@ with its type, so a call that finds it would have passed the same checks.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import EllipsisType, NoneType
 from typing import Any
 
+import numpy as np
+
 from cupyloss._cache import remember
-from cupyloss._gpu_call import GpuCall
 from cupyloss._layout import VECTOR_BYTES
 from cupyloss._spec import Array
 
@@ -28,8 +29,12 @@ def describe(key: Key, values: Iterable[Any], array_type: type, arrays: list[Arr
     for value in values:
         kind = type(value)
         if kind is array_type:
-            data = value.data
-            key += (value.shape, value.strides, value.dtype, data.ptr % VECTOR_BYTES, data.device_id)
+            if kind is np.ndarray:
+                key += (value.shape, value.strides, value.dtype)
+            else:
+                data = value.data
+                phase = data.ptr % VECTOR_BYTES
+                key += (value.shape, value.strides, value.dtype, phase, data.device_id)
             arrays.append(value)
         elif kind in _PLAIN:
             key += (kind, value)
@@ -46,14 +51,14 @@ def describe(key: Key, values: Iterable[Any], array_type: type, arrays: list[Arr
 
 
 def leave(
-    trail: Trail, call: GpuCall, operands: list[Array], numbers: tuple[float, ...] = ()
+    trail: Trail, run: Callable[..., Any], operands: list[Array], numbers: tuple[float, ...] = ()
 ) -> None:
-    """Cache a function of a call's arrays under its key, if they are its `operands` one to one."""
+    """Cache ``run(operands, numbers)`` as a function of the call's arrays, if they are the same."""
     key, arrays = trail
     place_of = {id(array): place for place, array in enumerate(arrays)}
     if len(place_of) < len(arrays) or sorted(place_of) != sorted(map(id, operands)):
         return
-    places, run = [place_of[id(array)] for array in operands], call.run
+    places = [place_of[id(array)] for array in operands]
     if places == sorted(places):
         remember(key, lambda given: run(given, numbers))
     else:

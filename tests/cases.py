@@ -189,6 +189,7 @@ case("rows-block", CROSS_ENTROPY, (9, 2048), reduction="mean", ignore_index=-100
 case("rows-block-margin", MULTI_MARGIN, (9, 4096), BF16, methods=(BACKWARD,), divisor=Random())
 case("rows-block-triplet", TRIPLET, (9, 1024), p=3, swap=True)
 case("rows-long", CROSS_ENTROPY, (9, 24_000), BF16, methods=(VALUE, FUSED))
+case("rows-long-many", CROSS_ENTROPY, (23, 9001), F16, reduction="mean", ignore_index=5)
 case("rows-long-margin", MULTI_MARGIN, (9, 10_000), p=2, reduction="sum")
 case("rows-long-triplet", TRIPLET, (9, 6000), F64, p=INF)
 case("rows-odd", CROSS_ENTROPY, (21, 1027), F16, "offset", labels=Random(layout="stepped"))
@@ -263,6 +264,34 @@ case(
     BF16,
     axis=0,
     reduction="mean",
+    wave=64,
+    **SMOOTH,
+)
+case("rows-across", CROSS_ENTROPY, (5, 61, 4, 12), BF16, axis=1, ignore_index=3, wave=64, **SMOOTH)
+case("rows-across-narrow", MULTI_MARGIN, (300, 50, 4), F16, axis=1, wave=32)
+case("rows-across-odd", CROSS_ENTROPY, (3, 450, 77), axis=1, methods=(VALUE, HESSIAN))
+case("rows-across-long", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
+case("rows-across-broadcast", TRIPLET, (400, 60), axis=0, negative=Random((400, 1)))
+case("rows-across-split", MULTI_MARGIN, (9001, 8), axis=0, wave=32)
+case("rows-across-split-wide", CROSS_ENTROPY, (9001, 6), F16, axis=0, device=WIDE, wave=64)
+case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=Random(layout="fortran"), wave=32)
+case(
+    "rows-mixed-streamed-wide",
+    TRIPLET,
+    (230, 356),
+    negative=Random(layout="fortran"),
+    device=WIDE,
+    wave=64,
+)
+case("rows-mixed-split", TRIPLET, (19, 3001), BF16, anchor=Random(layout="fortran"), wave=32)
+case(
+    "rows-mixed-split-labels",
+    CROSS_ENTROPY,
+    (19, 3001),
+    F32,
+    "fortran",
+    out=np.zeros((19, 3001), F32),
+    methods=(BACKWARD,),
     wave=64,
     **SMOOTH,
 )
@@ -381,7 +410,7 @@ getitem("small-wide", (50, 24), indices(50, 90), device=WIDE)
 getitem("integer-gradient", (50, 3), indices(50, 90), np.int32)
 getitem("few-of-many", (40_000, 8), indices(40_000, 500), wave=32)
 getitem("few-of-many-wide", (40_000, 3), indices(40, 500), F16, device=WIDE, wave=64)
-getitem("three-levels", (40, 64), indices(40, 4200), F64, device=TINY_BLOCKS, wave=32)
+getitem("three-levels", (40, 64), indices(40, 7000), F64, device=TINY_BLOCKS, wave=32)
 getitem("three-levels-hot", (3, 128), indices(2, 4200), device=WIDE | TINY_BLOCKS, wave=64, **ADD)
 getitem("large-scalars", (70_000,), indices(70_000, 9000, np.int32, low=-70_000))
 getitem("large-hot", (8,), indices(2, 40_000), F16)
@@ -402,10 +431,11 @@ getitem("large-misaligned-rows", (3000, 255), indices(3000, 4500), F16, "offset"
 getitem("many-tiles", (600_000,), indices(600_000, 70_000), wave=32)
 getitem("three-passes", (70_000,), indices(70_000, 140_000), F16, device=TINY_BLOCKS, wave=64)
 getitem("many-tiles-wide", (600,), indices(600, 40_000), device=WIDE)
+getitem("crosswise-few", (300, 3001), s_[:, indices(3001, 50)], F16)
 getitem("crosswise", (3000, 9), indices(3000, 7000), F32, "fortran")
-getitem("across", (19, 3001), s_[:, indices(55, 7000) ** 2], wave=32)
-getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 7000)], BF16, wave=64, **ADD)
-getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 7000)], F64, device=WIDE)
+getitem("across", (19, 3001), s_[:, indices(55, 2000) ** 2], wave=32)
+getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 2000)], BF16, wave=64, **ADD)
+getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 2000)], F64, device=WIDE, wave=64)
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
 getitem("atomic-many-cells", (40_000,), indices(200, 40_000) ** 2, deterministic=False)
 getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)

@@ -41,6 +41,7 @@ def test_case_in_many_blocks(case, backend, monkeypatch):
     """Most cases would fit in one of the CPU's blocks."""
     for module in (blocks, losses, scatter):
         monkeypatch.setattr(module, "BLOCK_ELEMENTS", 200)
+    forget_plans()
     verify(case.problem(), backend, case.methods[-1])
 
 

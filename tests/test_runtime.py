@@ -1,6 +1,7 @@
 """The runtime against stand-ins for CuPy on ROCm and CUDA, and the real CuPy with no driver."""
 
 import ctypes
+import re
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -115,12 +116,41 @@ def test_cuda_needs_no_hipcc_and_opts_in_to_large_shared_memory(hipcc):
     assert raw.max_dynamic_shared_size_bytes == runtime.device(0).shared_per_block
 
 
+def passed_structs(cupy, *sizes):
+    """Return the bytes that the last launch handed to the driver."""
+    pointers = (ctypes.c_void_p * 2).from_address(cupy.cuda.driver.launchKernel.call_args.args[9])
+    return list(map(ctypes.string_at, pointers, sizes))
+
+
 def test_launches_with_both_structs_by_value(hipcc):
     cupy = stand_in(MI300X)
+    program = Runtime(cupy).load(PLAN)
+    program(b"argument")
+    function, *shape, stream, _, extra = cupy.cuda.driver.launchKernel.call_args.args
+    assert function is cupy.RawModule().get_function().kernel.ptr
+    assert (shape, stream, extra) == ([3, 1, 1, 64, 4, 1, 96], 1234, 0)
+    assert passed_structs(cupy, 8, 8) == [b"geometry", b"argument"]
+
+
+@pytest.mark.parametrize(("per_thread", "expected"), [("0", 0), ("1", 2)])
+def test_the_null_stream_is_the_one_that_cupy_uses(monkeypatch, per_thread, expected):
+    monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", per_thread)
+    cupy = stand_in(H200)
+    cupy.cuda.get_current_stream().ptr, cupy.cuda.runtime.streamPerThread = 0, 2
     Runtime(cupy).load(PLAN)(b"argument")
-    grid, block, structs, shared = cupy.RawModule().get_function().kernel.call_args.args
-    assert (grid, block, shared) == ((3, 1, 1), (64, 4, 1), 96)
-    assert [np.void.tobytes(each) for each in structs] == [b"geometry", b"argument"]
+    assert cupy.cuda.driver.launchKernel.call_args.args[8] == expected
+
+
+def test_each_thread_gets_a_context_and_buffers_of_its_own():
+    cupy = stand_in(H200)
+    program = Runtime(cupy).load(PLAN)
+    program(b"argument")
+    own = cupy.cuda.driver.launchKernel.call_args
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(program, [b"another!", b"another!"]))
+    assert cupy.cuda.runtime.memGetInfo.call_count == 2
+    cupy.cuda.driver.launchKernel.call_args = own
+    assert passed_structs(cupy, 8, 8) == [b"geometry", b"argument"]
 
 
 def test_compiles_once_for_each_device_however_many_threads_ask(hipcc):
@@ -209,7 +239,7 @@ def test_a_call_runs_on_the_device_of_its_first_input():
 
 @pytest.fixture
 def undriven(monkeypatch):
-    """The real CuPy's arrays and scalars, over memory that is not there, posing as ROCm."""
+    """The real CuPy's arrays, over memory that is not there, posing as ROCm."""
     try:
         import cupy
     except ImportError:
@@ -226,20 +256,16 @@ def undriven(monkeypatch):
     module.ndarray, module.cuda.alloc = cupy.ndarray, alloc
     runtime = Runtime(module)
     monkeypatch.setitem(_runtime.RUNTIMES, cupy.ndarray, runtime)
-    launch = module.RawModule().get_function().kernel
-    return SimpleNamespace(cupy=cupy, runtime=runtime, new=new, launch=launch)
+    return SimpleNamespace(cupy=cupy, runtime=runtime, new=new, module=module)
 
 
-def as_cupy_passes(cupy, argument):
-    """Return the bytes that CuPy would hand to the driver for a scalar argument."""
-    scalar = cupy._core._scalar.CScalar(argument)
-    return ctypes.string_at(scalar.ptr, argument.nbytes)
-
-
-@pytest.mark.parametrize("nbytes", [8, 200, 4096])
-def test_real_cupy_passes_a_struct_of_any_size_unchanged(undriven, nbytes):
-    packed = np.random.default_rng(0).bytes(nbytes)
-    assert as_cupy_passes(undriven.cupy, np.void(packed)) == packed
+def test_real_cupy_has_what_a_launch_needs(undriven):
+    cuda = undriven.cupy.cuda
+    parameters = re.findall(r"(\w+)[,)]", cuda.driver.launchKernel.__doc__)
+    sides = [f"{what}_dim_{axis}" for what in ("grid", "block") for axis in "xyz"]
+    assert parameters == ["f", *sides, "shared_mem_bytes", "stream", "kernel_params", "extra"]
+    assert hasattr(cuda.function.Function, "ptr")
+    assert cuda.runtime.streamPerThread == 2
 
 
 def test_real_cupy_makes_arrays_of_the_planned_layout(undriven):
@@ -252,7 +278,6 @@ def test_real_cupy_makes_arrays_of_the_planned_layout(undriven):
 def test_real_cupy_views_reach_the_kernel_by_their_addresses(undriven, hipcc, dtype):
     logits, targets, out = (undriven.new((40, 30), dtype)[1:, ::-2] for _ in range(3))
     assert cl.sigmoid_focal_loss(logits, targets, out=out) is out
-    _, arguments = undriven.launch.call_args.args[2]
-    passed = as_cupy_passes(undriven.cupy, arguments)
+    passed = passed_structs(undriven.module, 0, 12 * 8)[1]
     for array in (logits, targets, out):
         assert struct.pack("Q", array.data.ptr) in passed

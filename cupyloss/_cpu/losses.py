@@ -81,6 +81,10 @@ def _full_shape(problem: Problem, slot: int) -> Shape:
 _PLANS: WeakKeyDictionary[Problem, _Plan] = WeakKeyDictionary()
 
 
+def plan_of(problem: Problem) -> _Plan:
+    return _PLANS.get(problem) or _PLANS.setdefault(problem, _Plan(problem))
+
+
 @np.errstate(all="ignore")
 def run(
     problem: Problem,
@@ -106,7 +110,7 @@ class _Pass:
         upstream: float,
     ) -> None:
         self.problem, self.operands, self.numbers = problem, operands, numbers
-        self.plan = plan = _PLANS.get(problem) or _PLANS.setdefault(problem, _Plan(problem))
+        self.plan = plan = plan_of(problem)
         self.views = {
             slot: operands[slot].reshape(shape).transpose(plan.order)
             for slot, shape in plan.shapes.items()

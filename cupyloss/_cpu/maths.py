@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from cupyloss._cpu.blocks import NDArray
+from cupyloss._cpu.blocks import BLOCK_ELEMENTS, NDArray
 from cupyloss._layout import DType, Shape
 
 # A running float32 sum of this many terms is about as accurate as a pairwise one.
@@ -30,7 +30,14 @@ def is_within(values: NDArray, low: float, high: float) -> bool:
 
 def positive_part(values: NDArray) -> NDArray:
     """Raise negative values to 0 in place, keeping NaN. `np.maximum` is slow with a scalar."""
+    if values.flags.c_contiguous and values.size <= BLOCK_ELEMENTS:
+        return np.maximum(values, _zeros(values.shape, values.dtype), out=values)
     return values.clip(0, np.inf, out=values)
+
+
+@lru_cache(maxsize=4)
+def _zeros(shape: Shape, dtype: DType) -> NDArray:
+    return np.zeros(shape, dtype)
 
 
 def row_sum(values: NDArray) -> NDArray:

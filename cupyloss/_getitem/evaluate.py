@@ -59,7 +59,7 @@ def evaluate(call: Call, trail: _shortcuts.Trail | None = None) -> Array:
         for which in range(len(problem.indices)):
             problem.selection.check_values(which, runtime.download(operands[FIRST_INDEX + which]))
     elif trail:
-        _shortcuts.leave(trail, prepared, list(operands.values()))
+        _shortcuts.leave(trail, prepared.run, list(operands.values()))
     return prepared.run(list(operands.values()))
 
 

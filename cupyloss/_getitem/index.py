@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cupyloss import _arrays
+from cupyloss._dtypes import all_below
 from cupyloss._layout import Shape, broadcast
 from cupyloss._runtime import Runtime
 from cupyloss._spec import Array
@@ -160,6 +161,7 @@ class Selection:
         extent = self.extents[which]
         if (
             prod(self.entry_shape)
+            and not all_below(values, extent)
             and not -extent <= int(values.min()) <= int(values.max()) < extent
         ):
             bad = (values < -extent) | (values >= extent)

@@ -114,7 +114,9 @@ def getitem_backward(
     trail = None
     if runtime := RUNTIMES.get(type(grad_output)):
         arrays: list[Array] = []
-        key = describe((Call, runtime, runtime.current_device()), values, runtime.array_type, arrays)
+        key = describe(
+            (Call, runtime, runtime.current_device()), values, runtime.array_type, arrays
+        )
         if (shortcut := PLANS.get(key)) and not checking():
             return shortcut(arrays)
         trail = (key, arrays) if key else None

@@ -105,7 +105,8 @@ class Builder:
         problem, spec = self.problem, self.problem.spec
         real = device_name(problem.real)
         has_one_column = problem.axis is not None and problem.shape[problem.axis] == 1
-        traits = _arguments(HESSIAN in problem.request.results, has_one_column)
+        wanted = bool(problem.request.differentiated), HESSIAN in problem.request.results
+        traits = _arguments(*wanted, has_one_column)
         access = {**self.scalar_access(DIVISOR), **access}
         operands = (
             operand(self.layouts[slot].dtype, access[slot]) if slot in access else "Absent"
@@ -132,7 +133,8 @@ class Builder:
             config=tuple(members.items()),
             max_threads=self.device.max_threads,
             geometry_bytes=8 * len(BUFFERS) + len(words),
-            argument_bytes=8 * spec.slot_count + struct.calcsize(numbers_format(problem, self._options)),
+            argument_bytes=8 * spec.slot_count
+            + struct.calcsize(numbers_format(problem, self._options)),
         )
         self._launches.append(Launch(purpose, kernel, blocks, threads, shared, words))
 

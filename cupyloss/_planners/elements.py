@@ -33,7 +33,7 @@ MIN_TILE_ELEMENTS = 256
 # Of a tile's first input: its bytes, and by preference those of each of its rows.
 TILE_INPUT_BYTES, TILE_ROW_BYTES = 16 * 1024, 256
 TILE_BYTES = 40 * 1024
-TILE_COLUMNS_PER_LANE = 8
+TILE_COLUMNS_PER_LANE = 16
 
 
 def plan(builder: Builder) -> Plan:

@@ -44,6 +44,7 @@ class Regime:
     threads: tuple[int, int]
     shared: int
     part_columns: int
+    most_blocks: int | None = None
     config: dict[str, str | int | bool] = field(default_factory=dict)
 
 

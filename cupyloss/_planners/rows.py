@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from cupyloss._layout import ceil_div, ceil_power_of_two
 from cupyloss._plan import Plan
-from cupyloss._planners import fold, rows_direct, rows_tiled
+from cupyloss._planners import fold, rows_across, rows_direct, rows_tiled
 from cupyloss._planners.builder import BLOCK_THREADS, Builder
 from cupyloss._planners.packing import Words, divisor, index_type, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 from cupyloss._spec import CLASS_WEIGHT, LABELS
 
 WEIGHING_DEPTH = 8
-PARTS_PER_MERGING_LANE = 4
+MAX_MERGING_THREADS = 256
 
 _WHOLE, _ACCUMULATE, _DIFFERENTIATE = range(3)
 
 
 def plan(builder: Builder) -> Plan:
     layout = RowLayout(builder)
-    regime = rows_tiled.choose(layout) or rows_direct.choose(layout)
+    regime = rows_tiled.choose(layout) or rows_across.choose(layout) or rows_direct.choose(layout)
     stages = _Stages(layout, regime)
     if builder.problem.mean_by_weight and builder.outputs:
         stages.weigh()
@@ -60,6 +60,8 @@ class _Stages:
         builder, regime = self.builder, self.regime
         sums = builder.sums and phase == _WHOLE
         tasks = ceil_div(regime.groups * self.parts, regime.groups_per_block)
+        if regime.most_blocks and phase == _WHOLE:
+            tasks = min(tasks, regime.most_blocks)
         blocks = builder.blocks(tasks, sums=sums)
         builder.launch(
             purpose,
@@ -97,8 +99,10 @@ class _Stages:
     def merge(self) -> None:
         builder, rows, device = self.builder, self.layout.rows, self.builder.device
         builder.reserve("partials", rows * self.parts * record_bytes(builder.problem))
-        lanes = min(ceil_power_of_two(self.parts // PARTS_PER_MERGING_LANE), device.max_threads)
-        threads = min(max(ceil_power_of_two(rows) * lanes, device.wave), device.max_threads)
+        lanes = min(ceil_power_of_two(self.parts), device.max_threads)
+        threads = max(ceil_power_of_two(rows) * lanes, device.wave)
+        if threads > device.max_threads:
+            threads = max(min(MAX_MERGING_THREADS, device.max_threads), lanes)
         blocks = builder.blocks(ceil_div(rows * lanes, threads), sums=builder.sums)
         builder.launch(
             "merge each row's parts",

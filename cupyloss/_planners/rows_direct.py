@@ -10,7 +10,7 @@ from cupyloss._layout import (
     floor_power_of_two,
     round_up,
 )
-from cupyloss._plan import STATIC_SHARED
+from cupyloss._plan import STATIC_SHARED, Device
 from cupyloss._planners.packing import Access, pack_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._spec import CLASS_WEIGHT
@@ -32,8 +32,12 @@ MIN_LONG_LANES, LONG_LANES = 16, 256
 MIN_PAIRED_PACKS = 4
 # Of the columns before and after a row's whole packs, a lane takes one of these numbers.
 EDGES = (1, 4)
+MAX_ALIGNED_PACKS = 8
 # Threads that a multiprocessor runs at the 64 registers that each may have.
 RESIDENT_THREADS = 1024
+# Grids, in blocks that run at once. Ending a sum costs a block as much as a short row does, and
+# blocks that stash overlap each row with the next. Stores even out better among more blocks.
+READING_WAVES, STASHING_WAVES, WRITING_WAVES = 1, 1, 4
 # Blocks for each multiprocessor: below the first rows are split, until there are the others.
 MIN_BLOCKS, SPLIT_BLOCKS, SPLIT_BLOCKS_WRITING = 4, 16, 32
 # For each lane. A shorter row is done before the host could launch the merge of its parts.
@@ -86,20 +90,45 @@ def choose(layout: RowLayout) -> Regime:
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
         skeleton=("rows_direct", "RowsDirect"),
         access=_access(layout, width, aligned, with_weights=True),
-        geometry=[space(layout.axes), stashed],
+        geometry=[space(layout.axes), stashed, _alignment(lanes * edges, width)],
         groups=layout.rows,
         groups_per_block=teams,
         threads=(lanes, teams),
         shared=stashed * width * layout.column_bytes,
         part_columns=part_columns,
+        most_blocks=_most_blocks(layout, lanes * teams, stashes=stashed > 0),
         config={
             "kWidth": width,
             "kDepth": depth,
             "kLong": is_long,
+            "kStashes": stashed > 0,
             "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
     )
+
+
+def _alignment(edges: int, width: int) -> int:
+    """As far as a team's `edges` reach, so that its waves do not share sectors or cache lines."""
+    return width * min(floor_power_of_two(edges // width - 1), MAX_ALIGNED_PACKS)
+
+
+def _most_blocks(layout: RowLayout, threads: int, *, stashes: bool) -> int | None:
+    builder, device = layout.builder, layout.builder.device
+    if not (builder.sums or stashes):
+        return None
+    waves = STASHING_WAVES if stashes else WRITING_WAVES if builder.outputs else READING_WAVES
+    return waves * max(RESIDENT_THREADS // threads, 1) * device.multiprocessors
+
+
+def _resident_blocks(device: Device, threads: int) -> int:
+    return max(min(RESIDENT_THREADS, device.max_threads) // threads, 1)
+
+
+def stash_bytes(device: Device, threads: int) -> int:
+    """The shared memory that a block can have without keeping others off its multiprocessor."""
+    room = device.shared_per_multiprocessor // _resident_blocks(device, threads) - STATIC_SHARED
+    return max(min(room, device.shared_per_block), 0)
 
 
 def _spare_lanes(layout: RowLayout, packs: int) -> int:
@@ -126,11 +155,6 @@ def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int
         lanes = min(max(wanted, MIN_LONG_LANES, 2 * _spare_lanes(layout, packs // 2)), lanes)
     row_bytes, batch = layout.length * layout.column_bytes, lanes * depth * width
 
-    def stash_bytes(lanes: int) -> int:
-        blocks = max(min(RESIDENT_THREADS, device.max_threads) // lanes, 1)
-        room = device.shared_per_multiprocessor // blocks - STATIC_SHARED
-        return max(min(room, device.shared_per_block), 0)
-
     # A split row is read twice for its gradient, so a whole one is worth some idle hardware.
     keeps_whole = (
         bool(builder.outputs)
@@ -147,9 +171,13 @@ def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int
         return lanes, part_columns, 0
 
     batch_bytes = depth * width * layout.column_bytes
-    while lanes < device.max_threads and row_bytes - lanes * batch_bytes > stash_bytes(lanes):
+    while lanes < device.max_threads and row_bytes - lanes * batch_bytes > stash_bytes(
+        device, lanes
+    ):
         lanes *= 2
-    batches = min(stash_bytes(lanes), row_bytes - 1) // (lanes * batch_bytes)
+    # However a row is peeled, its last batch stays in registers.
+    surely_whole = (packs - MAX_ALIGNED_PACKS - 1) * width * layout.column_bytes
+    batches = min(stash_bytes(device, lanes), max(surely_whole, 0)) // (lanes * batch_bytes)
     return lanes, part_columns, batches * lanes * depth
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from cupyloss._layout import ceil_div, ceil_power_of_two, count, floor_power_of_two
-from cupyloss._planners import rows_direct, tiles
+from cupyloss._planners import rows_across, rows_direct, tiles
 from cupyloss._planners.packing import space
-from cupyloss._planners.row_layout import Regime, RowLayout
+from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 
 THREADS = 128
 TILE_BYTES = 24 * 1024
@@ -21,11 +21,11 @@ ACROSS_GROWTH = 2
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
 RESIDENT_GROWTH = 4
 STREAMING_THREADS = 256
-MIN_BLOCKS, SPLIT_BLOCKS = 2, 8
+MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
 
 
 def choose(layout: RowLayout) -> Regime | None:
-    """Return None where rows are better read directly."""
+    """Return None where rows are better read directly, along or across."""
     if not layout.rows or not layout.length or len(layout.axes) > tiles.MAX_RANK:
         return None
     axes = [layout.columns, *layout.axes]
@@ -34,7 +34,8 @@ def choose(layout: RowLayout) -> Regime | None:
         if fast and layout.length > 1 and layout.columns.strides[slot]:
             if axes[fast].length < tiles.MIN_SIDE:
                 return None
-            return _Tiler(layout, fast - 1, layout.itemsize(slot)).across()
+            tiler = _Tiler(layout, fast - 1, layout.itemsize(slot))
+            return tiler.short_across() if rows_across.suits(layout) else tiler.across()
 
     lead = layout.streams[0]
     row_bytes = layout.length * layout.itemsize(lead)
@@ -51,6 +52,11 @@ class _Tiler:
         self.layout, self.builder, self.device = layout, layout.builder, layout.builder.device
         self.itemsize, self.rows = itemsize, layout.axes[axis]
         self.outer = [other for i, other in enumerate(layout.axes) if i != axis]
+
+    def short_across(self) -> Regime | None:
+        """A tile only if it is small, and its runs are long."""
+        height = RUN_BYTES // self.itemsize
+        return self.resident(height, ACROSS_GROWTH) if self.rows.length >= height else None
 
     def across(self) -> Regime | None:
         height, least = RUN_BYTES // self.itemsize, MIN_RUN_BYTES // self.itemsize
@@ -87,9 +93,15 @@ class _Tiler:
         layout, device = self.layout, self.device
         threads = min(STREAMING_THREADS, device.max_threads)
         height = min(height, threads, ceil_power_of_two(self.rows.length))
-        bands = ceil_div(self.rows.length, height) * count(self.outer)
-        is_few = bands < MIN_BLOCKS * device.multiprocessors and not self.builder.is_one_block
-        parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands) if is_few else 1
+
+        def bands() -> int:
+            return ceil_div(self.rows.length, height) * count(self.outer)
+
+        enough, most = MIN_BLOCKS * device.multiprocessors, most_parts(self.builder.problem)
+        while height > tiles.MIN_SIDE and bands() * most < enough:
+            height //= 2
+        is_few = bands() < enough and not self.builder.is_one_block
+        parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         width = floor_power_of_two(TILE_BYTES // (height * layout.column_bytes))
         while width:
             regime = self._regime(threads, height, width, layout.part_columns(parts, width))

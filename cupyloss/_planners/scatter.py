@@ -14,6 +14,8 @@ from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs
 from cupyloss._workspace import Workspace
 
 DEPTH = 4
+# For each multiprocessor. Up to here, one launch beats three whose stores coalesce.
+SMALL_CELLS = 4096
 # Untouched rows are zeroed one by one, unless they are so narrow or so many that a fill is faster.
 MIN_ZEROED_ROW_BYTES = 64
 MAX_KEYS_PER_ENTRY = 8
@@ -21,9 +23,9 @@ MAX_KEYS_PER_ENTRY = 8
 MAX_ATOMIC_WIDTH = 16
 MIN_ATOMIC_CELLS = 1
 # Cells that a block sums in shared memory, for each thread, and blocks for each multiprocessor.
-ATOMIC_SLOTS, ATOMIC_BLOCKS = 8, 8
-# Slots are claimed in a block's first batch, or in all if the cells are at most this many a slot.
-CLAIMED_CELLS_PER_SLOT = 4
+ATOMIC_SLOTS, ATOMIC_BLOCKS = 8, 4
+# Slots are claimed in a block's first batches, by when few are left.
+CLAIMING_BATCHES = 4
 
 
 def plan(problem: ScatterProblem, device: Device) -> Plan:
@@ -40,7 +42,9 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
 
     segments = scatter_segments.Segments(builder)
     zeroes = problem.reaches_all and not problem.accumulate
-    if local := segments.local():
+    is_across = scatter_across.pays(builder)
+    is_small = problem.width * problem.key_count <= SMALL_CELLS * device.multiprocessors
+    if (is_small or not is_across) and (local := segments.local()):
         if not zeroes:
             _clear(builder)
         segments.plan_local(local, zeroes=zeroes)
@@ -52,7 +56,7 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
     if _may_use_atomics(builder) and _can_use_atomics(problem):
         _atomics(builder)
         return builder.plan("scatter, atomics")
-    if scatter_across.pays(builder):
+    if is_across:
         if not zeroes:
             _clear(builder)
         scatter_across.plan(builder)
@@ -181,13 +185,11 @@ def _atomic_add(
     (keys, config), (layout, ranks) = builder.keys, builder.layout(columns, None, cells, (0, start))
     size, slots = problem.entry_count * problem.width, ATOMIC_SLOTS * builder.threads
     batches = ceil_div(size, builder.threads * DEPTH)
-    blocks = min(batches, ATOMIC_BLOCKS * builder.device.multiprocessors)
-    is_small = problem.key_count * problem.width <= CLAIMED_CELLS_PER_SLOT * slots
     builder.launch(
         "add with atomics",
         ("scatter_simple", "AtomicAdd"),
-        [keys, layout, divisor(problem.width), ceil_div(batches, blocks) if is_small else 1],
-        blocks,
+        [keys, layout, divisor(problem.width), CLAIMING_BATCHES],
+        min(batches, ATOMIC_BLOCKS * builder.device.multiprocessors),
         None,
         slots * (8 + problem.real.itemsize),
         **config | ranks,

@@ -9,25 +9,26 @@ from cupyloss._planners.packing import divisor, index_type, operand, scalar_acce
 from cupyloss._planners.scatter_builder import ScatterBuilder
 
 GROUPS = 8
-# One wave sums a hot key's run, so there must be strips enough to keep the others busy.
 MIN_COLUMNS_PER_MULTIPROCESSOR = 1
-# With longer runs a thread's loop is slow, and the stores that this regime is for are few.
-MAX_ENTRIES_PER_KEY = 8
+# One wave may have to sum all entries, so they are few: for each thread of a block, or each column.
+ENTRIES_PER_THREAD, ENTRIES_PER_COLUMN = 8, 2
+# With more entries to a key a thread's loop is long, and with more keys to an entry most are idle.
+MAX_RATIO = 8
 
 
 def pays(builder: ScatterBuilder) -> bool:
     problem = builder.problem
     is_fast = abs(problem.cells[0].strides[0]) < abs(problem.columns[0].strides[TARGET])
-    # A sparse update in place should not cost a thread for every cell.
-    is_dense = problem.key_count <= MAX_ENTRIES_PER_KEY * problem.entry_count
-    return _suits_sizes(builder) and is_fast and (is_dense or not problem.accumulate)
+    return is_fast and _suits_sizes(builder)
 
 
 def _suits_sizes(builder: ScatterBuilder) -> bool:
     problem = builder.problem
+    entries, keys = problem.entry_count, problem.key_count
     return (
         problem.width >= MIN_COLUMNS_PER_MULTIPROCESSOR * builder.device.multiprocessors
-        and problem.entry_count <= MAX_ENTRIES_PER_KEY * problem.key_count
+        and entries <= max(ENTRIES_PER_THREAD * builder.threads, ENTRIES_PER_COLUMN * problem.width)
+        and max(entries, keys) <= MAX_RATIO * min(entries, keys)
     )
 
 

@@ -20,21 +20,22 @@ from cupyloss._planners import scatter_sort
 from cupyloss._planners.packing import Access, Words, divisor, operand, space
 from cupyloss._planners.scatter_builder import MAX_SUM_BYTES, Config, ScatterBuilder, in_packs
 
-MAX_LANES, CARRY_LANES = 32, 2
-# A lane takes several packs of a row where they are small, within these bytes of registers.
-GROUPS, GROUP_BYTES = (1, 2, 3, 4, 5, 8), 32
-STRIDED_GROUPS = 4
+MAX_LANES = 32
+# Carries are few, so their teams are narrow and a block takes many. By the packs of a lane.
+CARRY_LANES, GROUPED_CARRY_LANES = 2, 4
+# A lane takes several packs of a row where they are small: fewer if each needs its own address.
+GROUPS, STRIDED_GROUPS = (1, 2, 3, 4, 5, 8), 4
 # In units of one lane's pack: an entry's key and address in each lane, a sector that the team's
 # pack straddles, and a cache line that a strip does.
 LANE_COST, GROUP_COST, STRIP_COST = 2, 4, 8
-# Rows in flight for each lane.
-DEPTH, CARRY_DEPTH = 4, 4
-FLIGHT_WORDS = 24
-# Entries in a team's share. They are odd, which keeps the teams on different banks.
-SPANS = (31, 15, 7)
-BLOCK_ENTRIES_PER_THREAD = 8
-MIN_BLOCKS = 4
-LEAN = True
+# Rows in flight for each lane, as far as they fit in these registers. Carries have all to spare.
+DEPTH, FLIGHT_WORDS, CARRY_DEPTH = 4, 24, 8
+# Entries in a team's share, and for each thread of a block.
+MIN_SPAN, MAX_SPAN, BLOCK_ENTRIES_PER_THREAD = 7, 63, 4
+# One block ends the carries if this share is enough. A longer one takes more than another launch.
+LAST_SPAN = 15
+# Blocks that run at once on a multiprocessor. A grid that is a multiple of them ends evenly.
+RESIDENT_BLOCKS = 4
 # The keys of a group, which is zeroed as a whole if it has no entry.
 MAX_GROUP_KEYS, MAX_GROUP_BYTES = 4, 2048
 ZEROED_BYTES_PER_BLOCK = 256 * 1024
@@ -86,13 +87,16 @@ class Segments:
     def _team(self) -> tuple[int, int]:
         """The lanes of a team and the packs of a lane that cover a row for the least work."""
         problem, width = self.problem, self.packed.width
-        most = min(GROUP_BYTES, MAX_SUM_BYTES) // (width * problem.real.itemsize)
+        most = MAX_SUM_BYTES // (width * problem.real.itemsize)
         if width * problem.source.dtype.itemsize >= VECTOR_BYTES:
             most = 1
         if not self.is_dense or problem.accumulate:
             most = min(most, STRIDED_GROUPS)
         if self.is_crosswise:
-            return 1, min(most, self.packs)
+            # No more lanes than it takes to give every team a share.
+            spare = floor_power_of_two(self.builder.threads * MIN_SPAN // problem.entry_count)
+            groups = min(most, self.packs)
+            return min(spare, floor_power_of_two(self.packs // groups), MAX_LANES), groups
 
         def work(team: tuple[int, int]) -> int:
             lanes, groups = team
@@ -160,7 +164,7 @@ class Segments:
         self.builder.launch(
             "each block sorts and sums its own keys",
             ("scatter_local", "ScatterLocal"),
-            [keys, walk.layout, divisor(walk.strips), block_keys, SPANS[-1], list_start],
+            [keys, walk.layout, divisor(walk.strips), block_keys, MIN_SPAN, list_start],
             ceil_div(self.problem.key_count, block_keys) * walk.strips,
             walk.lanes,
             list_start + 4 * self.problem.entry_count,
@@ -193,12 +197,13 @@ class Segments:
                 count(tasks),
                 walk.lanes,
                 self._sorted_shared(walk, span),
-                is_lean=LEAN and level == 1 and self._is_lean(),
+                is_lean=level == 1 and self._is_lean(),
                 **walk.config | {"kZeroes": zeroes, "kSearches": SEARCHES_PER_THREAD},
             )
             if not carried:
                 return
-            walk = self._carry_walk(carried, carry_sums, min(walk.lanes, CARRY_LANES))
+            lanes = min(walk.lanes, GROUPED_CARRY_LANES if self.groups > 1 else CARRY_LANES)
+            walk = self._carry_walk(carried, carry_sums, lanes)
             size, items, level, zeroes = carried, carry_items, level + 1, False
 
     def _is_lean(self) -> bool:
@@ -217,18 +222,16 @@ class Segments:
         return walk.edge_bytes + (span * walk.teams + 1) * self.builder.item_bytes
 
     def _span(self, walk: _Walk, size: int, *, is_carried: bool) -> int:
-        """The longest share that leaves enough blocks; for carries, the shortest that ends it."""
-        spans = [
-            span
-            for span in SPANS
-            if span * walk.teams <= BLOCK_ENTRIES_PER_THREAD * self.builder.threads
-            and self._sorted_shared(walk, span) <= self.device.shared_per_block
-        ] or [SPANS[-1]]
-        if is_carried and size <= spans[0] * walk.teams:
-            return min(span for span in spans if size <= span * walk.teams)
-        enough = MIN_BLOCKS * self.device.multiprocessors
-        fill = (s for s in spans if ceil_div(size, s * walk.teams) * walk.strips >= enough)
-        return next(fill, spans[-1])
+        """A team's share. It is odd, which keeps the teams on different banks."""
+        builder = self.builder
+        room = (self.device.shared_per_block - walk.edge_bytes) // builder.item_bytes - 1
+        longest = min(min(BLOCK_ENTRIES_PER_THREAD * builder.threads, room) // walk.teams, MAX_SPAN)
+        longest = max(longest - 1 | 1, MIN_SPAN)
+        if is_carried and size <= min(longest, LAST_SPAN) * walk.teams:
+            return ceil_div(size, walk.teams) | 1
+        slots = RESIDENT_BLOCKS * self.device.multiprocessors * walk.teams
+        waves = ceil_div(size * walk.strips, longest * slots)
+        return max(ceil_div(size * walk.strips, waves * slots) | 1, MIN_SPAN)
 
     def _carry_walk(self, rows: int, start: int, lanes: int) -> _Walk:
         real, width = self.problem.real, self.packed.width
@@ -250,8 +253,9 @@ def _carry_sizes(builder: ScatterBuilder, level: int, rows: int) -> dict[str, in
 
 def carry_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that the carries of any walk take, level by level."""
-    size, level, sizes = builder.problem.entry_count, 1, {}
-    while (chunks := ceil_div(size, SPANS[-1] * (builder.threads // MAX_LANES))) > 1:
+    sizes: dict[str, int] = {}
+    size, level = builder.problem.entry_count, 1
+    while (chunks := ceil_div(size, MIN_SPAN * (builder.threads // MAX_LANES))) > 1:
         size = 2 * chunks
         sizes |= _carry_sizes(builder, level, size)
         level += 1

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from cupyloss._layout import ceil_div, floor_power_of_two
 from cupyloss._planners.packing import MAX_BLOCKS
-from cupyloss._planners.scatter_builder import ScatterBuilder
+from cupyloss._planners.scatter_builder import Config, ScatterBuilder
 
 # Counting every entry against every other beats the radix sort's launches up to this many a thread.
 RANK_SORT_ENTRIES = 24
 RANK_SORT_LANES = 16
 # Entries of a radix tile for each thread: more give longer runs to write, fewer more blocks.
 DEPTHS = (16, 8, 4)
-TILES_PER_MULTIPROCESSOR = 1
 # `RadixMove::Word` holds no more.
 MAX_DIGITS_PER_THREAD = 4
 SCAN_LANES, SCAN_DEPTH = 8, 16
 # Up to this many counts for each thread of a block, every block adds them up for itself.
-UNSCANNED_COUNTS = 64
+UNSCANNED_COUNTS = 32
 
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
@@ -63,7 +62,7 @@ class _Radix:
         self.table_bytes = self.digits * (builder.index_bytes + 2 * (threads // device.wave))
 
         entries = builder.problem.entry_count
-        spread = entries / (TILES_PER_MULTIPROCESSOR * device.multiprocessors * threads)
+        spread = entries / (device.multiprocessors * threads)
         room = (device.shared_per_block - self.table_bytes) // (threads * builder.item_bytes)
         # Wide items take twice the registers.
         most = min(floor_power_of_two(room), DEPTHS[0] * 4 // builder.index_bytes)
@@ -84,7 +83,11 @@ class _Radix:
             turn = (spare, result) if (self.passes - number) % 2 else (result, spare)
             digit = (number * self.bits, (1 << self.bits) - 1)
             geometry = [keys, tiles, digit, int(is_scanned), counts, totals, turn]
-            variant = config | {"kDigits": self.digits, "kDepth": self.depth, "kIsFirst": not number}
+            variant: Config = config | {
+                "kDigits": self.digits,
+                "kDepth": self.depth,
+                "kIsFirst": not number,
+            }
             step = f"sort, pass {number + 1}"
             builder.launch(
                 f"{step}: count digits",

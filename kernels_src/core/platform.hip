@@ -62,6 +62,8 @@ DEVICE void wave_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+DEVICE i64 keep(i64 x) { return x; }
+
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
@@ -89,6 +91,12 @@ DEVICE LaneMask lanes_that_agree(u32 x, u32 bit) {
       : "=r"(lanes)
       : "r"(x & bit));
   return lanes;
+}
+
+// Hides where `x` came from, or the compiler would work it out again for each guarded load.
+DEVICE i64 keep(i64 x) {
+  asm("" : "+l"(x));
+  return x;
 }
 
 DEVICE float fast_exp2(float x) {

@@ -46,16 +46,19 @@ struct Tile {
       const int lead = skew(corner),
                 vectors = (lead + runs.bytes + kVectorBytes - 1) / kVectorBytes;
       if (form == kOneRun && is_inside(-lead, vectors * kVectorBytes)) {
-        for_each_copy(thread_in_block(), vectors, block_threads(), [&](int number, SharedCopy& copy) {
-          copy.begin(shared + (number * kVectorBytes - lead),
-                     corner + (number * kVectorBytes - lead));
-        });
+        for_each_copy(thread_in_block(), vectors, block_threads(),
+                      [&](int number, SharedCopy& copy) {
+                        copy.begin(shared + (number * kVectorBytes - lead),
+                                   corner + (number * kVectorBytes - lead));
+                      });
         return;
       }
       for_own_vectors(corner, runs, [&](int first_run, int in_run) {
         char* const to = shared + in_run;
         const char* const from = corner + in_run;
-        const auto is_safe = [&](int run) { return is_inside(run_offset(run) + in_run, kVectorBytes); };
+        const auto is_safe = [&](int run) {
+          return is_inside(run_offset(run) + in_run, kVectorBytes);
+        };
         if (runs.hold(in_run) || (leap == 0 && is_safe(first_run) && is_safe(runs.count - 1))) {
           for_each_copy(first_run, runs.count, int(sweep), [&](int run, SharedCopy& copy) {
             copy.begin(to + run * int(run_pitch), from + run_offset(run));
@@ -134,8 +137,8 @@ struct Tile {
   // Calls `visit(first_run, in_run)` for this thread's vectors of the first sweep.
   template <class Visit>
   DEVICE void for_own_vectors(const char* corner, const Runs& runs, const Visit& visit) const {
-    NO_UNROLL for (int number = thread_in_block(); number < int(sweep * pieces.value);
-                   number += block_threads()) {
+    const int vectors = lesser(int(sweep), runs.count) * int(pieces.value);
+    NO_UNROLL for (int number = thread_in_block(); number < vectors; number += block_threads()) {
       const int run = pieces.quotient(number), within = number - run * int(pieces.value);
       const int in_run = within * kVectorBytes - skew(corner + u32(run) * run_stride);
       if (in_run < runs.bytes) visit(run, in_run);

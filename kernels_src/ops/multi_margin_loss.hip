@@ -27,13 +27,13 @@ struct MultiMargin {
       const Real excess = violation(column, sample.score);
       if (column.is_label || excess <= 0) continue;  // A NaN goes on.
       piece.value += kSquares ? excess * excess : excess;
-      piece.slope += kSquares ? excess : Real(1);
+      if constexpr (P::kGradient) piece.slope += kSquares ? excess : Real(1);
     }
     sums = merge(sums, piece);
   }
 
   DEVICE Sums merge(const Sums& a, const Sums& b) const {
-    return {a.value + b.value, a.slope + b.slope};
+    return {a.value + b.value, P::kGradient ? a.slope + b.slope : Real(0)};
   }
 
   DEVICE Real finish(const Sums& sums, const Sample<Real>& sample, Real upstream,

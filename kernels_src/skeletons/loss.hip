@@ -36,11 +36,12 @@ template <int kIndex>
 constexpr int kGradient = kInput<kIndex> + 1;
 
 // The first template argument of every functor.
-template <class Number, bool kWantsHessian, bool kHasOneColumn>
+template <class Number, bool kWantsGradient, bool kWantsHessian, bool kHasOneColumn>
 struct Pass {
   using Real = Number;
-  static constexpr bool kOneColumn = kHasOneColumn;  // Whether the rows of a row loss have length 1.
-  static constexpr bool kHessian = kWantsHessian;
+  static constexpr bool kGradient = kWantsGradient, kHessian = kWantsHessian;
+  static constexpr bool kOneColumn =
+      kHasOneColumn;  // Whether the rows of a row loss have length 1.
 };
 
 // What a functor gives for one element. It fills in all; what is not stored is never computed.

@@ -173,6 +173,22 @@ struct Rows {
     });
   }
 
+  // Puts a pack of each input into `place` of as many places as shared memory has `room` for, or
+  // takes it back. Only the thread that put it there does so, which needs no barrier.
+  template <bool kPuts, int N>
+  DEVICE static void stash(Packs<C, N>& in, char* shared, int room, int place) {
+    static_for<C::kInputs>([&](auto k) {
+      auto& pack = in.template of<kInput<decltype(k)::kValue>>();
+      auto& cell = reinterpret_cast<decltype(&pack)>(shared)[place];
+      if constexpr (kPuts) {
+        cell = pack;
+      } else {
+        pack = cell;
+      }
+      shared += room * sizeof(pack);
+    });
+  }
+
   DEVICE static State& saved_state(const Buffers& buffers, const Arguments& a, const Place& at) {
     return *a.template buffer<State>(buffers.states + at[kWorkspace]);
   }

@@ -1,9 +1,10 @@
 // A row loss read straight into registers. A team of blockDim.x lanes takes each row, and a block
 // has blockDim.y teams. A lane holds a batch of kDepth packs of kWidth elements.
 //
-// A row that fits in one batch is read once for value and gradient. A kLong row is streamed; for
-// its gradient the first batches wait in shared memory, and the rest are read again last first,
-// while the L2 cache still has them.
+// A row that fits in one batch is read once for value and gradient. A kLong row is streamed, and
+// for its gradient read again, last batch first, while the L2 cache still has it. With kStashes its
+// first batches wait in shared memory instead. Their gradient is written as the block's next row
+// takes their place, so that loads and stores overlap as they do in a copy.
 #pragma once
 
 #include "skeletons/rows.hip"
@@ -23,6 +24,7 @@ struct RowsDirect {
     typename R::Layout layout;
     Space<C::kRank, L::kSlots> rows;
     i64 stashed_packs;  // Of a row, a whole number of batches.
+    i64 alignment;      // In elements, a power of two: where a peeled row's packs begin.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -30,13 +32,21 @@ struct RowsDirect {
     const Index tasks = Index(g.rows.size * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
     const Index teams = blockDim.y;
     Totals totals;
+    Stashed stashed{-1};
     for (Index first = blockIdx.x * teams; first < tasks; first += gridDim.x * teams) {
       // A team without a task still takes part in the shuffles, with an empty row.
       const bool is_live = first + Index(threadIdx.y) < tasks;
       Index task = is_live ? first + threadIdx.y : first;
       // The parts that were read last are the likeliest to be in the cache.
       if constexpr (C::kPhase == kDifferentiate) task = tasks - 1 - task;
-      Walk(g, a, task, is_live).run(scales, is_live && threadIdx.x == 0, totals);
+      const Walk walk(g, a, task, is_live);
+      stashed = {task, walk.run(scales, is_live && threadIdx.x == 0, stashed, totals)};
+    }
+    if constexpr (C::kStashes) {
+      const Walk walk(g, a, stashed.task, true);
+      NO_UNROLL for (Index first = 0; first < Index(g.stashed_packs); first += walk.stride) {
+        walk.write_stashed(stashed.state, first);
+      }
     }
     if constexpr (L::kSums && C::kPhase == kWhole) L::commit(totals, g.layout.buffers, a);
   }
@@ -50,6 +60,12 @@ struct RowsDirect {
 
   struct Batch {
     Packs<C, C::kWidth> packs[C::kDepth];
+  };
+
+  // The row whose batches are in shared memory, if `task` is not negative.
+  struct Stashed {
+    Index task;
+    typename R::State state;
   };
 
   // One lane's way through one row, or through one part of it.
@@ -71,11 +87,13 @@ struct RowsDirect {
         length = lesser(length - body, Index(g.layout.part_columns));
       }
       at = g.rows.locate(task);
+      UNROLL for (int slot = kFirstInput; slot < L::kSlots; ++slot) at.bytes[slot] = keep(at[slot]);
       if (!is_live) length = 0;
       Index head = 0;
       if constexpr (kPeels) {
         const u32 address = u32(reinterpret_cast<u64>(find<C::kAlignedSlot>(body)));
-        head = lesser(length, Index((0u - address) / Array<C::kAlignedSlot>::kBytes % C::kWidth));
+        head = lesser(length, Index((0u - address) / Array<C::kAlignedSlot>::kBytes &
+                                    (u32(g.alignment) - 1)));
       }
       packs = Unsigned<sizeof(Index)>(length - head) / C::kWidth;
       UNROLL for (int i = 0; i < C::kEdges; ++i) {
@@ -86,11 +104,12 @@ struct RowsDirect {
       body += head;
     }
 
-    DEVICE void run(const typename L::Scales& scales, bool reports, Totals& totals) const {
+    DEVICE typename R::State run(const typename L::Scales& scales, bool reports,
+                                 const Stashed& stashed, Totals& totals) const {
       Batch batch;
       Packs<C, 1> at_edge[C::kEdges];
       Index last = 0;
-      typename R::State state;
+      typename R::State state{};
       if constexpr (C::kPhase == kDifferentiate) {
         if (packs > 0) last = (packs - 1) / stride * stride;
         load(batch, last);
@@ -103,10 +122,14 @@ struct RowsDirect {
         const auto row = R::resolve(g.layout, a, header, at);
         typename R::Sums sums;
         if constexpr (C::kLong) {
+          const Walk before(g, a, greater(stashed.task, Index(0)), true);
           for (; last + stride < packs; last += stride) {
             Batch next;
             load(next, last + stride);
-            if (kWrites && last < Index(g.stashed_packs)) stash<true>(batch, last);
+            if (C::kStashes && last < Index(g.stashed_packs)) {
+              if (stashed.task >= 0) before.write_stashed(stashed.state, last);
+              UNROLL for (int i = 0; i < C::kDepth; ++i) stash<true>(batch.packs[i], last, i);
+            }
             add(sums, row, batch, last);
             batch = next;
           }
@@ -130,23 +153,26 @@ struct RowsDirect {
         for_each_edge([&](int i) { write(state, at_edge[i], edge[i]); });
         write_back_from(last, state, batch);
       }
+      return state;
     }
 
     DEVICE void write_back_from(Index first, const typename R::State& state, Batch& batch) const {
-      for (;; first -= stride) {
+      for (const Index end = C::kStashes ? Index(g.stashed_packs) : 0;; first -= stride) {
         Batch next;
-        if (C::kLong && first > 0) {
-          if (first <= Index(g.stashed_packs)) {
-            stash<false>(next, first - stride);
-          } else {
-            load(next, first - stride);
-          }
-        }
+        if (C::kLong && first > end) load(next, first - stride);
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
           if (has(first, i)) write(state, batch.packs[i], column_of(first, i));
         }
-        if (!C::kLong || first == 0) return;
+        if (!C::kLong || first == end) return;
         batch = next;
+      }
+    }
+
+    DEVICE void write_stashed(const typename R::State& state, Index first) const {
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        Packs<C, C::kWidth> in;
+        stash<false>(in, first, i);
+        write(state, in, column_of(first, i));
       }
     }
 
@@ -187,32 +213,18 @@ struct RowsDirect {
       }
     }
 
-    // A lane takes back only what it put there itself, so this needs no barrier.
     template <bool kPuts>
-    DEVICE void stash(Batch& batch, Index first) const {
-      const int capacity = int(g.stashed_packs * blockDim.y);
-      const int own = threadIdx.y * int(g.stashed_packs) + int(first + lane);
-      char* region = dynamic_shared();
-      static_for<C::kInputs>([&](auto k) {
-        constexpr int kSlot = kInput<decltype(k)::kValue>;
-        using Held = Pack<typename Array<kSlot>::Type, C::kWidth>;
-        UNROLL for (int i = 0; i < C::kDepth; ++i) {
-          Held& cell = as<Held>(region)[own + i * int(lanes)];
-          if constexpr (kPuts) {
-            cell = batch.packs[i].template of<kSlot>();
-          } else {
-            batch.packs[i].template of<kSlot>() = cell;
-          }
-        }
-        region += capacity * sizeof(Held);
-      });
+    DEVICE void stash(Packs<C, C::kWidth>& in, Index first, int i) const {
+      R::template stash<kPuts>(in, dynamic_shared(), int(g.stashed_packs),
+                               int(first + i * lanes + lane));
     }
 
     template <int N>
     DEVICE void unpack(const Packs<C, N>& in, Index column, Index label,
                        typename R::Column* columns) const {
       const auto weights = fetch<kClassWeight, N>(column);
-      const int labelled = int(lesser<Unsigned<sizeof(Index)>>(label - column, N));
+      // From bits, NVIDIA's cards set several predicates in one instruction.
+      const u32 labelled = 1u << lesser<Unsigned<sizeof(Index)>>(label - column, N);
       UNROLL for (int i = 0; i < N; ++i) {
         static_for<C::kInputs>([&](auto k) {
           columns[i].x[decltype(k)::kValue] =
@@ -220,7 +232,7 @@ struct RowsDirect {
         });
         columns[i].class_weight = widen<Real>(weights.get(i));
         columns[i].per_class = Real(g.layout.per_class);
-        columns[i].is_label = labelled == i;
+        columns[i].is_label = labelled >> i & 1;
       }
     }
 
@@ -244,7 +256,8 @@ struct RowsDirect {
         a.op.add(sums, row.sample, all);
       } else {
         typename R::Sums piece;
-        UNROLL for (int i = 0; i < C::kDepth; ++i) add(piece, row, batch.packs[i], column_of(first, i));
+        UNROLL for (int i = 0; i < C::kDepth; ++i)
+            add(piece, row, batch.packs[i], column_of(first, i));
         sums = a.op.merge(sums, piece);
       }
     }

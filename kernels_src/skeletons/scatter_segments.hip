@@ -64,7 +64,8 @@ struct Segments {
         visit(edge, edge == 0 || edges.keys[edge - 1] != edges.keys[edge]);
       }
     };
-    // A hot key's run has hundreds of edges. In two levels, their sum is sooner done and drifts less.
+    // A hot key's run has hundreds of edges. In two levels, their sum is sooner done and drifts
+    // less.
     for_own_edges([&](int edge, bool begins_run) {
       if (!begins_run && edge % kPiece != 0) return;
       Sums sums = {};
@@ -85,8 +86,8 @@ struct Segments {
   const Index first_pack;
   char* columns[kGroups][2];
 
-  // Where rows are contiguous and a lane has several packs, kDenseLanes is blockDim.x. The packs then
-  // lie at constant distances, and share one address in registers.
+  // Where rows are contiguous and a lane has several packs, kDenseLanes is blockDim.x. The packs
+  // then lie at constant distances, and share one address in registers.
   DEVICE static int lanes() { return C::kDenseLanes ? C::kDenseLanes : blockDim.x; }
 
   DEVICE Index pack_number(int j) const { return first_pack + j * lanes(); }
@@ -98,7 +99,8 @@ struct Segments {
     constexpr int kPackBytes = kWidth * (kSide == kSource ? Source::kBytes : Target::kBytes);
     char* const first = columns[0][kSide] + offset;
     UNROLL for (int j = 0; j < kGroups; ++j) {
-      char* const at = C::kDenseLanes ? first + j * lanes() * kPackBytes : columns[j][kSide] + offset;
+      char* const at =
+          C::kDenseLanes ? first + j * lanes() * kPackBytes : columns[j][kSide] + offset;
       if (has(j)) visit(j, at);
     }
   }
@@ -140,7 +142,8 @@ struct Segments {
         for_each_pack<kSource>(g.entries.locate(entry)[0], [&](int j, const char* at) {
           values[i][j] = Source::template load<kWidth>(at, 0);
         });
-        if (C::kAccumulates && key(i) != key(i + 1) && key(i) != first_key) read_old(key(i), old[i]);
+        if (C::kAccumulates && key(i) != key(i + 1) && key(i) != first_key)
+          read_old(key(i), old[i]);
       }
       UNROLL for (int i = 0; i < kDepth; ++i) {
         if (first + i >= end) break;

@@ -84,7 +84,8 @@ struct EntryBatch {
       }
       typename C::Key keys[C::kDepth];
       g.keys.fetch(a, entries, keys);
-      UNROLL for (int i = 0; i < C::kDepth; ++i) batch.targets[i] += g.layout.cells.locate(keys[i])[0];
+      UNROLL for (int i = 0; i < C::kDepth; ++i) batch.targets[i] +=
+          g.layout.cells.locate(keys[i])[0];
       visit(batch);
     }
   }

@@ -44,8 +44,8 @@ struct RankSort {
 };
 
 // One pass of a radix sort: count each tile's digits, scan the counts over the tiles, and move each
-// entry to its place. The first pass makes keys from the indices. A tile has kDepth entries for each
-// thread, and each wave takes a consecutive share of them.
+// entry to its place. The first pass makes keys from the indices. A tile has kDepth entries for
+// each thread, and each wave takes a consecutive share of them.
 template <class C>
 struct RadixPass {
   using Arguments = Addresses<C>;

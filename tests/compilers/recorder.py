@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from cupyloss._launcher import Program
 from cupyloss._layout import round_up
 from cupyloss._plan import Device, Launch, Plan
-from cupyloss._runtime import RUNTIMES, Program, Runtime
+from cupyloss._runtime import RUNTIMES, Runtime
 from tests.cases import CASES, Case
 from tests.compilers.workloads import WORKLOADS
 from tests.emulator import EmulatedRuntime, Emulator, require

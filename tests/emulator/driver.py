@@ -1,12 +1,11 @@
 """The stand-in for the ``cupy`` module: what `Runtime` uses of it, posing as the ROCm build."""
 
+import ctypes
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-
-import numpy as np
 
 from cupyloss._plan import Device
 from tests.emulator.array import Array
@@ -26,12 +25,16 @@ class Driver:
         # survives a maximum.
         self._garbage = 0x7F if reverse else 0xFF
         self._thread = threading.local()
+        self._loaded: dict[int, Callable] = {}
         self.ndarray = type("ndarray", (Array,), {"alloc": staticmethod(self.alloc)})
         self.cuda = SimpleNamespace(
             alloc=self.alloc,
             Device=self._use_device,
             get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
-            runtime=SimpleNamespace(is_hip=True, getDevice=self._current_device),
+            runtime=SimpleNamespace(
+                is_hip=True, getDevice=self._current_device, memGetInfo=lambda: (0, 0)
+            ),
+            driver=SimpleNamespace(launchKernel=self._launch),
         )
 
     def alloc(self, nbytes: int, phase: int = 0) -> MemoryPointer:
@@ -43,12 +46,19 @@ class Driver:
     def RawModule(self, *, code: str, options: Sequence[str]) -> SimpleNamespace:
         return SimpleNamespace(get_function=lambda name: self._raw_kernel(code, name, options))
 
+    def _launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra) -> None:
+        assert (gy, gz, bz, stream, extra) == (1, 1, 1, 0, 0)
+        self._loaded[function](
+            (gx,), (bx, by), (ctypes.c_void_p * 2).from_address(parameters), shared
+        )
+
     def _raw_kernel(self, code: str, name: str, options: Sequence[str]) -> SimpleNamespace:
         library = build_kernel(code, name, options)
         bound = int(re.findall(r"__launch_bounds__\((\d+)\)", code)[-1])
+        sizes = [int(size) for size in re.findall(r"sizeof\(Skeleton::\w+\) == (\d+)", code)]
         device, device_id = self.device, self._current_device()
 
-        def launch(grid: tuple, block: tuple, args: Sequence[np.void], shared: int) -> None:
+        def launch(grid: tuple, block: tuple, pointers: Sequence[int], shared: int) -> None:
             threads = block[0] * block[1]
             limits = {
                 "the device it was loaded on": self._current_device() == device_id,
@@ -64,12 +74,15 @@ class Driver:
                 grid[0], *block[:2], shared, device.wave, self._reverse, self._garbage
             )
             try:
-                server().launch(library, settings, *(a.tobytes() for a in args), device_id)
+                server().launch(
+                    library, settings, *map(ctypes.string_at, pointers, sizes), device_id
+                )
             except EmulatorError as error:
                 error.add_note(f"in {name}, with {settings}")
                 raise
 
-        return SimpleNamespace(kernel=launch)
+        self._loaded[id(launch)] = launch
+        return SimpleNamespace(kernel=SimpleNamespace(ptr=id(launch)))
 
     def _current_device(self) -> int:
         return getattr(self._thread, "device_id", 0)

@@ -1,0 +1,151 @@
+"""Plan rows whose class axis is slow in memory, with neighbouring threads on neighbouring rows."""
+
+from __future__ import annotations
+
+from cupyloss._layout import (
+    VECTOR_BYTES,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    floor_power_of_two,
+    round_up,
+)
+from cupyloss._planners import tiles
+from cupyloss._planners.packing import Access, pack_access, space
+from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
+from cupyloss._planners.rows_direct import stash_bytes
+
+THREADS = 256
+# Shorter rows leave the threads that share them too little to do.
+MIN_COLUMNS, MIN_THREAD_COLUMNS = 16, 32
+# Each row of a thread takes registers, and so only a sum over one input has the larger number.
+WIDTH, READING_WIDTH, PACK_BYTES = 2, 4, 8
+# The registers of a batch, by the number of inputs.
+BATCH_WORDS = {1: 8, 2: 8, 3: 12}
+MIN_DEPTH, MAX_DEPTH = 2, 8
+# What a block takes of each column, at least: if it then needs no second read, and otherwise.
+MIN_STASHED_RUN_BYTES, MIN_RUN_BYTES = 64, 128
+# Threads for each multiprocessor: below the first, rows are split until there are the second.
+MIN_THREADS, SPLIT_THREADS = 768, 4096
+# A thread's running sum takes at most this many additions, which bounds its rounding error.
+MAX_BATCHES = 256
+_SUMS_REALS = 6
+
+
+def suits(layout: RowLayout) -> bool:
+    """Whether rows are long, and all operands that differ between them are fastest across them."""
+    axes = [layout.columns, *layout.axes]
+    moving = [slot for slot in layout.streams if any(axis.strides[slot] for axis in layout.axes)]
+    return (
+        layout.rows > 0
+        and layout.length >= MIN_COLUMNS
+        and layout.streams[0] in moving
+        and all(tiles.fast_axis(axes, slot) == 1 for slot in moving)
+    )
+
+
+def choose(layout: RowLayout) -> Regime | None:
+    return _Planner(layout).regime() if suits(layout) else None
+
+
+class _Planner:
+    def __init__(self, layout: RowLayout) -> None:
+        self.layout, self.builder, self.device = layout, layout.builder, layout.builder.device
+        inputs, self.writes = min(len(self.builder.inputs), 3), bool(self.builder.outputs)
+        most = WIDTH if self.writes or inputs > 1 else READING_WIDTH
+        self.width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
+        while self.width > 1 and not self._fits():
+            self.width //= 2
+        self.strands = [tiles.in_steps(layout.axes[0], self.width), *layout.axes[1:]]
+        words = sum(ceil_div(self.width * layout.itemsize(s), 4) for s in self.builder.inputs)
+        self.depth = min(
+            max(floor_power_of_two(BATCH_WORDS[inputs] // words), MIN_DEPTH), MAX_DEPTH
+        )
+
+    def _fits(self) -> bool:
+        is_whole = self.layout.axes[0].length % self.width == 0
+        return is_whole and Access.ADJACENT not in self._access().values()
+
+    def _access(self) -> dict[int, Access]:
+        first, others = self.layout.axes[0], [self.layout.columns, *self.layout.axes[1:]]
+        return {
+            slot: pack_access(
+                self.builder.layouts[slot],
+                self.width,
+                first.strides[slot],
+                [self.builder.layouts[slot].phase, *(axis.strides[slot] for axis in others)],
+            )
+            for slot in self.layout.streams
+        }
+
+    def _lanes(self, run_bytes: int) -> int:
+        """Of a block, so that it takes `run_bytes` of each column, or all that is adjacent."""
+        wanted = run_bytes // (self.width * self.layout.itemsize(self.layout.streams[0]))
+        return min(wanted, ceil_power_of_two(self.strands[0].length), self.device.wave)
+
+    def _block(self) -> tuple[int, int]:
+        """The strands of a block, and the threads that share each."""
+        layout, device, threads = self.layout, self.device, self.builder.threads(THREADS)
+        # Rows that are few get more threads each, for as long as those have a batch.
+        spare = MIN_THREADS * device.multiprocessors // count(self.strands)
+        sharers = max(layout.length // MIN_THREAD_COLUMNS, min(spare, layout.length // self.depth))
+        lanes = max(threads // floor_power_of_two(sharers), self._lanes(MIN_RUN_BYTES))
+        lanes = min(lanes, device.wave, threads // self.width)
+        if self.writes:
+            # The first of these that spares the gradient a second read.
+            least = self._lanes(MIN_STASHED_RUN_BYTES)
+            choices = [(lanes >> n, threads) for n in range(3) if lanes >> n >= least]
+            choices += [(least, n * threads) for n in (2, 4) if n * threads <= device.max_threads]
+            for own, size in choices:
+                if (self._stashed(own, size // own) + self.depth) * (size // own) >= layout.length:
+                    return own, size // own
+        return lanes, threads // lanes
+
+    def _starts(self, lanes: int, sharers: int) -> tuple[int, int]:
+        """In shared memory: of the rows' states, and of the stash."""
+        problem, rows = self.builder.problem, lanes * self.width
+        waves = lanes * sharers // self.device.wave
+        states = round_up(waves * rows * _SUMS_REALS * problem.real.itemsize, VECTOR_BYTES)
+        return states, states + rows * record_bytes(problem)
+
+    def _stashed(self, lanes: int, sharers: int) -> int:
+        """How many of a thread's columns wait in shared memory."""
+        threads = lanes * sharers
+        room = stash_bytes(self.device, threads) - self._starts(lanes, sharers)[1]
+        fitting = max(room, 0) // (threads * self.width * self.layout.column_bytes)
+        return min(fitting, ceil_div(self.layout.length, sharers) - 1) // self.depth * self.depth
+
+    def regime(self) -> Regime:
+        layout, device = self.layout, self.device
+        lanes, sharers = self._block()
+        bands, batch = ceil_div(count(self.strands), lanes), sharers * self.depth
+        parts = ceil_div(layout.length, MAX_BATCHES * batch)
+        threads = bands * lanes * sharers
+        if threads < MIN_THREADS * device.multiprocessors and layout.length >= 8 * batch:
+            parts = max(parts, ceil_div(SPLIT_THREADS * device.multiprocessors, threads))
+        part_columns = layout.part_columns(1 if self.builder.is_one_block else parts, batch)
+        is_whole = part_columns >= layout.length
+        stashed = self._stashed(lanes, sharers) if self.writes and is_whole else 0
+        starts = self._starts(lanes, sharers)
+        return Regime(
+            name="rows, across",
+            skeleton=("rows_across", "RowsAcross"),
+            access=self._access(),
+            geometry=[
+                space(self.strands),
+                layout.axes[0].strides,
+                tiles.in_steps(layout.columns, sharers).strides,
+                stashed,
+                starts,
+            ],
+            groups=bands,
+            groups_per_block=1,
+            threads=(lanes, sharers),
+            shared=starts[1] + stashed * lanes * sharers * self.width * layout.column_bytes,
+            part_columns=part_columns,
+            config={
+                "kWidth": self.width,
+                "kDepth": self.depth,
+                "kSumsBytes": _SUMS_REALS * self.builder.problem.real.itemsize,
+            },
+        )
