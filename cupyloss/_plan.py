@@ -23,6 +23,8 @@ class Device:
     """Per block."""
     shared_per_block: int
     shared_per_multiprocessor: int
+    atomic_floats: int = 1
+    """How many neighbouring float32 one atomic adds."""
     narrow_limit: int = 2**30
     """Counts up to this use 32-bit indices. The spare bit lets a loop step past its end."""
 

@@ -71,6 +71,7 @@ class Runtime:
             max_threads=max_threads,
             shared_per_block=per_block - STATIC_SHARED,
             shared_per_multiprocessor=per_multiprocessor,
+            atomic_floats=4 if not self.is_hip and properties["major"] >= 9 else 1,
         )
 
     def load(self, plan: Plan) -> Program:

@@ -29,6 +29,7 @@ from tests.problems import BACKWARD, FUSED, HESSIAN, VALUE, OnHost, Problem
 SMALL = {"multiprocessors": 2, "max_threads": 256, "shared_per_block": 48 * 1024}
 WIDE = SMALL | {"narrow_limit": 16}
 """Forces 64-bit indices."""
+VECTOR_ATOMICS = SMALL | {"atomic_floats": 4}
 TINY_BLOCKS = SMALL | {"multiprocessors": 64, "max_threads": 64}
 """Gives so many partial sums that adding them takes more than one block."""
 
@@ -176,6 +177,7 @@ SMOOTH = {"label_smoothing": 0.1, "weight": Random(dtype=F32)}
 case("rows-one-sample", CROSS_ENTROPY, (24,), wave=32)
 case("rows-one-class", MULTI_MARGIN, (50, 1))
 case("rows-empty", CROSS_ENTROPY, (0, 24), reduction="mean", methods=(VALUE, FUSED))
+case("rows-empty-long", CROSS_ENTROPY, (0, 24_000), BF16, reduction="mean")
 case("rows-integer-scores", MULTI_MARGIN, (20, 8), np.int16, labels=Random(dtype=np.uint64), p=2)
 case(
     "rows-sub-wave", CROSS_ENTROPY, (700, 64), BF16, reduction="sum", labels=Random(dtype=np.int32)
@@ -438,6 +440,17 @@ getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 2000)], BF16
 getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 2000)], F64, device=WIDE, wave=64)
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
 getitem("atomic-many-cells", (40_000,), indices(200, 40_000) ** 2, deterministic=False)
+getitem(
+    "atomic-vectors",
+    (3000, 8),
+    indices(55, 7000) ** 2,
+    deterministic=False,
+    device=VECTOR_ATOMICS,
+    **ADD,
+)
+getitem(
+    "atomic-pairs", (3000, 6), indices(3000, 7000), BF16, deterministic=False, device=VECTOR_ATOMICS
+)
 getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)
 getitem("atomic-float16", (3000, 8), indices(30, 7000), F16, deterministic=False)
 getitem(

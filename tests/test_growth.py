@@ -1,4 +1,4 @@
-"""Ten times the data takes at most ten times the workspace, and hardly more launches."""
+"""Ten times the data takes about ten times the workspace, and hardly more launches."""
 
 import numpy as np
 import pytest
@@ -46,6 +46,7 @@ def test_ten_times_the_size(make, card):
     (nbytes, launches), (more_bytes, more_launches) = (
         cost(make, rows, card) for rows in (65_536, 655_360)
     )
-    assert 0 < more_bytes <= 10.1 * nbytes
+    # Longer keys may give the sort more digits to count.
+    assert 0 < more_bytes <= (10.5 if make is getitem else 10.1) * nbytes
     # Longer keys may take the sort one more pass of three launches, and the sums one more level.
     assert 0 < more_launches <= launches + (4 if make is getitem else 0)

@@ -37,6 +37,7 @@ MI300X = {
 }
 H200 = {
     "name": b"NVIDIA H200",
+    "major": 9,
     "warpSize": 32,
     "multiProcessorCount": 132,
     "maxThreadsPerBlock": 1024,
@@ -83,7 +84,7 @@ def own_runtimes(monkeypatch):
     ("properties", "expected"),
     [
         (MI300X, Device("AMD Instinct MI300X", 64, 304, 512, 65536 - STATIC_SHARED, 65536)),
-        (H200, Device("NVIDIA H200", 32, 132, 1024, 232448 - STATIC_SHARED, 233472)),
+        (H200, Device("NVIDIA H200", 32, 132, 1024, 232448 - STATIC_SHARED, 233472, 4)),
     ],
 )
 def test_describes_a_device_from_what_its_build_reports(properties, expected):

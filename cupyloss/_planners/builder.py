@@ -96,6 +96,7 @@ class Builder:
         blocks: int,
         threads: tuple[int, int],
         shared: int = 0,
+        max_threads: int | None = None,
         /,
         **config: str | int | bool,
     ) -> None:
@@ -131,7 +132,7 @@ class Builder:
             files=(f"skeletons/{file}.hip", *(() if is_shared else (f"ops/{spec.name}.hip",))),
             skeleton=struct_name,
             config=tuple(members.items()),
-            max_threads=self.device.max_threads,
+            max_threads=max_threads or self.device.max_threads,
             geometry_bytes=8 * len(BUFFERS) + len(words),
             argument_bytes=8 * spec.slot_count
             + struct.calcsize(numbers_format(problem, self._options)),

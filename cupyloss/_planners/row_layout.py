@@ -45,6 +45,9 @@ class Regime:
     shared: int
     part_columns: int
     most_blocks: int | None = None
+    """Of a launch that takes whole rows."""
+    max_threads: int | None = None
+    """The block that the kernel is compiled for, if not the device's largest."""
     config: dict[str, str | int | bool] = field(default_factory=dict)
 
 

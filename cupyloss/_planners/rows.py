@@ -71,6 +71,7 @@ class _Stages:
             blocks,
             regime.threads,
             regime.shared,
+            regime.max_threads,
             **self.config | regime.config | {"kPhase": phase},
         )
         if sums:

@@ -11,16 +11,16 @@ from cupyloss._layout import (
     round_up,
 )
 from cupyloss._planners import tiles
+from cupyloss._planners.occupancy import roomy, spare_shared
 from cupyloss._planners.packing import Access, pack_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
-from cupyloss._planners.rows_direct import stash_bytes
 
 THREADS = 256
 # Shorter rows leave the threads that share them too little to do.
 MIN_COLUMNS, MIN_THREAD_COLUMNS = 16, 32
-# Each row of a thread takes registers, and so only a sum over one input has the larger number.
-WIDTH, READING_WIDTH, PACK_BYTES = 2, 4, 8
-# The registers of a batch, by the number of inputs.
+# The rows of a thread. Each takes registers, which a sum over several inputs is short of.
+WIDTH, TIGHT_WIDTH, PACK_BYTES = 4, 2, 8
+# The registers of a batch, by the number of inputs. With a gradient there is room for twice these.
 BATCH_WORDS = {1: 8, 2: 8, 3: 12}
 MIN_DEPTH, MAX_DEPTH = 2, 8
 # What a block takes of each column, at least: if it then needs no second read, and otherwise.
@@ -50,17 +50,17 @@ def choose(layout: RowLayout) -> Regime | None:
 
 class _Planner:
     def __init__(self, layout: RowLayout) -> None:
-        self.layout, self.builder, self.device = layout, layout.builder, layout.builder.device
+        self.layout, self.builder = layout, layout.builder
         inputs, self.writes = min(len(self.builder.inputs), 3), bool(self.builder.outputs)
-        most = WIDTH if self.writes or inputs > 1 else READING_WIDTH
+        self.device = roomy(self.builder.device) if self.writes else self.builder.device
+        most = WIDTH if self.writes or inputs == 1 else TIGHT_WIDTH
         self.width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
         while self.width > 1 and not self._fits():
             self.width //= 2
         self.strands = [tiles.in_steps(layout.axes[0], self.width), *layout.axes[1:]]
         words = sum(ceil_div(self.width * layout.itemsize(s), 4) for s in self.builder.inputs)
-        self.depth = min(
-            max(floor_power_of_two(BATCH_WORDS[inputs] // words), MIN_DEPTH), MAX_DEPTH
-        )
+        fitting = floor_power_of_two(BATCH_WORDS[inputs] * (1 + self.writes) // words)
+        self.depth = min(max(fitting, MIN_DEPTH), MAX_DEPTH)
 
     def _fits(self) -> bool:
         is_whole = self.layout.axes[0].length % self.width == 0
@@ -85,7 +85,7 @@ class _Planner:
 
     def _block(self) -> tuple[int, int]:
         """The strands of a block, and the threads that share each."""
-        layout, device, threads = self.layout, self.device, self.builder.threads(THREADS)
+        layout, device, threads = self.layout, self.device, min(THREADS, self.device.max_threads)
         # Rows that are few get more threads each, for as long as those have a batch.
         spare = MIN_THREADS * device.multiprocessors // count(self.strands)
         sharers = max(layout.length // MIN_THREAD_COLUMNS, min(spare, layout.length // self.depth))
@@ -95,7 +95,7 @@ class _Planner:
             # The first of these that spares the gradient a second read.
             least = self._lanes(MIN_STASHED_RUN_BYTES)
             choices = [(lanes >> n, threads) for n in range(3) if lanes >> n >= least]
-            choices += [(least, n * threads) for n in (2, 4) if n * threads <= device.max_threads]
+            choices.append((least, device.max_threads))
             for own, size in choices:
                 if (self._stashed(own, size // own) + self.depth) * (size // own) >= layout.length:
                     return own, size // own
@@ -111,7 +111,7 @@ class _Planner:
     def _stashed(self, lanes: int, sharers: int) -> int:
         """How many of a thread's columns wait in shared memory."""
         threads = lanes * sharers
-        room = stash_bytes(self.device, threads) - self._starts(lanes, sharers)[1]
+        room = spare_shared(self.device, threads) - self._starts(lanes, sharers)[1]
         fitting = max(room, 0) // (threads * self.width * self.layout.column_bytes)
         return min(fitting, ceil_div(self.layout.length, sharers) - 1) // self.depth * self.depth
 
@@ -143,6 +143,7 @@ class _Planner:
             threads=(lanes, sharers),
             shared=starts[1] + stashed * lanes * sharers * self.width * layout.column_bytes,
             part_columns=part_columns,
+            max_threads=device.max_threads,
             config={
                 "kWidth": self.width,
                 "kDepth": self.depth,

@@ -10,15 +10,16 @@ from cupyloss._layout import (
     floor_power_of_two,
     round_up,
 )
-from cupyloss._plan import STATIC_SHARED, Device
+from cupyloss._plan import Device
+from cupyloss._planners.occupancy import RESIDENT_THREADS, resident_blocks, roomy, spare_shared
 from cupyloss._planners.packing import Access, pack_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
-from cupyloss._spec import CLASS_WEIGHT
+from cupyloss._spec import CLASS_WEIGHT, LABELS
 
 # Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
 DEPTH = {1: 4, 2: 2, 3: 2}
 LONG_DEPTH = {1: 4, 2: 2, 3: 1}
-TIGHT_LONG_DEPTH = {1: 2, 2: 1, 3: 1}  # A gradient or float64 needs the registers.
+ROOMY_DEPTH = {1: 4, 2: 2, 3: 2}  # For a long row's gradient, or float64: these get more registers.
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
 # Past these, so few blocks fit on a multiprocessor that their waits no longer overlap.
 MAX_SHORT_LANES = {1: 256, 2: 512, 3: 512}
@@ -33,17 +34,17 @@ MIN_PAIRED_PACKS = 4
 # Of the columns before and after a row's whole packs, a lane takes one of these numbers.
 EDGES = (1, 4)
 MAX_ALIGNED_PACKS = 8
-# Threads that a multiprocessor runs at the 64 registers that each may have.
-RESIDENT_THREADS = 1024
-# Grids, in blocks that run at once. Ending a sum costs a block as much as a short row does, and
-# blocks that stash overlap each row with the next. Stores even out better among more blocks.
-READING_WAVES, STASHING_WAVES, WRITING_WAVES = 1, 1, 4
+# In a team of this many waves, most batches can skip the comparisons with the label.
+RARE_LABEL_WAVES = 4
+# Grids that sum, in blocks that run at once. Ending a sum costs a block as much as a short row
+# does, but stores even out better among more blocks: this many for each result.
+READING_WAVES, WRITING_WAVES = 1, 4
 # Blocks for each multiprocessor: below the first rows are split, until there are the others.
 MIN_BLOCKS, SPLIT_BLOCKS, SPLIT_BLOCKS_WRITING = 4, 16, 32
 # For each lane. A shorter row is done before the host could launch the merge of its parts.
 MIN_SPLIT_ROW_BYTES = 512
-# A lane's running sum takes at most this many additions, which bounds its rounding error.
-MAX_BATCHES = 512
+# A lane's running sum takes at most this many batches, which bounds its rounding error.
+MAX_BATCHES = 256
 
 
 def vector_width(layout: RowLayout) -> int:
@@ -53,17 +54,23 @@ def vector_width(layout: RowLayout) -> int:
 
 
 def is_whole_vectors(layout: RowLayout) -> bool:
-    """Whether all contiguous rows begin and end on the boundaries of packs."""
+    """Whether the leading operand's rows begin and end on the boundaries of packs."""
     width = vector_width(layout)
-    return layout.length % width == 0 and Access.ADJACENT not in _access(layout, width).values()
+    return width == 1 or (
+        layout.length % width == 0 and _access(layout, width)[_leading(layout)] == Access.VECTOR
+    )
+
+
+def _leading(layout: RowLayout) -> int:
+    """Stores gain more from alignment than loads, whose misalignment the cache absorbs."""
+    builder = layout.builder
+    return next(slot for slot in (*builder.outputs, *builder.inputs) if layout.is_adjacent(slot))
 
 
 def choose(layout: RowLayout) -> Regime:
     builder, device = layout.builder, layout.builder.device
     width, inputs = vector_width(layout), min(len(builder.inputs), 3)
-    # Stores gain more from alignment than loads, whose misalignment the cache absorbs.
-    candidates = [s for s in (*builder.outputs, *builder.inputs) if layout.is_adjacent(s)]
-    aligned = None if is_whole_vectors(layout) else candidates[0]
+    aligned = None if is_whole_vectors(layout) else _leading(layout)
     packs = layout.length // width
 
     depth = (DEPTH if width > 1 else SCALAR_DEPTH)[inputs]
@@ -75,16 +82,15 @@ def choose(layout: RowLayout) -> Regime:
     is_long = ceil_div(packs, depth) > min(most, device.max_threads)
     part_columns, stashed = max(layout.length, 1), 0
     if is_long:
+        is_roomy = builder.outputs or builder.problem.real == FLOAT64
+        device = roomy(device) if is_roomy else device
         if width > 1:
-            is_tight = builder.outputs or builder.problem.real == FLOAT64
-            depth = (TIGHT_LONG_DEPTH if is_tight else LONG_DEPTH)[inputs]
-        lanes, part_columns, stashed = _long_team(layout, width, depth)
-        if width > 1 and part_columns < layout.length and builder.problem.real != FLOAT64:
-            # Split rows are summed and differentiated in separate launches.
-            depth = LONG_DEPTH[inputs]
-    teams = 1 if stashed else max(builder.threads() // lanes, 1)
+            depth = (ROOMY_DEPTH if is_roomy else LONG_DEPTH)[inputs]
+        lanes, part_columns, stashed = _long_team(layout, device, width, depth)
+    teams = 1 if stashed else max(min(builder.threads(), device.max_threads) // lanes, 1)
     edges = 1 if aligned is None else min(n for n in EDGES if n * lanes >= 2 * width)
 
+    is_large_team = lanes >= RARE_LABEL_WAVES * device.wave
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
     return Regime(
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
@@ -96,12 +102,14 @@ def choose(layout: RowLayout) -> Regime:
         threads=(lanes, teams),
         shared=stashed * width * layout.column_bytes,
         part_columns=part_columns,
-        most_blocks=_most_blocks(layout, lanes * teams, stashes=stashed > 0),
+        most_blocks=_most_blocks(layout, device, lanes * teams, stashes=stashed > 0),
+        max_threads=device.max_threads,
         config={
             "kWidth": width,
             "kDepth": depth,
             "kLong": is_long,
             "kStashes": stashed > 0,
+            "kLabelIsRare": is_long and is_large_team and LABELS in builder.layouts,
             "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
@@ -113,22 +121,13 @@ def _alignment(edges: int, width: int) -> int:
     return width * min(floor_power_of_two(edges // width - 1), MAX_ALIGNED_PACKS)
 
 
-def _most_blocks(layout: RowLayout, threads: int, *, stashes: bool) -> int | None:
-    builder, device = layout.builder, layout.builder.device
-    if not (builder.sums or stashes):
-        return None
-    waves = STASHING_WAVES if stashes else WRITING_WAVES if builder.outputs else READING_WAVES
-    return waves * max(RESIDENT_THREADS // threads, 1) * device.multiprocessors
-
-
-def _resident_blocks(device: Device, threads: int) -> int:
-    return max(min(RESIDENT_THREADS, device.max_threads) // threads, 1)
-
-
-def stash_bytes(device: Device, threads: int) -> int:
-    """The shared memory that a block can have without keeping others off its multiprocessor."""
-    room = device.shared_per_multiprocessor // _resident_blocks(device, threads) - STATIC_SHARED
-    return max(min(room, device.shared_per_block), 0)
+def _most_blocks(layout: RowLayout, device: Device, threads: int, *, stashes: bool) -> int | None:
+    builder = layout.builder
+    if stashes:  # Each row overlaps with the next, so a block should have many.
+        return resident_blocks(device, threads) * device.multiprocessors
+    waves = WRITING_WAVES * len(builder.outputs) or READING_WAVES
+    blocks = waves * max(RESIDENT_THREADS // threads, 1) * device.multiprocessors
+    return blocks if builder.sums else None
 
 
 def _spare_lanes(layout: RowLayout, packs: int) -> int:
@@ -146,9 +145,9 @@ def _short_team(layout: RowLayout, packs: int, depth: int, least: int) -> int:
     return ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
 
 
-def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int]:
+def _long_team(layout: RowLayout, device: Device, width: int, depth: int) -> tuple[int, int, int]:
     """Return the lanes, the columns of a part, and the packs that wait in shared memory."""
-    builder, device = layout.builder, layout.builder.device
+    builder = layout.builder
     lanes, packs = min(LONG_LANES, device.max_threads), layout.length // width
     if not builder.outputs:
         wanted = floor_power_of_two(packs // (depth * READING_BATCHES))
@@ -171,13 +170,13 @@ def _long_team(layout: RowLayout, width: int, depth: int) -> tuple[int, int, int
         return lanes, part_columns, 0
 
     batch_bytes = depth * width * layout.column_bytes
-    while lanes < device.max_threads and row_bytes - lanes * batch_bytes > stash_bytes(
-        device, lanes
-    ):
+    while lanes < device.max_threads:
+        if row_bytes <= lanes * batch_bytes + spare_shared(device, lanes):
+            break
         lanes *= 2
     # However a row is peeled, its last batch stays in registers.
     surely_whole = (packs - MAX_ALIGNED_PACKS - 1) * width * layout.column_bytes
-    batches = min(stash_bytes(device, lanes), max(surely_whole, 0)) // (lanes * batch_bytes)
+    batches = min(spare_shared(device, lanes), max(surely_whole, 0)) // (lanes * batch_bytes)
     return lanes, part_columns, batches * lanes * depth
 
 

@@ -144,6 +144,7 @@ class _Tiler:
                 "kOneLane": lanes == 1,
                 "kOneColumn": layout.length == 1,
                 "kColumnsAdjacent": tiling.columns_adjacent,
+                "kLeaps": False,
                 "kRowsPerTeam": each,
             },
         )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cupyloss._dtypes import arithmetic
+from cupyloss._dtypes import FLOAT32, arithmetic
 from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET, ScatterProblem
 from cupyloss._layout import Axis, Layout, axes_of, ceil_div, count, merge_axes, sort_axes
 from cupyloss._plan import Device, Plan
 from cupyloss._planners import scatter_across, scatter_segments, scatter_sort
-from cupyloss._planners.packing import divisor, index_type, operand, scalar_access, space
-from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs
+from cupyloss._planners.packing import divisor, index_type, space
+from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs, row_starts
 from cupyloss._workspace import Workspace
 
 DEPTH = 4
@@ -24,8 +24,9 @@ MAX_ATOMIC_WIDTH = 16
 MIN_ATOMIC_CELLS = 1
 # Cells that a block sums in shared memory, for each thread, and blocks for each multiprocessor.
 ATOMIC_SLOTS, ATOMIC_BLOCKS = 8, 4
-# Slots are claimed in a block's first batches, by when few are left.
-CLAIMING_BATCHES = 4
+ATOMIC_DEPTH = 8
+# A block's first packs may claim slots. After this many for each, few slots are left.
+CLAIMS_PER_SLOT = 2
 
 
 def plan(problem: ScatterProblem, device: Device) -> Plan:
@@ -156,7 +157,7 @@ def _atomics(builder: ScatterBuilder) -> None:
     problem = builder.problem
     if problem.target.dtype == problem.real:
         _clear(builder)
-        _atomic_add(builder, problem.columns, problem.cells, TARGET, problem.start)
+        _atomic_add(builder, problem.columns, problem.cells, problem.target, TARGET, problem.start)
         return
 
     sums = Layout.dense((problem.key_count * problem.width,), problem.real)
@@ -168,7 +169,7 @@ def _atomics(builder: ScatterBuilder) -> None:
         columns.append(axis.with_stride(TARGET, step))
         copied.append(axis.with_stride(SOURCE, step))
         step *= axis.length
-    _atomic_add(builder, columns, [Axis(problem.key_count, (step,))], SCRATCH, start)
+    _atomic_add(builder, columns, [Axis(problem.key_count, (step,))], sums, SCRATCH, start)
     for axis in problem.cells:
         copied.append(Axis(axis.length, (step, axis.strides[0])))
         step *= axis.length
@@ -179,24 +180,36 @@ def _atomics(builder: ScatterBuilder) -> None:
 
 
 def _atomic_add(
-    builder: ScatterBuilder, columns: Sequence[Axis], cells: Sequence[Axis], to: int, start: int
+    builder: ScatterBuilder,
+    columns: Sequence[Axis],
+    cells: Sequence[Axis],
+    sums: Layout,
+    to: int,
+    start: int,
 ) -> None:
-    problem = builder.problem
-    (keys, config), (layout, ranks) = builder.keys, builder.layout(columns, None, cells, (0, start))
-    size, slots = problem.entry_count * problem.width, ATOMIC_SLOTS * builder.threads
-    batches = ceil_div(size, builder.threads * DEPTH)
+    problem, device = builder.problem, builder.device
+    # Where a pack takes several atomics, neighbouring threads should have neighbouring cells.
+    most = device.atomic_floats if problem.real == FLOAT32 else 1
+    packed = in_packs(
+        columns, problem.source, sums, row_starts(start, problem.entries, cells), most
+    )
+    (keys, config), packs = builder.keys, count(packed.axes)
+    layout, ranks = builder.layout(packed.axes, None, cells, (0, start))
+    size, slots = (
+        problem.entry_count * packs,
+        ATOMIC_SLOTS * builder.threads // min(packed.width, 2),
+    )
+    depth = max(ATOMIC_DEPTH // packed.width, 2)
     builder.launch(
         "add with atomics",
         ("scatter_simple", "AtomicAdd"),
-        [keys, layout, divisor(problem.width), CLAIMING_BATCHES],
-        min(batches, ATOMIC_BLOCKS * builder.device.multiprocessors),
+        [keys, layout, divisor(packs), ceil_div(CLAIMS_PER_SLOT * slots, depth * builder.threads)],
+        min(ceil_div(size, builder.threads * depth), ATOMIC_BLOCKS * device.multiprocessors),
         None,
-        slots * (8 + problem.real.itemsize),
-        **config | ranks,
+        slots * (8 + packed.width * problem.real.itemsize),
+        **config | ranks | packed.config,
         kSlots=slots,
-        Index=index_type(builder.device, size),
-        Source=operand(problem.source.dtype, scalar_access(problem.source)),
+        Index=index_type(device, size),
         kTo=to,
-        kWidth=1,
-        kDepth=DEPTH,
+        kDepth=depth,
     )

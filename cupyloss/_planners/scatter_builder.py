@@ -39,7 +39,11 @@ class Packed(NamedTuple):
 
 
 def in_packs(
-    columns: Sequence[Axis], source: Layout | None, target: Layout, starts: Sequence[Axis]
+    columns: Sequence[Axis],
+    source: Layout | None,
+    target: Layout,
+    starts: Sequence[Axis],
+    most: int = VECTOR_BYTES,
 ) -> Packed:
     """Use the widest pack that stays aligned under the strides of `columns` and `starts`."""
     sides = {TARGET: target} if source is None else {SOURCE: source, TARGET: target}
@@ -58,6 +62,7 @@ def in_packs(
     width = min(
         VECTOR_BYTES // min(layout.dtype.itemsize for layout in sides.values()),
         MAX_SUM_BYTES // arithmetic(target.dtype).itemsize,
+        most,
     )
     while width > 1 and not fits(width):
         width //= 2
@@ -72,6 +77,15 @@ def in_packs(
         "kWidth": width,
     }
     return Packed(axes, width, config)
+
+
+def row_starts(start: int, entries: Sequence[Axis], cells: Sequence[Axis]) -> list[Axis]:
+    """The steps by which rows begin in the source and in the target, for `in_packs`."""
+    return [
+        Axis(1, (0, start)),
+        *(Axis(axis.length, (axis.strides[0], 0)) for axis in entries),
+        *(Axis(axis.length, (0, axis.strides[0])) for axis in cells),
+    ]
 
 
 class ScatterBuilder:

@@ -18,7 +18,13 @@ from cupyloss._layout import (
 )
 from cupyloss._planners import scatter_sort
 from cupyloss._planners.packing import Access, Words, divisor, operand, space
-from cupyloss._planners.scatter_builder import MAX_SUM_BYTES, Config, ScatterBuilder, in_packs
+from cupyloss._planners.scatter_builder import (
+    MAX_SUM_BYTES,
+    Config,
+    ScatterBuilder,
+    in_packs,
+    row_starts,
+)
 
 MAX_LANES = 32
 # Carries are few, so their teams are narrow and a block takes many. By the packs of a lane.
@@ -70,11 +76,7 @@ class Segments:
     def __init__(self, builder: ScatterBuilder) -> None:
         self.builder, self.problem, self.device = builder, builder.problem, builder.device
         problem = builder.problem
-        starts = [
-            Axis(1, (0, problem.start)),
-            *(Axis(axis.length, (axis.strides[0], 0)) for axis in problem.entries),
-            *(Axis(axis.length, (0, axis.strides[0])) for axis in problem.cells),
-        ]
+        starts = row_starts(problem.start, problem.entries, problem.cells)
         self.packed = in_packs(problem.columns, problem.source, problem.target, starts)
         self.packs = count(self.packed.axes)
         column, entry = problem.columns[0], problem.entries[0]

@@ -62,6 +62,7 @@ DEVICE void wave_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+DEVICE i32 keep(i32 x) { return x; }
 DEVICE i64 keep(i64 x) { return x; }
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -93,7 +94,12 @@ DEVICE LaneMask lanes_that_agree(u32 x, u32 bit) {
   return lanes;
 }
 
-// Hides where `x` came from, or the compiler would work it out again for each guarded load.
+// Hides where `x` came from, or the compiler would work it out again at each use.
+DEVICE i32 keep(i32 x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
 DEVICE i64 keep(i64 x) {
   asm("" : "+l"(x));
   return x;
@@ -142,6 +148,22 @@ DEVICE u32 narrow_to_bfloat16_pair(float low, float high) {
 #else
   return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
 #endif
+}
+
+// Adds to N neighbouring cells, which are aligned as a whole. From sm_90 on, floats go at once.
+template <int N, class Real>
+DEVICE void add_atomically(Real* cells, const Real (&x)[N]) {
+#if !defined(__HIP__) && __CUDA_ARCH__ >= 900 && \
+    __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+  if constexpr (sizeof(Real) == 4 && N == 2) {
+    atomicAdd(reinterpret_cast<float2*>(cells), float2{x[0], x[1]});
+  } else if constexpr (sizeof(Real) == 4 && N == 4) {
+    atomicAdd(reinterpret_cast<float4*>(cells), float4{x[0], x[1], x[2], x[3]});
+  } else
+#endif
+  {
+    UNROLL for (int i = 0; i < N; ++i) atomicAdd(cells + i, x[i]);
+  }
 }
 
 // A 16-byte copy from global to shared memory. Begin kDepth of them, then end them, so that their

@@ -13,6 +13,7 @@ enum TileForm { kRunsAreRows, kRunsAreColumns, kOneRun };
 // address modulo 16 in shared memory, so whole vectors move however the run is aligned. A thread
 // takes the same vector of every sweep-th run. Those runs are aligned alike, so it finds out once
 // whether that vector lies wholly inside them.
+template <bool kLeaps>
 struct Tile {
   i64 form;
   i64 run_stride, step;         // In the array: between runs, and between elements of a run.
@@ -21,7 +22,8 @@ struct Tile {
   i64 row_pitch, column_pitch;  // In shared memory.
   Divisor pieces;               // The most vectors, or else elements, in a run.
   i64 sweep;
-  Divisor sheaf;  // Runs may span two axes: after so many, the next lies `leap` further on.
+  Divisor
+      sheaf;  // With kLeaps, runs span two axes: after so many, the next lies `leap` further on.
   i64 leap;
 
   // Where the tile that begins at `corner` of the array begins in shared memory.
@@ -131,7 +133,7 @@ struct Tile {
   }
 
   DEVICE i64 run_offset(int run) const {
-    return u32(run) * run_stride + u32(sheaf.quotient(run)) * leap;
+    return u32(run) * run_stride + (kLeaps ? u32(sheaf.quotient(run)) * leap : 0);
   }
 
   // Calls `visit(first_run, in_run)` for this thread's vectors of the first sweep.

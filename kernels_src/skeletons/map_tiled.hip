@@ -19,7 +19,7 @@ struct MapTiled {
     Buffers buffers;
     Space<C::kRank, L::kSlots> tiles;  // Across columns, down rows, then the other axes.
     i64 rows, columns, tile_rows, tile_columns;
-    Tile tile[L::kSlots];
+    Tile<C::kLeaps> tile[L::kSlots];
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {

@@ -42,7 +42,7 @@ struct RowsDirect {
       const Walk walk(g, a, task, is_live);
       stashed = {task, walk.run(scales, is_live && threadIdx.x == 0, stashed, totals)};
     }
-    if constexpr (C::kStashes) {
+    if (C::kStashes && stashed.task >= 0) {
       const Walk walk(g, a, stashed.task, true);
       NO_UNROLL for (Index first = 0; first < Index(g.stashed_packs); first += walk.stride) {
         walk.write_stashed(stashed.state, first);
@@ -101,7 +101,7 @@ struct RowsDirect {
         const Index column = number < head ? number : number + packs * C::kWidth;
         edge[i] = kPeels && column < length ? body + column : -1;
       }
-      body += head;
+      body = kPeels ? keep(body + head) : body;
     }
 
     DEVICE typename R::State run(const typename L::Scales& scales, bool reports,
@@ -135,9 +135,9 @@ struct RowsDirect {
           }
         }
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
-          if (has(last, i)) add(sums, row, batch.packs[i], column_of(last, i));
+          if (has(last, i)) add(sums, row, batch.packs + i, column_of(last, i));
         }
-        for_each_edge([&](int i) { add(sums, row, at_edge[i], edge[i]); });
+        for_each_edge([&](int i) { add(sums, row, at_edge + i, edge[i]); });
         sums = R::merge(a, sums, lanes);
         if constexpr (C::kPhase == kAccumulate) {
           if (reports) R::saved_sums(g.layout, a, at, part) = sums;
@@ -219,12 +219,18 @@ struct RowsDirect {
                                int(first + i * lanes + lane));
     }
 
+    // Whether N columns need no look at the label. Only long rows gain by asking: a wave that holds
+    // the label takes both ways.
     template <int N>
+    DEVICE static bool is_plain(Index label, Index column) {
+      return C::kLabelIsRare && label >= 0 && Unsigned<sizeof(Index)>(label - column) >= N;
+    }
+
+    template <bool kIsPlain, int N>
     DEVICE void unpack(const Packs<C, N>& in, Index column, Index label,
                        typename R::Column* columns) const {
       const auto weights = fetch<kClassWeight, N>(column);
-      // From bits, NVIDIA's cards set several predicates in one instruction.
-      const u32 labelled = 1u << lesser<Unsigned<sizeof(Index)>>(label - column, N);
+      const int labelled = kIsPlain ? N : int(lesser<Unsigned<sizeof(Index)>>(label - column, N));
       UNROLL for (int i = 0; i < N; ++i) {
         static_for<C::kInputs>([&](auto k) {
           columns[i].x[decltype(k)::kValue] =
@@ -232,45 +238,50 @@ struct RowsDirect {
         });
         columns[i].class_weight = widen<Real>(weights.get(i));
         columns[i].per_class = Real(g.layout.per_class);
-        columns[i].is_label = labelled >> i & 1;
+        columns[i].is_label = labelled == i;
       }
     }
 
-    template <int N>
-    DEVICE void add(typename R::Sums& sums, const typename R::Row& row, const Packs<C, N>& in,
+    // Adds kCount packs of N elements. A functor has a cost for each call, so it gets them at once.
+    template <int kCount = 1, bool kIsPlain = false, int N>
+    DEVICE void add(typename R::Sums& sums, const typename R::Row& row, const Packs<C, N>* in,
                     Index column) const {
-      typename R::Column columns[N];
-      unpack(in, column, row.label, columns);
+      typename R::Column columns[kCount * N];
+      UNROLL for (int i = 0; i < kCount; ++i) {
+        unpack<kIsPlain>(in[i], column + i * lanes * N, row.label, columns + i * N);
+      }
       a.op.add(sums, row.sample, columns);
     }
 
-    // Summing each whole batch on its own shortens the chain of roundings. A functor does that with
-    // whatever it is given, at a cost per call, so it gets a small batch all at once.
     DEVICE void add(typename R::Sums& sums, const typename R::Row& row, const Batch& batch,
                     Index first) const {
-      if constexpr (C::kDepth * C::kWidth <= 8) {
-        typename R::Column all[C::kDepth * C::kWidth];
-        UNROLL for (int i = 0; i < C::kDepth; ++i) {
-          unpack(batch.packs[i], column_of(first, i), row.label, all + i * C::kWidth);
+      constexpr int kCount = lesser(C::kDepth, 16 / C::kWidth);
+      UNROLL for (int i = 0; i < C::kDepth; i += kCount) {
+        bool are_plain = true;
+        UNROLL for (int j = i; j < i + kCount; ++j) {
+          are_plain &= is_plain<C::kWidth>(row.label, column_of(first, j));
         }
-        a.op.add(sums, row.sample, all);
-      } else {
-        typename R::Sums piece;
-        UNROLL for (int i = 0; i < C::kDepth; ++i)
-            add(piece, row, batch.packs[i], column_of(first, i));
-        sums = a.op.merge(sums, piece);
+        if (are_plain) {
+          add<kCount, true>(sums, row, batch.packs + i, column_of(first, i));
+        } else {
+          add<kCount>(sums, row, batch.packs + i, column_of(first, i));
+        }
       }
     }
 
-    template <int N>
+    template <bool kIsPlain = false, int N>
     DEVICE void write(const typename R::State& state, const Packs<C, N>& in, Index column) const {
+      if constexpr (!kIsPlain && N == C::kWidth) {
+        if (is_plain<N>(state.label, column)) return write<true>(state, in, column);
+      }
       typename R::Column columns[N];
-      unpack(in, column, state.label, columns);
-      R::differentiate(a, state, columns, [&](auto slot, const auto& results) {
-        constexpr int kSlot = decltype(slot)::kValue;
-        Array<kSlot>::store(find<kSlot>(column), g.layout.step[kSlot],
-                            narrow<typename Array<kSlot>::Type>(results));
-      });
+      unpack<kIsPlain>(in, column, state.label, columns);
+      R::differentiate(a, {state.slopes, kIsPlain ? 0 : state.label}, columns,
+                       [&](auto slot, const auto& results) {
+                         constexpr int kSlot = decltype(slot)::kValue;
+                         Array<kSlot>::store(find<kSlot>(column), g.layout.step[kSlot],
+                                             narrow<typename Array<kSlot>::Type>(results));
+                       });
     }
   };
 };

@@ -25,7 +25,7 @@ struct RowsTiled {
     Space<C::kRank, L::kSlots> bands;  // Groups of tile_rows rows, then the other axes.
     Place row_stride;
     i64 rows, tile_rows, tile_columns;
-    Tile tile[L::kSlots];
+    Tile<C::kLeaps> tile[L::kSlots];
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {

@@ -113,7 +113,7 @@ struct AssignRows {
   }
 };
 
-// One float atomic per element. The order of the additions changes from run to run.
+// Float atomics, a pack at a time. The order of the additions changes from run to run.
 //
 // Atomics on one cell queue up. So each block gives the cells of its first batches a sum in shared
 // memory, which a hot cell is all but sure to get, and adds those to the target at the end.
@@ -121,6 +121,7 @@ template <class C>
 struct AtomicAdd {
   using Arguments = Addresses<C>;
   using Real = typename C::Real;
+  using Sums = Real[C::kWidth];
 
   struct Geometry {
     typename EntryBatch<C>::Geometry batches;
@@ -130,10 +131,10 @@ struct AtomicAdd {
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     constexpr u64 kFree = 0;
     u64* const owners = as<u64>(dynamic_shared());
-    Real* const sums = as<Real>(dynamic_shared() + C::kSlots * sizeof(u64));
+    Sums* const sums = as<Sums>(dynamic_shared() + C::kSlots * sizeof(u64));
     for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
       owners[slot] = kFree;
-      sums[slot] = 0;
+      UNROLL for (Real& sum : sums[slot]) sum = 0;
     }
     __syncthreads();
 
@@ -143,20 +144,21 @@ struct AtomicAdd {
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         if (!batch.exists[i]) continue;
         const u64 cell = reinterpret_cast<u64>(batch.targets[i]);
-        const int slot = int(cell / sizeof(Real) % C::kSlots);
+        const int slot = int(cell / sizeof(Sums) % C::kSlots);
         const u64 owner = claims ? atomicCAS(owners + slot, kFree, cell) : owners[slot];
-        const Real value = widen<Real>(batch.values[i].get(0));
+        Sums values;
+        UNROLL for (int j = 0; j < C::kWidth; ++j) values[j] = widen<Real>(batch.values[i].get(j));
         if (owner == cell || (claims && owner == kFree)) {
-          atomicAdd(sums + slot, value);
+          UNROLL for (int j = 0; j < C::kWidth; ++j) atomicAdd(sums[slot] + j, values[j]);
         } else {
-          atomicAdd(as<Real>(batch.targets[i]), value);
+          add_atomically(as<Real>(batch.targets[i]), values);
         }
       }
       if (claims && --claims_left == 0) __syncthreads();
     });
     __syncthreads();
     for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
-      if (owners[slot] != kFree) atomicAdd(reinterpret_cast<Real*>(owners[slot]), sums[slot]);
+      if (owners[slot] != kFree) add_atomically(reinterpret_cast<Real*>(owners[slot]), sums[slot]);
     }
   }
 };

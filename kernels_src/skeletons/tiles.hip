@@ -11,7 +11,7 @@ struct Tiles {
   using L = Loss<C>;
   using Arguments = typename L::Arguments;
 
-  const Tile (&tile)[L::kSlots];
+  const Tile<C::kLeaps> (&tile)[L::kSlots];
   const Arguments& a;
   Offsets<L::kSlots> corner;
   int rows, columns;
@@ -30,7 +30,7 @@ struct Tiles {
 
   template <int kSlot>
   DEVICE auto& cell(int row, int column) const {
-    const Tile& own = tile[kSlot];
+    const auto& own = tile[kSlot];
     const int origin = own.template origin<Array<kSlot>>(a.address[kSlot] + corner[kSlot]);
     const int offset =
         origin + row * int(own.row_pitch) +

@@ -27,11 +27,12 @@ def _amd(name: str, multiprocessors: int, wave: int, block_kib: int = 64) -> Dev
     return _card(True, name, multiprocessors, warpSize=wave, sharedMemPerBlock=block_kib * 1024)
 
 
-def _nvidia(name: str, multiprocessors: int, block_kib: int, total_kib: int) -> Device:
+def _nvidia(name: str, multiprocessors: int, major: int, block_kib: int, total_kib: int) -> Device:
     return _card(
         False,
         name,
         multiprocessors,
+        major=major,
         warpSize=32,
         sharedMemPerBlockOptin=block_kib * 1024,
         sharedMemPerMultiprocessor=total_kib * 1024,
@@ -45,9 +46,9 @@ CARDS = {
     # On RDNA a multiprocessor is a pair of compute units.
     "gfx1100": _amd("RX 7900 XTX", 48, wave=32),
     "gfx1201": _amd("RX 9070 XT", 32, wave=32),
-    "sm_75": _nvidia("T4", 40, block_kib=64, total_kib=64),
-    "sm_90": _nvidia("H200", 132, block_kib=227, total_kib=228),
-    "sm_120": _nvidia("RTX 5090", 170, block_kib=99, total_kib=100),
+    "sm_75": _nvidia("T4", 40, major=7, block_kib=64, total_kib=64),
+    "sm_90": _nvidia("H200", 132, major=9, block_kib=227, total_kib=228),
+    "sm_120": _nvidia("RTX 5090", 170, major=12, block_kib=99, total_kib=100),
 }
 
 

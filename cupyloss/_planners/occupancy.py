@@ -1,0 +1,26 @@
+"""How many blocks share a multiprocessor, and what that leaves each of them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cupyloss._plan import STATIC_SHARED, Device
+
+RESIDENT_THREADS = 1024
+"""What a multiprocessor runs at once, at the 64 registers that the largest block leaves each."""
+
+
+def roomy(device: Device) -> Device:
+    """The device for kernels that gain more from registers than from threads."""
+    return replace(device, max_threads=min(device.max_threads, RESIDENT_THREADS // 2))
+
+
+def resident_blocks(device: Device, threads: int) -> int:
+    """How many blocks surely run at once on a multiprocessor, as far as registers go."""
+    return max(min(RESIDENT_THREADS, device.max_threads) // threads, 1)
+
+
+def spare_shared(device: Device, threads: int) -> int:
+    """The shared memory that a block can have without keeping others off its multiprocessor."""
+    room = device.shared_per_multiprocessor // resident_blocks(device, threads) - STATIC_SHARED
+    return max(min(room, device.shared_per_block), 0)
