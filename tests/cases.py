@@ -202,6 +202,7 @@ case(
 )
 case("rows-odd-sub-wave", MULTI_MARGIN, (130, 131), F32, "ragged", reduction="none", wave=32)
 case("rows-odd-few-lanes", CROSS_ENTROPY, (300, 259), BF16, methods=(VALUE, FUSED))
+case("rows-odd-block-triplet", TRIPLET, (9, 1501), F16, wave=64)
 case("rows-odd-block", CROSS_ENTROPY, (9, 5001), BF16, wave=64)
 case(
     "rows-repeated-axis",
@@ -235,7 +236,7 @@ case(
 )
 case("rows-short-odd-margin", MULTI_MARGIN, (1500, 11), methods=(VALUE, FUSED))
 case("rows-short-odd-triplet", TRIPLET, (700, 3), p=INF, swap=True, eps=0.25)
-case("rows-one-feature", TRIPLET, (5000, 1), F16, p=3, swap=True)
+case("rows-one-feature", TRIPLET, (5000, 1), F16, p=3, swap=True, methods=(VALUE, FUSED))
 case("rows-two-classes", CROSS_ENTROPY, (700, 2), labels=Random(dtype=bool), sample_weight=Random())
 case(
     "rows-strided-axis",
@@ -451,6 +452,7 @@ getitem(
 getitem(
     "atomic-pairs", (3000, 6), indices(3000, 7000), BF16, deterministic=False, device=VECTOR_ATOMICS
 )
+getitem("atomic-spread", (900_000,), indices(900_000, 30_000), deterministic=False)
 getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)
 getitem("atomic-float16", (3000, 8), indices(30, 7000), F16, deterministic=False)
 getitem(

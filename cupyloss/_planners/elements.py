@@ -26,9 +26,8 @@ BYTES_IN_FLIGHT = 64
 # A kernel that only sums is small enough for twice the threads, which then need half each.
 SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
-# For each multiprocessor and byte of an element. Tasks are all alike, so few blocks stay even, and
-# end in fewer sums. That counts most for 16-bit elements, whose arithmetic bounds them.
-SUMMING_BLOCKS = 4
+# For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
+SUMMING_BLOCKS = 16
 # With fewer elements in the plane of the two fast axes, a tile does not pay for its barriers.
 MIN_TILE_ELEMENTS = 256
 # Of a tile's first input: its bytes, and by preference those of each of its rows.
@@ -97,7 +96,7 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
 
     threads = builder.threads()
     tasks = ceil_div(size, threads * width * depth)
-    blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=SUMMING_BLOCKS * itemsize)
+    blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=SUMMING_BLOCKS)
     builder.launch(
         "each element",
         ("map", "Map"),

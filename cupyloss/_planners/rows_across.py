@@ -18,11 +18,13 @@ from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 THREADS = 256
 # Shorter rows leave the threads that share them too little to do.
 MIN_COLUMNS, MIN_THREAD_COLUMNS = 16, 32
-# The rows of a thread. Each takes registers, which a sum over several inputs is short of.
+# The rows of a thread. Each takes registers, which only a plain sum and a roomy kernel have.
 WIDTH, TIGHT_WIDTH, PACK_BYTES = 4, 2, 8
-# The registers of a batch, by the number of inputs. With a gradient there is room for twice these.
+# The registers of a batch, by the number of inputs. A roomy kernel has twice these.
 BATCH_WORDS = {1: 8, 2: 8, 3: 12}
 MIN_DEPTH, MAX_DEPTH = 2, 8
+# A gradient gets the roomy kernel if its rows are long enough to hide the waits at their ends.
+MIN_ROOMY_COLUMNS = 256
 # What a block takes of each column, at least: if it then needs no second read, and otherwise.
 MIN_STASHED_RUN_BYTES, MIN_RUN_BYTES = 64, 128
 # Threads for each multiprocessor: below the first, rows are split until there are the second.
@@ -52,14 +54,16 @@ class _Planner:
     def __init__(self, layout: RowLayout) -> None:
         self.layout, self.builder = layout, layout.builder
         inputs, self.writes = min(len(self.builder.inputs), 3), bool(self.builder.outputs)
-        self.device = roomy(self.builder.device) if self.writes else self.builder.device
-        most = WIDTH if self.writes or inputs == 1 else TIGHT_WIDTH
+        is_roomy = self.writes and layout.length >= MIN_ROOMY_COLUMNS
+        most = WIDTH if is_roomy or (inputs == 1 and not self.writes) else TIGHT_WIDTH
         self.width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
         while self.width > 1 and not self._fits():
             self.width //= 2
+        is_roomy = is_roomy and self.width > 1
+        self.device = roomy(self.builder.device) if is_roomy else self.builder.device
         self.strands = [tiles.in_steps(layout.axes[0], self.width), *layout.axes[1:]]
         words = sum(ceil_div(self.width * layout.itemsize(s), 4) for s in self.builder.inputs)
-        fitting = floor_power_of_two(BATCH_WORDS[inputs] * (1 + self.writes) // words)
+        fitting = floor_power_of_two(BATCH_WORDS[inputs] * (1 + is_roomy) // words)
         self.depth = min(max(fitting, MIN_DEPTH), MAX_DEPTH)
 
     def _fits(self) -> bool:
@@ -95,7 +99,7 @@ class _Planner:
             # The first of these that spares the gradient a second read.
             least = self._lanes(MIN_STASHED_RUN_BYTES)
             choices = [(lanes >> n, threads) for n in range(3) if lanes >> n >= least]
-            choices.append((least, device.max_threads))
+            choices.append((least, min(2 * threads, device.max_threads)))
             for own, size in choices:
                 if (self._stashed(own, size // own) + self.depth) * (size // own) >= layout.length:
                     return own, size // own

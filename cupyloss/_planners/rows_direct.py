@@ -21,21 +21,23 @@ DEPTH = {1: 4, 2: 2, 3: 2}
 LONG_DEPTH = {1: 4, 2: 2, 3: 1}
 ROOMY_DEPTH = {1: 4, 2: 2, 3: 2}  # For a long row's gradient, or float64: these get more registers.
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
-# Past these, so few blocks fit on a multiprocessor that their waits no longer overlap.
-MAX_SHORT_LANES = {1: 256, 2: 512, 3: 512}
+# Past these a row is streamed. A team that waits for all of it would leave memory idle meanwhile.
+MAX_SHORT_LANES = {1: 64, 2: 512, 3: 512}
 # Without a gradient nothing need stay in registers, so past these lanes a team would rather take
 # several batches each than spend its time on merging.
-MAX_READING_LANES = {1: 16, 2: 256, 3: 256}
-READING_BATCHES = 4
-MIN_LONG_LANES, LONG_LANES = 16, 256
+MAX_READING_LANES = {1: 4, 2: 16, 3: 16}
+READING_BATCHES = {1: 4, 2: 8, 3: 8}
+# A narrow team reads only parts of cache lines, so its lanes take fewer packs each.
+NARROW_TEAM_PACKS, NARROW_TEAM_LANES = 8, 16
+MIN_LONG_LANES, LONG_LANES = 4, 256
 # One lane alone writes half a sector at a time. From this many stores on, that costs more than
 # a second lane does.
 MIN_PAIRED_PACKS = 4
 # Of the columns before and after a row's whole packs, a lane takes one of these numbers.
 EDGES = (1, 4)
-MAX_ALIGNED_PACKS = 8
-# In a team of this many waves, most batches can skip the comparisons with the label.
-RARE_LABEL_WAVES = 4
+MAX_ALIGNED_PACKS = 8  # A cache line.
+# In a row of this many packs, nearly all batches can skip the comparisons with the label.
+RARE_LABEL_PACKS = 1024
 # Grids that sum, in blocks that run at once. Ending a sum costs a block as much as a short row
 # does, but stores even out better among more blocks: this many for each result.
 READING_WAVES, WRITING_WAVES = 1, 4
@@ -90,7 +92,6 @@ def choose(layout: RowLayout) -> Regime:
     teams = 1 if stashed else max(min(builder.threads(), device.max_threads) // lanes, 1)
     edges = 1 if aligned is None else min(n for n in EDGES if n * lanes >= 2 * width)
 
-    is_large_team = lanes >= RARE_LABEL_WAVES * device.wave
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
     return Regime(
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
@@ -109,7 +110,7 @@ def choose(layout: RowLayout) -> Regime:
             "kDepth": depth,
             "kLong": is_long,
             "kStashes": stashed > 0,
-            "kLabelIsRare": is_long and is_large_team and LABELS in builder.layouts,
+            "kLabelIsRare": packs >= RARE_LABEL_PACKS and LABELS in builder.layouts,
             "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
@@ -150,7 +151,9 @@ def _long_team(layout: RowLayout, device: Device, width: int, depth: int) -> tup
     builder = layout.builder
     lanes, packs = min(LONG_LANES, device.max_threads), layout.length // width
     if not builder.outputs:
-        wanted = floor_power_of_two(packs // (depth * READING_BATCHES))
+        inputs = min(len(builder.inputs), 3)
+        narrow = min(inputs * packs // NARROW_TEAM_PACKS, NARROW_TEAM_LANES)
+        wanted = floor_power_of_two(max(packs // (depth * READING_BATCHES[inputs]), narrow))
         lanes = min(max(wanted, MIN_LONG_LANES, 2 * _spare_lanes(layout, packs // 2)), lanes)
     row_bytes, batch = layout.length * layout.column_bytes, lanes * depth * width
 
@@ -169,6 +172,8 @@ def _long_team(layout: RowLayout, device: Device, width: int, depth: int) -> tup
     if part_columns < layout.length or not builder.outputs:
         return lanes, part_columns, 0
 
+    if not builder.is_one_block:
+        lanes = min(max(device.wave, _spare_lanes(layout, packs) // 2), lanes)
     batch_bytes = depth * width * layout.column_bytes
     while lanes < device.max_threads:
         if row_bytes <= lanes * batch_bytes + spare_shared(device, lanes):

@@ -6,15 +6,17 @@ from cupyloss._layout import ceil_div, ceil_power_of_two, count, floor_power_of_
 from cupyloss._planners import rows_across, rows_direct, tiles
 from cupyloss._planners.packing import space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
+from cupyloss._spec import LABELS
 
 THREADS = 128
 TILE_BYTES = 24 * 1024
 # Rows that are not whole vectors are tiled up to this size. Longer ones have their ends peeled.
 MAX_RAGGED_ROW_BYTES = 192
-# Rows of whole vectors are tiled below this size, where a lane would have too little in flight.
-MIN_DIRECT_ROW_BYTES = 32
-# A team takes the second number of rows only if they are this small, for lack of registers.
-ROWS_PER_TEAM, MOST_ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8, 8
+# Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
+# little in flight. But from the second length on, a gradient costs more to pass through a tile.
+MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
+# A team takes more rows where they are tiny, and more again where there is nothing else to hold.
+ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8
 # What a tile takes of each column when the class axis is strided: by preference, and at least.
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
@@ -38,9 +40,12 @@ def choose(layout: RowLayout) -> Regime | None:
             return tiler.short_across() if rows_across.suits(layout) else tiler.across()
 
     lead = layout.streams[0]
-    row_bytes = layout.length * layout.itemsize(lead)
-    is_whole = rows_direct.is_whole_vectors(layout)
-    is_short = row_bytes < (MIN_DIRECT_ROW_BYTES if is_whole else MAX_RAGGED_ROW_BYTES)
+    if not rows_direct.is_whole_vectors(layout):
+        is_short = layout.length * layout.itemsize(lead) < MAX_RAGGED_ROW_BYTES
+    elif layout.builder.outputs and layout.length >= MIN_DIRECT_GRADIENT_LENGTH:
+        is_short = False
+    else:
+        is_short = layout.length * layout.column_bytes < MIN_DIRECT_ROW_BYTES
     has_bands = len(layout.axes) == 1 or layout.axes[0].length >= tiles.MIN_SIDE
     if is_short and has_bands and layout.is_adjacent(lead):
         return _Tiler(layout, 0, layout.itemsize(lead)).resident(1, 1)
@@ -75,7 +80,8 @@ class _Tiler:
         threads = self.builder.threads(THREADS * growth)
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
         is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
-        each = MOST_ROWS_PER_TEAM if is_tiny else ROWS_PER_TEAM
+        is_bare = layout.length == 1 and not (self.builder.outputs or LABELS in layout.per_row)
+        each = ROWS_PER_TEAM * (4 if is_bare else 2 if is_tiny else 1)
         height = min(floor_power_of_two(budget // row_bytes), threads * each)
         height = min(height, ceil_power_of_two(self.rows.length))
         if not self.builder.is_one_block:

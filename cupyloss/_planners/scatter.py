@@ -24,9 +24,10 @@ MAX_ATOMIC_WIDTH = 16
 MIN_ATOMIC_CELLS = 1
 # Cells that a block sums in shared memory, for each thread, and blocks for each multiprocessor.
 ATOMIC_SLOTS, ATOMIC_BLOCKS = 8, 4
-ATOMIC_DEPTH = 8
 # A block's first packs may claim slots. After this many for each, few slots are left.
 CLAIMS_PER_SLOT = 2
+# Cells that repeat in a block's first batch, from which on it keeps its slots.
+LEAST_REPEATS = 4
 
 
 def plan(problem: ScatterProblem, device: Device) -> Plan:
@@ -199,7 +200,7 @@ def _atomic_add(
         problem.entry_count * packs,
         ATOMIC_SLOTS * builder.threads // min(packed.width, 2),
     )
-    depth = max(ATOMIC_DEPTH // packed.width, 2)
+    depth = max(DEPTH // packed.width, 2)
     builder.launch(
         "add with atomics",
         ("scatter_simple", "AtomicAdd"),
@@ -209,6 +210,7 @@ def _atomic_add(
         slots * (8 + packed.width * problem.real.itemsize),
         **config | ranks | packed.config,
         kSlots=slots,
+        kLeastRepeats=LEAST_REPEATS,
         Index=index_type(device, size),
         kTo=to,
         kDepth=depth,

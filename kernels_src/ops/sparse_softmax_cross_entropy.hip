@@ -32,19 +32,21 @@ struct CrossEntropy {
     Real top = sums.top;
     UNROLL for (const Column& column : columns) top = maximum(top, column.x[0]);
     Sums piece{top};
+    const Real per_weight = smoothing * columns[0].per_class;
     UNROLL for (const Column& column : columns) {
       const Real shifted = column.x[0] - top, term = exponential(shifted);
       if (!column.is_label) piece.others += term;
       if constexpr (kSmooths) {
-        const Real soft = smoothing * column.per_class * column.class_weight;
-        piece.soft += soft;
-        piece.gaps -= times(soft, shifted);
+        piece.soft += column.class_weight;
+        // A class of weight 0 may be masked with -inf.
+        if (column.class_weight != 0) piece.gaps -= per_weight * column.class_weight * shifted;
       }
       if constexpr (P::kHessian) {
         piece.ties += Real(shifted == 0);
         piece.rivals += shifted == 0 ? Real(0) : term;
       }
     }
+    if constexpr (kSmooths) piece.soft *= per_weight;
     sums = absorb(piece, sums);
   }
 

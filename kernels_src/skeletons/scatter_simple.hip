@@ -116,7 +116,8 @@ struct AssignRows {
 // Float atomics, a pack at a time. The order of the additions changes from run to run.
 //
 // Atomics on one cell queue up. So each block gives the cells of its first batches a sum in shared
-// memory, which a hot cell is all but sure to get, and adds those to the target at the end.
+// memory, which a hot cell is all but sure to get, and adds those to the target at the end. If
+// hardly a cell repeats in the first batch then none is hot, and the block does without.
 template <class C>
 struct AtomicAdd {
   using Arguments = Addresses<C>;
@@ -130,6 +131,8 @@ struct AtomicAdd {
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     constexpr u64 kFree = 0;
+    __shared__ int repeats;
+    if (threadIdx.x == 0) repeats = 0;
     u64* const owners = as<u64>(dynamic_shared());
     Sums* const sums = as<Sums>(dynamic_shared() + C::kSlots * sizeof(u64));
     for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
@@ -138,23 +141,30 @@ struct AtomicAdd {
     }
     __syncthreads();
 
-    int claims_left = int(g.claiming_batches);
+    int batches = 0;
+    bool is_skewed = true;
     EntryBatch<C>::for_each(g.batches, a, [&](const EntryBatch<C>& batch) {
-      const bool claims = claims_left > 0;
+      const bool claims = batches < int(g.claiming_batches);
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         if (!batch.exists[i]) continue;
-        const u64 cell = reinterpret_cast<u64>(batch.targets[i]);
-        const int slot = int(cell / sizeof(Sums) % C::kSlots);
-        const u64 owner = claims ? atomicCAS(owners + slot, kFree, cell) : owners[slot];
         Sums values;
         UNROLL for (int j = 0; j < C::kWidth; ++j) values[j] = widen<Real>(batch.values[i].get(j));
-        if (owner == cell || (claims && owner == kFree)) {
+        const u64 cell = reinterpret_cast<u64>(batch.targets[i]);
+        const int slot = int(cell / sizeof(Sums) % C::kSlots);
+        bool has_slot = false;
+        if (is_skewed) {
+          const u64 owner = claims ? atomicCAS(owners + slot, kFree, cell) : owners[slot];
+          if (batches == 0 && owner == cell) atomicAdd(&repeats, 1);
+          has_slot = owner == cell || (claims && owner == kFree);
+        }
+        if (has_slot) {
           UNROLL for (int j = 0; j < C::kWidth; ++j) atomicAdd(sums[slot] + j, values[j]);
         } else {
           add_atomically(as<Real>(batch.targets[i]), values);
         }
       }
-      if (claims && --claims_left == 0) __syncthreads();
+      if (++batches == 1 || batches == int(g.claiming_batches)) __syncthreads();
+      if (batches == 1) is_skewed = repeats >= C::kLeastRepeats;
     });
     __syncthreads();
     for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
