@@ -1,7 +1,7 @@
 """Launch loaded kernels through the driver call that CuPy's own kernels end in.
 
-A kernel object converts its grid and every argument on each call, which adds a third to the cost of
-the launch. A plan's grids and geometry never change, so here they are converted once.
+A kernel object converts its grid and every argument on each call, which adds a quarter to the
+launch. A plan's grids and geometry never change, so here they are converted once.
 """
 
 from __future__ import annotations
@@ -29,13 +29,14 @@ class Launcher(threading.local):
         self._buffers: tuple[Any, Any, int] | None = None
 
     def program(self, steps: Iterable[tuple[Any, Launch]]) -> Program:
-        """`steps` pair each launch with its function, which the caller keeps loaded."""
+        """`steps` pair each launch with its loaded function."""
         cuda, launches = self._cuda, []
         for function, launch in steps:
             grid = (launch.blocks, 1, 1, *launch.threads, 1)
             start = partial(cuda.driver.launchKernel, function.ptr, *grid, launch.shared)
-            held = ctypes.create_string_buffer(launch.geometry)
-            launches.append((start, ctypes.addressof(held), held))
+            geometry = ctypes.create_string_buffer(launch.geometry)
+            # The last two are here to stay alive for as long as their addresses are used.
+            launches.append((start, ctypes.addressof(geometry), (function, geometry)))
         current_stream, null_stream = cuda.get_current_stream, _null_stream(cuda)
 
         def run(packed: bytes) -> None:

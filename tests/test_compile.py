@@ -73,7 +73,7 @@ def amd_faults(kernel: Kernel, binary: AmdBinary, wave: int) -> Iterator[str]:
         yield f"it takes blocks of {binary.max_threads}, not {kernel.max_threads}"
     if binary.static_shared > STATIC_SHARED:
         yield f"it has {binary.static_shared} bytes of static shared memory"
-    if dict(kernel.config).get("Real") != "double" and (binary.scratch or binary.spills):
+    if dict(kernel.config).get("Real") != "double" and (binary.uses_scratch or binary.spills):
         yield f"it has {binary.scratch} bytes of scratch and spills {binary.spills} registers"
     if promises_wide_loads(kernel) and not binary.code.wide_loads:
         yield "it has no load of 16 bytes"

@@ -1,5 +1,8 @@
 """Streams, graphs, threads and devices."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,7 +13,7 @@ import pytest
 from tests.arrays import F32
 from tests.backends import NUMPY, forget_plans, only
 from tests.checks import assert_same_bits, download
-from tests.operators import CROSS_ENTROPY, LOSSES, several_launches
+from tests.operators import CROSS_ENTROPY, FOCAL, LOSSES, several_launches
 from tests.problems import GETITEM, Problem, leaves
 
 THREADS = 8
@@ -87,6 +90,53 @@ def test_a_captured_graph_replays_on_new_data(gpu, operator):
             copy_arrays(gpu, placed, fresh)
             graph.launch(stream)
             assert_same_bits(download(gpu, results), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("captures", [False, True])
+def test_a_call_may_be_the_first_thing_that_a_thread_does(gpu, captures):
+    """With its plan cached and nothing to allocate, only the launch can give it a context."""
+    if captures and gpu.runtime.is_hip:
+        pytest.skip("CuPy cannot capture graphs on ROCm")
+    placed = FOCAL.draw((37, 24)).on(gpu)
+    expected = download(gpu, placed.call())
+    out = gpu.asarray(np.zeros((37, 24), F32))
+    placed.but(out=gpu.asarray(np.zeros((37, 24), F32))).call()
+
+    def work():
+        if not captures:
+            return placed.but(out=out).call()
+        with gpu.cupy.cuda.Stream() as stream:
+            stream.begin_capture()
+            placed.but(out=out).call()
+            stream.end_capture().launch(stream)
+            return stream.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+    assert_same_bits(download(gpu, out), expected)
+
+
+@pytest.mark.gpu
+def test_with_a_default_stream_for_each_thread(gpu):
+    """The legacy stream would wait for the side stream's delay, and CuPy's own kernels do not."""
+    if gpu.runtime.is_hip:
+        pytest.skip("CuPy has no such streams on ROCm")
+    program = f"""
+import cupy, cupyloss, numpy
+x, side = cupy.zeros(100, "f4"), cupy.cuda.Stream()
+delay = cupy.RawKernel({DELAY!r}, "delay")
+for _ in range(2):
+    with side:
+        delay((1,), (1,), (numpy.int64(2_000_000_000),))
+    loss = cupyloss.binary_cross_entropy_with_logits(x, x).get()
+    is_running = not side.done
+    side.synchronize()
+print(is_running, f"{{loss.mean():.4f}}")
+"""
+    environment = os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert output.split() == ["True", "0.6931"]
 
 
 def assert_threads_agree_with_a_serial_run(backend, enter_stream, go_cold):

@@ -61,7 +61,7 @@ struct Tile {
         const auto is_safe = [&](int run) {
           return is_inside(run_offset(run) + in_run, kVectorBytes);
         };
-        if (runs.hold(in_run) || (leap == 0 && is_safe(first_run) && is_safe(runs.count - 1))) {
+        if (runs.hold(in_run) || (!kLeaps && is_safe(first_run) && is_safe(runs.count - 1))) {
           for_each_copy(first_run, runs.count, int(sweep), [&](int run, SharedCopy& copy) {
             copy.begin(to + run * int(run_pitch), from + run_offset(run));
           });

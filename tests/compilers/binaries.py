@@ -12,6 +12,7 @@ _AMD_LINE = re.compile(r"^(?:\w+ <(?P<label>L\d+)>:|\t(?P<instruction>.+?) *//)"
 _NVIDIA_LINE = re.compile(r"^(?:\.(?P<label>L_x_\d+):| +/\*\w+\*/ +(?P<instruction>.+?) *;)", re.M)
 _BRANCH = re.compile(r"(?:s_c?branch|\bBRA\b).*\b(L\d+|L_x_\d+)\b")
 _GLOBAL_LOAD = re.compile(r"\b(?:global|flat|buffer)_load|\b(?:LD|LDG|LDGSTS)\.E")
+_SCRATCH = re.compile(r"\b(?:scratch|buffer|flat)_(?:load|store)")
 _WIDE = re.compile(r"_dwordx4|_b128|\.128")
 
 
@@ -69,6 +70,11 @@ class AmdBinary(Binary):
     static_shared: int
     arguments: list[tuple[int, int]]
     """The offset and size of each."""
+
+    @property
+    def uses_scratch(self) -> bool:
+        """Hiprtc may reserve a frame for scalar registers that it then keeps in vector lanes."""
+        return self.scratch > 0 and any(map(_SCRATCH.search, self.code.instructions))
 
 
 def read_amd(path: Path) -> AmdBinary:
