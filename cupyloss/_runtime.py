@@ -97,9 +97,12 @@ class Runtime:
             if self.is_hip or len(missing()) < 2:
                 for kernel in missing():
                     provide(kernel)
-            else:
-                with ThreadPoolExecutor(initializer=self.on_device(device_id).use) as threads:
-                    list(threads.map(provide, missing()))
+                return
+            # CuPy's first compilation probes the compiler, which each thread would do again.
+            if not self._functions:
+                provide(missing()[0])
+            with ThreadPoolExecutor(initializer=self.on_device(device_id).use) as threads:
+                list(threads.map(provide, missing()))
 
     def _compile(self, kernel: Kernel, device: Device) -> Any:
         if self.is_hip and shutil.which("hipcc") is None:

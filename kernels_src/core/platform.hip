@@ -166,6 +166,12 @@ DEVICE void add_atomically(Real* cells, const Real (&x)[N]) {
   }
 }
 
+// The launch's dynamic shared memory, aligned for 16-byte access.
+DEVICE char* dynamic_shared() {
+  extern __shared__ __attribute__((aligned(16))) char shared_bytes[];
+  return shared_bytes;
+}
+
 // A 16-byte copy from global to shared memory. Begin kDepth of them, then end them, so that their
 // loads overlap. From sm_80 on the data bypasses the registers, and lands by `await_shared_copies`.
 #if !defined(__HIP__) && __CUDA_ARCH__ >= 800
@@ -193,26 +199,20 @@ struct SharedCopy {
   using Words = uint4;
 #endif
 
-  Words* target = nullptr;
+  int target = -1;  // Not a pointer, whose address space the compiler would lose track of.
   Words value;
 
   DEVICE void begin(char* to, const char* from) {
-    target = reinterpret_cast<Words*>(to);
+    target = int(to - dynamic_shared());
     value = *reinterpret_cast<const Words*>(from);
   }
   DEVICE void end() {
-    if (target) *target = value;
+    if (target >= 0) *reinterpret_cast<Words*>(dynamic_shared() + target) = value;
   }
 };
 
 DEVICE void await_shared_copies() {}
 
 #endif
-
-// The launch's dynamic shared memory, aligned for 16-byte access.
-DEVICE char* dynamic_shared() {
-  extern __shared__ __attribute__((aligned(16))) char shared_bytes[];
-  return shared_bytes;
-}
 
 }  // namespace cupyloss
