@@ -63,8 +63,10 @@ def _disagreeing_axis(builder: Builder, axes: Sequence[Axis], slots: Sequence[in
         return None
     for slot in slots:
         fast = tiles.fast_axis(axes, slot)
-        if fast and axes[0].strides[slot] and count(axes[: fast + 1]) >= MIN_TILE_ELEMENTS:
-            return fast
+        if fast and axes[0].strides[slot]:
+            columns = count(axes[: 2 if _sheaf(builder, axes, fast, slots) else 1])
+            if columns * axes[fast].length >= MIN_TILE_ELEMENTS:
+                return fast
     return None
 
 
@@ -114,8 +116,11 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     return "map, straddling packs" if straddles else "map, packs" if width > 1 else "map, scalars"
 
 
-def _sheaf(first: Axis, second: Axis, rows: Axis, slots: Sequence[int]) -> Axis | None:
-    """Join two axes as a tile's columns, if all operands that run along them do so unbroken."""
+def _sheaf(builder: Builder, axes: Sequence[Axis], other: int, slots: Sequence[int]) -> Axis | None:
+    """Join a short first axis with the next, if all operands that run along it do so unbroken."""
+    first, second, rows = axes[0], axes[1], axes[other]
+    if other == 1 or first.length * builder.layouts[slots[0]].dtype.itemsize >= TILE_ROW_BYTES:
+        return None
     pairs = zip(first.strides, second.strides, strict=True)
     leaps = tuple(outer - first.length * inner for inner, outer in pairs)
     is_broken = any(leaps[slot] and tiles.fast_axis([first, rows], slot) != 1 for slot in slots)
@@ -130,10 +135,8 @@ def _plan_tiles(
     moving = [slot for slot in read if slot not in still]
     columns, rows, itemsize = axes[0], axes[other], layouts[read[0]].dtype.itemsize
     outer = [axis for i, axis in enumerate(axes) if i not in (0, other)]
-    steps, unit, sheaf = columns, 1, None
-    if other > 1 and columns.length * itemsize < TILE_ROW_BYTES:
-        sheaf = _sheaf(columns, outer[0], rows, [*moving, *written])
-    if sheaf:
+    steps, unit = columns, 1
+    if sheaf := _sheaf(builder, axes, other, [*read, *written]):
         steps, unit = outer.pop(0), columns.length
         columns = Axis(unit * steps.length, columns.strides)
 

@@ -56,7 +56,7 @@ struct RowsAcross {
   struct Band {
     const Geometry& g;
     const Arguments& a;
-    const Index sharers = blockDim.y;
+    const Index sharers = blockDim.y;  // A power of two.
     Index first_strand, part = 0;
     Place at;
     Index begin = threadIdx.y, count;  // This thread's first column, and how many.

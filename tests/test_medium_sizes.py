@@ -1,0 +1,89 @@
+"""Random problems that fill a real GPU, whose plans the small generated ones never reach."""
+
+import os
+
+import numpy as np
+import pytest
+
+from tests.arrays import BF16, F16, F32, F64, Placement
+from tests.backends import EMULATOR, GPU
+from tests.cases import SMALL
+from tests.checks import verify
+from tests.operators import LOSSES, Random, draw_getitem
+from tests.problems import FUSED, VALUE
+
+ROUNDS = int(os.getenv("CUPYLOSS_TEST_ROUNDS", "1"))
+# The emulator's device is shrunk to suit its smaller problems.
+SEEDS = {"emulator": 3, "gpu": 60}
+ELEMENTS = {"emulator": 60_000, "gpu": 2_000_000}
+
+every_seed = pytest.mark.parametrize(
+    ("backend", "seed"),
+    [
+        pytest.param(*backend.values, seed, marks=backend.marks)
+        for backend in (EMULATOR, GPU)
+        for seed in range(SEEDS[backend.values[0]] * ROUNDS)
+    ],
+    indirect=["backend"],
+)
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def random_shape(rng, elements):
+    """Lengths of every order of magnitude, half of them made multiples of a vector."""
+    lengths = elements ** rng.dirichlet(np.ones(pick(rng, [2, 2, 3, 3, 4])))
+    return tuple(int(n) // 8 * 8 if n > 8 and rng.random() < 0.5 else int(n) for n in lengths)
+
+
+def random_placement(rng, rank, dtype):
+    return Placement(
+        order=tuple(rng.permutation(rank)) if rng.random() < 0.6 else None,
+        padding=pick(rng, [0, 0, 0, 1, 8]),
+        offset=pick(rng, [0, 0, 0, dtype.itemsize]),
+    )
+
+
+def check(problem, backend, method, seed):
+    with backend.shrunk(SMALL if backend.name == "emulator" else {}, (32, 64)[seed % 2]) as device:
+        verify(problem, device, method)
+
+
+@every_seed
+def test_losses(backend, seed):
+    rng = np.random.default_rng(seed)
+    loss, dtype = pick(rng, list(LOSSES.values())), pick(rng, [BF16, F16, F32, F32, F64])
+    shape = random_shape(rng, ELEMENTS[backend.name])
+    options = {"reduction": pick(rng, ["none", "sum"])}
+    if loss.has_axis:
+        options["axis"] = int(rng.integers(len(shape)))
+    if "labels" not in loss.inputs and rng.random() < 0.6:
+        options[loss.inputs[1]] = Random(layout=random_placement(rng, len(shape), dtype))
+    problem = loss.draw(
+        shape, dtype, random_placement(rng, len(shape), dtype), seed=seed, **options
+    )
+    check(problem, backend, pick(rng, [VALUE, FUSED, FUSED]), seed)
+
+
+@every_seed
+def test_getitem(backend, seed):
+    rng = np.random.default_rng(seed)
+    dtype, shape = pick(rng, [BF16, F32, F32, F64]), random_shape(rng, ELEMENTS[backend.name])
+    axis = int(rng.integers(len(shape)))
+    count = max(int(shape[axis] * 2 ** rng.uniform(-4, 2)), 1)
+    index = (shape[axis] * rng.random(count) ** pick(rng, [1, 1, 6])).astype(np.int64)
+    if rng.random() < 0.15:
+        index = rng.random(shape[axis]) < 0.5
+    options = {"deterministic": bool(rng.random() < 0.8)}
+    if rng.random() < 0.3:
+        options |= {
+            "accumulate": True,
+            "out": Random(layout=random_placement(rng, len(shape), dtype)),
+        }
+    layout = random_placement(rng, len(shape), dtype) if rng.random() < 0.4 else ""
+    problem = draw_getitem(
+        shape, (*[slice(None)] * axis, index), dtype, layout, seed=seed, **options
+    )
+    check(problem, backend, VALUE, seed)
