@@ -9,13 +9,15 @@ from tests.arrays import BF16, F16, F32, F64, Placement
 from tests.backends import EMULATOR, GPU
 from tests.cases import SMALL
 from tests.checks import verify
-from tests.operators import LOSSES, Random, draw_getitem
+from tests.operators import LOSSES, MULTI_MARGIN, Random, draw_getitem
 from tests.problems import FUSED, VALUE
 
 ROUNDS = int(os.getenv("CUPYLOSS_TEST_ROUNDS", "1"))
 # The emulator's device is shrunk to suit its smaller problems.
 SEEDS = {"emulator": 3, "gpu": 60}
 ELEMENTS = {"emulator": 60_000, "gpu": 2_000_000}
+# PyTorch adds up the label's gradient class by class, and past this drifts by more than 1e-12.
+ORACLE_CLASSES = 30_000
 
 every_seed = pytest.mark.parametrize(
     ("backend", "seed"),
@@ -59,6 +61,8 @@ def test_losses(backend, seed):
     options = {"reduction": pick(rng, ["none", "sum"])}
     if loss.has_axis:
         options["axis"] = int(rng.integers(len(shape)))
+    if loss is MULTI_MARGIN and dtype == F64 and shape[options["axis"]] > ORACLE_CLASSES:
+        dtype = F32
     if "labels" not in loss.inputs and rng.random() < 0.6:
         options[loss.inputs[1]] = Random(layout=random_placement(rng, len(shape), dtype))
     problem = loss.draw(
