@@ -37,8 +37,8 @@ CASES = [
 def cold_starts(cases: Sequence[Case], kind: str, processes: int) -> list[Row]:
     # As pip does when it installs: a checkout may have no bytecode, and compiling it would count.
     package = importlib.util.find_spec("cupyloss")
-    for folder in package.submodule_search_locations or () if package else ():
-        compileall.compile_dir(folder, quiet=2)
+    if package and package.origin:
+        compileall.compile_dir(Path(package.origin).parent, quiet=2)
     with ThreadPoolExecutor(processes) as threads:
         return list(threads.map(lambda case: cold_start(case, kind), cases))
 

@@ -117,6 +117,8 @@ def _compile(job: Job, kind: str) -> Samples:
 
 
 def _time(prepared: list[Prepared], kind: str, effort: Effort) -> Iterator[Row]:
+    if not prepared:
+        return
     held = defaultdict(list)
     own_worker = next(each.worker for each in prepared if each.job[1] == OURS)
     for (case, peer), worker, _, error in prepared:

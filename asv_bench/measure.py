@@ -72,9 +72,10 @@ def _time_batch(
         for row, loop, call_us in zip(timed, loops, call_times(loops, effort), strict=True):
             row.call_us = call_us
             work.append((loop, traced_calls(call_us, effort), call_us))
-        for row, kernels in zip(timed, timer(work), strict=True) if timer and work else ():
-            row.gpu_us = sum(kernels.values())
-            row.kernels = "; ".join(f"{name[:48]} {us:.1f}" for name, us in kernels.items())
+        if timer and work:
+            for row, kernels in zip(timed, timer(work), strict=True):
+                row.gpu_us = sum(kernels.values())
+                row.kernels = "; ".join(f"{name[:48]} {us:.1f}" for name, us in kernels.items())
     except Exception as error:
         for row in timed:
             row.error = describe(error)
