@@ -1,4 +1,4 @@
-"""Ten times the data takes about ten times the workspace, and hardly more launches."""
+"""Workspace grows in proportion to the data and launches hardly do, up to the sort's limit."""
 
 import numpy as np
 import pytest
@@ -50,3 +50,19 @@ def test_ten_times_the_size(make, card):
     assert 0 < more_bytes <= (10.5 if make is getitem else 10.1) * nbytes
     # Longer keys may take the sort one more pass of three launches, and the sums one more level.
     assert 0 < more_launches <= launches + (4 if make is getitem else 0)
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_more_indices_than_the_sort_takes_are_refused_before_any_launch(card):
+    recorder = Recorder(CARDS[card])
+
+    def call(count):
+        rows, index = (recorder.array_type((count,), dtype) for dtype in (F32, np.int64))
+        cl.getitem_backward(rows, (4_000_000,), index)
+
+    with recorder.registered():
+        with pytest.raises(ValueError, match=r"index has 4294967297 entries.*accumulate=True"):
+            call(2**32 + 1)
+        assert not recorder.runtime.launched
+        call(2**32)
+        assert recorder.runtime.launched
