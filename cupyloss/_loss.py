@@ -14,16 +14,14 @@ from typing import Any, ParamSpec, Protocol, cast, overload
 
 import numpy as np
 
-from cupyloss import _options
+from cupyloss import _options, _shortcuts
 from cupyloss._arrays import is_dask
-from cupyloss._cache import PLANS
 from cupyloss._docstrings import METHOD_DOCS, with_shared_parameters
 from cupyloss._evaluate import evaluate, examine, workspace_nbytes
 from cupyloss._explain import Explanation, explain_loss
 from cupyloss._publish import publish
 from cupyloss._request import Request, Wrt, request_for
 from cupyloss._runtime import RUNTIMES
-from cupyloss._shortcuts import describe
 from cupyloss._spec import Array, Call, Role, Spec
 
 P = ParamSpec("P")
@@ -86,12 +84,10 @@ def _build(spec: Spec, declare: Callable[..., Call]) -> Callable[..., Any]:
     def invoke(request: Request, upstream: Array, args: Any, kwargs: dict[str, Any]) -> Any:
         trail, kind = None, type(args[0] if args else None)
         if (runtime := RUNTIMES.get(kind)) or kind is np.ndarray:
-            arrays: list[Array] = []
             head = (request, runtime, runtime and runtime.current_device(), len(args), *kwargs)
-            key = describe(head, (*args, upstream, *kwargs.values()), kind, arrays)
-            if (shortcut := PLANS.get(key)) and not _options.checking():
-                return shortcut(arrays)
-            trail = (key, arrays) if key else None
+            shortcut, trail = _shortcuts.find(head, (*args, upstream, *kwargs.values()), kind)
+            if shortcut:
+                return shortcut(trail[1])
         call = declare(*args, **kwargs)
         if type(call.arrays[0]) not in RUNTIMES and is_dask(call.arrays[0]):
             arguments = signature.bind(*args, **kwargs).arguments

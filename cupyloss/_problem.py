@@ -62,6 +62,8 @@ class Problem:
         self._check_broadcasts()
         self.ignore_index = self._check_labels(variant.ignore_index) if LABELS in given else None
 
+        self.weighs_columns = variant.weighs_columns and CLASS_WEIGHT in given
+
         is_own_mean = reduction == "mean" and not has_divisor
         self.mean_by_weight = (
             is_own_mean

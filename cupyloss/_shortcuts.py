@@ -13,18 +13,28 @@ from typing import Any
 
 import numpy as np
 
-from cupyloss._cache import remember
+from cupyloss._cache import PLANS, remember
 from cupyloss._layout import VECTOR_BYTES
+from cupyloss._options import checking
 from cupyloss._spec import Array
 
 Key = tuple[object, ...]
-Trail = tuple[Key, list[Array]]
-"""A call's key, and its arrays in the order of the key."""
+Trail = tuple[Key | None, list[Array]]
+"""A call's key, if it can have one, and its arrays in the order of the key."""
+Shortcut = Callable[[list[Array]], Any]
 
 _PLAIN = frozenset((NoneType, str, bool, int, EllipsisType))
 
 
-def describe(key: Key, values: Iterable[Any], array_type: type, arrays: list[Array]) -> Key | None:
+def find(head: Key, values: Iterable[Any], array_type: type) -> tuple[Shortcut | None, Trail]:
+    """Return the shortcut of the call with these `values`, if it has one, and its trail."""
+    arrays: list[Array] = []
+    key = _describe(head, values, array_type, arrays)
+    shortcut = PLANS.get(key)
+    return shortcut if shortcut and not checking() else None, (key, arrays)
+
+
+def _describe(key: Key, values: Iterable[Any], array_type: type, arrays: list[Array]) -> Key | None:
     """Extend `key` by `values` and collect their `arrays`, or return None if any is unusual."""
     for value in values:
         kind = type(value)
@@ -42,7 +52,7 @@ def describe(key: Key, values: Iterable[Any], array_type: type, arrays: list[Arr
             key += (kind, value.hex())  # Unlike the number, this tells the zeros apart.
         elif kind is tuple or kind is slice:
             parts = value if kind is tuple else (value.start, value.stop, value.step)
-            if (longer := describe((*key, kind, len(parts)), parts, array_type, arrays)) is None:
+            if (longer := _describe((*key, kind, len(parts)), parts, array_type, arrays)) is None:
                 return None
             key = longer
         else:
@@ -55,6 +65,8 @@ def leave(
 ) -> None:
     """Cache ``run(operands, numbers)`` as a function of the call's arrays, if they are the same."""
     key, arrays = trail
+    if key is None:
+        return
     place_of = {id(array): place for place, array in enumerate(arrays)}
     if len(place_of) < len(arrays) or sorted(place_of) != sorted(map(id, operands)):
         return

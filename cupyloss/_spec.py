@@ -46,6 +46,8 @@ class Variant(NamedTuple):
     axis: int | None = None
     """The axis that a row loss reduces. None marks an elementwise loss."""
     ignore_index: int | None = None
+    weighs_columns: bool = False
+    """Whether the functor reads the class weight of every column, and not only the label's."""
 
 
 class Settings(NamedTuple):

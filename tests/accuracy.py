@@ -79,12 +79,12 @@ def _truth(dtype, gamma):
     return np.where(near == -300, -logits.astype(F64), truth["value"]), truth["logits"]
 
 
-def elementwise_errors(backend, dtype, gamma):
+def elementwise_errors(backend, dtype, gamma, target_dtype=None):
     """Return the errors of the loss and of the gradient, with targets of 0 and 1."""
     logits = _logits(dtype)
     value, gradient = _truth(dtype, gamma or 0.0)
     # The loss of -x for a target of 0 is that of x for a target of 1.
-    targets = np.repeat([1, 0], logits.size).astype(dtype)
+    targets = np.repeat([1, 0], logits.size).astype(target_dtype or dtype)
     inputs = {"logits": np.concatenate([logits, -logits]), "targets": targets}
     if gamma is None:
         problem = Problem(BINARY.name, inputs, {"reduction": "none"})

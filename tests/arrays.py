@@ -41,6 +41,7 @@ def placement(words, rank, dtype):
         "padded": {"padding": 8},
         "ragged": {"padding": 3},
         "offset": {"offset": dtype.itemsize},
+        "twice-offset": {"offset": 2 * dtype.itemsize},
         "misaligned": {"offset": 1},
     }
     return Placement(**{k: v for word in words.split() for k, v in meanings[word].items()})

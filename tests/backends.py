@@ -10,7 +10,6 @@ import pytest
 
 from cupyloss import _runtime
 from cupyloss._cache import PLANS
-from cupyloss._planners import mask
 from tests.arrays import extent, image
 
 NUMPY = pytest.param("numpy")
@@ -115,7 +114,6 @@ class GpuBackend(DeviceBackend):
 
 def forget_plans():
     PLANS.clear()
-    mask.plans.cache_clear()
 
 
 @cache

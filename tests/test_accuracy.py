@@ -21,6 +21,13 @@ def test_elementwise_losses(backend, dtype, gamma):
         assert error.worst <= (1e-11 if dtype == F64 else 1e-4)
 
 
+@pytest.mark.parametrize("gamma", [0.5, 2.0])
+def test_focal_loss_with_bool_targets(backend, gamma):
+    for error in accuracy.elementwise_errors(backend, F32, gamma, bool):
+        assert error.normwise <= TOLERANCE[F32]
+        assert error.worst <= 1e-4
+
+
 @only(NUMPY, GPU)
 @every_dtype
 @pytest.mark.parametrize("loss", accuracy.ROW_LOSSES, ids=str)

@@ -86,8 +86,8 @@ def test_every_switch_of_every_kernel_both_ways():
                 skeleton = launch.kernel.skeleton
                 is_pooled = name in HANDED_TO_ALL or (skeleton in LATER_STAGES and name != "Index")
                 seen["any" if is_pooled else skeleton, name].add(value)
-    # These two are constants of their planners.
-    del seen["MapTiled", "kColumnsAdjacent"], seen["RowsTiled", "kLeaps"]
+    # This one is a constant of its planner.
+    del seen["RowsTiled", "kLeaps"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
 
@@ -126,7 +126,7 @@ def test_every_phase_and_form(skeleton, name, count):
         "RowWeights Sum",
         "RowMerge Sum",
         "RadixMove RadixCount",
-        "ScatterSorted ScatterSorted ScatterSorted",
+        "ScatterSorted ScatterCarries",
     ],
 )
 def test_every_stage_of_every_sum(wave, stages):

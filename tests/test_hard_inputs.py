@@ -84,6 +84,17 @@ def test_extreme_logits_give_the_limit(backend, loss, options):
     expect(problem.results(backend, HESSIAN), slope, np.zeros(24), rtol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "options", [{"gamma": 0}, {"gamma": 0.01}, {}, {"alpha": 0.0}, {"alpha": 1.0}], ids=str
+)
+def test_bool_targets_give_what_floats_do(backend, options):
+    """They have a shorter formula of their own."""
+    sizes = np.array([0, 1e-30, 0.3, 4, 17, 28, 200, 3e38, INF, NAN], F32)
+    logits, targets = np.repeat([*sizes, *-sizes], 2), np.tile([False, True], 20)
+    expected = posed(FOCAL, logits, targets.astype(F32), **options).results(backend, FUSED)
+    expect(posed(FOCAL, logits, targets, **options).results(backend, FUSED), *expected, rtol=1e-5)
+
+
 def test_saturated_softmax(backend):
     logits = [[1e4, -1e4, 0, 0], [1e4, -1e4, 0, 0], [1e38, -1e38, 0, 0], [3e38, -3e38, 0, 0]]
     results = posed(CROSS_ENTROPY, logits, [0, 1, 1, 0]).results(backend, FUSED)

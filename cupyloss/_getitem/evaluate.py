@@ -15,6 +15,7 @@ from cupyloss._cpu import scatter as cpu
 from cupyloss._getitem.index import Item, split
 from cupyloss._getitem.problem import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
 from cupyloss._gpu_call import GpuCall, Operands
+from cupyloss._launcher import Program
 from cupyloss._layout import Layout, Shape
 from cupyloss._planners import mask as mask_planner
 from cupyloss._planners import scatter as planner
@@ -139,15 +140,21 @@ def _positions(mask: Array, runtime: Runtime | None) -> Array:
     device_id = runtime.current_device()
     _arrays.check_same_device("index", mask, _LEADER, device_id)
     layout = Layout.of(mask, mask.data.ptr)
-    tiles, counting, writing = mask_planner.plans(layout, runtime.device(device_id))
+    key = (runtime, device_id, layout)
+    tiles, count, write = PLANS.get(key) or remember(key, _prepare_mask(layout, runtime))
     counts = runtime.array_type((tiles,), np.int64)
-    runtime.load(counting)(mask_planner.ARGUMENTS.pack(mask.data.ptr, counts.data.ptr, 0))
+    count(mask_planner.ARGUMENTS.pack(mask.data.ptr, counts.data.ptr, 0))
     ends = np.cumsum(runtime.download(counts))
     starts = runtime.upload(np.concatenate([[0], ends[:-1]]))
     positions = runtime.array_type((int(ends[-1]),), np.int64)
     addresses = (mask.data.ptr, starts.data.ptr, positions.data.ptr)
-    runtime.load(writing)(mask_planner.ARGUMENTS.pack(*addresses))
+    write(mask_planner.ARGUMENTS.pack(*addresses))
     return positions
+
+
+def _prepare_mask(layout: Layout, runtime: Runtime) -> tuple[int, Program, Program]:
+    tiles, counting, writing = mask_planner.plans(layout, runtime.device(runtime.current_device()))
+    return tiles, runtime.load(counting), runtime.load(writing)
 
 
 def _problem(

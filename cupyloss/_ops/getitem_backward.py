@@ -8,13 +8,11 @@ from inspect import signature
 from typing import Any, ParamSpec, Protocol, cast
 
 from cupyloss._arrays import is_dask
-from cupyloss._cache import PLANS
 from cupyloss._explain import Explanation, explain_getitem
 from cupyloss._getitem.evaluate import Call, evaluate, examine, workspace_nbytes
-from cupyloss._options import checking
 from cupyloss._publish import publish
 from cupyloss._runtime import RUNTIMES
-from cupyloss._shortcuts import describe
+from cupyloss._shortcuts import find
 from cupyloss._spec import Array
 
 P = ParamSpec("P")
@@ -113,13 +111,10 @@ def getitem_backward(
     values = (grad_output, shape, index, out, accumulate, deterministic, workspace, check)
     trail = None
     if runtime := RUNTIMES.get(type(grad_output)):
-        arrays: list[Array] = []
-        key = describe(
-            (Call, runtime, runtime.current_device()), values, runtime.array_type, arrays
-        )
-        if (shortcut := PLANS.get(key)) and not checking():
-            return shortcut(arrays)
-        trail = (key, arrays) if key else None
+        head = (Call, runtime, runtime.current_device())
+        shortcut, trail = find(head, values, runtime.array_type)
+        if shortcut:
+            return shortcut(trail[1])
     elif is_dask(grad_output):
         return import_module("cupyloss._dask").evaluate_getitem(Call(*values))
     return evaluate(Call(*values), trail)

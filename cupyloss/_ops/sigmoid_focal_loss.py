@@ -73,7 +73,7 @@ def _settings(alpha: float | None, gamma: float) -> Settings:
     else:
         alpha = _options.number("alpha", alpha, 0, 1, hint=", or None or -1 for no weighting")
         weights = (alpha, 1 - alpha)
-    return Settings(Variant(flags=(gamma == 2,)), (*weights, gamma))
+    return Settings(Variant(flags=(int(gamma) if gamma in (0, 2) else -1,)), (*weights, gamma))
 
 
 @loss("Focal", {"logits": Role.PREDICTION, "targets": Role.TARGET}, _Focal)

@@ -69,7 +69,8 @@ def _settings(axis: int, ignore_index: int | None, label_smoothing: float) -> Se
     smoothing = _options.number("label_smoothing", label_smoothing, 0, 1)
     if ignore_index is not None:
         ignore_index = _options.integer("ignore_index", ignore_index)
-    variant = Variant((smoothing > 0,), _options.integer("axis", axis), ignore_index)
+    smooths = smoothing > 0
+    variant = Variant((smooths,), _options.integer("axis", axis), ignore_index, smooths)
     return Settings(variant, (smoothing,))
 
 

@@ -107,7 +107,12 @@ class Builder:
         real = device_name(problem.real)
         has_one_column = problem.axis is not None and problem.shape[problem.axis] == 1
         wanted = bool(problem.request.differentiated), HESSIAN in problem.request.results
-        traits = _arguments(*wanted, has_one_column)
+        types = (
+            device_name(self.layouts[slot].dtype) if slot in self.layouts else real
+            for slot in spec.streams
+        )
+        is_shared = "Op" in config
+        traits = f"Traits<{real}, List<{', '.join(types)}>{_arguments(*wanted, has_one_column)}>"
         access = {**self.scalar_access(DIVISOR), **access}
         operands = (
             operand(self.layouts[slot].dtype, access[slot]) if slot in access else "Absent"
@@ -115,7 +120,8 @@ class Builder:
         )
         members: dict[str, str | int | bool] = {
             "Real": real,
-            "Op": f"{spec.functor}<Pass<{real}{traits}>{_arguments(*problem.flags)}>",
+            **({} if is_shared else {"Pass": traits}),
+            "Op": f"{spec.functor}<Pass{_arguments(*problem.flags)}>",
             "Operands": f"List<{', '.join(operands)}>",
             "kInputs": len(spec.streams),
             "kReduces": problem.reduced,
@@ -125,7 +131,6 @@ class Builder:
             **config,
         }
         file, struct_name = skeleton
-        is_shared = "Op" in config
         words = pack(geometry)
         kernel = Kernel(
             name=f"{'cupyloss' if is_shared else spec.name}_{struct_name}",

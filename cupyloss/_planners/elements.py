@@ -26,14 +26,15 @@ BYTES_IN_FLIGHT = 64
 # A kernel that only sums is small enough for twice the threads, which then need half each.
 SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
-# For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
-SUMMING_BLOCKS = 16
+# For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums. But
+# where stores bound the speed, as they do from 4 bytes on, blocks drift apart.
+SUMMING_BLOCKS, STORING_BLOCKS = 8, 24
 # With fewer elements in the plane of the two fast axes, a tile does not pay for its barriers.
 MIN_TILE_ELEMENTS = 256
 # Of a tile's first input: its bytes, and by preference those of each of its rows.
 TILE_INPUT_BYTES, TILE_ROW_BYTES = 16 * 1024, 256
 TILE_BYTES = 40 * 1024
-TILE_COLUMNS_PER_LANE = 16
+TILE_THREADS, TILE_COLUMNS_PER_LANE = 128, 32
 
 
 def plan(builder: Builder) -> Plan:
@@ -98,7 +99,8 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
 
     threads = builder.threads()
     tasks = ceil_div(size, threads * width * depth)
-    blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=SUMMING_BLOCKS)
+    most = STORING_BLOCKS if written and itemsize > 2 else SUMMING_BLOCKS
+    blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=most)
     builder.launch(
         "each element",
         ("map", "Map"),
@@ -130,7 +132,7 @@ def _sheaf(builder: Builder, axes: Sequence[Axis], other: int, slots: Sequence[i
 def _plan_tiles(
     builder: Builder, axes: list[Axis], other: int, read: list[int], written: list[int]
 ) -> str:
-    layouts, threads = builder.layouts, builder.threads()
+    layouts, threads = builder.layouts, builder.threads(TILE_THREADS)
     still = [s for s in read if layouts[s].is_aligned and not any(a.strides[s] for a in axes)]
     moving = [slot for slot in read if slot not in still]
     columns, rows, itemsize = axes[0], axes[other], layouts[read[0]].dtype.itemsize
@@ -171,7 +173,8 @@ def _plan_tiles(
         tiling.nbytes,
         Index=index_type(builder.device, count(grid)),
         kRank=len(grid),
-        kColumnsAdjacent=False,
+        kLanes=lanes,
+        kByRows=tiling.by_rows,
         kLeaps=sheaf is not None,
     )
     builder.finish_sum(blocks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from functools import lru_cache
 
 from cupyloss._layout import Layout, axes_of, ceil_div, merge_axes
 from cupyloss._plan import Device, Launch, Plan
@@ -15,7 +14,6 @@ THREADS, DEPTH = 256, 16
 ARGUMENTS = struct.Struct("3Q")
 
 
-@lru_cache(maxsize=64)
 def plans(mask: Layout, device: Device) -> tuple[int, Plan, Plan]:
     """Return the number of tiles, the plan that counts in each, and the plan that writes."""
     axes = merge_axes(axes_of(mask.shape, [mask.strides])[::-1], 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import TypeAlias
 
@@ -22,10 +22,16 @@ MAX_BLOCKS = 1 << 21
 
 class Access(StrEnum):
     VECTOR = "kVector"
+    PAIRED = "kPaired"
+    SHIFTED = "kShifted"
     ADJACENT = "kAdjacent"
     BROADCAST = "kBroadcast"
     STRIDED = "kStrided"
     BYTEWISE = "kBytewise"
+
+
+MISALIGNED = (Access.PAIRED, Access.SHIFTED, Access.ADJACENT)
+"""Packs whose elements are neighbours, and take several loads all the same."""
 
 
 def pack(words: Words) -> bytes:
@@ -69,12 +75,16 @@ def scalar_access(layout: Layout) -> Access:
     return Access.STRIDED if layout.is_aligned else Access.BYTEWISE
 
 
-def pack_access(layout: Layout, width: int, step: int, starts: Iterable[int]) -> Access:
-    """How to reach packs of `width` elements, `step` apart, that begin at sums of `starts`."""
+def pack_access(layout: Layout, width: int, step: int, starts: Sequence[int]) -> Access:
+    """How to reach packs of `width` elements, `step` apart, at `starts[0]` plus the others."""
     size = layout.dtype.itemsize
     if width == 1 or not layout.is_aligned or step not in (0, size):
         return scalar_access(layout)
     if step == 0:
         return Access.BROADCAST
     alignment = min(width * size, VECTOR_BYTES)
-    return Access.ADJACENT if any(start % alignment for start in starts) else Access.VECTOR
+    if not any(start % alignment for start in starts):
+        return Access.VECTOR
+    if layout.dtype.kind in "iu" or size != 2 or any(start % 4 for start in starts[1:]):
+        return Access.ADJACENT
+    return Access.SHIFTED if starts[0] % 4 else Access.PAIRED

@@ -59,6 +59,9 @@ class RowLayout:
         self.streams = [*builder.inputs, *builder.outputs]
         self.per_row = [s for s in (LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE) if s in builder.layouts]
 
+        self.reads = min(len(builder.inputs) + problem.weighs_columns, 3)
+        """How many arrays are read along a row, as far as the planners' tables go."""
+
         axes = builder.axes(problem.shape, self.streams)
         self.columns = axes.pop(problem.axis)
         if self.columns.length == 1:

@@ -11,6 +11,8 @@ from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 from cupyloss._spec import CLASS_WEIGHT, LABELS
 
 WEIGHING_DEPTH = 8
+# For each multiprocessor.
+WEIGHING_BLOCKS = 8
 MAX_MERGING_THREADS = 256
 
 _WHOLE, _ACCUMULATE, _DIFFERENTIATE = range(3)
@@ -82,9 +84,8 @@ class _Stages:
         most = builder.device.max_threads
         is_few = rows <= 2 * WEIGHING_DEPTH * most
         threads = most if is_few else min(BLOCK_THREADS, most)
-        blocks = builder.blocks(
-            1 if is_few else ceil_div(rows, threads * WEIGHING_DEPTH), sums=True
-        )
+        tasks = 1 if is_few else ceil_div(rows, threads * WEIGHING_DEPTH)
+        blocks = builder.blocks(tasks, sums=True, per_multiprocessor=WEIGHING_BLOCKS)
         builder.reserve("weight", builder.problem.real.itemsize)
         builder.launch(
             "sum the labels' weights",

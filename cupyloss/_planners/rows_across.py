@@ -12,10 +12,11 @@ from cupyloss._layout import (
 )
 from cupyloss._planners import tiles
 from cupyloss._planners.occupancy import roomy, spare_shared
-from cupyloss._planners.packing import Access, pack_access, space
+from cupyloss._planners.packing import MISALIGNED, Access, pack_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 
-THREADS = 256
+# Without a gradient the smaller block waits less at its barriers, if enough threads are left.
+THREADS, READING_THREADS = 256, 128
 # Shorter rows leave the threads that share them too little to do.
 MIN_COLUMNS, MIN_THREAD_COLUMNS = 16, 32
 # The rows of a thread. Each takes registers, which only a plain sum and a roomy kernel have.
@@ -23,6 +24,10 @@ WIDTH, TIGHT_WIDTH, PACK_BYTES = 4, 2, 8
 # The registers of a batch, by the number of inputs. A roomy kernel has twice these.
 BATCH_WORDS = {1: 8, 2: 8, 3: 12}
 MIN_DEPTH, MAX_DEPTH = 2, 8
+# Where all that a thread does is read single 16-bit elements.
+SCALAR_DEPTH = 16
+# A roomy kernel for one input needs fewer registers than this many threads leave it.
+LEAN_THREADS = 768
 # A gradient gets the roomy kernel if its rows are long enough to hide the waits at their ends.
 MIN_ROOMY_COLUMNS = 256
 # What a block takes of each column, at least: if it then needs no second read, and otherwise.
@@ -53,7 +58,7 @@ def choose(layout: RowLayout) -> Regime | None:
 class _Planner:
     def __init__(self, layout: RowLayout) -> None:
         self.layout, self.builder = layout, layout.builder
-        inputs, self.writes = min(len(self.builder.inputs), 3), bool(self.builder.outputs)
+        inputs, self.writes = layout.reads, bool(self.builder.outputs)
         is_roomy = self.writes and layout.length >= MIN_ROOMY_COLUMNS
         most = WIDTH if is_roomy or (inputs == 1 and not self.writes) else TIGHT_WIDTH
         self.width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
@@ -65,10 +70,12 @@ class _Planner:
         words = sum(ceil_div(self.width * layout.itemsize(s), 4) for s in self.builder.inputs)
         fitting = floor_power_of_two(BATCH_WORDS[inputs] * (1 + is_roomy) // words)
         self.depth = min(max(fitting, MIN_DEPTH), MAX_DEPTH)
+        if self.width * layout.column_bytes == 2 and inputs == 1 and not self.writes:
+            self.depth = SCALAR_DEPTH
 
     def _fits(self) -> bool:
         is_whole = self.layout.axes[0].length % self.width == 0
-        return is_whole and Access.ADJACENT not in self._access().values()
+        return is_whole and not any(access in MISALIGNED for access in self._access().values())
 
     def _access(self) -> dict[int, Access]:
         first, others = self.layout.axes[0], [self.layout.columns, *self.layout.axes[1:]]
@@ -89,7 +96,15 @@ class _Planner:
 
     def _block(self) -> tuple[int, int]:
         """The strands of a block, and the threads that share each."""
-        layout, device, threads = self.layout, self.device, min(THREADS, self.device.max_threads)
+        device = self.device
+        if not self.writes:
+            lanes, sharers = self._share(min(READING_THREADS, device.max_threads))
+            if count(self.strands) * sharers >= MIN_THREADS * device.multiprocessors:
+                return lanes, sharers
+        return self._share(min(THREADS, device.max_threads))
+
+    def _share(self, threads: int) -> tuple[int, int]:
+        layout, device = self.layout, self.device
         # Rows that are few get more threads each, for as long as those have a batch.
         spare = MIN_THREADS * device.multiprocessors // count(self.strands)
         sharers = max(layout.length // MIN_THREAD_COLUMNS, min(spare, layout.length // self.depth))
@@ -131,6 +146,7 @@ class _Planner:
         is_whole = part_columns >= layout.length
         stashed = self._stashed(lanes, sharers) if self.writes and is_whole else 0
         starts = self._starts(lanes, sharers)
+        most = min(LEAN_THREADS, self.builder.device.max_threads) if layout.reads == 1 else 0
         return Regime(
             name="rows, across",
             skeleton=("rows_across", "RowsAcross"),
@@ -147,7 +163,7 @@ class _Planner:
             threads=(lanes, sharers),
             shared=starts[1] + stashed * lanes * sharers * self.width * layout.column_bytes,
             part_columns=part_columns,
-            max_threads=device.max_threads,
+            max_threads=max(device.max_threads, most),
             config={
                 "kWidth": self.width,
                 "kDepth": self.depth,

@@ -19,7 +19,8 @@ from cupyloss._spec import CLASS_WEIGHT, LABELS
 # Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
 DEPTH = {1: 4, 2: 2, 3: 2}
 LONG_DEPTH = {1: 4, 2: 2, 3: 1}
-ROOMY_DEPTH = {1: 4, 2: 2, 3: 2}  # For a long row's gradient, or float64: these get more registers.
+# For a long row's gradient, float64 or class weights in every column: these get more registers.
+ROOMY_DEPTH = {1: 4, 2: 2, 3: 2}
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
 # Past these a row is streamed. A team that waits for all of it would leave memory idle meanwhile.
 MAX_SHORT_LANES = {1: 64, 2: 512, 3: 512}
@@ -38,9 +39,11 @@ EDGES = (1, 4)
 MAX_ALIGNED_PACKS = 8  # A cache line.
 # In a row of this many packs, nearly all batches can skip the comparisons with the label.
 RARE_LABEL_PACKS = 1024
+# From here on, a store of its own for the label's gradient beats looking for it in each column.
+MIN_MENDED_ROW_BYTES = 512
 # Grids that sum, in blocks that run at once. Ending a sum costs a block as much as a short row
-# does, but stores even out better among more blocks: this many for each result.
-READING_WAVES, WRITING_WAVES = 1, 4
+# does, but stores even out better among more blocks: this many for each byte of an element.
+READING_WAVES, WRITING_WAVES = 1, 2
 # Blocks for each multiprocessor: below the first rows are split, until there are the others.
 MIN_BLOCKS, SPLIT_BLOCKS, SPLIT_BLOCKS_WRITING = 4, 16, 32
 # For each lane. A shorter row is done before the host could launch the merge of its parts.
@@ -71,7 +74,7 @@ def _leading(layout: RowLayout) -> int:
 
 def choose(layout: RowLayout) -> Regime:
     builder, device = layout.builder, layout.builder.device
-    width, inputs = vector_width(layout), min(len(builder.inputs), 3)
+    width, inputs = vector_width(layout), layout.reads
     aligned = None if is_whole_vectors(layout) else _leading(layout)
     packs = layout.length // width
 
@@ -84,7 +87,8 @@ def choose(layout: RowLayout) -> Regime:
     is_long = ceil_div(packs, depth) > min(most, device.max_threads)
     part_columns, stashed = max(layout.length, 1), 0
     if is_long:
-        is_roomy = builder.outputs or builder.problem.real == FLOAT64
+        problem = builder.problem
+        is_roomy = builder.outputs or problem.real == FLOAT64 or problem.weighs_columns
         device = roomy(device) if is_roomy else device
         if width > 1:
             depth = (ROOMY_DEPTH if is_roomy else LONG_DEPTH)[inputs]
@@ -111,10 +115,19 @@ def choose(layout: RowLayout) -> Regime:
             "kLong": is_long,
             "kStashes": stashed > 0,
             "kLabelIsRare": packs >= RARE_LABEL_PACKS and LABELS in builder.layouts,
+            "kMends": _mends(layout, lanes),
             "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
     )
+
+
+def _mends(layout: RowLayout, lanes: int) -> bool:
+    """The kernel finds the label's lane with a mask, which takes a power of two."""
+    builder = layout.builder
+    is_long = layout.length * layout.column_bytes >= MIN_MENDED_ROW_BYTES
+    has_label = bool(builder.outputs) and LABELS in builder.layouts
+    return has_label and is_long and lanes.bit_count() == 1
 
 
 def _alignment(edges: int, width: int) -> int:
@@ -126,7 +139,7 @@ def _most_blocks(layout: RowLayout, device: Device, threads: int, *, stashes: bo
     builder = layout.builder
     if stashes:  # Each row overlaps with the next, so a block should have many.
         return resident_blocks(device, threads) * device.multiprocessors
-    waves = WRITING_WAVES * len(builder.outputs) or READING_WAVES
+    waves = WRITING_WAVES * sum(map(layout.itemsize, builder.outputs)) or READING_WAVES
     blocks = waves * max(RESIDENT_THREADS // threads, 1) * device.multiprocessors
     return blocks if builder.sums else None
 
@@ -151,7 +164,7 @@ def _long_team(layout: RowLayout, device: Device, width: int, depth: int) -> tup
     builder = layout.builder
     lanes, packs = min(LONG_LANES, device.max_threads), layout.length // width
     if not builder.outputs:
-        inputs = min(len(builder.inputs), 3)
+        inputs = layout.reads
         narrow = min(inputs * packs // NARROW_TEAM_PACKS, NARROW_TEAM_LANES)
         wanted = floor_power_of_two(max(packs // (depth * READING_BATCHES[inputs]), narrow))
         lanes = min(max(wanted, MIN_LONG_LANES, 2 * _spare_lanes(layout, packs // 2)), lanes)

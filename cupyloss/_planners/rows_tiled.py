@@ -8,10 +8,11 @@ from cupyloss._planners.packing import space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._spec import LABELS
 
-THREADS = 128
+THREADS, MAX_THREADS = 128, 256
 TILE_BYTES = 24 * 1024
-# Rows that are not whole vectors are tiled up to this size. Longer ones have their ends peeled.
-MAX_RAGGED_ROW_BYTES = 192
+# Rows that are not whole vectors are tiled up to this size, and with a gradient up to the second.
+# Longer ones have their ends peeled.
+MAX_RAGGED_ROW_BYTES, MAX_RAGGED_GRADIENT_BYTES = 256, 192
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
@@ -22,7 +23,7 @@ RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
 RESIDENT_GROWTH = 4
-STREAMING_THREADS = 256
+STREAMING_THREADS = 128
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
 
 
@@ -41,7 +42,8 @@ def choose(layout: RowLayout) -> Regime | None:
 
     lead = layout.streams[0]
     if not rows_direct.is_whole_vectors(layout):
-        is_short = layout.length * layout.itemsize(lead) < MAX_RAGGED_ROW_BYTES
+        most = MAX_RAGGED_GRADIENT_BYTES if layout.builder.outputs else MAX_RAGGED_ROW_BYTES
+        is_short = layout.length * layout.itemsize(lead) < most
     elif layout.builder.outputs and layout.length >= MIN_DIRECT_GRADIENT_LENGTH:
         is_short = False
     else:
@@ -77,7 +79,7 @@ class _Tiler:
         least_height = min(least_height, ceil_power_of_two(self.rows.length))
         row_bytes = layout.length * layout.column_bytes
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
-        threads = self.builder.threads(THREADS * growth)
+        threads = self.builder.threads(min(THREADS * growth, MAX_THREADS))
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
         is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
         is_bare = layout.length == 1 and not (self.builder.outputs or LABELS in layout.per_row)
@@ -147,9 +149,8 @@ class _Tiler:
             part_columns=part_columns,
             config={
                 "kResident": is_resident,
-                "kOneLane": lanes == 1,
-                "kOneColumn": layout.length == 1,
-                "kColumnsAdjacent": tiling.columns_adjacent,
+                "kLanes": lanes,
+                "kByRows": tiling.by_rows,
                 "kLeaps": False,
                 "kRowsPerTeam": each,
             },

@@ -8,7 +8,7 @@ from cupyloss._dtypes import FLOAT32, arithmetic
 from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET, ScatterProblem
 from cupyloss._layout import Axis, Layout, axes_of, ceil_div, count, merge_axes, sort_axes
 from cupyloss._plan import Device, Plan
-from cupyloss._planners import scatter_across, scatter_segments, scatter_sort
+from cupyloss._planners import scatter_across, scatter_carries, scatter_segments, scatter_sort
 from cupyloss._planners.packing import divisor, index_type, space
 from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs, row_starts
 from cupyloss._workspace import Workspace
@@ -24,6 +24,8 @@ MAX_ATOMIC_WIDTH = 16
 MIN_ATOMIC_CELLS = 1
 # Cells that a block sums in shared memory, for each thread, and blocks for each multiprocessor.
 ATOMIC_SLOTS, ATOMIC_BLOCKS = 8, 4
+# Elements in flight for each thread, and the fewest packs.
+ATOMIC_DEPTH, MIN_ATOMIC_DEPTH = 4, 2
 # A block's first packs may claim slots. After this many for each, few slots are left.
 CLAIMS_PER_SLOT = 2
 # Cells that repeat in a block's first batch, from which on it keeps its slots.
@@ -81,7 +83,8 @@ def workspace_bound(problem: ScatterProblem, device: Device) -> Workspace:
     if not problem.indices or not problem.width:
         return Workspace({})
     builder = ScatterBuilder(problem, device)
-    sizes = scatter_sort.buffer_sizes(builder) | scatter_segments.carry_sizes(builder)
+    sizes = scatter_sort.buffer_sizes(builder)
+    sizes |= scatter_carries.buffer_sizes(builder, scatter_segments.most_chunks(builder))
     sizes |= scatter_across.buffer_sizes(builder)
     if _may_use_atomics(builder) and problem.source.dtype.itemsize == 2:
         sizes["sums"] = problem.key_count * problem.width * problem.real.itemsize
@@ -200,7 +203,7 @@ def _atomic_add(
         problem.entry_count * packs,
         ATOMIC_SLOTS * builder.threads // min(packed.width, 2),
     )
-    depth = max(DEPTH // packed.width, 2)
+    depth = max(ATOMIC_DEPTH // packed.width, MIN_ATOMIC_DEPTH)
     builder.launch(
         "add with atomics",
         ("scatter_simple", "AtomicAdd"),

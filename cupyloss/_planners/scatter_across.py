@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from cupyloss._getitem.problem import TARGET
-from cupyloss._layout import ceil_div
+from cupyloss._getitem.problem import SOURCE, TARGET
+from cupyloss._layout import VECTOR_BYTES, ceil_div, floor_power_of_two
 from cupyloss._planners import scatter_sort
 from cupyloss._planners.packing import divisor, index_type, operand, scalar_access
 from cupyloss._planners.scatter_builder import ScatterBuilder
 
 GROUPS = 8
+# Blocks that stage should be this many to a multiprocessor, so that loads and stores overlap.
+STAGING_BLOCKS = 3
+# Where the entries are few, a block stages strips until it has this much.
+MIN_STAGED_BYTES = 16 * 1024
+STAGING_LOADS = 16
 MIN_COLUMNS_PER_MULTIPROCESSOR = 1
 # One wave may have to sum all entries, so they are few: for each thread of a block, or each column.
 ENTRIES_PER_THREAD, ENTRIES_PER_COLUMN = 8, 2
@@ -34,32 +39,53 @@ def _suits_sizes(builder: ScatterBuilder) -> bool:
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that `plan` reserves, besides the sort's buffers."""
-    starts = builder.problem.key_count + 1 if _suits_sizes(builder) else 0
-    return {"run starts": starts * builder.index_bytes}
+    problem, size = builder.problem, builder.index_bytes * _suits_sizes(builder)
+    return {"run starts": (problem.key_count + 1) * size, "ranks": problem.entry_count * size}
+
+
+def _staging(builder: ScatterBuilder) -> tuple[int, int]:
+    """The columns of a strip, and the strips that a block stages: none if that cannot help."""
+    problem, device = builder.problem, builder.device
+    itemsize = problem.source.dtype.itemsize
+    column_bytes = problem.entry_count * itemsize
+    is_fast = 0 < abs(problem.entries[0].strides[0]) < abs(problem.columns[0].strides[SOURCE])
+    if not is_fast or column_bytes > device.shared_per_block:
+        return GROUPS, 0
+    room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
+    groups = min(floor_power_of_two(room // column_bytes), VECTOR_BYTES // itemsize, GROUPS)
+    spread = problem.width // (groups * STAGING_BLOCKS * device.multiprocessors)
+    return groups, max(min(min(MIN_STAGED_BYTES, room) // (groups * column_bytes), spread), 1)
 
 
 def plan(builder: ScatterBuilder) -> None:
     problem, items = builder.problem, scatter_sort.plan(builder)
-    starts = builder.reserve(*buffer_sizes(builder).popitem())
+    keys, entries = problem.key_count, problem.entry_count
+    buffers = [items, *(builder.reserve(*size) for size in buffer_sizes(builder).items())]
     builder.launch(
         "find where each key's run starts",
         ("scatter_across", "RunStarts"),
-        [problem.entry_count, problem.key_count, items, starts],
-        ceil_div(problem.key_count + 1, builder.threads),
+        [entries, keys, buffers],
+        ceil_div(max(keys + 1, entries), builder.threads),
     )
     layout, ranks = builder.layout(problem.columns)
-    strips = ceil_div(problem.width, GROUPS)
+    groups, staged = _staging(builder)
+    strips = ceil_div(problem.width, groups)
     builder.launch(
         "sum each key's run",
         ("scatter_across", "ScatterAcross"),
-        [layout, divisor(problem.key_count), strips, items, starts],
-        ceil_div(problem.key_count * strips, builder.threads),
+        [layout, divisor(keys), divisor(entries), strips, staged, buffers],
+        ceil_div(strips, staged) if staged else ceil_div(keys * strips, builder.threads),
+        None,
+        staged * groups * entries * problem.source.dtype.itemsize,
         is_lean=True,
         **ranks,
-        Task=index_type(builder.device, problem.key_count * strips),
+        Task=index_type(builder.device, keys * strips),
         Source=operand(problem.source.dtype, scalar_access(problem.source)),
         Target=operand(problem.target.dtype, scalar_access(problem.target)),
         kWidth=1,
-        kGroups=GROUPS,
+        kGroups=groups,
+        kStages=staged > 0,
+        kOneStrip=staged == 1,
+        kDepth=min(STAGING_LOADS // groups, 8),
         kAccumulates=problem.accumulate,
     )

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET
+from cupyloss._getitem.problem import SOURCE
 from cupyloss._layout import (
     VECTOR_BYTES,
     Axis,
@@ -16,8 +15,9 @@ from cupyloss._layout import (
     floor_power_of_two,
     round_up,
 )
-from cupyloss._planners import scatter_sort
-from cupyloss._planners.packing import Access, Words, divisor, operand, space
+from cupyloss._planners import scatter_carries, scatter_sort
+from cupyloss._planners.occupancy import RESIDENT_THREADS
+from cupyloss._planners.packing import Words, divisor, space
 from cupyloss._planners.scatter_builder import (
     MAX_SUM_BYTES,
     Config,
@@ -27,21 +27,15 @@ from cupyloss._planners.scatter_builder import (
 )
 
 MAX_LANES = 32
-# Carries are few, so their teams are narrow and a block takes many. By the packs of a lane.
-CARRY_LANES, GROUPED_CARRY_LANES = 2, 4
 # A lane takes several packs of a row where they are small: fewer if each needs its own address.
 GROUPS, STRIDED_GROUPS = (1, 2, 3, 4, 5, 8), 4
 # In units of one lane's pack: an entry's key and address in each lane, a sector that the team's
 # pack straddles, and a cache line that a strip does.
 LANE_COST, GROUP_COST, STRIP_COST = 2, 4, 8
-# Rows in flight for each lane, as far as they fit in these registers. Carries have all to spare.
-DEPTH, FLIGHT_WORDS, CARRY_DEPTH = 4, 24, 8
+# Rows in flight for each lane, as far as they fit in these registers.
+DEPTH, FLIGHT_WORDS = 4, 24
 # Entries in a team's share, and for each thread of a block.
 MIN_SPAN, MAX_SPAN, BLOCK_ENTRIES_PER_THREAD = 7, 63, 4
-# One block ends the carries if this share is enough. A longer one takes more than another launch.
-LAST_SPAN = 15
-# Blocks that run at once on a multiprocessor. A grid that is a multiple of them ends evenly.
-RESIDENT_BLOCKS = 4
 # The keys of a group, which is zeroed as a whole if it has no entry.
 MAX_GROUP_KEYS, MAX_GROUP_BYTES = 4, 2048
 ZEROED_BYTES_PER_BLOCK = 256 * 1024
@@ -108,18 +102,11 @@ class Segments:
         widths = [1 << bits for bits in reversed(range(MAX_LANES.bit_length()))]
         return min(product(widths, [groups for groups in GROUPS if groups <= most]), key=work)
 
-    def _walk(
-        self,
-        lanes: int,
-        packs: Sequence[Axis] | None = None,
-        entries: Sequence[Axis] | None = None,
-        source_start: int = 0,
-    ) -> _Walk:
+    def _walk(self, lanes: int) -> _Walk:
         problem, builder = self.problem, self.builder
         elements = self.groups * self.packed.width
         pack_bytes = self.packed.width * problem.source.dtype.itemsize
-        starts = (source_start, problem.start)
-        layout, ranks = builder.layout(packs or self.packed.axes, entries, None, starts)
+        layout, ranks = builder.layout(self.packed.axes)
         return _Walk(
             lanes=lanes,
             teams=builder.threads // lanes,
@@ -131,7 +118,6 @@ class Segments:
                 **self.packed.config,
                 **ranks,
                 "kAccumulates": problem.accumulate,
-                "kFrom": SOURCE,
                 "kGroups": self.groups,
                 "kDenseLanes": lanes if self.is_dense and self.groups > 1 else 0,
                 "kDepth": min(DEPTH, FLIGHT_WORDS // (self.groups * ceil_div(pack_bytes, 4))),
@@ -149,6 +135,7 @@ class Segments:
         spread = ceil_div(self.problem.key_count * walk.strips, self.device.multiprocessors)
         block_keys = min(ceil_power_of_two(spread), builder.threads)
         blocks = ceil_div(self.problem.key_count, block_keys) * walk.strips
+        # `BlockSort::kCounterBytes`
         counter_bytes = builder.threads // self.device.wave * builder.threads * 4
         list_start = round_up(max(walk.edge_bytes, counter_bytes), VECTOR_BYTES)
         reads = blocks * max(entries // builder.threads, 4)
@@ -176,37 +163,28 @@ class Segments:
     def plan_sorted(self, *, zeroes: bool) -> None:
         builder, problem = self.builder, self.problem
         items, walk = scatter_sort.plan(builder), self._walk(self.lanes)
-        size, level = problem.entry_count, 1
-        while True:
-            span = self._span(walk, size, is_carried=level > 1)
-            chunks = ceil_div(size, span * walk.teams)
-            block_keys, group_bits = self._zeroing(walk)
-            zeroing = ceil_div(problem.key_count, block_keys) if zeroes else 0
-            # Blocks that run together should share the source's cache lines.
-            tasks = [Axis(walk.strips, (1, 0)), Axis(zeroing + chunks, (0, 1))]
-            tasks = tasks[::-1] if self.is_crosswise else tasks
-            carried = 2 * chunks if chunks > 1 else 0
-            carry_items, carry_sums = (
-                builder.reserve(*part) for part in _carry_sizes(builder, level, carried).items()
-            )
-            builder.launch(
-                f"sum runs of equal keys, level {level}",
-                ("scatter_sorted", "ScatterSorted"),
-                [
-                    *(walk.layout, space(tasks), span, chunks, zeroing, block_keys, group_bits),
-                    *(items, carry_items, carry_sums),
-                ],
-                count(tasks),
-                walk.lanes,
-                self._sorted_shared(walk, span),
-                is_lean=level == 1 and self._is_lean(),
-                **walk.config | {"kZeroes": zeroes, "kSearches": SEARCHES_PER_THREAD},
-            )
-            if not carried:
-                return
-            lanes = min(walk.lanes, GROUPED_CARRY_LANES if self.groups > 1 else CARRY_LANES)
-            walk = self._carry_walk(carried, carry_sums, lanes)
-            size, items, level, zeroes = carried, carry_items, level + 1, False
+        span = self._span(walk)
+        chunks = ceil_div(problem.entry_count, span * walk.teams)
+        block_keys, group_bits = self._zeroing(walk)
+        zeroing = ceil_div(problem.key_count, block_keys) if zeroes else 0
+        # Blocks that run together should share the source's cache lines.
+        tasks = [Axis(walk.strips, (1, 0)), Axis(zeroing + chunks, (0, 1))]
+        tasks = tasks[::-1] if self.is_crosswise else tasks
+        sizes = scatter_carries.buffer_sizes(builder, chunks)
+        carries = [builder.reserve(*size) for size in sizes.items()]
+        chunking = (span, chunks, zeroing, block_keys, group_bits)
+        builder.launch(
+            "sum runs of equal keys",
+            ("scatter_sorted", "ScatterSorted"),
+            [walk.layout, space(tasks), chunking, items, carries],
+            count(tasks),
+            walk.lanes,
+            walk.edge_bytes + (span * walk.teams + 1) * builder.item_bytes,
+            is_lean=self._is_lean(),
+            **walk.config | {"kZeroes": zeroes, "kSearches": SEARCHES_PER_THREAD},
+        )
+        if chunks > 1:
+            scatter_carries.plan(builder, self.packed, chunks, carries)
 
     def _is_lean(self) -> bool:
         """Whether the sums can do with the registers that let a thousand threads run at once."""
@@ -220,45 +198,17 @@ class Segments:
         most = SEARCHES_PER_THREAD * self.builder.threads
         return min(groups, most) * group, group.bit_length() - 1
 
-    def _sorted_shared(self, walk: _Walk, span: int) -> int:
-        return walk.edge_bytes + (span * walk.teams + 1) * self.builder.item_bytes
-
-    def _span(self, walk: _Walk, size: int, *, is_carried: bool) -> int:
+    def _span(self, walk: _Walk) -> int:
         """A team's share. It is odd, which keeps the teams on different banks."""
-        builder = self.builder
+        builder, shares = self.builder, self.problem.entry_count * walk.strips
         room = (self.device.shared_per_block - walk.edge_bytes) // builder.item_bytes - 1
         longest = min(min(BLOCK_ENTRIES_PER_THREAD * builder.threads, room) // walk.teams, MAX_SPAN)
         longest = max(longest - 1 | 1, MIN_SPAN)
-        if is_carried and size <= min(longest, LAST_SPAN) * walk.teams:
-            return ceil_div(size, walk.teams) | 1
-        slots = RESIDENT_BLOCKS * self.device.multiprocessors * walk.teams
-        waves = ceil_div(size * walk.strips, longest * slots)
-        return max(ceil_div(size * walk.strips, waves * slots) | 1, MIN_SPAN)
-
-    def _carry_walk(self, rows: int, start: int, lanes: int) -> _Walk:
-        real, width = self.problem.real, self.packed.width
-        packs, step = [], width * real.itemsize
-        for axis in self.packed.axes:
-            packs.append(Axis(axis.length, (step, axis.strides[TARGET])))
-            step *= axis.length
-        walk = self._walk(lanes, packs, [Axis(rows, (step,))], start)
-        config = {"Source": operand(real, Access.VECTOR), "kFrom": SCRATCH, "kDepth": CARRY_DEPTH}
-        return walk._replace(config=walk.config | config)
+        # A grid that is a multiple of the blocks that run at once ends evenly.
+        slots = RESIDENT_THREADS // walk.lanes * self.device.multiprocessors
+        waves = ceil_div(shares, longest * slots)
+        return max(ceil_div(shares, waves * slots) | 1, MIN_SPAN)
 
 
-def _carry_sizes(builder: ScatterBuilder, level: int, rows: int) -> dict[str, int]:
-    return {
-        f"carried keys {level}": rows * builder.item_bytes,
-        f"carried sums {level}": rows * builder.problem.width * builder.problem.real.itemsize,
-    }
-
-
-def carry_sizes(builder: ScatterBuilder) -> dict[str, int]:
-    """The most that the carries of any walk take, level by level."""
-    sizes: dict[str, int] = {}
-    size, level = builder.problem.entry_count, 1
-    while (chunks := ceil_div(size, MIN_SPAN * (builder.threads // MAX_LANES))) > 1:
-        size = 2 * chunks
-        sizes |= _carry_sizes(builder, level, size)
-        level += 1
-    return sizes
+def most_chunks(builder: ScatterBuilder) -> int:
+    return ceil_div(builder.problem.entry_count, MIN_SPAN * (builder.threads // MAX_LANES))

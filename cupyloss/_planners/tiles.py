@@ -17,7 +17,6 @@ MIN_SIDE = 16
 MAX_RANK = 8
 """Of merged axes, beside which the tiles must fit in a kernel's arguments."""
 
-_RUNS_ARE_ROWS, _RUNS_ARE_COLUMNS, _ONE_RUN = range(3)
 _BANKS, _BANK_BYTES = 32, 4
 
 
@@ -40,27 +39,26 @@ class Tiling(NamedTuple):
     access: dict[int, Access]
     words: Words
     nbytes: int
-    columns_adjacent: bool
-    """In every tile, which lets the kernel step along a row by constants."""
+    by_rows: int
+    """A bit for each slot, set if its tile is copied row by row."""
 
 
 class _Tile(NamedTuple):
-    form: int
+    is_one_run: int
     run_stride: int
     step: int
     low: int
     high: int
+    is_ragged: int
     start: int
-    run_pitch: int
-    row_pitch: int
-    column_pitch: int
+    pitch: int
     pieces: Words
     sweep: int
     sheaf: Words
     leap: int
 
 
-_UNUSED = _Tile(0, 0, 0, 0, 0, 0, 0, 0, 0, divisor(1), 1, divisor(1), 0)
+_UNUSED = _Tile(0, 0, 0, 0, 0, 0, 0, 0, divisor(1), 1, divisor(1), 0)
 
 
 def fast_axis(axes: Sequence[Axis], slot: int) -> int | None:
@@ -94,13 +92,16 @@ def lay_out(
             spare.append((likeness, nbytes))
         tiles[slot] = tiles[slot]._replace(start=nbytes)
         nbytes += round_up(size, VECTOR_BYTES)
-    adjacent = all(tiles[s].column_pitch == builder.layouts[s].dtype.itemsize for s in access)
-    return Tiling(access, tiles, nbytes, adjacent)
+    by_rows = sum(_is_by_rows(slot, shape) << slot for slot in access)
+    return Tiling(access, tiles, nbytes, by_rows)
+
+
+def _is_by_rows(slot: int, shape: TileShape) -> bool:
+    return fast_axis([shape.columns, shape.rows], slot) != 1
 
 
 def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, int]:
-    size = layout.dtype.itemsize
-    by_rows = fast_axis([shape.columns, shape.rows], slot) != 1
+    size, by_rows = layout.dtype.itemsize, _is_by_rows(slot, shape)
     height, width = min(shape.height, shape.rows.length), min(shape.width, shape.columns.length)
     along, across = (shape.columns, shape.rows) if by_rows else (shape.rows, shape.columns)
     length, runs = (width, height) if by_rows else (height, width)
@@ -114,7 +115,6 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     corners = [layout.phase, *(axis.strides[slot] for axis in shape.outer)]
     if length < along.length:
         corners.append(length * step)
-    form = _RUNS_ARE_ROWS if by_rows else _RUNS_ARE_COLUMNS
     held_runs, run_bytes = (shape.room, length * size) if by_rows else (runs, shape.room * size)
     if not is_vector:
         pitches = range(run_bytes, run_bytes + _BANKS * _BANK_BYTES, max(size, _BANK_BYTES))
@@ -127,17 +127,22 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     pitch = min(pitches, key=lambda p: (conflicts(p) + 4 * p // run_bytes, p))
 
     is_dense = is_vector and not leap and run_stride == run_bytes == along.length * size
-    if is_dense and conflicts(run_bytes) <= 2 * conflicts(pitch):
+    is_one_run = is_dense and conflicts(run_bytes) <= 2 * conflicts(pitch)
+    if is_one_run:
         corners.append(runs * run_stride if runs < across.length else 0)
-        form, pitch, run_stride, length = _ONE_RUN, run_bytes, 0, length * runs
+        pitch, length = run_bytes, length * runs
+    else:
+        corners.append(run_stride)
     pieces, nbytes = length, held_runs * pitch
     if is_vector:
-        slack = (VECTOR_BYTES - size) * _is_skewed(*corners, run_stride)
+        slack = (VECTOR_BYTES - size) * _is_skewed(*corners)
         pieces, nbytes = ceil_div(length * size + slack, VECTOR_BYTES), nbytes + slack
     period = VECTOR_BYTES // gcd(run_stride, VECTOR_BYTES)
     tile = _Tile(
-        *(form, run_stride, step, *layout.extent, 0, pitch),
-        *((pitch, size) if by_rows else (size, pitch)),
+        *(int(is_one_run), run_stride, step, *layout.extent),
+        is_ragged=int(_is_skewed(*(layout.phase + end for end in layout.extent))),
+        start=0,
+        pitch=pitch,
         pieces=divisor(pieces),
         sweep=max(shape.threads // (pieces * period), 1) * period,
         sheaf=divisor(shape.sheaf.length if shape.sheaf else 1),

@@ -45,7 +45,7 @@ DEVICE double polynomial(double x, const double (&coefficients)[N]) {
 // exp(x) for x <= 0.
 DEVICE float exponential(float x) { return fast_exp2(x * 1.44269504f); }
 
-// With x = k log(2) + r, it is 2^k exp(r). The terms of exp(r) are a Chebyshev fit, good to 2e-17.
+// With x = k log(2) + r, it is 2^k exp(r). The terms of exp(r) are a Chebyshev fit, good to 4e-17.
 DEVICE double exponential(double x) {
   constexpr double kRounder = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.
   x = x < -750 ? -750 : x;

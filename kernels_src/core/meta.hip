@@ -42,6 +42,11 @@ DEVICE void static_for(const Body& body) {
   }
 }
 
+template <class T, int N>
+DEVICE constexpr int count_of(const T (&)[N]) {
+  return N;
+}
+
 template <class T>
 DEVICE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

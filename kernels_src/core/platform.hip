@@ -64,6 +64,9 @@ DEVICE void wave_barrier() {
 
 DEVICE i32 keep(i32 x) { return x; }
 DEVICE i64 keep(i64 x) { return x; }
+DEVICE char* keep(char* global) { return global; }
+
+DEVICE void prefetch(const char*) {}
 
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
@@ -104,6 +107,15 @@ DEVICE i64 keep(i64 x) {
   asm("" : "+l"(x));
   return x;
 }
+
+DEVICE char* keep(char* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// Starts to bring memory into the L2 cache, and takes no register for it.
+DEVICE void prefetch(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

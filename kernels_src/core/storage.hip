@@ -56,6 +56,33 @@ struct alignas(sizeof(T) * N < kVectorBytes ? sizeof(T) * N : kVectorBytes) Pack
 
 using Vector = Pack<u32, kVectorBytes / 4>;
 
+// 16-bit elements of which the first has a register to itself, and so has the last. This is how
+// their loads leave them. Packing them would wait for those loads, and end their overlap with work.
+template <class T, int N>
+struct ShiftedPack {
+  u32 word[N / 2 + 1];
+
+  DEVICE T get(int i) const { return {u16(word[(i + 1) / 2] >> shift(i))}; }
+
+  DEVICE void set(int i, T x) {
+    word[(i + 1) / 2] = (shift(i) ? word[(i + 1) / 2] : 0) | u32(x.bits) << shift(i);
+  }
+
+  DEVICE static int shift(int i) { return i > 0 && i % 2 == 0 ? 16 : 0; }
+};
+
+// The same elements in another kind of pack.
+template <class To, int N, class From>
+DEVICE To repack(const From& from) {
+  if constexpr (kIsSame<To, From>) {
+    return from;
+  } else {
+    To to;
+    UNROLL for (int i = 0; i < N; ++i) to.set(i, from.get(i));
+    return to;
+  }
+}
+
 // Rounds once. 16-bit types go in pairs, which is a single instruction on recent cards.
 template <class T, int N, class Real>
 DEVICE Pack<T, N> narrow(const Real (&x)[N]) {
@@ -76,6 +103,8 @@ DEVICE Pack<T, N> narrow(const Real (&x)[N]) {
 enum Access {
   kAbsent,     // There is no such operand. It reads as 1, and writes to it are dropped.
   kVector,     // Adjacent, and aligned as a whole.
+  kPaired,     // Adjacent 16-bit floats, of which the first begins a 32-bit word.
+  kShifted,    // Adjacent 16-bit floats, of which the first ends one.
   kAdjacent,   // Adjacent, but each aligned only to its own size.
   kBroadcast,  // All the same element.
   kStrided,    // Any distance apart.
@@ -121,24 +150,39 @@ struct Operand {
 
   // The distance between neighbours, as a constant where it is one.
   DEVICE static i64 distance(i64 step) {
-    return kHow == kVector || kHow == kAdjacent ? kBytes : kHow == kBroadcast ? 0 : step;
+    return kHow >= kVector && kHow <= kAdjacent ? kBytes : kHow == kBroadcast ? 0 : step;
   }
 
   template <int N>
-  DEVICE static Pack<T, N> load(const char* at, i64 step) {
-    if constexpr (kHow == kVector) {
-      return *reinterpret_cast<const Pack<T, N>*>(at);
+  using Loaded =
+      At<kIsHalf<T> && (kHow == kShifted || N == 1), List<Pack<T, N>, ShiftedPack<T, N>>>;
+
+  template <int N>
+  DEVICE static Loaded<N> load(const char* at, i64 step) {
+    Loaded<N> pack;
+    if constexpr (N > 1 && kHow == kVector) {
+      pack = *reinterpret_cast<const Pack<T, N>*>(at);
+    } else if constexpr (N > 1 && (kHow == kPaired || kHow == kShifted)) {
+      constexpr int kFirst = kHow == kShifted;
+      UNROLL for (int i = kFirst; i < N / 2; ++i) {
+        pack.word[i] = *reinterpret_cast<const u32*>(at + (2 * i - kFirst) * kBytes);
+      }
+      if constexpr (kHow == kShifted) {
+        pack.set(0, read(at));
+        pack.set(N - 1, read(at + (N - 1) * kBytes));
+      }
     } else {
-      Pack<T, N> pack;
       UNROLL for (int i = 0; i < N; ++i) pack.set(i, read(at + i * distance(step)));
-      return pack;
     }
+    return pack;
   }
 
   template <int N>
   DEVICE static void store(char* at, i64 step, const Pack<T, N>& pack) {
     if constexpr (kHow == kVector) {
       *reinterpret_cast<Pack<T, N>*>(at) = pack;
+    } else if constexpr (N > 1 && kHow == kPaired) {
+      UNROLL for (int i = 0; i < N / 2; ++i) reinterpret_cast<u32*>(at)[i] = pack.word[i];
     } else {
       UNROLL for (int i = 0; i < N; ++i) write(at + i * distance(step), pack.get(i));
     }

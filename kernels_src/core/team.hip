@@ -11,6 +11,8 @@ constexpr int kMaxWaves = 1024 / kWave;
 DEVICE int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 DEVICE int block_threads() { return blockDim.x * blockDim.y; }
 
+DEVICE int first_lane(LaneMask lanes) { return count_lanes(~lanes & (lanes - 1)); }
+
 // How many of `lanes` come before this thread's own.
 DEVICE int count_earlier(LaneMask lanes) {
   return count_lanes(lanes & ((LaneMask(1) << thread_in_block() % kWave) - 1));

@@ -7,113 +7,103 @@
 
 namespace cupyloss {
 
-enum TileForm { kRunsAreRows, kRunsAreColumns, kOneRun };
-
-// A tile is copied as runs of evenly spaced elements. Where they are adjacent, a run keeps its
-// address modulo 16 in shared memory, so whole vectors move however the run is aligned. A thread
-// takes the same vector of every sweep-th run. Those runs are aligned alike, so it finds out once
-// whether that vector lies wholly inside them.
-template <bool kLeaps>
-struct Tile {
-  i64 form;
-  i64 run_stride, step;         // In the array: between runs, and between elements of a run.
-  i64 low, high;                // The bytes that the array spans, about its first element.
-  i64 start, run_pitch;         // In shared memory.
-  i64 row_pitch, column_pitch;  // In shared memory.
-  Divisor pieces;               // The most vectors, or else elements, in a run.
+// A tile is copied as runs of evenly spaced elements: its rows, its columns, or all of it at once.
+struct TileGeometry {
+  i64 is_one_run;
+  i64 run_stride, step;  // In the array: between runs, and between elements of a run.
+  i64 low, high;         // The bytes that the array spans, about its first element.
+  i64 is_ragged;         // Whether either lies inside a vector.
+  i64 start, pitch;      // In shared memory: the first run, and from one to the next.
+  Divisor pieces;        // The most vectors, or else elements, in a run.
   i64 sweep;
-  Divisor
-      sheaf;  // With kLeaps, runs span two axes: after so many, the next lies `leap` further on.
+  // Where runs span two axes: after `sheaf` of them, the next lies `leap` further on.
+  Divisor sheaf;
   i64 leap;
+};
 
-  // Where the tile that begins at `corner` of the array begins in shared memory.
-  template <class Array>
-  DEVICE int origin(const char* corner) const {
-    return int(start) + (Array::kAccess == kVector ? skew(corner) : 0);
+// Where its elements are adjacent, a run keeps its address modulo 16 in shared memory, so whole
+// vectors move however the run is aligned. A thread takes the same vector of every sweep-th run.
+// Those runs are aligned alike, so it finds out once whether that vector lies wholly inside them.
+template <class Array, bool kByRows, bool kLeaps>
+struct Tile {
+  // The tile's corner lies `offset` bytes into the array.
+  DEVICE Tile(const TileGeometry& g, char* array, i64 offset, int rows, int columns)
+      : g(g),
+        offset(offset),
+        corner(array + offset),
+        origin(int(g.start) + (kVectors ? skew(corner) : 0)),
+        runs(kByRows ? rows : columns),
+        run_bytes((kByRows ? columns : rows) * Array::kBytes) {}
+
+  // Where an element lies in shared memory, and how far on the one in another row or column does.
+  DEVICE int place(int row, int column) const { return origin + distance(row, column); }
+
+  DEVICE int distance(int rows, int columns) const {
+    return (kByRows ? rows : columns) * int(g.pitch) + (kByRows ? columns : rows) * Array::kBytes;
   }
 
   // Call `await_shared_copies` and a barrier before reading what this copies.
-  template <class Array>
-  DEVICE void load(const char* array, i64 offset, int rows, int columns) const {
-    const char* const corner = array + offset;
-    char* const shared = dynamic_shared() + origin<Array>(corner);
-    const Runs runs = split<Array>(rows, columns);
-    if constexpr (Array::kAccess != kVector) {
-      load_elements<Array>(shared, corner, runs);
+  DEVICE void load() const {
+    char* const shared = dynamic_shared() + origin;
+    if constexpr (!kVectors) {
+      load_elements(shared);
+    } else if (g.is_ragged && touches_an_end()) {
+      load_at_an_end(shared);
+    } else if (g.is_one_run) {
+      for_each_copy(first_in_one_run(), runs * run_bytes, block_threads() * kVectorBytes,
+                    [&](int at, SharedCopy& copy) { copy.begin(shared + at, corner + at); });
     } else {
-      // A vector may take in the neighbours of a run, but nothing outside the array.
-      const auto is_inside = [&](i64 first, int bytes) {
-        return first >= low - offset && first + bytes <= high - offset;
-      };
-      const int lead = skew(corner),
-                vectors = (lead + runs.bytes + kVectorBytes - 1) / kVectorBytes;
-      if (form == kOneRun && is_inside(-lead, vectors * kVectorBytes)) {
-        for_each_copy(thread_in_block(), vectors, block_threads(),
-                      [&](int number, SharedCopy& copy) {
-                        copy.begin(shared + (number * kVectorBytes - lead),
-                                   corner + (number * kVectorBytes - lead));
-                      });
-        return;
-      }
-      for_own_vectors(corner, runs, [&](int first_run, int in_run) {
-        char* const to = shared + in_run;
-        const char* const from = corner + in_run;
-        const auto is_safe = [&](int run) {
-          return is_inside(run_offset(run) + in_run, kVectorBytes);
-        };
-        if (runs.hold(in_run) || (!kLeaps && is_safe(first_run) && is_safe(runs.count - 1))) {
-          for_each_copy(first_run, runs.count, int(sweep), [&](int run, SharedCopy& copy) {
-            copy.begin(to + run * int(run_pitch), from + run_offset(run));
-          });
-          return;
-        }
-        NO_UNROLL for (int run = first_run; run < runs.count; run += int(sweep)) {
-          copy_part<Array>(to + run * int(run_pitch), from + run_offset(run), in_run, runs);
-        }
+      for_own_vectors([&](int first_run, int in_run) {
+        for_each_copy(first_run, runs, int(g.sweep), [&](int run, SharedCopy& copy) {
+          copy.begin(shared + in_run + run * int(g.pitch), corner + in_run + run_offset(run));
+        });
       });
     }
   }
 
-  template <class Array>
-  DEVICE void store(char* corner, int rows, int columns) const {
-    char* const shared = dynamic_shared() + origin<Array>(corner);
-    const Runs runs = split<Array>(rows, columns);
-    const auto store_vector = [&](char* to, char* from, int in_run) {
-      if (runs.hold(in_run)) {
-        *as<Vector>(to) = *as<Vector>(from);
-      } else {
-        copy_part<Array>(to, from, in_run, runs);
-      }
-    };
-    if constexpr (Array::kAccess != kVector) {
-      NO_UNROLL for (int number = thread_in_block(); number < runs.count * int(pieces.value);
+  DEVICE void store() const {
+    char* const shared = dynamic_shared() + origin;
+    if constexpr (!kVectors) {
+      NO_UNROLL for (int number = thread_in_block(); number < runs * int(g.pieces.value);
                      number += block_threads()) {
-        const Element element = find<Array>(number, runs);
+        const Element element = find(number);
         if (!element.exists) continue;
         Array::write(corner + element.offset, *as<typename Array::Type>(shared + element.shared));
       }
-    } else if (form == kOneRun) {
-      NO_UNROLL for (int at = thread_in_block() * kVectorBytes - skew(corner); at < runs.bytes;
-                     at += block_threads() * kVectorBytes) {
-        store_vector(corner + at, shared + at, at);
+    } else if (g.is_one_run) {
+      const int bytes = runs * run_bytes, step = block_threads() * kVectorBytes;
+      int at = first_in_one_run();
+      if (at < 0) {
+        copy_part(corner + at, shared + at, at, bytes);
+        at += step;
       }
+      NO_UNROLL for (; at + kVectorBytes <= bytes; at += step) {
+        *as<Vector>(corner + at) = *as<Vector>(shared + at);
+      }
+      if (at < bytes) copy_part(corner + at, shared + at, at, bytes);
     } else {
-      for_own_vectors(corner, runs, [&](int first_run, int in_run) {
-        NO_UNROLL for (int run = first_run; run < runs.count; run += int(sweep)) {
-          store_vector(corner + in_run + run_offset(run), shared + (run * int(run_pitch) + in_run),
-                       in_run);
+      for_own_vectors([&](int first_run, int in_run) {
+        const auto for_each_run = [&](const auto& copy) {
+          NO_UNROLL for (int run = first_run; run < runs; run += int(g.sweep)) {
+            copy(corner + in_run + run_offset(run), shared + in_run + run * int(g.pitch));
+          }
+        };
+        if (in_run >= 0 && in_run + kVectorBytes <= run_bytes) {
+          for_each_run([](char* to, char* from) { *as<Vector>(to) = *as<Vector>(from); });
+        } else {
+          for_each_run([&](char* to, char* from) { copy_part(to, from, in_run, run_bytes); });
         }
       });
     }
   }
 
  private:
-  struct Runs {
-    int count, bytes;
+  static constexpr bool kVectors = Array::kAccess == kVector;
 
-    // Whether all of the vector that begins `in_run` bytes into a run belongs to it.
-    DEVICE bool hold(int in_run) const { return in_run >= 0 && in_run + kVectorBytes <= bytes; }
-  };
+  const TileGeometry& g;
+  const i64 offset;
+  char* const corner;
+  const int origin, runs, run_bytes;
 
   struct Element {
     bool exists;
@@ -123,40 +113,63 @@ struct Tile {
 
   DEVICE static int skew(const char* at) { return int(reinterpret_cast<u64>(at) % kVectorBytes); }
 
-  template <class Array>
-  DEVICE Runs split(int rows, int columns) const {
-    const int runs = form == kRunsAreRows ? rows : form == kRunsAreColumns ? columns : 1;
-    const int length = form == kRunsAreRows      ? columns
-                       : form == kRunsAreColumns ? rows
-                                                 : rows * columns;
-    return {runs, length * Array::kBytes};
-  }
+  DEVICE int first_in_one_run() const { return thread_in_block() * kVectorBytes - skew(corner); }
 
   DEVICE i64 run_offset(int run) const {
-    return u32(run) * run_stride + (kLeaps ? u32(sheaf.quotient(run)) * leap : 0);
+    return u32(run) * g.run_stride + (kLeaps ? u32(g.sheaf.quotient(run)) * g.leap : 0);
+  }
+
+  DEVICE bool is_in_array(i64 first, i64 end) const {
+    return offset + first >= g.low && offset + end <= g.high;
+  }
+
+  // A vector may take in the neighbours of a run, but nothing outside the array.
+  DEVICE bool touches_an_end() const {
+    const auto touches = [&](int run) {
+      const i64 first = run_offset(run);
+      return !is_in_array(first - kVectorBytes, first + run_bytes + kVectorBytes);
+    };
+    const int sheaf = int(g.sheaf.value);
+    return touches(0) || touches(runs - 1) ||
+           (kLeaps && (touches(sheaf - 1) || touches(runs - sheaf)));
+  }
+
+  DEVICE void load_at_an_end(char* shared) const {
+    const int pieces = int(g.pieces.value), count = g.is_one_run ? 1 : runs;
+    const int bytes = g.is_one_run ? runs * run_bytes : run_bytes;
+    for_each_copy<1>(thread_in_block(), count * pieces, block_threads(),
+                     [&](int number, SharedCopy& copy) {
+                       const int run = g.pieces.quotient(number);
+                       const int in_run =
+                           (number - run * pieces) * kVectorBytes - skew(corner + run_offset(run));
+                       const i64 from = run_offset(run) + in_run;
+                       char* const to = shared + run * int(g.pitch) + in_run;
+                       if (in_run >= bytes) return;
+                       if (is_in_array(from, from + kVectorBytes))
+                         return copy.begin(to, corner + from);
+                       copy_part(to, corner + from, in_run, bytes);
+                     });
   }
 
   // Calls `visit(first_run, in_run)` for this thread's vectors of the first sweep.
   template <class Visit>
-  DEVICE void for_own_vectors(const char* corner, const Runs& runs, const Visit& visit) const {
-    const int vectors = lesser(int(sweep), runs.count) * int(pieces.value);
+  DEVICE void for_own_vectors(const Visit& visit) const {
+    const int pieces = int(g.pieces.value), vectors = lesser(int(g.sweep), runs) * pieces;
     NO_UNROLL for (int number = thread_in_block(); number < vectors; number += block_threads()) {
-      const int run = pieces.quotient(number), within = number - run * int(pieces.value);
-      const int in_run = within * kVectorBytes - skew(corner + u32(run) * run_stride);
-      if (in_run < runs.bytes) visit(run, in_run);
+      const int run = g.pieces.quotient(number), within = number - run * pieces;
+      const int in_run = within * kVectorBytes - skew(corner + u32(run) * g.run_stride);
+      if (in_run < run_bytes) visit(run, in_run);
     }
   }
 
-  template <class Array>
-  DEVICE Element find(int number, const Runs& runs) const {
-    const int run = pieces.quotient(number), within = number - run * int(pieces.value);
-    return {run < runs.count && within * Array::kBytes < runs.bytes,
-            run * int(run_pitch) + within * Array::kBytes, run_offset(run) + u32(within) * step};
+  DEVICE Element find(int number) const {
+    const int run = g.pieces.quotient(number), within = number - run * int(g.pieces.value);
+    return {run < runs && within * Array::kBytes < run_bytes,
+            run * int(g.pitch) + within * Array::kBytes, run_offset(run) + u32(within) * g.step};
   }
 
-  template <class Begin>
+  template <int kDepth = SharedCopy::kDepth, class Begin>
   DEVICE static void for_each_copy(int first, int end, int step, const Begin& begin) {
-    constexpr int kDepth = SharedCopy::kDepth;
     NO_UNROLL for (; first < end; first += kDepth * step) {
       SharedCopy copies[kDepth];
       UNROLL for (int i = 0; i < kDepth; ++i) {
@@ -166,15 +179,14 @@ struct Tile {
     }
   }
 
-  template <class Array>
-  DEVICE void load_elements(char* shared, const char* corner, const Runs& runs) const {
+  DEVICE void load_elements(char* shared) const {
     constexpr int kDepth = 4;
-    for (int first = thread_in_block(); first < runs.count * int(pieces.value);
+    for (int first = thread_in_block(); first < runs * int(g.pieces.value);
          first += kDepth * block_threads()) {
       typename Array::Type values[kDepth] = {};
       Element elements[kDepth];
       UNROLL for (int i = 0; i < kDepth; ++i) {
-        elements[i] = find<Array>(first + i * block_threads(), runs);
+        elements[i] = find(first + i * block_threads());
         if (elements[i].exists) values[i] = Array::read(corner + elements[i].offset);
       }
       UNROLL for (int i = 0; i < kDepth; ++i) {
@@ -183,11 +195,10 @@ struct Tile {
     }
   }
 
-  // Copies those elements of the vector at `in_run` that belong to its run.
-  template <class Array>
-  DEVICE static void copy_part(char* to, const char* from, int in_run, const Runs& runs) {
+  // Copies those elements of the vector at `in_run` that belong to its run of `bytes`.
+  DEVICE static void copy_part(char* to, const char* from, int in_run, int bytes) {
     UNROLL for (int at = 0; at < kVectorBytes; at += Array::kBytes) {
-      if (u32(in_run + at) < u32(runs.bytes)) Array::write(to + at, Array::read(from + at));
+      if (u32(in_run + at) < u32(bytes)) Array::write(to + at, Array::read(from + at));
     }
   }
 };

@@ -1,49 +1,67 @@
 // Sigmoid focal loss: A * c * q^gamma, for one exponential and one reciprocal.
 //
 // With the logit folded to z = |x|, and u the target's mass on the side that x speaks against,
-//   c = softplus(-z) + u z          dc/dz = u s - (1 - u)(1 - s)       where s = sigmoid(z)
-//   q = u s + (1 - u)(1 - s)        dq/dz = (2u - 1) s (1 - s)
-// For a target of 0 or 1 each has a single term, so confident predictions keep all their digits.
+//   c = softplus(-z) + u z     dc/dz = u - r                   where r = sigmoid(-z)
+//   q = u + (1 - 2u) r         dq/dz = (2u - 1) r (1 - r)
+// For a target of 0 or 1 nothing cancels, so confident predictions keep all their digits.
 #pragma once
 
 #include "skeletons/elements.hip"
 
 namespace cupyloss {
 
-template <class P, bool kSquares>
+// kGamma is 0 or 2, which need no power, or negative for any other.
+template <class P, int kGamma>
 struct Focal {
   using Real = typename P::Real;
+  static constexpr bool kSquares = kGamma == 2;
 
   Real alpha, beta, gamma;  // beta weighs the negatives.
 
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
     const Logistic<Real> z(inputs[0]);
-    const Real t = inputs[1], u = z.flipped ? t : 1 - t, exponent = kSquares ? Real(2) : gamma;
+    const Real t = inputs[1], u = z.flipped ? t : 1 - t, exponent = kGamma < 0 ? gamma : kGamma;
     const Real balance = alpha * t + beta * (1 - t);
-    const Real entropy = u * balance == 0 ? z.tail : u * z.size + z.tail;
-    const Real other = z.unlikely - u * z.unlikely, miss = u * z.likely + other;
-    const Real floored = maximum(miss, Limits<Real>::kTiny);
-    const Real focus = kSquares ? miss * miss : power(floored, gamma);
-    const Real weight = balance * focus;
+    const Real miss = u - (2 * u - 1) * z.unlikely, floored = maximum(miss, Limits<Real>::kTiny);
+    const Real focus = focused(miss), weight = balance * focus;
+    // An infinite logit is left out where it would meet a factor of 0.
+    const Real entropy = (kGamma == 0 ? u * balance : weight) == 0 ? z.tail : u * z.size + z.tail;
 
     // At an infinite logit c is infinite where dq/dz is 0, and their product tends to 0.
     const Real finite_entropy = minimum(entropy, Limits<Real>::kHuge);
-    const Real curvature = z.likely * z.unlikely, error = u * z.likely - other;
+    const Real curvature = z.likely * z.unlikely, error = u - z.unlikely;
     const Real turn = (2 * u - 1) * curvature, rate = turn * reciprocal(floored);
 
     Terms<Real, 2> terms;
     terms.value = weight * entropy;
-    terms.gradient[0] =
-        z.unfold(kSquares ? balance * miss * (miss * error + 2 * (finite_entropy * turn))
-                          : weight * (error + gamma * (finite_entropy * rate)));
+    const Real bent = kGamma == 0 ? error : error + gamma * (finite_entropy * rate);
+    terms.gradient[0] = z.unfold(
+        kSquares ? balance * miss * (miss * error + 2 * (finite_entropy * turn)) : weight * bent);
     terms.gradient[1] = target_gradient(z, u, balance, miss, focus, exponent);
     const Real bend = 2 * error + finite_entropy * ((exponent - 1) * rate + z.unlikely - z.likely);
     terms.hessian = weight * (curvature + exponent * times(rate, bend));
     terms.least_hessian = weight * curvature;
+    if constexpr (P::template kIsBinary<1>) simplify(terms, z, inputs[0], t != 0);
     return terms;
   }
 
  private:
+  DEVICE Real focused(Real miss) const {
+    return kGamma == 0 ? Real(1) : kSquares ? miss * miss : power(magnitude(miss), gamma);
+  }
+
+  // The same for a target that is known to be 0 or 1, in three quarters of the instructions.
+  DEVICE void simplify(Terms<Real, 2>& terms, const Logistic<Real>& z, Real x, bool is_set) const {
+    const Real signed_balance = is_set ? -alpha : beta, balance = magnitude(signed_balance);
+    const Real excess = signed_balance * x;  // Its NaN, of 0 times infinity, is dropped below.
+    const Real miss = excess > 0 ? z.likely : z.unlikely, hit = excess > 0 ? z.unlikely : z.likely;
+    const Real cost = balance * z.tail + maximum(excess, Real(0));
+    const Real focus = focused(miss), bent = gamma * (minimum(cost, Limits<Real>::kHuge) * hit);
+    const Real slope = focus * (balance * miss + bent);
+    terms.value = focus * cost;
+    terms.gradient[0] = is_set ? -slope : slope;
+  }
+
   // As steep * z + flat, so that an infinite z gives one infinity and not two that cancel.
   DEVICE Real target_gradient(const Logistic<Real>& z, Real u, Real balance, Real miss, Real focus,
                               Real exponent) const {

@@ -2,7 +2,7 @@
 //
 // A skeleton takes a Config, which cupyloss/_planners writes. For all losses it holds
 //   Real, Index       the types of arithmetic and of positions
-//   Op                the functor from ops/
+//   Op, Pass          the functor from ops/, and the Traits that it is given
 //   Operands          an Operand for each slot
 //   kInputs           how many inputs the functor reads elementwise
 //   kReduces          whether the value is summed
@@ -36,12 +36,15 @@ template <int kIndex>
 constexpr int kGradient = kInput<kIndex> + 1;
 
 // The first template argument of every functor.
-template <class Number, bool kWantsGradient, bool kWantsHessian, bool kHasOneColumn>
-struct Pass {
+template <class Number, class InputTypes, bool kWantsGradient, bool kWantsHessian, bool kIsNarrow>
+struct Traits {
   using Real = Number;
   static constexpr bool kGradient = kWantsGradient, kHessian = kWantsHessian;
-  static constexpr bool kOneColumn =
-      kHasOneColumn;  // Whether the rows of a row loss have length 1.
+  static constexpr bool kOneColumn = kIsNarrow;  // Whether the rows of a row loss have length 1.
+
+  // Whether an input can hold nothing but 0 and 1.
+  template <int kIndex>
+  static constexpr bool kIsBinary = kIsSame<At<kIndex, InputTypes>, Bool>;
 };
 
 // What a functor gives for one element. It fills in all; what is not stored is never computed.
@@ -66,7 +69,7 @@ struct Totals {
 // A pack of N elements for every slot. Those that a kernel leaves unused take no registers.
 template <class C, int N, int kSlot = kInput<C::kInputs> - 1>
 struct Packs : Packs<C, N, kSlot - 1> {
-  Pack<typename At<kSlot, typename C::Operands>::Type, N> own;
+  typename At<kSlot, typename C::Operands>::template Loaded<N> own;
 
   template <int kWanted>
   DEVICE auto& of() {

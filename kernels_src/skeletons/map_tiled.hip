@@ -13,13 +13,13 @@ struct MapTiled {
   using Arguments = typename L::Arguments;
   using Real = typename C::Real;
   using Index = typename C::Index;
-  static constexpr int kWidth = 4;
+  static constexpr int kWidth = 4, kLanes = C::kLanes;
 
   struct Geometry {
     Buffers buffers;
     Space<C::kRank, L::kSlots> tiles;  // Across columns, down rows, then the other axes.
     i64 rows, columns, tile_rows, tile_columns;
-    Tile<C::kLeaps> tile[L::kSlots];
+    TileGeometry tile[L::kSlots];
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -40,15 +40,13 @@ struct MapTiled {
       __syncthreads();
 
       Real sum = 0;
-      const int lanes = blockDim.x;
       for (int row = threadIdx.y; row < tiles.rows; row += blockDim.y) {
-        int column = threadIdx.x;
-        for (; column + (kWidth - 1) * lanes < tiles.columns; column += kWidth * lanes) {
-          sum += evaluate<kWidth>(tiles, scales, row, column);
+        auto at = tiles.cursor(row, threadIdx.x);
+        int left = tiles.columns - threadIdx.x;
+        NO_UNROLL for (; left > (kWidth - 1) * kLanes; left -= kWidth * kLanes) {
+          sum += evaluate<kWidth>(tiles, scales, at);
         }
-        NO_UNROLL for (; column < tiles.columns; column += lanes) {
-          sum += evaluate<1>(tiles, scales, row, column);
-        }
+        NO_UNROLL for (; left > 0; left -= kLanes) sum += evaluate<1>(tiles, scales, at);
       }
       totals.value += sum;
       __syncthreads();
@@ -62,20 +60,27 @@ struct MapTiled {
   }
 
  private:
+  using Cursor = typename Tiles<C>::Cursor;
+
   // An operand that is one number throughout is read where it is.
   template <int kSlot>
   static constexpr bool kIsTiled =
       L::template Array<kSlot>::kPresent && L::template Array<kSlot>::kAccess != kBroadcast;
 
+  // Takes a lane's next N elements, and moves `at` past them.
   template <int N>
-  DEVICE static Real evaluate(const Tiles<C>& tiles, const typename L::Scales& scales, int row,
-                              int column) {
+  DEVICE static Real evaluate(const Tiles<C>& tiles, const typename L::Scales& scales, Cursor& at) {
+    Cursor cells[N];
+    UNROLL for (Cursor& cell : cells) {
+      cell = at;
+      at = tiles.moved(at, 0, kLanes);
+    }
     Packs<C, N> in;
     Elements<C>::for_each_read([&](auto slot) {
       constexpr int kSlot = decltype(slot)::kValue;
       UNROLL for (int i = 0; i < N; ++i) {
         if constexpr (kIsTiled<kSlot>) {
-          in.template of<kSlot>().set(i, tiles.template cell<kSlot>(row, column + i * blockDim.x));
+          in.template of<kSlot>().set(i, Tiles<C>::template cell<kSlot>(cells[i]));
         } else {
           in.template of<kSlot>().set(i, L::template Array<kSlot>::read(tiles.a.address[kSlot]));
         }
@@ -83,7 +88,7 @@ struct MapTiled {
     });
     return Elements<C>::evaluate(in, tiles.a, scales, [&](auto slot, const auto& pack) {
       UNROLL for (int i = 0; i < N; ++i) {
-        tiles.template cell<decltype(slot)::kValue>(row, column + i * blockDim.x) = pack.get(i);
+        Tiles<C>::template cell<decltype(slot)::kValue>(cells[i]) = pack.get(i);
       }
     });
   }

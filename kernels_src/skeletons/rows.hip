@@ -70,6 +70,7 @@ struct Rows {
 
   struct State {
     typename C::Op::Slopes slopes;
+    Real at_label[kHasLabels ? L::kOutputs : 1];  // The outputs of the label's own column.
     Index label;
   };
 
@@ -130,10 +131,17 @@ struct Rows {
                                const typename L::Scales& scales, const Place& at,
                                const Header& header, const Row& row, const Sums& sums, bool reports,
                                Tally& tally) {
-    State state;
+    State state{};
     state.label = row.label;
     const Real upstream = scales.gradient * header.weight * header.upstream;
     Real value = a.op.finish(sums, row.sample, upstream, state.slopes) * header.weight;
+    if constexpr (kHasLabels) {
+      const Column own{{row.sample.score}, row.sample.class_weight, row.sample.per_class, true};
+      const auto terms = a.op.differentiate(state.slopes, own);
+      static_for<L::kOutputs>([&](auto k) {
+        state.at_label[decltype(k)::kValue] = L::template output<decltype(k)::kValue>(terms);
+      });
+    }
     if constexpr (!C::kReduces) value *= scales.value;
     if (row.label < 0) value = filler(row.label);
     if (reports) {
@@ -148,29 +156,37 @@ struct Rows {
     return state;
   }
 
-  // Hands each output for N columns to `store(Constant<slot>, results)`.
+  // Hands each output for N columns to `store(Constant<slot>, results)`. A skeleton may mark no
+  // column as the label's, which saves two instructions on each, and then `mend` that one.
   template <int N, class Store>
   DEVICE static void differentiate(const Arguments& a, const State& state,
                                    const Column (&columns)[N], const Store& store) {
-    Real outputs[L::kOutputs][N];
-    if (kHasLabels && state.label < 0) {
-      UNROLL for (auto& output : outputs) {
-        UNROLL for (Real& result : output) result = filler(state.label);
-      }
-    } else {
-      UNROLL for (int i = 0; i < N; ++i) {
-        const auto terms = a.op.differentiate(state.slopes, columns[i]);
-        static_for<L::kOutputs>([&](auto k) {
-          outputs[decltype(k)::kValue][i] = L::template output<decltype(k)::kValue>(terms);
-        });
-      }
+    Terms<Real, C::kInputs> terms[N];
+    UNROLL for (int i = 0; i < N; ++i) {
+      Column plain = columns[i];
+      plain.is_label = false;
+      terms[i] = a.op.differentiate(state.slopes, plain);
     }
-    static_for<L::kOutputs>([&](auto k) {
-      constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;
-      if constexpr (L::template Array<kSlot>::kPresent) {
-        store(Constant<kSlot>{}, outputs[decltype(k)::kValue]);
+    emit<N>(store, [&](auto k, int i) {
+      constexpr int kOutput = decltype(k)::kValue;
+      if constexpr (kHasLabels) {
+        if (columns[i].is_label) return state.at_label[kOutput];
       }
+      return L::template output<kOutput>(terms[i]);
     });
+  }
+
+  template <class Store>
+  DEVICE static void mend(const State& state, const Store& store) {
+    emit<1>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
+  }
+
+  // A row whose label is ignored or out of range gets `fill` for all its columns.
+  DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
+
+  template <int N, class Store>
+  DEVICE static void fill(const State& state, const Store& store) {
+    emit<N>(store, [&](auto, int) { return filler(state.label); });
   }
 
   // Puts a pack of each input into `place` of as many places as shared memory has `room` for, or
@@ -178,14 +194,16 @@ struct Rows {
   template <bool kPuts, int N>
   DEVICE static void stash(Packs<C, N>& in, char* shared, int room, int place) {
     static_for<C::kInputs>([&](auto k) {
-      auto& pack = in.template of<kInput<decltype(k)::kValue>>();
-      auto& cell = reinterpret_cast<decltype(&pack)>(shared)[place];
+      constexpr int kSlot = kInput<decltype(k)::kValue>;
+      using Array = typename L::template Array<kSlot>;
+      using Dense = Pack<typename Array::Type, N>;
+      Dense& cell = as<Dense>(shared)[place];
       if constexpr (kPuts) {
-        cell = pack;
+        cell = repack<Dense, N>(in.template of<kSlot>());
       } else {
-        pack = cell;
+        in.template of<kSlot>() = repack<typename Array::template Loaded<N>, N>(Dense(cell));
       }
-      shared += room * sizeof(pack);
+      shared += room * sizeof(Dense);
     });
   }
 
@@ -199,6 +217,18 @@ struct Rows {
   }
 
  private:
+  template <int N, class Store, class Result>
+  DEVICE static void emit(const Store& store, const Result& result) {
+    static_for<L::kOutputs>([&](auto k) {
+      constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;
+      if constexpr (L::template Array<kSlot>::kPresent) {
+        Real results[N];
+        UNROLL for (int i = 0; i < N; ++i) results[i] = result(k, i);
+        store(Constant<kSlot>{}, results);
+      }
+    });
+  }
+
   DEVICE static Real filler(Index label) {
     return label == kIgnored ? Real(0) : not_a_number<Real>();
   }

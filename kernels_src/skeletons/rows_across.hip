@@ -168,11 +168,17 @@ struct RowsAcross {
     // Calls `visit(i, address)` for those columns of a batch that the thread has.
     template <int kSlot, class Visit>
     DEVICE void for_each_column(Index first, const Visit& visit) const {
-      i64 offset = at.advanced(column_of(first), g.layout.step)[kSlot];
-      UNROLL for (int i = 0; i < kDepth; ++i, offset += g.shared_step[kSlot]) {
-        char* const address = a.address[kSlot] + keep(offset);
-        if (first + i < count) visit(i, address);
+      char* address = a.address[kSlot] + at.advanced(column_of(first), g.layout.step)[kSlot];
+      const Index left = keep(count - first);
+      UNROLL for (int i = 0; i < kDepth; ++i, address += g.shared_step[kSlot]) {
+        address = keep(address);
+        if (i < left) visit(i, address);
       }
+    }
+
+    // Which of this thread's columns is the label's, or else a negative number.
+    DEVICE Index own_number(Index label) const {
+      return (label - begin) & (sharers - 1) ? -1 : (label - begin) >> count_lanes(sharers - 1);
     }
 
     DEVICE void load(Batch& batch, Index first) const {
@@ -197,6 +203,7 @@ struct RowsAcross {
     template <int N>
     DEVICE void unpack(const Packs<C, kRows>* in, int r, Index first, Index label,
                        typename R::Column (&columns)[N]) const {
+      const Index labelled = keep(own_number(label) - first);
       UNROLL for (int i = 0; i < N; ++i) {
         static_for<C::kInputs>([&](auto k) {
           columns[i].x[decltype(k)::kValue] =
@@ -206,7 +213,7 @@ struct RowsAcross {
         columns[i].class_weight =
             a.template get<kClassWeight>(column * g.layout.step[kClassWeight]);
         columns[i].per_class = Real(g.layout.per_class);
-        columns[i].is_label = label == column_of(first + i);
+        columns[i].is_label = labelled == i;
       }
     }
 
@@ -226,9 +233,14 @@ struct RowsAcross {
       UNROLL for (int r = 0; r < kRows; ++r) {
         typename R::Column columns[kDepth];
         unpack(batch.packs, r, first, states[r].label, columns);
-        R::differentiate(a, states[r], columns, [&](auto slot, const Real(&of_row)[kDepth]) {
+        const auto collect = [&](auto slot, const Real(&of_row)[kDepth]) {
           UNROLL for (int i = 0; i < kDepth; ++i) results[decltype(slot)::kValue][i][r] = of_row[i];
-        });
+        };
+        if (R::is_void(states[r])) {
+          R::template fill<kDepth>(states[r], collect);
+        } else {
+          R::differentiate(a, states[r], columns, collect);
+        }
       }
       static_for<L::kOutputs>([&](auto k) {
         constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;

@@ -40,13 +40,18 @@ struct RowsDirect {
       // The parts that were read last are the likeliest to be in the cache.
       if constexpr (C::kPhase == kDifferentiate) task = tasks - 1 - task;
       const Walk walk(g, a, task, is_live);
-      stashed = {task, walk.run(scales, is_live && threadIdx.x == 0, stashed, totals)};
+      const Index next_task = task + gridDim.x * teams;
+      const auto state = walk.run(scales, is_live && threadIdx.x == 0, stashed, next_task, totals);
+      stashed = {R::is_void(state) ? -1 : task, state};
     }
     if (C::kStashes && stashed.task >= 0) {
       const Walk walk(g, a, stashed.task, true);
       NO_UNROLL for (Index first = 0; first < Index(g.stashed_packs); first += walk.stride) {
-        walk.write_stashed(stashed.state, first);
+        Batch batch;
+        walk.unstash(batch, first);
+        walk.template write_batch<true>(stashed.state, batch, first);
       }
+      walk.mend(stashed.state);
     }
     if constexpr (L::kSums && C::kPhase == kWhole) L::commit(totals, g.layout.buffers, a);
   }
@@ -105,7 +110,7 @@ struct RowsDirect {
     }
 
     DEVICE typename R::State run(const typename L::Scales& scales, bool reports,
-                                 const Stashed& stashed, Totals& totals) const {
+                                 const Stashed& stashed, Index next_task, Totals& totals) const {
       Batch batch;
       Packs<C, 1> at_edge[C::kEdges];
       Index last = 0;
@@ -124,16 +129,20 @@ struct RowsDirect {
         if constexpr (C::kLong) {
           const Walk before(g, a, greater(stashed.task, Index(0)), true);
           for (; last + stride < packs; last += stride) {
-            Batch next;
+            // Loads return in order, so the class weights of `old` must not wait behind `next`.
+            const bool swaps = C::kStashes && last < Index(g.stashed_packs);
+            Batch old, next;
+            if (swaps && stashed.task >= 0) before.unstash(old, last);
             load(next, last + stride);
-            if (C::kStashes && last < Index(g.stashed_packs)) {
-              if (stashed.task >= 0) before.write_stashed(stashed.state, last);
-              UNROLL for (int i = 0; i < C::kDepth; ++i) stash<true>(batch.packs[i], last, i);
-            }
+            if (swaps && stashed.task >= 0)
+              before.template write_batch<true>(stashed.state, old, last);
+            if (swaps) stash(batch, last);
             add(sums, row, batch, last);
             batch = next;
           }
+          if (C::kStashes && stashed.task >= 0) before.mend(stashed.state);
         }
+        if (C::kStashes && next_task < Index(g.rows.size)) Walk(g, a, next_task, true).prepare();
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
           if (has(last, i)) add(sums, row, batch.packs + i, column_of(last, i));
         }
@@ -150,29 +159,55 @@ struct RowsDirect {
         }
       }
       if constexpr (kWrites) {
-        for_each_edge([&](int i) { write(state, at_edge[i], edge[i]); });
-        write_back_from(last, state, batch);
+        if (R::is_void(state)) {
+          fill(state);
+        } else {
+          for_each_edge([&](int i) { write(state, at_edge[i], edge[i]); });
+          write_back_from(last, state, batch);
+          if constexpr (!C::kStashes) mend(state);
+        }
       }
       return state;
     }
 
-    DEVICE void write_back_from(Index first, const typename R::State& state, Batch& batch) const {
-      for (const Index end = C::kStashes ? Index(g.stashed_packs) : 0;; first -= stride) {
-        Batch next;
-        if (C::kLong && first > end) load(next, first - stride);
-        UNROLL for (int i = 0; i < C::kDepth; ++i) {
-          if (has(first, i)) write(state, batch.packs[i], column_of(first, i));
+    // Keeps memory busy while the block merges the row before this one.
+    DEVICE void prepare() const {
+      if constexpr (R::kHasLabels) prefetch(a.address[kLabels] + at[kLabels]);
+      static_for<C::kInputs>([&](auto k) {
+        UNROLL for (int i = 0; i < 2 * C::kDepth; ++i) {
+          if (has(0, i)) prefetch(find<kInput<decltype(k)::kValue>>(column_of(0, i)));
         }
-        if (!C::kLong || first == end) return;
-        batch = next;
+      });
+    }
+
+    DEVICE void fill(const typename R::State& state) const {
+      for_each_edge([&](int i) { R::template fill<1>(state, writer(edge[i])); });
+      NO_UNROLL for (Index first = 0; has(first, 0); first += lanes) {
+        R::template fill<C::kWidth>(state, writer(column_of(first, 0)));
       }
     }
 
-    DEVICE void write_stashed(const typename R::State& state, Index first) const {
-      UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        Packs<C, C::kWidth> in;
-        stash<false>(in, first, i);
-        write(state, in, column_of(first, i));
+    DEVICE void write_back_from(Index first, const typename R::State& state, Batch& batch) const {
+      const Index end = C::kStashes ? Index(g.stashed_packs) : 0;
+      Batch next;
+      if (C::kLong && first > end) load<true>(next, first - stride);
+      write_batch<false>(state, batch, first);
+      while (C::kLong && first > end) {
+        batch = next;
+        first -= stride;
+        if (first > end) load<true>(next, first - stride);
+        write_batch<true>(state, batch, first);
+      }
+    }
+
+    // With kMends the label's column was written as any other. The lane that did so puts it right.
+    DEVICE void mend(const typename R::State& state) const {
+      if constexpr (C::kMends) {
+        using Count = Unsigned<sizeof(Index)>;
+        const Count pack = Count(state.label - body) / C::kWidth;
+        bool is_own = pack < Count(packs) && Index(pack & (lanes - 1)) == lane;
+        UNROLL for (const Index column : edge) is_own |= column == state.label;
+        if (is_own) R::mend(state, writer(state.label));
       }
     }
 
@@ -199,44 +234,57 @@ struct RowsDirect {
       return Array<kSlot>::template load<N>(find<kSlot>(column), g.layout.step[kSlot]);
     }
 
-    template <int N>
-    DEVICE void load(Packs<C, N>& in, Index column) const {
-      static_for<C::kInputs>([&](auto k) {
-        constexpr int kSlot = kInput<decltype(k)::kValue>;
-        in.template of<kSlot>() = fetch<kSlot, N>(column);
-      });
+    template <int kSlot, int N>
+    DEVICE void load_slot(Packs<C, N>& in, Index column) const {
+      in.template of<kSlot>() = fetch<kSlot, N>(column);
     }
 
+    template <int N>
+    DEVICE void load(Packs<C, N>& in, Index column) const {
+      static_for<C::kInputs>([&](auto k) { load_slot<kInput<decltype(k)::kValue>>(in, column); });
+      load_slot<kClassWeight>(in, column);
+    }
+
+    // Every lane has all packs of a whole batch, as all are but a row's last.
+    template <bool kIsWhole = false>
     DEVICE void load(Batch& batch, Index first) const {
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        if (has(first, i)) load(batch.packs[i], column_of(first, i));
+        if (kIsWhole || has(first, i)) load(batch.packs[i], column_of(first, i));
       }
     }
 
-    template <bool kPuts>
-    DEVICE void stash(Packs<C, C::kWidth>& in, Index first, int i) const {
-      R::template stash<kPuts>(in, dynamic_shared(), int(g.stashed_packs),
-                               int(first + i * lanes + lane));
+    DEVICE void stash(Batch& batch, Index first) const {
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        R::template stash<true>(batch.packs[i], dynamic_shared(), int(g.stashed_packs),
+                                int(first + i * lanes + lane));
+      }
+    }
+
+    DEVICE void unstash(Batch& batch, Index first) const {
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        R::template stash<false>(batch.packs[i], dynamic_shared(), int(g.stashed_packs),
+                                 int(first + i * lanes + lane));
+        load_slot<kClassWeight>(batch.packs[i], column_of(first, i));
+      }
     }
 
     // Whether N columns need no look at the label. Only long rows gain by asking: a wave that holds
     // the label takes both ways.
     template <int N>
     DEVICE static bool is_plain(Index label, Index column) {
-      return C::kLabelIsRare && label >= 0 && Unsigned<sizeof(Index)>(label - column) >= N;
+      return C::kLabelIsRare && Unsigned<sizeof(Index)>(label - column) >= N;
     }
 
     template <bool kIsPlain, int N>
     DEVICE void unpack(const Packs<C, N>& in, Index column, Index label,
                        typename R::Column* columns) const {
-      const auto weights = fetch<kClassWeight, N>(column);
       const int labelled = kIsPlain ? N : int(lesser<Unsigned<sizeof(Index)>>(label - column, N));
       UNROLL for (int i = 0; i < N; ++i) {
         static_for<C::kInputs>([&](auto k) {
           columns[i].x[decltype(k)::kValue] =
               widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
         });
-        columns[i].class_weight = widen<Real>(weights.get(i));
+        columns[i].class_weight = widen<Real>(in.template of<kClassWeight>().get(i));
         columns[i].per_class = Real(g.layout.per_class);
         columns[i].is_label = labelled == i;
       }
@@ -269,19 +317,26 @@ struct RowsDirect {
       }
     }
 
-    template <bool kIsPlain = false, int N>
+    DEVICE auto writer(Index column) const {
+      return [this, column](auto slot, const auto& results) {
+        constexpr int kSlot = decltype(slot)::kValue;
+        Array<kSlot>::store(find<kSlot>(column), g.layout.step[kSlot],
+                            narrow<typename Array<kSlot>::Type>(results));
+      };
+    }
+
+    template <int N>
     DEVICE void write(const typename R::State& state, const Packs<C, N>& in, Index column) const {
-      if constexpr (!kIsPlain && N == C::kWidth) {
-        if (is_plain<N>(state.label, column)) return write<true>(state, in, column);
-      }
       typename R::Column columns[N];
-      unpack<kIsPlain>(in, column, state.label, columns);
-      R::differentiate(a, {state.slopes, kIsPlain ? 0 : state.label}, columns,
-                       [&](auto slot, const auto& results) {
-                         constexpr int kSlot = decltype(slot)::kValue;
-                         Array<kSlot>::store(find<kSlot>(column), g.layout.step[kSlot],
-                                             narrow<typename Array<kSlot>::Type>(results));
-                       });
+      unpack<C::kMends>(in, column, state.label, columns);
+      R::differentiate(a, state, columns, writer(column));
+    }
+
+    template <bool kIsWhole>
+    DEVICE void write_batch(const typename R::State& state, const Batch& batch, Index first) const {
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        if (kIsWhole || has(first, i)) write(state, batch.packs[i], column_of(first, i));
+      }
     }
   };
 };

@@ -1,7 +1,7 @@
 // A row loss whose rows cannot be read straight into registers at full speed: short rows that are
 // not whole vectors, a strided class axis, or operands that disagree on the fast axis.
 //
-// A block passes tiles through shared memory. A team of blockDim.x lanes, at most a wave, takes
+// A block passes tiles through shared memory. A team of kLanes threads, at most a wave, takes
 // kRowsPerTeam of a tile's rows. kResident rows fit in one tile and are read once; longer ones are
 // read again, last tile first, for the gradient.
 #pragma once
@@ -25,7 +25,7 @@ struct RowsTiled {
     Space<C::kRank, L::kSlots> bands;  // Groups of tile_rows rows, then the other axes.
     Place row_stride;
     i64 rows, tile_rows, tile_columns;
-    Tile<C::kLeaps> tile[L::kSlots];
+    TileGeometry tile[L::kSlots];
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -40,14 +40,15 @@ struct RowsTiled {
   }
 
  private:
-  static constexpr int kWidth = 4, kRows = C::kRowsPerTeam;
+  using Cursor = typename Tiles<C>::Cursor;
+  static constexpr int kWidth = 4, kLanes = C::kLanes, kRows = C::kRowsPerTeam;
   static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
 
   // A block's way through tile_rows rows, or through one part of them.
   struct Band {
     const Geometry& g;
     const Arguments& a;
-    const int lanes = C::kOneLane ? 1 : blockDim.x, lane = C::kOneLane ? 0 : threadIdx.x;
+    const int lane = kLanes == 1 ? 0 : threadIdx.x;
     Place at;
     int rows;
     Index part = 0, begin = 0, end;
@@ -71,21 +72,26 @@ struct RowsTiled {
       Index first = begin;
       if constexpr (C::kPhase == kDifferentiate) {
         first += (end - 1 - begin) / width * width;
-        load(first);
         UNROLL for (int i = 0; i < kRows; ++i) {
           states[i] = R::saved_state(g.layout.buffers, a, place(i));
         }
       } else {
         typename R::Header headers[kRows];
-        typename R::Row resolved[kRows];
+        typename R::Row resolved[kRows] = {};
         typename R::Sums sums[kRows];
         UNROLL for (int i = 0; i < kRows; ++i) headers[i] = R::fetch(a, place(i));
-        load(first);
-        UNROLL for (int i = 0; i < kRows; ++i) resolved[i] = resolve(headers[i], i);
         while (true) {
+          load(first);
+          if (first == begin) {
+            UNROLL for (int i = 0; i < kRows; ++i) resolved[i] = resolve(headers[i], i);
+          }
           // Summing each tile on its own shortens the chain of roundings.
           typename R::Sums pieces[kRows];
-          walk(first, resolved, [&](int i, int, const auto& columns) {
+          walk(first, [&](int i, int column, auto& columns, const auto&) {
+            const Index label = resolved[i].label - first - column;
+            UNROLL for (int j = 0; j < count_of(columns); ++j) {
+              columns[j].is_label = label == j * kLanes;
+            }
             a.op.add(pieces[i], resolved[i].sample, columns);
           });
           UNROLL for (int i = 0; i < kRows; ++i) {
@@ -93,11 +99,11 @@ struct RowsTiled {
           }
           if (C::kResident || first + width >= end) break;
           __syncthreads();
-          load(first += width);
+          first += width;
         }
         typename R::Tally tally;
         UNROLL for (int i = 0; i < kRows; ++i) {
-          sums[i] = wave_reduce(sums[i], lanes,
+          sums[i] = wave_reduce(sums[i], kLanes,
                                 [&](const auto& x, const auto& y) { return a.op.merge(x, y); });
           const bool reports = lane == 0 && row(i) < rows;
           if constexpr (C::kPhase == kAccumulate) {
@@ -112,16 +118,22 @@ struct RowsTiled {
         if constexpr (kWrites && R::kHasLabels) wave_barrier();
       }
       if constexpr (kWrites) {
-        while (true) {
+        for (bool is_loaded = C::kPhase == kWhole;; is_loaded = false, first -= width) {
+          if (!is_loaded) load(first);
           write(first, states);
           if (C::kResident || first == begin) break;
           __syncthreads();
-          load(first -= width);
         }
       }
     }
 
-    DEVICE int row(int i) const { return threadIdx.y + i * blockDim.y; }
+    // Teams of one lane have their rows a constant apart, which costs no arithmetic.
+    DEVICE int row_gap() const { return kLanes == 1 ? kWave : blockDim.y; }
+
+    DEVICE int row(int i) const {
+      const int team = threadIdx.y;
+      return (kLanes == 1 ? team / kWave * kWave * (kRows - 1) : 0) + team + i * row_gap();
+    }
 
     // A team without a row reads the header of the first, and does nothing with it.
     DEVICE Place place(int i) const {
@@ -140,66 +152,90 @@ struct RowsTiled {
       __syncthreads();
     }
 
-    // The tile has room for every team's rows. A team without one computes on whatever lies there,
-    // and nothing of that is stored: it costs less than a branch round every access.
-    template <int kSlot>
-    DEVICE Real read(const Tiles<C>& tile, int i, int column) const {
-      return widen<Real>(tile.template cell<kSlot>(row(i), column));
-    }
-
     DEVICE typename R::Row resolve(const typename R::Header& header, int i) const {
       if constexpr (!C::kResident) return R::resolve(g.layout, a, header, place(i));
-      return R::resolve(g.layout, a, header,
-                        [&](Index label) { return read<kFirstInput>(tiles(0), i, int(label)); });
+      return R::resolve(g.layout, a, header, [&](Index label) {
+        return widen<Real>(Tiles<C>::template cell<kFirstInput>(find(tiles(0), i, int(label))));
+      });
     }
 
-    // Calls `visit(i, column, columns)` on this lane's share of each of its rows in the tile at
-    // `first`. The rows advance together, so they share the loop and hide each other's waits.
-    template <class Labelled, class Visit>
-    DEVICE void walk(Index first, const Labelled (&labelled)[kRows], const Visit& visit) const {
+    DEVICE Cursor find(const Tiles<C>& tile, int i, int column) const {
+      return tile.moved(tile.cursor(row(0), 0), i * row_gap(), column);
+    }
+
+    // Calls `visit(i, column, columns, cells)` on this lane's share of each of its rows in the tile
+    // at `first`. The rows advance together, so they share the loop and hide each other's waits.
+    //
+    // The tile has room for every team's rows. A team without one computes on whatever lies there,
+    // and nothing of that is stored: it costs less than a branch round every access.
+    template <class Visit>
+    DEVICE void walk(Index first, const Visit& visit) const {
       const Tiles<C> tile = tiles(first);
-      const auto take = [&](int column, auto count) {
+      Cursor at = tile.cursor(row(0), lane);
+      int column = lane;
+      const auto take = [&](auto count) {
+        constexpr int kCount = decltype(count)::kValue;
         UNROLL for (int i = 0; i < kRows; ++i) {
-          typename R::Column columns[decltype(count)::kValue];
-          UNROLL for (int j = 0; j < decltype(count)::kValue; ++j) {
-            const int own = column + j * lanes;
+          typename R::Column columns[kCount] = {};
+          Cursor cells[kCount];
+          UNROLL for (int j = 0; j < kCount; ++j) {
+            cells[j] = tile.moved(at, i * row_gap(), j * kLanes);
             static_for<C::kInputs>([&](auto k) {
-              columns[j].x[decltype(k)::kValue] = read<kInput<decltype(k)::kValue>>(tile, i, own);
+              columns[j].x[decltype(k)::kValue] =
+                  widen<Real>(Tiles<C>::template cell<kInput<decltype(k)::kValue>>(cells[j]));
             });
-            columns[j].class_weight =
-                a.template get<kClassWeight>((first + own) * g.layout.step[kClassWeight]);
+            columns[j].class_weight = a.template get<kClassWeight>((first + column + j * kLanes) *
+                                                                   g.layout.step[kClassWeight]);
             columns[j].per_class = Real(g.layout.per_class);
-            columns[j].is_label = labelled[i].label - first - column == j * lanes;
           }
-          visit(i, column, columns);
+          visit(i, column, columns, cells);
+        }
+        column += kCount * kLanes;
+        at = tile.moved(at, 0, kCount * kLanes);
+      };
+      if constexpr (!C::Pass::kOneColumn) {
+        NO_UNROLL while (column + (kWidth - 1) * kLanes < tile.columns) take(Constant<kWidth>{});
+        if (column + kLanes < tile.columns) take(Constant<2>{});
+      }
+      if (C::Pass::kOneColumn || column < tile.columns) take(Constant<1>{});
+    }
+
+    DEVICE static auto writer(const Cursor* cells) {
+      return [=](auto slot, const auto& results) {
+        constexpr int kSlot = decltype(slot)::kValue;
+        const auto pack = narrow<typename L::template Array<kSlot>::Type>(results);
+        UNROLL for (int j = 0; j < count_of(results); ++j) {
+          Tiles<C>::template cell<kSlot>(cells[j]) = pack.get(j);
         }
       };
-      if constexpr (C::kOneColumn) return take(0, Constant<1>{});
-      int column = lane;
-      NO_UNROLL for (; column + (kWidth - 1) * lanes < tile.columns; column += kWidth * lanes) {
-        take(column, Constant<kWidth>{});
-      }
-      if (column + lanes < tile.columns) {
-        take(column, Constant<2>{});
-        column += 2 * lanes;
-      }
-      if (column < tile.columns) take(column, Constant<1>{});
     }
 
     DEVICE void write(Index first, const typename R::State (&states)[kRows]) const {
       const Tiles<C> tile = tiles(first);
-      walk(first, states, [&](int i, int column, const auto& columns) {
-        R::differentiate(a, states[i], columns, [&](auto slot, const auto& results) {
-          constexpr int kSlot = decltype(slot)::kValue;
-          const auto pack = narrow<typename L::template Array<kSlot>::Type>(results);
-          UNROLL for (int j = 0; j < int(sizeof(results) / sizeof(Real)); ++j) {
-            tile.template cell<kSlot>(row(i), column + j * lanes) = pack.get(j);
-          }
-        });
+      walk(first, [&](int i, int, const auto& columns, const Cursor* cells) {
+        R::differentiate(a, states[i], columns, writer(cells));
       });
+      if constexpr (R::kHasLabels) {
+        UNROLL for (int i = 0; i < kRows; ++i) correct(tile, i, states[i].label - first, states[i]);
+      }
       __syncthreads();
       static_for<L::kOutputs>(
           [&](auto k) { tile.template store<L::template kOutput<decltype(k)::kValue>>(); });
+    }
+
+    // Overwrites those of this lane's results that the label changes.
+    DEVICE void correct(const Tiles<C>& tile, int i, Index label,
+                        const typename R::State& state) const {
+      if (R::is_void(state)) {
+        NO_UNROLL for (int column = lane; column < tile.columns; column += kLanes) {
+          const Cursor cell = find(tile, i, column);
+          R::template fill<1>(state, writer(&cell));
+        }
+      } else if ((C::kResident || (label >= 0 && label < tile.columns)) &&
+                 (int(label) & (kLanes - 1)) == lane) {
+        const Cursor cell = find(tile, i, int(label));
+        R::mend(state, writer(&cell));
+      }
     }
   };
 };

@@ -91,7 +91,7 @@ struct Keys {
 // Writes sums to a pack of the target, on top of `old` if the call accumulates.
 template <class C>
 DEVICE void store_sums(char* at, const typename C::Real (&sums)[C::kWidth],
-                       const Pack<typename C::Target::Type, C::kWidth>& old) {
+                       const typename C::Target::template Loaded<C::kWidth>& old) {
   typename C::Real results[C::kWidth];
   UNROLL for (int i = 0; i < C::kWidth; ++i) {
     results[i] = C::kAccumulates ? sums[i] + widen<typename C::Real>(old.get(i)) : sums[i];

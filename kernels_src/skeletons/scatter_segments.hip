@@ -3,7 +3,7 @@
 // Work is divided by entries and not by keys, so a hot key costs no more than any other. A team of
 // blockDim.x lanes walks its share, and writes each run of equal keys that lies inside it. Its
 // first and last runs may go on next door: the block adds those up. The block's own first and last
-// runs are carried to a next, much shorter launch of the same kind, until one block is enough.
+// runs are carried to ScatterCarries.
 #pragma once
 
 #include "skeletons/scatter.hip"
@@ -25,7 +25,7 @@ struct Segments {
   static constexpr int kGroups = C::kGroups, kWidth = C::kWidth, kDepth = C::kDepth;
   static constexpr int kThreads = C::kThreads;
   using Sums = Real[kGroups][kWidth];
-  using Old = Pack<typename Target::Type, kWidth>[kGroups];
+  using Old = typename Target::template Loaded<kWidth>[kGroups];
 
   // The first and last run of each team.
   struct Edges {
@@ -33,11 +33,10 @@ struct Segments {
     Key keys[2 * kThreads];
   };
 
-  // Where a block leaves its first and last run, the first as entry `entry` of the next launch.
+  // Where a block leaves the keys and the sums of its first and last run.
   struct Carry {
-    Item<C>* items;  // Null in the last launch.
-    Real* sums;
-    Index entry;
+    Key* keys;  // Null if the block has all entries.
+    Pack<Real, kWidth>* rows;
   };
 
   // `strip` says which blockDim.x * kGroups packs of every row this block takes.
@@ -45,7 +44,7 @@ struct Segments {
       : g(g), first_pack(strip * (lanes() * kGroups) + threadIdx.x) {
     UNROLL for (int j = 0; j < kGroups; ++j) {
       const auto at = g.packs.locate(has(j) ? pack_number(j) : 0, g.start);
-      columns[j][kSource] = a.address[C::kFrom] + at[kSource];
+      columns[j][kSource] = a.address[kSourceAddress] + at[kSource];
       columns[j][kTarget] = a.address[kTargetAddress] + at[kTarget];
     }
   }
@@ -132,7 +131,7 @@ struct Segments {
     Sums sums = {};
     for_each_element([&](int j, int k) { edges.sums[0][j][k][thread] = 0; });
 
-    Pack<typename Source::Type, kWidth> values[kDepth][kGroups] = {};
+    typename Source::template Loaded<kWidth> values[kDepth][kGroups] = {};
     Old old[kDepth] = {};
     NO_UNROLL for (int first = begin; first < end; first += kDepth) {
       const auto key = [&](int i) { return list.key(lesser(first + i, end - 1)); };
@@ -181,22 +180,15 @@ struct Segments {
     for_each_element([&](int j, int k) { sums[j][k] = edge_sum(edges, first, j, k); });
     add_edges(sums, edges, next_piece(first), count, kPiece, key);
     const bool is_first = first == 0, is_last = key == edges.keys[count - 1];
-    if (!carry.items || !(is_first || is_last)) {
+    if (!carry.keys || !(is_first || is_last)) {
       Old old = {};
       read_old(key, old);
       write(key, sums, old);
       return;
     }
-    if (is_first) {
-      leave(carry, carry.entry, key, sums);
-      for_each_element([&](int j, int k) { sums[j][k] = 0; });
-    }
-    if (is_last) leave(carry, carry.entry + 1, key, sums);
-  }
-
-  DEVICE void leave(const Carry& carry, Index entry, Key key, const Sums& sums) const {
-    if (first_pack == 0) carry.items[entry] = {key, entry};
-    auto* const row = reinterpret_cast<Pack<Real, kWidth>*>(carry.sums) + entry * g.packs.size;
+    if (is_first && first_pack == 0) carry.keys[0] = key;
+    if (is_last && first_pack == 0) carry.keys[1] = key;
+    auto* const row = carry.rows + (is_first ? 0 : g.packs.size);
     UNROLL for (int j = 0; j < kGroups; ++j) {
       if (has(j)) row[pack_number(j)] = narrow<Real>(sums[j]);
     }

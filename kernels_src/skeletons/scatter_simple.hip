@@ -29,8 +29,8 @@ struct Assign {
     const Index packs = Index(g.packs.size), step = blockDim.x, batch = step * C::kDepth;
     for (Index first = blockIdx.x * batch + threadIdx.x; first < packs;
          first += gridDim.x * batch) {
-      Pack<typename Source::Type, C::kWidth> values[C::kDepth] = {};
-      Pack<typename Target::Type, C::kWidth> old[C::kDepth] = {};
+      typename Source::template Loaded<C::kWidth> values[C::kDepth] = {};
+      typename Target::template Loaded<C::kWidth> old[C::kDepth] = {};
       char* targets[C::kDepth];
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         const auto at = g.packs.locate(lesser(first + i * step, packs - 1), g.start);
@@ -60,7 +60,7 @@ struct EntryBatch {
     Divisor packs;
   };
 
-  Pack<typename C::Source::Type, C::kWidth> values[C::kDepth];
+  typename C::Source::template Loaded<C::kWidth> values[C::kDepth];
   char* targets[C::kDepth];
   bool exists[C::kDepth];
 
@@ -100,7 +100,7 @@ struct AssignRows {
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     EntryBatch<C>::for_each(g, a, [](const EntryBatch<C>& batch) {
-      Pack<typename Target::Type, C::kWidth> old[C::kDepth] = {};
+      typename Target::template Loaded<C::kWidth> old[C::kDepth] = {};
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         if (C::kAccumulates && batch.exists[i]) {
           old[i] = Target::template load<C::kWidth>(batch.targets[i], 0);
@@ -132,44 +132,52 @@ struct AtomicAdd {
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     constexpr u64 kFree = 0;
     __shared__ int repeats;
-    if (threadIdx.x == 0) repeats = 0;
     u64* const owners = as<u64>(dynamic_shared());
     Sums* const sums = as<Sums>(dynamic_shared() + C::kSlots * sizeof(u64));
-    for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
+    const auto for_own_slots = [](const auto& visit) {
+      UNROLL for (int i = 0; i < C::kSlots / C::kThreads; ++i) visit(i * C::kThreads + threadIdx.x);
+    };
+    if (threadIdx.x == 0) repeats = 0;
+    for_own_slots([&](int slot) {
       owners[slot] = kFree;
       UNROLL for (Real& sum : sums[slot]) sum = 0;
-    }
+    });
     __syncthreads();
 
     int batches = 0;
     bool is_skewed = true;
     EntryBatch<C>::for_each(g.batches, a, [&](const EntryBatch<C>& batch) {
-      const bool claims = batches < int(g.claiming_batches);
+      const auto cell = [&](int i) { return reinterpret_cast<u64>(batch.targets[i]); };
+      const auto slot = [&](int i) { return int(cell(i) / sizeof(Sums) % C::kSlots); };
+      if (is_skewed && batches++ < int(g.claiming_batches)) {
+        UNROLL for (int i = 0; i < C::kDepth; ++i) {
+          if (!batch.exists[i]) continue;
+          const u64 owner = atomicCAS(owners + slot(i), kFree, cell(i));
+          if (batches == 1 && owner == cell(i)) atomicAdd(&repeats, 1);
+        }
+        __syncthreads();
+        is_skewed = repeats >= C::kLeastRepeats;
+      }
+      bool has_slot[C::kDepth];
+      UNROLL for (int i = 0; i < C::kDepth; ++i) has_slot[i] =
+          is_skewed && owners[slot(i)] == cell(i);
+      if (is_skewed && batches < int(g.claiming_batches)) __syncthreads();
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         if (!batch.exists[i]) continue;
         Sums values;
         UNROLL for (int j = 0; j < C::kWidth; ++j) values[j] = widen<Real>(batch.values[i].get(j));
-        const u64 cell = reinterpret_cast<u64>(batch.targets[i]);
-        const int slot = int(cell / sizeof(Sums) % C::kSlots);
-        bool has_slot = false;
-        if (is_skewed) {
-          const u64 owner = claims ? atomicCAS(owners + slot, kFree, cell) : owners[slot];
-          if (batches == 0 && owner == cell) atomicAdd(&repeats, 1);
-          has_slot = owner == cell || (claims && owner == kFree);
-        }
-        if (has_slot) {
-          UNROLL for (int j = 0; j < C::kWidth; ++j) atomicAdd(sums[slot] + j, values[j]);
+        if (has_slot[i]) {
+          UNROLL for (int j = 0; j < C::kWidth; ++j) atomicAdd(sums[slot(i)] + j, values[j]);
         } else {
           add_atomically(as<Real>(batch.targets[i]), values);
         }
       }
-      if (++batches == 1 || batches == int(g.claiming_batches)) __syncthreads();
-      if (batches == 1) is_skewed = repeats >= C::kLeastRepeats;
     });
+    if (!is_skewed) return;
     __syncthreads();
-    for (int slot = threadIdx.x; slot < C::kSlots; slot += C::kThreads) {
+    for_own_slots([&](int slot) {
       if (owners[slot] != kFree) add_atomically(reinterpret_cast<Real*>(owners[slot]), sums[slot]);
-    }
+    });
   }
 };
 

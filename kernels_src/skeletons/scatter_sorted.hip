@@ -1,4 +1,4 @@
-// Sums entries that a sort has ordered, or the carries of the launch before.
+// Sums entries that a sort has ordered, a chunk of them to each block.
 //
 // With kZeroes it also zeroes the rows that no entry addresses. Keys form aligned groups. Whoever
 // sums an entry zeroes the rest of its group, at about the same time, so that the cache sees whole
@@ -22,7 +22,7 @@ struct ScatterSorted {
     ScatterLayout<C> layout;
     Space<2, 2> tasks;  // Its offsets are the numbers of a strip and of a chunk.
     i64 span, chunks, zeroing_chunks, block_keys, group_bits;
-    i64 items, carry_items, carry_sums;  // Offsets in the workspace.
+    i64 items, carry_keys, carry_sums;  // Offsets in the workspace.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -33,7 +33,8 @@ struct ScatterSorted {
       if (C::kZeroes && chunk < Index(g.zeroing_chunks)) {
         zero_empty_groups(g, a, segments, Key(chunk * g.block_keys));
       } else {
-        sum(g, a, segments, chunk - Index(g.zeroing_chunks));
+        // Keys are often numbered by frequency. The rare ones write the most, so they go first.
+        sum(g, a, segments, Index(g.zeroing_chunks + g.chunks) - 1 - chunk);
       }
       __syncthreads();
     }
@@ -83,9 +84,10 @@ struct ScatterSorted {
 
     const SortedList list{segments, staged, int(g.group_bits)};
     if (chunk == 0 && threadIdx.y == 0) list.pass(-1, list.key(0));
-    segments.sum(list, count, span, *as<typename S::Edges>(dynamic_shared()),
-                 {g.chunks > 1 ? a.template buffer<Item<C>>(g.carry_items) : nullptr,
-                  a.template buffer<Real>(g.carry_sums), 2 * chunk});
+    const typename S::Carry carry{
+        g.chunks > 1 ? a.template buffer<Key>(g.carry_keys) + 2 * chunk : nullptr,
+        a.template buffer<Pack<Real, C::kWidth>>(g.carry_sums) + 2 * chunk * g.layout.packs.size};
+    segments.sum(list, count, span, *as<typename S::Edges>(dynamic_shared()), carry);
     if (const int first = threadIdx.y * span, end = lesser(first + span, count); first < end) {
       list.pass(list.key(end - 1), list.key(end));
     }

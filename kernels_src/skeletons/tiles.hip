@@ -1,4 +1,5 @@
 // A block's view of the tiles of a loss's operands, shared by the two skeletons that use tiles.
+// Config::kByRows has a bit for each slot, set if that operand's runs are rows.
 #pragma once
 
 #include "core/tile.hip"
@@ -11,36 +12,55 @@ struct Tiles {
   using L = Loss<C>;
   using Arguments = typename L::Arguments;
 
-  const Tile<C::kLeaps> (&tile)[L::kSlots];
+  const TileGeometry (&geometry)[L::kSlots];
   const Arguments& a;
   Offsets<L::kSlots> corner;
   int rows, columns;
 
+  // One row and column, as its place in each operand's tile. A loop that moves it along has an
+  // addition for each element, where working out the place takes several multiplications.
+  struct Cursor {
+    int place[L::kSlots];
+  };
+
   template <int kSlot>
   DEVICE void load() const {
-    tile[kSlot].template load<Array<kSlot>>(a.address[kSlot], corner[kSlot], rows, columns);
+    of<kSlot>().load();
   }
 
   template <int kSlot>
   DEVICE void store() const {
-    if constexpr (Array<kSlot>::kPresent) {
-      tile[kSlot].template store<Array<kSlot>>(a.address[kSlot] + corner[kSlot], rows, columns);
-    }
+    if constexpr (Array<kSlot>::kPresent) of<kSlot>().store();
+  }
+
+  DEVICE Cursor cursor(int row, int column) const {
+    Cursor at;
+    static_for<L::kSlots>([&](auto slot) {
+      at.place[decltype(slot)::kValue] = keep(of<decltype(slot)::kValue>().place(row, column));
+    });
+    return at;
+  }
+
+  DEVICE Cursor moved(Cursor at, int down, int across) const {
+    static_for<L::kSlots>([&](auto slot) {
+      at.place[decltype(slot)::kValue] += of<decltype(slot)::kValue>().distance(down, across);
+    });
+    return at;
   }
 
   template <int kSlot>
-  DEVICE auto& cell(int row, int column) const {
-    const auto& own = tile[kSlot];
-    const int origin = own.template origin<Array<kSlot>>(a.address[kSlot] + corner[kSlot]);
-    const int offset =
-        origin + row * int(own.row_pitch) +
-        column * (C::kColumnsAdjacent ? Array<kSlot>::kBytes : int(own.column_pitch));
-    return *as<typename Array<kSlot>::Type>(dynamic_shared() + offset);
+  DEVICE static auto& cell(const Cursor& at) {
+    return *as<typename Array<kSlot>::Type>(dynamic_shared() + at.place[kSlot]);
   }
 
  private:
   template <int kSlot>
   using Array = typename L::template Array<kSlot>;
+
+  template <int kSlot>
+  DEVICE Tile<Array<kSlot>, (C::kByRows >> kSlot & 1), C::kLeaps> of() const {
+    return {geometry[kSlot], a.address[kSlot], corner[kSlot], rows, columns};
+  }
 };
 
 }  // namespace cupyloss

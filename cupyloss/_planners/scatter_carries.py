@@ -1,0 +1,44 @@
+"""Plan the launch that finishes the runs of equal keys that go on from one chunk to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cupyloss._layout import ceil_div, ceil_power_of_two, count
+from cupyloss._planners.packing import divisor
+from cupyloss._planners.scatter_builder import Packed, ScatterBuilder
+
+# What a team reads of a row of sums. The less, the more teams there are to share a hot key's run.
+TEAM_BYTES = 128
+# Rows in flight for each lane. A run through more chunks than this counts as hot.
+DEPTH = 8
+
+
+def buffer_sizes(builder: ScatterBuilder, chunks: int) -> dict[str, int]:
+    carries, problem = 2 * chunks if chunks > 1 else 0, builder.problem
+    return {
+        "carried keys": carries * builder.key_bytes,
+        "carried sums": carries * problem.width * problem.real.itemsize,
+    }
+
+
+def plan(builder: ScatterBuilder, packed: Packed, chunks: int, buffers: Sequence[int]) -> None:
+    packs, pack_bytes = count(packed.axes), packed.width * builder.problem.real.itemsize
+    lanes = min(TEAM_BYTES // pack_bytes, ceil_power_of_two(packs))
+    strips = ceil_div(packs, lanes)
+    apart = ceil_div(chunks * lanes, builder.threads)
+    layout, ranks = builder.layout(packed.axes)
+    builder.launch(
+        "finish the runs that cross chunks",
+        ("scatter_carries", "ScatterCarries"),
+        [layout, divisor(strips), chunks, apart, buffers],
+        strips * apart,
+        lanes,
+        builder.threads // builder.device.wave * lanes * pack_bytes,
+        **ranks,
+        Target=packed.config["Target"],
+        kWidth=packed.width,
+        kLanes=lanes,
+        kDepth=DEPTH,
+        kAccumulates=builder.problem.accumulate,
+    )
