@@ -68,7 +68,7 @@ def test_log_of_a_saturated_sigmoid(backend):
 
 @pytest.mark.parametrize(
     ("loss", "options"),
-    [(FOCAL, {"gamma": gamma}) for gamma in (0, 0.01, 0.5, 1, 2, 50)]
+    [(FOCAL, {"gamma": gamma}) for gamma in (0, 1e-50, 0.01, 0.5, 1, 2, 50)]
     + [(FOCAL, {"alpha": 0.0}), (FOCAL, {"alpha": 1.0}), (BINARY, {})],
     ids=str,
 )

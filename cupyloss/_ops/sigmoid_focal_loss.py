@@ -73,7 +73,9 @@ def _settings(alpha: float | None, gamma: float) -> Settings:
     else:
         alpha = _options.number("alpha", alpha, 0, 1, hint=", or None or -1 for no weighting")
         weights = (alpha, 1 - alpha)
-    return Settings(Variant(flags=(int(gamma) if gamma in (0, 2) else -1,)), (*weights, gamma))
+    # A gamma that float32 would flush is as good as 0, and must not meet log(0) in a power.
+    special = 2 if gamma == 2 else 0 if gamma < 1e-30 else -1
+    return Settings(Variant(flags=(special,)), (*weights, gamma))
 
 
 @loss("Focal", {"logits": Role.PREDICTION, "targets": Role.TARGET}, _Focal)

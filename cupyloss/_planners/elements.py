@@ -22,17 +22,20 @@ from cupyloss._spec import SAMPLE_WEIGHT, UPSTREAM, VALUE
 
 MAX_WIDTH = 8
 # What each thread has in flight. With a multiprocessor's thousand threads this covers the latency.
-BYTES_IN_FLIGHT = 64
+# Where arithmetic bounds the speed, as with 16-bit elements, more spreads the loop's own cost.
+BYTES_IN_FLIGHT, HALF_BYTES_IN_FLIGHT = 64, 96
 # A kernel that only sums is small enough for twice the threads, which then need half each.
 SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
-# For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums. But
-# where stores bound the speed, as they do from 4 bytes on, blocks drift apart.
-SUMMING_BLOCKS, STORING_BLOCKS = 8, 24
+# For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
+# Arithmetic bounds 16-bit elements. Wider ones take the others: the last if they are stored too.
+SUMMING_BLOCKS, LOADING_BLOCKS, STORING_BLOCKS = 16, 8, 24
 # With fewer elements in the plane of the two fast axes, a tile does not pay for its barriers.
 MIN_TILE_ELEMENTS = 256
 # Of a tile's first input: its bytes, and by preference those of each of its rows.
 TILE_INPUT_BYTES, TILE_ROW_BYTES = 16 * 1024, 256
+# Tiles for each multiprocessor, as long as they have this many elements.
+MIN_TILES, SMALL_TILE_ELEMENTS = 4, 2048
 TILE_BYTES = 40 * 1024
 TILE_THREADS, TILE_COLUMNS_PER_LANE = 128, 32
 
@@ -94,12 +97,13 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
         else:
             access[slot] = pack_access(layout, width, axes[0].strides[slot], [layout.phase, *outer])
     moving = sum(layouts[s].dtype.itemsize for s in read if access[s] != Access.BROADCAST)
-    in_flight = BYTES_IN_FLIGHT if written else SUMMING_BYTES_IN_FLIGHT
+    in_flight = HALF_BYTES_IN_FLIGHT if itemsize == 2 else BYTES_IN_FLIGHT
+    in_flight = in_flight if written else SUMMING_BYTES_IN_FLIGHT
     depth = max(min(in_flight // (width * max(moving, 1)), MAX_DEPTH), 1)
 
     threads = builder.threads()
     tasks = ceil_div(size, threads * width * depth)
-    most = STORING_BLOCKS if written and itemsize > 2 else SUMMING_BLOCKS
+    most = SUMMING_BLOCKS if itemsize <= 2 else STORING_BLOCKS if written else LOADING_BLOCKS
     blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=most)
     builder.launch(
         "each element",
@@ -143,8 +147,10 @@ def _plan_tiles(
         columns = Axis(unit * steps.length, columns.strides)
 
     budget = min(TILE_BYTES, builder.device.shared_per_block)
+    # With multiprocessors to spare, smaller tiles are done sooner.
+    spread = floor_power_of_two(count(axes) // (MIN_TILES * builder.device.multiprocessors))
+    elements = min(TILE_INPUT_BYTES // itemsize, max(spread, SMALL_TILE_ELEMENTS))
     # Where one side is short the other makes up for it.
-    elements = TILE_INPUT_BYTES // itemsize
     width = max(elements // ceil_power_of_two(rows.length), TILE_ROW_BYTES // itemsize)
     across = min(ceil_power_of_two(ceil_div(width, unit)), steps.length)
     height = floor_power_of_two(elements // (across * unit))

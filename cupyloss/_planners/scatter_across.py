@@ -13,33 +13,43 @@ GROUPS = 8
 STAGING_BLOCKS = 3
 # Where the entries are few, a block stages strips until it has this much.
 MIN_STAGED_BYTES = 16 * 1024
-STAGING_LOADS = 16
+STAGING_LOADS, MAX_STAGING_DEPTH = 16, 8
+# Keys that a thread takes at once, if its block stages no strip, one, or several.
+TURNS = (1, 8, 2)
 MIN_COLUMNS_PER_MULTIPROCESSOR = 1
 # One wave may have to sum all entries, so they are few: for each thread of a block, or each column.
 ENTRIES_PER_THREAD, ENTRIES_PER_COLUMN = 8, 2
 # With more entries to a key a thread's loop is long, and with more keys to an entry most are idle.
-MAX_RATIO = 8
+# In shared memory either costs less.
+MAX_RATIO, MAX_STAGED_RATIO = 8, 64
 
 
 def pays(builder: ScatterBuilder) -> bool:
     problem = builder.problem
     is_fast = abs(problem.cells[0].strides[0]) < abs(problem.columns[0].strides[TARGET])
-    return is_fast and _suits_sizes(builder)
+    return is_fast and _suits_sizes(builder, MAX_STAGED_RATIO if _stages(builder) else MAX_RATIO)
 
 
-def _suits_sizes(builder: ScatterBuilder) -> bool:
+def _stages(builder: ScatterBuilder) -> bool:
+    problem = builder.problem
+    is_fast = 0 < abs(problem.entries[0].strides[0]) < abs(problem.columns[0].strides[SOURCE])
+    column_bytes = problem.entry_count * problem.source.dtype.itemsize
+    return is_fast and column_bytes <= builder.device.shared_per_block
+
+
+def _suits_sizes(builder: ScatterBuilder, ratio: int) -> bool:
     problem = builder.problem
     entries, keys = problem.entry_count, problem.key_count
     return (
         problem.width >= MIN_COLUMNS_PER_MULTIPROCESSOR * builder.device.multiprocessors
         and entries <= max(ENTRIES_PER_THREAD * builder.threads, ENTRIES_PER_COLUMN * problem.width)
-        and max(entries, keys) <= MAX_RATIO * min(entries, keys)
+        and max(entries, keys) <= ratio * min(entries, keys)
     )
 
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that `plan` reserves, besides the sort's buffers."""
-    problem, size = builder.problem, builder.index_bytes * _suits_sizes(builder)
+    problem, size = builder.problem, builder.index_bytes * _suits_sizes(builder, MAX_STAGED_RATIO)
     return {"run starts": (problem.key_count + 1) * size, "ranks": problem.entry_count * size}
 
 
@@ -48,8 +58,7 @@ def _staging(builder: ScatterBuilder) -> tuple[int, int]:
     problem, device = builder.problem, builder.device
     itemsize = problem.source.dtype.itemsize
     column_bytes = problem.entry_count * itemsize
-    is_fast = 0 < abs(problem.entries[0].strides[0]) < abs(problem.columns[0].strides[SOURCE])
-    if not is_fast or column_bytes > device.shared_per_block:
+    if not _stages(builder):
         return GROUPS, 0
     room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
     groups = min(floor_power_of_two(room // column_bytes), VECTOR_BYTES // itemsize, GROUPS)
@@ -86,6 +95,7 @@ def plan(builder: ScatterBuilder) -> None:
         kGroups=groups,
         kStages=staged > 0,
         kOneStrip=staged == 1,
-        kDepth=min(STAGING_LOADS // groups, 8),
+        kTurns=TURNS[min(staged, 2)],
+        kDepth=min(STAGING_LOADS // groups, MAX_STAGING_DEPTH),
         kAccumulates=problem.accumulate,
     )

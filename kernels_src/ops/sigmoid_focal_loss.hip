@@ -47,7 +47,7 @@ struct Focal {
 
  private:
   DEVICE Real focused(Real miss) const {
-    return kGamma == 0 ? Real(1) : kSquares ? miss * miss : power(magnitude(miss), gamma);
+    return kGamma == 0 ? Real(1) : kSquares ? miss * miss : power(maximum(miss, Real(0)), gamma);
   }
 
   // The same for a target that is known to be 0 or 1, in three quarters of the instructions.

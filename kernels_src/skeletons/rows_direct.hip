@@ -124,25 +124,30 @@ struct RowsDirect {
         const auto header = R::fetch(a, at);
         load(batch, 0);
         for_each_edge([&](int i) { load(at_edge[i], edge[i]); });
+        // Or the compiler may wait for the label before it has issued all of those loads.
+        if constexpr (C::kLong && R::kHasLabels) wave_barrier();
         const auto row = R::resolve(g.layout, a, header, at);
         typename R::Sums sums;
         if constexpr (C::kLong) {
           const Walk before(g, a, greater(stashed.task, Index(0)), true);
           for (; last + stride < packs; last += stride) {
+            const bool stashes = C::kStashes && last < Index(g.stashed_packs);
+            const bool swaps = stashes && stashed.task >= 0;
             // Loads return in order, so the class weights of `old` must not wait behind `next`.
-            const bool swaps = C::kStashes && last < Index(g.stashed_packs);
             Batch old, next;
-            if (swaps && stashed.task >= 0) before.unstash(old, last);
+            if (swaps) before.unstash(old, last);
             load(next, last + stride);
-            if (swaps && stashed.task >= 0)
-              before.template write_batch<true>(stashed.state, old, last);
-            if (swaps) stash(batch, last);
+            if constexpr (C::kStashes) prefetch_batch(last + 2 * stride);
+            if (swaps) before.template write_batch<true>(stashed.state, old, last);
+            if (stashes) stash(batch, last);
             add(sums, row, batch, last);
             batch = next;
           }
           if (C::kStashes && stashed.task >= 0) before.mend(stashed.state);
         }
-        if (C::kStashes && next_task < Index(g.rows.size)) Walk(g, a, next_task, true).prepare();
+        if (C::kStashes && next_task < Index(g.rows.size)) {
+          Walk(g, a, next_task, true).prefetch_start();
+        }
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
           if (has(last, i)) add(sums, row, batch.packs + i, column_of(last, i));
         }
@@ -170,14 +175,20 @@ struct RowsDirect {
       return state;
     }
 
-    // Keeps memory busy while the block merges the row before this one.
-    DEVICE void prepare() const {
-      if constexpr (R::kHasLabels) prefetch(a.address[kLabels] + at[kLabels]);
+    // A stash leaves room for few threads, whose registers hold too little to keep memory busy.
+    DEVICE void prefetch_batch(Index first) const {
       static_for<C::kInputs>([&](auto k) {
-        UNROLL for (int i = 0; i < 2 * C::kDepth; ++i) {
-          if (has(0, i)) prefetch(find<kInput<decltype(k)::kValue>>(column_of(0, i)));
+        UNROLL for (int i = 0; i < C::kDepth; ++i) {
+          if (has(first, i)) prefetch(find<kInput<decltype(k)::kValue>>(column_of(first, i)));
         }
       });
+    }
+
+    // For the time in which the block merges the row before this one.
+    DEVICE void prefetch_start() const {
+      if constexpr (R::kHasLabels) prefetch(a.address[kLabels] + at[kLabels]);
+      prefetch_batch(0);
+      prefetch_batch(stride);
     }
 
     DEVICE void fill(const typename R::State& state) const {
@@ -245,7 +256,7 @@ struct RowsDirect {
       load_slot<kClassWeight>(in, column);
     }
 
-    // Every lane has all packs of a whole batch, as all are but a row's last.
+    // All batches but a row's last are whole: every lane has all its packs.
     template <bool kIsWhole = false>
     DEVICE void load(Batch& batch, Index first) const {
       UNROLL for (int i = 0; i < C::kDepth; ++i) {

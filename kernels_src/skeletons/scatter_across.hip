@@ -43,7 +43,7 @@ struct ScatterAcross {
   using Real = typename C::Real;
   using Index = typename C::Index;
   using Task = typename C::Task;
-  static constexpr int kGroups = C::kGroups, kStagedTurns = 4;
+  static constexpr int kGroups = C::kGroups, kTurns = C::kTurns;
 
   struct Geometry {
     ScatterLayout<C> layout;
@@ -61,12 +61,12 @@ struct ScatterAcross {
         const int count = C::kOneStrip ? 1 : int(lesser(most, Index(g.strips) - first));
         stage(g, a, first, count);
         __syncthreads();
-        sum_runs<kStagedTurns>(g, a, first, 0, count * keys, C::kThreads);
+        sum_runs(g, a, first, 0, count * keys, C::kThreads);
         __syncthreads();
       }
     } else {
       const Task step = C::kThreads;
-      sum_runs<1>(g, a, 0, blockIdx.x * step, Task(g.strips) * keys, gridDim.x * step);
+      sum_runs(g, a, 0, blockIdx.x * step, Task(g.strips) * keys, gridDim.x * step);
     }
   }
 
@@ -174,7 +174,6 @@ struct ScatterAcross {
 
   // Tasks count the keys of one strip after another, from `first_strip` on. A thread takes kTurns
   // of them at once, so that the loads of their bounds overlap.
-  template <int kTurns>
   DEVICE static void sum_runs(const Geometry& g, const Arguments& a, Index first_strip, Task begin,
                               Task end, Task step) {
     const Task lane = threadIdx.x % kWave;

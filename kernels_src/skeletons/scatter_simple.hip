@@ -159,8 +159,10 @@ struct AtomicAdd {
         is_skewed = repeats >= C::kLeastRepeats;
       }
       bool has_slot[C::kDepth];
-      UNROLL for (int i = 0; i < C::kDepth; ++i) has_slot[i] =
-          is_skewed && owners[slot(i)] == cell(i);
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        has_slot[i] = is_skewed && owners[slot(i)] == cell(i);
+      }
+      // No thread may claim for the next batch while another still looks.
       if (is_skewed && batches < int(g.claiming_batches)) __syncthreads();
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         if (!batch.exists[i]) continue;
