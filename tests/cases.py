@@ -184,6 +184,8 @@ case("rows-integer-scores", MULTI_MARGIN, (20, 8), np.int16, labels=Random(dtype
 case(
     "rows-sub-wave", CROSS_ENTROPY, (700, 64), BF16, reduction="sum", labels=Random(dtype=np.int32)
 )
+case("rows-uneven", CROSS_ENTROPY, (1500, 72), BF16, methods=(VALUE,))
+case("rows-uneven-long", MULTI_MARGIN, (1500, 136), F16, methods=(VALUE,))
 case("rows-sub-wave-margin", MULTI_MARGIN, (700, 32), p=2, weight=Random(), margin=0.7)
 case("rows-sub-wave-triplet", TRIPLET, (300, 64), F16, swap=True, reduction="none")
 case("rows-wave", CROSS_ENTROPY, (70, 1024), F16, methods=(VALUE, FUSED), **SMOOTH)

@@ -15,7 +15,7 @@ from cupyloss._spec import input_slot
 from tests import emulator, toolchain
 from tests.arrays import FLOATS
 from tests.compilers.__main__ import main
-from tests.compilers.binaries import AmdBinary, read_amd
+from tests.compilers.binaries import AmdBinary, read_amd, read_nvidia
 from tests.compilers.covering import covering_set, operands
 from tests.compilers.recorder import Record, record_everything
 from tests.compilers.targets import CARDS, TARGETS, Target
@@ -96,6 +96,21 @@ def test_kernels_compile_to_sound_code(target):
         for fault in faults(kernel, target)
     ]
     assert not report, "\n".join(report)
+
+
+def test_long_rows_hardly_spill_on_nvidia():
+    """They take all registers. A batch too many has cost a quarter of their speed."""
+    target = Target(NVRTC_12, "sm_90")
+    target.compiler.require()
+    if not NVDISASM.exists():
+        toolchain.unavailable("nvdisasm is missing: run `.ci/install-toolchains nvrtc`")
+    spilled = {
+        each.call: read_nvidia(target.compile(each.launch.kernel)).scratch
+        for each in records(target.arch)
+        if each.call in WORKLOADS and dict(each.launch.kernel.config).get("kStashes")
+    }
+    assert len(spilled) >= 3
+    assert max(spilled.values()) <= 32, spilled
 
 
 @pytest.mark.parametrize("arch", CARDS)

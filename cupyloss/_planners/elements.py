@@ -28,7 +28,7 @@ BYTES_IN_FLIGHT, HALF_BYTES_IN_FLIGHT = 64, 96
 SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
 # For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
-# Arithmetic bounds 16-bit elements. Wider ones take the others: the last if they are stored too.
+# Memory alone bounds 32-bit elements, which take the others: the last if they are stored too.
 SUMMING_BLOCKS, LOADING_BLOCKS, STORING_BLOCKS = 16, 8, 24
 # With fewer elements in the plane of the two fast axes, a tile does not pay for its barriers.
 MIN_TILE_ELEMENTS = 256
@@ -103,7 +103,7 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
 
     threads = builder.threads()
     tasks = ceil_div(size, threads * width * depth)
-    most = SUMMING_BLOCKS if itemsize <= 2 else STORING_BLOCKS if written else LOADING_BLOCKS
+    most = SUMMING_BLOCKS if itemsize != 4 else STORING_BLOCKS if written else LOADING_BLOCKS
     blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=most)
     builder.launch(
         "each element",

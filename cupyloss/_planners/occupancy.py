@@ -15,6 +15,11 @@ def roomy(device: Device) -> Device:
     return replace(device, max_threads=min(device.max_threads, RESIDENT_THREADS // 2))
 
 
+def snug_threads(device: Device) -> int:
+    """The block to compile for if a kernel needs only a few more registers than the largest has."""
+    return min(device.max_threads, RESIDENT_THREADS * 3 // 4)
+
+
 def resident_blocks(device: Device, threads: int) -> int:
     """How many blocks surely run at once on a multiprocessor, as far as registers go."""
     return max(min(RESIDENT_THREADS, device.max_threads) // threads, 1)

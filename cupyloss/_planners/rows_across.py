@@ -11,7 +11,7 @@ from cupyloss._layout import (
     round_up,
 )
 from cupyloss._planners import tiles
-from cupyloss._planners.occupancy import roomy, spare_shared
+from cupyloss._planners.occupancy import roomy, snug_threads, spare_shared
 from cupyloss._planners.packing import MISALIGNED, Access, pack_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 
@@ -26,8 +26,6 @@ BATCH_WORDS = {1: 8, 2: 8, 3: 12}
 MIN_DEPTH, MAX_DEPTH = 2, 8
 # Where all that a thread does is read single 16-bit elements.
 SCALAR_DEPTH = 16
-# A roomy kernel for one input needs fewer registers than this many threads leave it.
-LEAN_THREADS = 768
 # A gradient gets the roomy kernel if its rows are long enough to hide the waits at their ends.
 MIN_ROOMY_COLUMNS = 256
 # What a block takes of each column, at least: if it then needs no second read, and otherwise.
@@ -146,7 +144,7 @@ class _Planner:
         is_whole = part_columns >= layout.length
         stashed = self._stashed(lanes, sharers) if self.writes and is_whole else 0
         starts = self._starts(lanes, sharers)
-        most = min(LEAN_THREADS, self.builder.device.max_threads) if layout.reads == 1 else 0
+        most = snug_threads(self.builder.device) if layout.reads == 1 else 0
         return Regime(
             name="rows, across",
             skeleton=("rows_across", "RowsAcross"),

@@ -11,7 +11,13 @@ from cupyloss._layout import (
     round_up,
 )
 from cupyloss._plan import Device
-from cupyloss._planners.occupancy import RESIDENT_THREADS, resident_blocks, roomy, spare_shared
+from cupyloss._planners.occupancy import (
+    RESIDENT_THREADS,
+    resident_blocks,
+    roomy,
+    snug_threads,
+    spare_shared,
+)
 from cupyloss._planners.packing import Access, pack_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._spec import CLASS_WEIGHT, LABELS
@@ -31,6 +37,9 @@ READING_BATCHES = {1: 4, 2: 8, 3: 8}
 # A narrow team reads only parts of cache lines, so its lanes take fewer packs each.
 NARROW_TEAM_PACKS, NARROW_TEAM_LANES = 8, 16
 MIN_LONG_LANES, LONG_LANES = 4, 256
+# Arithmetic bounds the reading of one 16-bit input, and idle lanes waste it. So a row of whole
+# vectors that would not fill a team gets this deeper batch, and this many lanes.
+UNEVEN_DEPTH, UNEVEN_LANES = 6, 2
 # One lane alone writes half a sector at a time. From this many stores on, that costs more than
 # a second lane does.
 MIN_PAIRED_PACKS = 4
@@ -78,13 +87,14 @@ def choose(layout: RowLayout) -> Regime:
     aligned = None if is_whole_vectors(layout) else _leading(layout)
     packs = layout.length // width
 
-    depth = (DEPTH if width > 1 else SCALAR_DEPTH)[inputs]
+    is_uneven = _is_uneven(layout)
+    depth = UNEVEN_DEPTH if is_uneven else (DEPTH if width > 1 else SCALAR_DEPTH)[inputs]
     least = 1 if aligned is None else ceil_div(2 * width, max(EDGES))
     if packs > 1 and packs * len(builder.outputs) >= MIN_PAIRED_PACKS:
         least = max(least, 2)
     lanes = _short_team(layout, packs, depth, least)
     most = (MAX_SHORT_LANES if builder.outputs else MAX_READING_LANES)[inputs]
-    is_long = ceil_div(packs, depth) > min(most, device.max_threads)
+    is_long = ceil_div(packs, depth) > min(UNEVEN_LANES if is_uneven else most, device.max_threads)
     part_columns, stashed = max(layout.length, 1), 0
     if is_long:
         problem = builder.problem
@@ -96,6 +106,9 @@ def choose(layout: RowLayout) -> Regime:
     teams = 1 if stashed else max(min(builder.threads(), device.max_threads) // lanes, 1)
     edges = 1 if aligned is None else min(n for n in EDGES if n * lanes >= 2 * width)
 
+    # The gradients of three inputs would spill at the registers of the largest block.
+    is_small = not (is_long or builder.is_one_block) and lanes <= device.wave
+    is_crowded = inputs == 3 and builder.outputs and is_small
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
     return Regime(
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
@@ -108,7 +121,7 @@ def choose(layout: RowLayout) -> Regime:
         shared=stashed * width * layout.column_bytes,
         part_columns=part_columns,
         most_blocks=_most_blocks(layout, device, lanes * teams, stashes=stashed > 0),
-        max_threads=device.max_threads,
+        max_threads=snug_threads(device) if is_crowded else device.max_threads,
         config={
             "kWidth": width,
             "kDepth": depth,
@@ -120,6 +133,12 @@ def choose(layout: RowLayout) -> Regime:
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
     )
+
+
+def _is_uneven(layout: RowLayout) -> bool:
+    width = vector_width(layout)
+    is_read = layout.reads == len(layout.streams) == 1 and width == VECTOR_BYTES // 2
+    return is_read and is_whole_vectors(layout) and (layout.length // width).bit_count() > 1
 
 
 def _mends(layout: RowLayout, lanes: int) -> bool:
@@ -167,7 +186,8 @@ def _long_team(layout: RowLayout, device: Device, width: int, depth: int) -> tup
         inputs = layout.reads
         narrow = min(inputs * packs // NARROW_TEAM_PACKS, NARROW_TEAM_LANES)
         wanted = floor_power_of_two(max(packs // (depth * READING_BATCHES[inputs]), narrow))
-        lanes = min(max(wanted, MIN_LONG_LANES, 2 * _spare_lanes(layout, packs // 2)), lanes)
+        least = UNEVEN_LANES if _is_uneven(layout) else MIN_LONG_LANES
+        lanes = min(max(wanted, least, 2 * _spare_lanes(layout, packs // 2)), lanes)
     row_bytes, batch = layout.length * layout.column_bytes, lanes * depth * width
 
     # A split row is read twice for its gradient, so a whole one is worth some idle hardware.

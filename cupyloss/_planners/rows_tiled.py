@@ -10,9 +10,9 @@ from cupyloss._spec import LABELS
 
 THREADS, MAX_THREADS = 128, 256
 TILE_BYTES = 24 * 1024
-# Rows that are not whole vectors are tiled up to this size, and with a gradient up to the second.
-# Longer ones have their ends peeled.
-MAX_RAGGED_ROW_BYTES, MAX_RAGGED_GRADIENT_BYTES = 256, 192
+# Rows that are not whole vectors are tiled up to this size, or the second if one input is only
+# read. Longer ones have their ends peeled.
+MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 256
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
@@ -42,7 +42,7 @@ def choose(layout: RowLayout) -> Regime | None:
 
     lead = layout.streams[0]
     if not rows_direct.is_whole_vectors(layout):
-        most = MAX_RAGGED_GRADIENT_BYTES if layout.builder.outputs else MAX_RAGGED_ROW_BYTES
+        most = MAX_RAGGED_READ_BYTES if len(layout.streams) == 1 else MAX_RAGGED_ROW_BYTES
         is_short = layout.length * layout.itemsize(lead) < most
     elif layout.builder.outputs and layout.length >= MIN_DIRECT_GRADIENT_LENGTH:
         is_short = False

@@ -47,9 +47,7 @@ struct RowsDirect {
     if (C::kStashes && stashed.task >= 0) {
       const Walk walk(g, a, stashed.task, true);
       NO_UNROLL for (Index first = 0; first < Index(g.stashed_packs); first += walk.stride) {
-        Batch batch;
-        walk.unstash(batch, first);
-        walk.template write_batch<true>(stashed.state, batch, first);
+        walk.write_stashed(stashed.state, first);
       }
       walk.mend(stashed.state);
     }
@@ -59,6 +57,9 @@ struct RowsDirect {
  private:
   static constexpr bool kPeels = C::kAlignedSlot >= 0;
   static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
+  // A stash leaves room for few threads. With one input their loads are too few to keep memory
+  // busy. With several they have no registers to spare, and in double no time.
+  static constexpr bool kPrefetches = C::kStashes && C::kInputs == 1 && sizeof(Real) == 4;
 
   template <int kSlot>
   using Array = typename L::template Array<kSlot>;
@@ -131,21 +132,19 @@ struct RowsDirect {
         if constexpr (C::kLong) {
           const Walk before(g, a, greater(stashed.task, Index(0)), true);
           for (; last + stride < packs; last += stride) {
-            const bool stashes = C::kStashes && last < Index(g.stashed_packs);
-            const bool swaps = stashes && stashed.task >= 0;
-            // Loads return in order, so the class weights of `old` must not wait behind `next`.
-            Batch old, next;
-            if (swaps) before.unstash(old, last);
+            Batch next;
             load(next, last + stride);
-            if constexpr (C::kStashes) prefetch_batch(last + 2 * stride);
-            if (swaps) before.template write_batch<true>(stashed.state, old, last);
-            if (stashes) stash(batch, last);
+            if constexpr (kPrefetches) prefetch_batch(last + 2 * stride);
+            if (C::kStashes && last < Index(g.stashed_packs)) {
+              if (stashed.task >= 0) before.write_stashed(stashed.state, last);
+              UNROLL for (int i = 0; i < C::kDepth; ++i) stash<true>(batch.packs[i], last, i);
+            }
             add(sums, row, batch, last);
             batch = next;
           }
           if (C::kStashes && stashed.task >= 0) before.mend(stashed.state);
         }
-        if (C::kStashes && next_task < Index(g.rows.size)) {
+        if (kPrefetches && next_task < Index(g.rows.size)) {
           Walk(g, a, next_task, true).prefetch_start();
         }
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
@@ -175,13 +174,10 @@ struct RowsDirect {
       return state;
     }
 
-    // A stash leaves room for few threads, whose registers hold too little to keep memory busy.
     DEVICE void prefetch_batch(Index first) const {
-      static_for<C::kInputs>([&](auto k) {
-        UNROLL for (int i = 0; i < C::kDepth; ++i) {
-          if (has(first, i)) prefetch(find<kInput<decltype(k)::kValue>>(column_of(first, i)));
-        }
-      });
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        if (has(first, i)) prefetch(find<kFirstInput>(column_of(first, i)));
+      }
     }
 
     // For the time in which the block merges the row before this one.
@@ -208,6 +204,15 @@ struct RowsDirect {
         first -= stride;
         if (first > end) load<true>(next, first - stride);
         write_batch<true>(state, batch, first);
+      }
+    }
+
+    DEVICE void write_stashed(const typename R::State& state, Index first) const {
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        Packs<C, C::kWidth> in;
+        stash<false>(in, first, i);
+        load_slot<kClassWeight>(in, column_of(first, i));
+        write(state, in, column_of(first, i));
       }
     }
 
@@ -264,19 +269,10 @@ struct RowsDirect {
       }
     }
 
-    DEVICE void stash(Batch& batch, Index first) const {
-      UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        R::template stash<true>(batch.packs[i], dynamic_shared(), int(g.stashed_packs),
-                                int(first + i * lanes + lane));
-      }
-    }
-
-    DEVICE void unstash(Batch& batch, Index first) const {
-      UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        R::template stash<false>(batch.packs[i], dynamic_shared(), int(g.stashed_packs),
-                                 int(first + i * lanes + lane));
-        load_slot<kClassWeight>(batch.packs[i], column_of(first, i));
-      }
+    template <bool kPuts>
+    DEVICE void stash(Packs<C, C::kWidth>& in, Index first, int i) const {
+      R::template stash<kPuts>(in, dynamic_shared(), int(g.stashed_packs),
+                               int(first + i * lanes + lane));
     }
 
     // Whether N columns need no look at the label. Only long rows gain by asking: a wave that holds
