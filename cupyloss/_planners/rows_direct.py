@@ -28,6 +28,9 @@ LONG_DEPTH = {1: 4, 2: 2, 3: 1}
 # For a long row's gradient, float64 or class weights in every column: these get more registers.
 ROOMY_DEPTH = {1: 4, 2: 2, 3: 2}
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
+# For the gradient of one input, a deeper batch may halve a team that would be partly idle: each
+# such depth, and the fewest lanes of a team that gains by it.
+STRETCHED_DEPTHS = {5: 8, 6: 32}
 # Past these a row is streamed. A team that waits for all of it would leave memory idle meanwhile.
 MAX_SHORT_LANES = {1: 64, 2: 512, 3: 512}
 # Without a gradient nothing need stay in registers, so past these lanes a team would rather take
@@ -92,11 +95,12 @@ def choose(layout: RowLayout) -> Regime:
     least = 1 if aligned is None else ceil_div(2 * width, max(EDGES))
     if packs > 1 and packs * len(builder.outputs) >= MIN_PAIRED_PACKS:
         least = max(least, 2)
-    lanes = _short_team(layout, packs, depth, least)
     most = (MAX_SHORT_LANES if builder.outputs else MAX_READING_LANES)[inputs]
     is_long = ceil_div(packs, depth) > min(UNEVEN_LANES if is_uneven else most, device.max_threads)
     part_columns, stashed = max(layout.length, 1), 0
-    if is_long:
+    if not is_long:
+        lanes, depth = _short_team(layout, packs, depth, least)
+    else:
         problem = builder.problem
         is_roomy = builder.outputs or problem.real == FLOAT64 or problem.weighs_columns
         device = roomy(device) if is_roomy else device
@@ -106,9 +110,9 @@ def choose(layout: RowLayout) -> Regime:
     teams = 1 if stashed else max(min(builder.threads(), device.max_threads) // lanes, 1)
     edges = 1 if aligned is None else min(n for n in EDGES if n * lanes >= 2 * width)
 
-    # The gradients of three inputs would spill at the registers of the largest block.
+    # The gradients of three peeled inputs would spill at the registers of the largest block.
     is_small = not (is_long or builder.is_one_block) and lanes <= device.wave
-    is_crowded = inputs == 3 and builder.outputs and is_small
+    is_crowded = inputs == 3 and builder.outputs and is_small and aligned is not None
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
     return Regime(
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
@@ -172,10 +176,16 @@ def _spare_lanes(layout: RowLayout, packs: int) -> int:
     return min(floor_power_of_two(spare), ceil_power_of_two(packs), builder.threads())
 
 
-def _short_team(layout: RowLayout, packs: int, depth: int, least: int) -> int:
-    device = layout.builder.device
-    lanes = max(ceil_div(packs, depth), _spare_lanes(layout, packs), least)
-    return ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
+def _short_team(layout: RowLayout, packs: int, depth: int, least: int) -> tuple[int, int]:
+    """Return the lanes, and the packs of each."""
+    device, least = layout.builder.device, max(_spare_lanes(layout, packs), least)
+    lanes = max(ceil_div(packs, depth), least)
+    lanes = ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
+    if layout.reads == 1 and layout.builder.outputs and lanes.bit_count() == 1:
+        for deeper, fewest in STRETCHED_DEPTHS.items():
+            if lanes >= max(fewest, 2 * least) and depth < deeper and 2 * packs <= lanes * deeper:
+                return lanes // 2, deeper
+    return lanes, depth
 
 
 def _long_team(layout: RowLayout, device: Device, width: int, depth: int) -> tuple[int, int, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cupyloss._layout import ceil_div, ceil_power_of_two, count, floor_power_of_two
+from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, count, floor_power_of_two
 from cupyloss._planners import rows_across, rows_direct, tiles
 from cupyloss._planners.packing import space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
@@ -10,9 +10,9 @@ from cupyloss._spec import LABELS
 
 THREADS, MAX_THREADS = 128, 256
 TILE_BYTES = 24 * 1024
-# Rows that are not whole vectors are tiled up to this size, or the second if one input is only
-# read. Longer ones have their ends peeled.
-MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 256
+# Rows that are not whole vectors are tiled up to this size, or the second if they are 16-bit and
+# only read. Longer ones have their ends peeled.
+MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 512
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
@@ -41,17 +41,24 @@ def choose(layout: RowLayout) -> Regime | None:
             return tiler.short_across() if rows_across.suits(layout) else tiler.across()
 
     lead = layout.streams[0]
-    if not rows_direct.is_whole_vectors(layout):
-        most = MAX_RAGGED_READ_BYTES if len(layout.streams) == 1 else MAX_RAGGED_ROW_BYTES
-        is_short = layout.length * layout.itemsize(lead) < most
-    elif layout.builder.outputs and layout.length >= MIN_DIRECT_GRADIENT_LENGTH:
-        is_short = False
-    else:
-        is_short = layout.length * layout.column_bytes < MIN_DIRECT_ROW_BYTES
     has_bands = len(layout.axes) == 1 or layout.axes[0].length >= tiles.MIN_SIDE
-    if is_short and has_bands and layout.is_adjacent(lead):
+    if _is_short(layout) and has_bands and layout.is_adjacent(lead):
         return _Tiler(layout, 0, layout.itemsize(lead)).resident(1, 1)
     return None
+
+
+def _is_short(layout: RowLayout) -> bool:
+    itemsize, writes = layout.itemsize(layout.streams[0]), bool(layout.builder.outputs)
+    row_bytes = layout.length * itemsize
+    if not rows_direct.is_whole_vectors(layout):
+        is_read = itemsize == 2 and not writes
+        return row_bytes < (MAX_RAGGED_READ_BYTES if is_read else MAX_RAGGED_ROW_BYTES)
+    # An odd number of vectors splits sectors between rows. Only 16-bit rows lose more by a tile.
+    if itemsize == 4 and row_bytes > VECTOR_BYTES and row_bytes // VECTOR_BYTES % 2:
+        return row_bytes < MAX_RAGGED_ROW_BYTES
+    if writes and layout.length >= MIN_DIRECT_GRADIENT_LENGTH:
+        return False
+    return layout.length * layout.column_bytes < MIN_DIRECT_ROW_BYTES
 
 
 class _Tiler:
