@@ -426,6 +426,15 @@ getitem("hot-chunks", (40, 64), indices(40, 7000), F64, device=TINY_BLOCKS, wave
 getitem("hot-chunks-wide", (3, 128), indices(2, 4200), device=WIDE | TINY_BLOCKS, wave=64, **ADD)
 getitem("hot-beyond-a-block", (3, 32), indices(8, 70_000) // 7, device=TINY_BLOCKS, wave=32)
 getitem("large-scalars", (70_000,), indices(70_000, 9000, np.int32, low=-70_000))
+getitem(
+    "large-scalars-wide",
+    (500, 600),
+    (indices(500, (90, 1)), indices(600, 80)),
+    F64,
+    "fortran",
+    device=WIDE,
+)
+getitem("large-scalars-bytes", (70_000,), indices(70_000, 13_000), np.int8, "reversed")
 getitem("large-hot", (8,), indices(2, 40_000), F16)
 getitem("large-hot-rows", (3000, 16), indices(3, 9000), BF16, **ADD)
 getitem(

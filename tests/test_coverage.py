@@ -86,8 +86,8 @@ def test_every_switch_of_every_kernel_both_ways():
                 skeleton = launch.kernel.skeleton
                 is_pooled = name in HANDED_TO_ALL or (skeleton in LATER_STAGES and name != "Index")
                 seen["any" if is_pooled else skeleton, name].add(value)
-    # This one is a constant of its planner.
-    del seen["RowsTiled", "kLeaps"]
+    # These two are constants of their planners.
+    del seen["RowsTiled", "kLeaps"], seen["ScatterLocal", "kSortsValues"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
 
@@ -104,6 +104,7 @@ def test_every_way_to_reach_an_operand(skeleton):
         ("RowsDirect", "kEdges", 2),
         ("RowsTiled", "kPhase", 3),
         ("RowsTiled", "kRowsPerTeam", 3),
+        ("RowsTiled", "kLanes", 4),
         ("Fold", "kSource", 3),
         ("ScatterLocal", "kGroups", 2),
         ("ScatterSorted", "kGroups", 4),

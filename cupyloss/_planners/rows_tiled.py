@@ -137,6 +137,7 @@ class _Tiler:
         tiling = tiles.lay_out(self.builder, shape, self.builder.inputs, self.builder.outputs)
         bands = [tiles.in_steps(self.rows, height), *self.outer]
         is_resident = width >= layout.length
+        is_few = layout.rows < 2 * height * self.device.multiprocessors or self.builder.is_one_block
         return Regime(
             name="rows, tiles" if is_resident else "rows, streamed tiles",
             skeleton=("rows_tiled", "RowsTiled"),
@@ -156,7 +157,7 @@ class _Tiler:
             part_columns=part_columns,
             config={
                 "kResident": is_resident,
-                "kLanes": lanes,
+                "kLanes": 0 if is_resident and is_few and lanes > 1 else lanes,
                 "kByRows": tiling.by_rows,
                 "kLeaps": False,
                 "kRowsPerTeam": each,

@@ -30,11 +30,16 @@ def pays(builder: ScatterBuilder) -> bool:
     return is_fast and _suits_sizes(builder, MAX_STAGED_RATIO if _stages(builder) else MAX_RATIO)
 
 
+def _spread(builder: ScatterBuilder) -> int:
+    """The most columns that a block can stage, and leave enough blocks to fill the GPU."""
+    return builder.problem.width // (STAGING_BLOCKS * builder.device.multiprocessors)
+
+
 def _stages(builder: ScatterBuilder) -> bool:
     problem = builder.problem
     is_fast = 0 < abs(problem.entries[0].strides[0]) < abs(problem.columns[0].strides[SOURCE])
     column_bytes = problem.entry_count * problem.source.dtype.itemsize
-    return is_fast and column_bytes <= builder.device.shared_per_block
+    return is_fast and column_bytes <= builder.device.shared_per_block and _spread(builder) > 0
 
 
 def _suits_sizes(builder: ScatterBuilder, ratio: int) -> bool:
@@ -61,9 +66,10 @@ def _staging(builder: ScatterBuilder) -> tuple[int, int]:
     if not _stages(builder):
         return GROUPS, 0
     room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
-    groups = min(floor_power_of_two(room // column_bytes), VECTOR_BYTES // itemsize, GROUPS)
-    spread = problem.width // (groups * STAGING_BLOCKS * device.multiprocessors)
-    return groups, max(min(min(MIN_STAGED_BYTES, room) // (groups * column_bytes), spread), 1)
+    fitting = floor_power_of_two(min(room // column_bytes, _spread(builder)))
+    groups = min(fitting, VECTOR_BYTES // itemsize, GROUPS)
+    columns = min(min(MIN_STAGED_BYTES, room) // column_bytes, _spread(builder))
+    return groups, max(columns // groups, 1)
 
 
 def plan(builder: ScatterBuilder) -> None:

@@ -12,6 +12,8 @@ from cupyloss._planners.scatter_builder import Packed, ScatterBuilder
 TEAM_BYTES = 128
 # Rows in flight for each lane. A run through more chunks than this counts as hot.
 DEPTH = 8
+# A block takes its hot runs one after another, so it has no more chunks than this.
+MAX_BLOCK_CHUNKS = 32
 
 
 def buffer_sizes(builder: ScatterBuilder, chunks: int) -> dict[str, int]:
@@ -26,7 +28,7 @@ def plan(builder: ScatterBuilder, packed: Packed, chunks: int, buffers: Sequence
     packs, pack_bytes = count(packed.axes), packed.width * builder.problem.real.itemsize
     lanes = min(TEAM_BYTES // pack_bytes, ceil_power_of_two(packs))
     strips = ceil_div(packs, lanes)
-    apart = ceil_div(chunks * lanes, builder.threads)
+    apart = ceil_div(chunks, min(builder.threads // lanes, MAX_BLOCK_CHUNKS))
     layout, ranks = builder.layout(packed.axes)
     builder.launch(
         "finish the runs that cross chunks",

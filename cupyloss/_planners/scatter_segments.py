@@ -157,12 +157,13 @@ class Segments:
             ceil_div(self.problem.key_count, block_keys) * walk.strips,
             walk.lanes,
             list_start + 4 * self.problem.entry_count,
-            **config | walk.config | {"kZeroes": zeroes},
+            **config | walk.config | {"kZeroes": zeroes, "kSortsValues": False},
         )
 
     def plan_sorted(self, *, zeroes: bool) -> None:
         builder, problem = self.builder, self.problem
-        items, walk = scatter_sort.plan(builder), self._walk(self.lanes)
+        sorts_values, walk = scatter_sort.can_sort_values(builder), self._walk(self.lanes)
+        items = scatter_sort.plan(builder, sorts_values=sorts_values)
         span = self._span(walk)
         chunks = ceil_div(problem.entry_count, span * walk.teams)
         block_keys, group_bits = self._zeroing(walk)
@@ -181,7 +182,10 @@ class Segments:
             walk.lanes,
             walk.edge_bytes + (span * walk.teams + 1) * builder.item_bytes,
             is_lean=self._is_lean(),
-            **walk.config | {"kZeroes": zeroes, "kSearches": SEARCHES_PER_THREAD},
+            **walk.config,
+            kZeroes=zeroes,
+            kSearches=SEARCHES_PER_THREAD,
+            kSortsValues=sorts_values,
         )
         if chunks > 1:
             scatter_carries.plan(builder, self.packed, chunks, carries)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from cupyloss._layout import ceil_div, floor_power_of_two
-from cupyloss._planners.packing import MAX_BLOCKS
+from cupyloss._layout import Axis, ceil_div, floor_power_of_two
+from cupyloss._planners.packing import MAX_BLOCKS, operand, scalar_access, space
 from cupyloss._planners.scatter_builder import Config, ScatterBuilder
 
 # Counting every entry against every other beats the radix sort's launches up to this many a thread.
@@ -30,12 +30,28 @@ def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     }
 
 
-def plan(builder: ScatterBuilder) -> int:
+def _needs_radix(builder: ScatterBuilder) -> bool:
+    entries = builder.problem.entry_count
+    return (
+        entries > RANK_SORT_ENTRIES * builder.threads
+        or entries * builder.key_bytes > builder.device.shared_per_block
+    )
+
+
+def can_sort_values(builder: ScatterBuilder) -> bool:
+    """Whether an entry's whole row can take the place of its number."""
+    problem = builder.problem
+    fits = problem.width == 1 and problem.source.dtype.itemsize <= builder.index_bytes
+    return fits and _needs_radix(builder)
+
+
+def plan(builder: ScatterBuilder, *, sorts_values: bool = False) -> int:
     """Return the offset in the workspace of the sorted items."""
     entries, sizes = builder.problem.entry_count, iter(buffer_sizes(builder).items())
-    result, shared = builder.reserve(*next(sizes)), entries * builder.key_bytes
-    if entries > RANK_SORT_ENTRIES * builder.threads or shared > builder.device.shared_per_block:
-        _Radix(builder).plan(result, *(builder.reserve(*size) for size in sizes))
+    result = builder.reserve(*next(sizes))
+    if _needs_radix(builder):
+        others = (builder.reserve(*size) for size in sizes)
+        _Radix(builder).plan(result, *others, sorts_values=sorts_values)
         return result
     keys, config = builder.keys
     builder.launch(
@@ -44,7 +60,7 @@ def plan(builder: ScatterBuilder) -> int:
         [keys, result],
         ceil_div(entries * RANK_SORT_LANES, builder.threads),
         RANK_SORT_LANES,
-        shared,
+        entries * builder.key_bytes,
         **config,
         kLanes=RANK_SORT_LANES,
     )
@@ -69,7 +85,9 @@ class _Radix:
         self.depth = min(next((depth for depth in DEPTHS if depth <= spread), DEPTHS[-1]), most)
         self.tiles = ceil_div(entries, self.depth * threads)
 
-    def plan(self, result: int, spare: int, counts: int, totals: int) -> None:
+    def plan(
+        self, result: int, spare: int, counts: int, totals: int, *, sorts_values: bool
+    ) -> None:
         builder, tiles, tile = self.builder, self.tiles, self.depth * self.builder.threads
         if tiles > MAX_BLOCKS:
             raise ValueError(
@@ -77,13 +95,15 @@ class _Radix:
                 f"{MAX_BLOCKS * tile}: pass them in several calls with accumulate=True"
             )
         is_scanned = tiles * self.digits > UNSCANNED_COUNTS * builder.threads
-        keys, config = builder.keys
+        (keys, config), source = builder.keys, builder.problem.source
+        entries = builder.problem.entries if sorts_values else [Axis(1, (0,))]
         for number in range(self.passes):
             # The buffers take turns, such that the last pass fills the result.
             turn = (spare, result) if (self.passes - number) % 2 else (result, spare)
             digit = (number * self.bits, (1 << self.bits) - 1)
-            geometry = [keys, tiles, digit, int(is_scanned), counts, totals, turn]
+            geometry = [keys, space(entries), tiles, digit, int(is_scanned), counts, totals, turn]
             variant: Config = config | {
+                "kEntryRank": len(entries),
                 "kDigits": self.digits,
                 "kDepth": self.depth,
                 "kIsFirst": not number,
@@ -108,6 +128,9 @@ class _Radix:
                     kLanes=SCAN_LANES,
                     kDepth=SCAN_DEPTH,
                 )
+            variant["kSortsValues"] = sorts_values and not number
+            if variant["kSortsValues"]:
+                variant["Source"] = operand(source.dtype, scalar_access(source))
             builder.launch(
                 f"{step}: move",
                 ("scatter_sort", "RadixMove"),

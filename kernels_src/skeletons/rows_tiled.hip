@@ -1,7 +1,7 @@
 // A row loss whose rows cannot be read straight into registers at full speed: short rows that are
 // not whole vectors, a strided class axis, or operands that disagree on the fast axis.
 //
-// A block passes tiles through shared memory. A team of kLanes threads, at most a wave, takes
+// A block passes tiles through shared memory. A team of blockDim.x lanes, at most a wave, takes
 // kRowsPerTeam of a tile's rows. kResident rows fit in one tile and are read once; longer ones are
 // read again, last tile first, for the gradient.
 #pragma once
@@ -41,14 +41,16 @@ struct RowsTiled {
 
  private:
   using Cursor = typename Tiles<C>::Cursor;
-  static constexpr int kWidth = 4, kLanes = C::kLanes, kRows = C::kRowsPerTeam;
+  static constexpr int kWidth = 4, kRows = C::kRowsPerTeam;
+  static constexpr bool kOneLane = C::kLanes == 1;
   static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
 
   // A block's way through tile_rows rows, or through one part of them.
   struct Band {
     const Geometry& g;
     const Arguments& a;
-    const int lane = kLanes == 1 ? 0 : threadIdx.x;
+    // A constant makes addresses cheaper. Where it would change with the batch size, kLanes is 0.
+    const int lanes = C::kLanes ? C::kLanes : blockDim.x, lane = kOneLane ? 0 : threadIdx.x;
     Place at;
     int rows;
     Index part = 0, begin = 0, end;
@@ -90,7 +92,7 @@ struct RowsTiled {
           walk(first, [&](int i, int column, auto& columns, const auto&) {
             const Index label = resolved[i].label - first - column;
             UNROLL for (int j = 0; j < count_of(columns); ++j) {
-              columns[j].is_label = label == j * kLanes;
+              columns[j].is_label = label == j * lanes;
             }
             a.op.add(pieces[i], resolved[i].sample, columns);
           });
@@ -103,7 +105,7 @@ struct RowsTiled {
         }
         typename R::Tally tally;
         UNROLL for (int i = 0; i < kRows; ++i) {
-          sums[i] = wave_reduce(sums[i], kLanes,
+          sums[i] = wave_reduce(sums[i], lanes,
                                 [&](const auto& x, const auto& y) { return a.op.merge(x, y); });
           const bool reports = lane == 0 && row(i) < rows;
           if constexpr (C::kPhase == kAccumulate) {
@@ -128,11 +130,11 @@ struct RowsTiled {
     }
 
     // Teams of one lane have their rows a constant apart, which costs no arithmetic.
-    DEVICE int row_gap() const { return kLanes == 1 ? kWave : blockDim.y; }
+    DEVICE int row_gap() const { return kOneLane ? kWave : blockDim.y; }
 
     DEVICE int row(int i) const {
       const int team = threadIdx.y;
-      return (kLanes == 1 ? team / kWave * kWave * (kRows - 1) : 0) + team + i * row_gap();
+      return (kOneLane ? team / kWave * kWave * (kRows - 1) : 0) + team + i * row_gap();
     }
 
     // A team without a row reads the header of the first, and does nothing with it.
@@ -179,23 +181,23 @@ struct RowsTiled {
           typename R::Column columns[kCount] = {};
           Cursor cells[kCount];
           UNROLL for (int j = 0; j < kCount; ++j) {
-            cells[j] = tile.moved(at, i * row_gap(), j * kLanes);
+            cells[j] = tile.moved(at, i * row_gap(), j * lanes);
             static_for<C::kInputs>([&](auto k) {
               columns[j].x[decltype(k)::kValue] =
                   widen<Real>(Tiles<C>::template cell<kInput<decltype(k)::kValue>>(cells[j]));
             });
-            columns[j].class_weight = a.template get<kClassWeight>((first + column + j * kLanes) *
+            columns[j].class_weight = a.template get<kClassWeight>((first + column + j * lanes) *
                                                                    g.layout.step[kClassWeight]);
             columns[j].per_class = Real(g.layout.per_class);
           }
           visit(i, column, columns, cells);
         }
-        column += kCount * kLanes;
-        at = tile.moved(at, 0, kCount * kLanes);
+        column += kCount * lanes;
+        at = tile.moved(at, 0, kCount * lanes);
       };
       if constexpr (!C::Pass::kOneColumn) {
-        NO_UNROLL while (column + (kWidth - 1) * kLanes < tile.columns) take(Constant<kWidth>{});
-        if (column + kLanes < tile.columns) take(Constant<2>{});
+        NO_UNROLL while (column + (kWidth - 1) * lanes < tile.columns) take(Constant<kWidth>{});
+        if (column + lanes < tile.columns) take(Constant<2>{});
       }
       if (C::Pass::kOneColumn || column < tile.columns) take(Constant<1>{});
     }
@@ -227,12 +229,12 @@ struct RowsTiled {
     DEVICE void correct(const Tiles<C>& tile, int i, Index label,
                         const typename R::State& state) const {
       if (R::is_void(state)) {
-        NO_UNROLL for (int column = lane; column < tile.columns; column += kLanes) {
+        NO_UNROLL for (int column = lane; column < tile.columns; column += lanes) {
           const Cursor cell = find(tile, i, column);
           R::template fill<1>(state, writer(&cell));
         }
       } else if ((C::kResident || (label >= 0 && label < tile.columns)) &&
-                 (int(label) & (kLanes - 1)) == lane) {
+                 (int(label) & (lanes - 1)) == lane) {
         const Cursor cell = find(tile, i, int(label));
         R::mend(state, writer(&cell));
       }

@@ -31,7 +31,8 @@ struct Addresses {
   }
 };
 
-// What a sort puts in order. It is loaded and stored whole.
+// What a sort puts in order. It is loaded and stored whole. With kSortsValues a row is one number,
+// whose bits take the place of `entry`: then the sums need not read the source in random order.
 template <class C>
 struct alignas(2 * sizeof(typename C::Index)) Item {
   typename C::Key key;

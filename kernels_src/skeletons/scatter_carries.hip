@@ -28,7 +28,7 @@ struct ScatterCarries {
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     __shared__ LaneMask hot_lanes[kWaves];
     NO_UNROLL for (i64 task = blockIdx.x; task < g.strips.value * g.apart; task += gridDim.x) {
-      // Hot keys tend to be neighbours, so a block's chunks lie far apart.
+      // Hot keys tend to be neighbours, so a block's chunks lie far apart. Some teams have none.
       const auto chunk = [&](int team) { return Index(g.strips.quotient(task) + team * g.apart); };
       const Column column{g, a, Index(g.strips.remainder(task)) * kLanes + Index(threadIdx.x)};
       const bool is_hot = column.finish_short_runs(chunk(threadIdx.y));

@@ -58,6 +58,7 @@ struct RadixPass {
 
   struct Geometry {
     Keys<C> keys;
+    Space<C::kEntryRank, 1> entries;  // In the source.
     i64 tiles, shift, mask;
     i64 is_scanned;                // With few tiles, each block adds up the counts for itself.
     i64 counts, totals, from, to;  // Offsets in the workspace.
@@ -187,7 +188,7 @@ struct RadixMove : RadixPass<C> {
     u32 slots[C::kDepth];
     Index entries[C::kDepth];
     UNROLL for (int i = 0; i < C::kDepth; ++i) {
-      entries[i] = C::kIsFirst || !P::has(g, i) ? P::position(i) : P::item(g, a, i).entry;
+      entries[i] = entry(g, a, i);
       slots[i] = counters[P::digit_of(g, keys[i])] + ranks[i * C::kThreads];
     }
     __syncthreads();
@@ -203,6 +204,16 @@ struct RadixMove : RadixPass<C> {
   }
 
  private:
+  DEVICE static Index entry(const Geometry& g, const Arguments& a, int i) {
+    if constexpr (C::kSortsValues) {
+      const i64 offset = g.entries.locate(P::has(g, i) ? P::position(i) : 0)[0];
+      const auto value = C::Source::read(a.address[kSourceAddress] + offset);
+      return Index(bit_cast<Unsigned<sizeof(value)>>(value));
+    } else {
+      return C::kIsFirst || !P::has(g, i) ? P::position(i) : P::item(g, a, i).entry;
+    }
+  }
+
   // Where the tile's first entry with each of this thread's digits goes. It ends with a barrier.
   DEVICE static void find_destinations(const Geometry& g, const Arguments& a, Index* destination) {
     Index earlier[kOwn] = {}, all[kOwn] = {};
