@@ -41,6 +41,9 @@ def _variant_traits(kernel: Kernel) -> set[Hashable]:
                 traits.add((kernel.skeleton, access == "kVector"))
         elif isinstance(value, bool) or name in ("Index", "kPhase"):
             traits.add((kernel.files[0], name, value))
+        elif name in ("kByRows", "kLanes"):
+            # Beyond none and one, these only change constants in addresses.
+            traits.add((name, min(value, 2)))
         elif name == "Pass":
             # Its types follow from the elements', but for those that a functor can ask about.
             traits.add((config["Op"], "Bool" in value, *re.findall("true|false", value)))
