@@ -47,7 +47,7 @@ def kernels_for(target: Target) -> dict[Kernel, str]:
     if target == PRINCIPAL:
         chosen = [*covering_set(calls), *(kernel for kernel in calls if calls[kernel] in WORKLOADS)]
     else:
-        peers = [other for other in TARGETS if other.compiler is target.compiler]
+        peers = [other for other in TARGETS if type(other.compiler) is type(target.compiler)]
         chosen = covering_set(calls, peers.index(target), len(peers))
     return {kernel: calls[kernel] for kernel in chosen}
 
