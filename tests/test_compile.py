@@ -52,6 +52,12 @@ def kernels_for(target: Target) -> dict[Kernel, str]:
     return {kernel: calls[kernel] for kernel in chosen}
 
 
+def require_disassembly(target: Target) -> None:
+    target.compiler.require()
+    if not (target.is_amd or NVDISASM.exists()):
+        toolchain.unavailable("nvdisasm is missing: run `.ci/install-toolchains nvrtc`")
+
+
 def promises_wide_loads(kernel: Kernel) -> bool:
     """Whether the planner found an input to be whole, aligned vectors."""
     config = dict(kernel.config)
@@ -99,11 +105,9 @@ def test_kernels_compile_to_sound_code(target):
 
 
 def test_long_rows_hardly_spill_on_nvidia():
-    """They take all registers. A batch too many has cost a quarter of their speed."""
+    """They take all registers, and spilling one batch costs a quarter of their speed."""
     target = Target(NVRTC_12, "sm_90")
-    target.compiler.require()
-    if not NVDISASM.exists():
-        toolchain.unavailable("nvdisasm is missing: run `.ci/install-toolchains nvrtc`")
+    require_disassembly(target)
     spilled = {
         each.call: read_nvidia(target.compile(each.launch.kernel)).scratch
         for each in records(target.arch)
@@ -173,9 +177,7 @@ def test_a_missing_compiler_names_the_command_that_installs_it(monkeypatch, ci, 
 @pytest.mark.parametrize("target", [PRINCIPAL, Target(NVRTC_12, "sm_90")], ids=str)
 def test_the_report_finds_the_main_loop(target, capsys):
     emulator.require()
-    target.compiler.require()
-    if not (target.is_amd or NVDISASM.exists()):
-        toolchain.unavailable("nvdisasm is missing: run `.ci/install-toolchains nvrtc`")
+    require_disassembly(target)
     main(["focal-bfloat16-*", "--target", str(target)])
     report = capsys.readouterr().out
     assert re.search(r"[1-9]\d+ registers, 0 bytes of scratch", report)

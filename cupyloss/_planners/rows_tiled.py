@@ -53,7 +53,7 @@ def _is_short(layout: RowLayout) -> bool:
     if not rows_direct.is_whole_vectors(layout):
         is_read = itemsize == 2 and not writes
         return row_bytes < (MAX_RAGGED_READ_BYTES if is_read else MAX_RAGGED_ROW_BYTES)
-    # An odd number of vectors splits sectors between rows. Only 16-bit rows lose more by a tile.
+    # An odd number of vectors splits sectors between rows. 16-bit rows lose more by a tile.
     if itemsize == 4 and row_bytes > VECTOR_BYTES and row_bytes // VECTOR_BYTES % 2:
         return row_bytes < MAX_RAGGED_ROW_BYTES
     if writes and layout.length >= MIN_DIRECT_GRADIENT_LENGTH:

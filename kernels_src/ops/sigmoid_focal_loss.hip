@@ -50,7 +50,7 @@ struct Focal {
     return kGamma == 0 ? Real(1) : kSquares ? miss * miss : power(maximum(miss, Real(0)), gamma);
   }
 
-  // The same for a target that is known to be 0 or 1, in three quarters of the instructions.
+  // The same for a target that is known to be 0 or 1, in about a sixth fewer instructions.
   DEVICE void simplify(Terms<Real, 2>& terms, const Logistic<Real>& z, Real x, bool is_set) const {
     const Real signed_balance = is_set ? -alpha : beta, balance = magnitude(signed_balance);
     const Real excess = signed_balance * x;  // Its NaN, of 0 times infinity, is dropped below.
