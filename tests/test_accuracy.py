@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cupyloss._cpu import maths
 from tests import accuracy, oracles
 from tests.arrays import F32, F64, FLOATS
 from tests.backends import GPU, NUMPY, only
@@ -43,6 +44,17 @@ def test_focal_loss_when_every_prediction_is_confident(backend, gamma, middle):
     logits = np.linspace(middle - 1, middle + 1, 888, dtype=F32)
     problem = Problem(FOCAL.name, {"logits": logits, "targets": np.ones_like(logits)})
     verify(problem.but(gamma=gamma), backend, FUSED)
+
+
+@only(NUMPY)
+@pytest.mark.parametrize("has_fast_log1p", [False, True])
+@pytest.mark.parametrize("alpha", [1e-5, 0.25, 0.9])
+def test_focal_loss_on_every_kind_of_processor(backend, monkeypatch, has_fast_log1p, alpha):
+    """A small alpha must keep its digits too, where all targets are positive."""
+    monkeypatch.setattr(maths, "_has_fast_log1p", lambda dtype: has_fast_log1p)
+    logits = np.linspace(7, 30, 888, dtype=F32)
+    problem = Problem(FOCAL.name, {"logits": logits, "targets": np.ones_like(logits)})
+    verify(problem.but(alpha=alpha), backend, FUSED)
 
 
 @pytest.mark.parametrize("lead", [8, 16, 40])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from math import isnan
 
 import numpy as np
+from numpy.lib.introspect import opt_func_info
 
 from cupyloss._cpu.blocks import BLOCK_ELEMENTS, NDArray
 from cupyloss._layout import DType, Shape
@@ -20,7 +22,8 @@ _SHORT_ROW = 48
 def times(weight: NDArray | float, value: NDArray) -> NDArray:
     """Multiply, with a zero weight winning over an infinite value."""
     product: NDArray = weight * value
-    return np.where(weight == 0, 0, product) if np.isnan(product).any() else product
+    has_nan = isnan(np.maximum.reduce(product, None, initial=0))
+    return np.where(weight == 0, 0, product) if has_nan else product
 
 
 def is_within(values: NDArray, low: float, high: float) -> bool:
@@ -89,19 +92,45 @@ def _row_indices(shape: Shape) -> tuple[NDArray, ...]:
     return np.indices(shape, sparse=True)[:-1]
 
 
+@cache
+def _has_fast_log1p(dtype: DType) -> bool:
+    """NumPy vectorises it only for AVX-512. Otherwise it takes four times as long as a log."""
+    loop = opt_func_info("^log1p$").get("log1p", {}).get(2 * dtype.char)
+    return loop is not None and not loop["current"].startswith("baseline")
+
+
 class Logistic:
-    """A logit folded onto its positive side, where nothing overflows or cancels."""
+    """A logit folded onto its positive side, where nothing overflows or cancels.
+
+    A small call pays for each array operation, so what the value can do without comes on demand.
+    """
 
     def __init__(self, x: NDArray) -> None:
-        self.upper: NDArray = (x >= 0).astype(x.dtype)
-        self.sign: NDArray = 2 * self.upper - 1
-        self.size: NDArray = np.abs(x)
-        self.odds: NDArray = np.exp(-self.size)
+        self.x, odds = x, np.abs(x)
+        self.odds: NDArray = np.exp(np.negative(odds, odds), odds)
         """Of the side that the logit speaks against."""
-        total = 1 + self.odds
-        self.likely: NDArray = 1 / total
-        self.tail: NDArray = np.log(total) + (self.odds - (total - 1)) * self.likely
-        """log1p(odds), which most processors do not vectorise: a log, plus what `total` lost."""
+        self.total: NDArray = odds + 1
+        if _has_fast_log1p(x.dtype):
+            self.tail: NDArray = np.log1p(odds)
+        else:
+            # The second term is what `total` lost.
+            self.tail = np.log(self.total) + (odds - (self.total - 1)) / self.total
+
+    @cached_property
+    def upper(self) -> NDArray:
+        return (self.x >= 0).astype(self.x.dtype)
+
+    @cached_property
+    def sign(self) -> NDArray:
+        return 2 * self.upper - 1
+
+    @cached_property
+    def size(self) -> NDArray:
+        return np.abs(self.x)
+
+    @cached_property
+    def likely(self) -> NDArray:
+        return 1 / self.total
 
     @cached_property
     def unlikely(self) -> NDArray:

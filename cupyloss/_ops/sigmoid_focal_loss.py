@@ -12,16 +12,33 @@ from cupyloss._cpu.maths import Logistic, positive_part, times
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
+# Up to this ratio, a positive's weight loses no digits as a difference from a negative's.
+_MAX_IMBALANCE = 3
+
 
 class _Focal(Logistic):
     def __init__(self, x: NDArray, t: NDArray, alpha: float, beta: float, gamma: float) -> None:
         super().__init__(x)
         self.gamma, self.tilt, self.limits = gamma, alpha - beta, np.finfo(x.dtype)
-        self.against = self.upper - self.sign * t
-        self.balance = alpha * t + beta * (1 - t) if alpha != beta else alpha
-        self.entropy = self.tail + times(self.against, self.size)
-        self.miss = (self.against + (1 - self.against) * self.odds) * self.likely
-        self.focus = self.miss**2 if gamma == 2 else self.floored_miss**gamma
+        if alpha == beta:
+            self.balance: NDArray | float = alpha
+        elif beta <= _MAX_IMBALANCE * alpha:
+            self.balance = self.tilt * t + beta
+        else:
+            self.balance = alpha * t + beta * (1 - t)
+        self.signed_against = (x >= 0).astype(x.dtype)
+        self.signed_against -= t
+        self.entropy = times(self.signed_against, x)
+        self.entropy += self.tail
+        self.miss = np.copysign(1 - self.odds, x)
+        self.miss *= self.signed_against
+        self.miss += self.odds
+        self.miss /= self.total
+        self.focus = np.square(self.miss) if gamma == 2 else self.floored_miss**gamma
+
+    @cached_property
+    def against(self) -> NDArray:
+        return self.sign * self.signed_against
 
     @cached_property
     def floored_miss(self) -> NDArray:
@@ -30,7 +47,10 @@ class _Focal(Logistic):
 
     def value(self) -> NDArray:
         value: NDArray = self.balance * self.focus
-        return times(value, self.entropy) if self.tilt in (1, -1) else value * self.entropy
+        if self.tilt in (1, -1):
+            return times(value, self.entropy)
+        value *= self.entropy
+        return value
 
     def _slopes(self) -> tuple[NDArray, NDArray, NDArray]:
         """The folded logit's dc, dq / q and c dq / q."""
