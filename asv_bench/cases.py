@@ -20,6 +20,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 OPERATORS = {
     "focal": "sigmoid_focal_loss",
+    "bce": "binary_cross_entropy_with_logits",
     "ce": "sparse_softmax_cross_entropy",
     "margin": "multi_margin_loss",
     "triplet": "triplet_margin_loss",
@@ -109,6 +110,10 @@ class Case:
         return self.op in OPERATORS and self.op != "getitem"
 
     @property
+    def is_elementwise(self) -> bool:
+        return self.op in ("focal", "bce")
+
+    @property
     def keywords(self) -> dict[str, Any]:
         """The operator's keyword arguments, other than arrays."""
         keywords = {key: value for key, value in self.options if key not in _INPUT_OPTIONS}
@@ -128,7 +133,7 @@ class Case:
     @property
     def loss_shape(self) -> tuple[int, ...]:
         """The shape of the unreduced loss."""
-        if self.op == "focal":
+        if self.is_elementwise:
             return self.shape
         axis = self.option("axis", -1) % len(self.shape)
         return self.shape[:axis] + self.shape[axis + 1 :]
@@ -137,7 +142,7 @@ class Case:
     def positional(self) -> list[Operand]:
         first = Operand("x", self.shape, self.dtype, {"m": "t"}.get(self.layout, self.layout))
         other = replace(first, layout="c" if self.layout == "m" else self.layout)
-        if self.op == "focal":
+        if self.is_elementwise:
             kind = self.option("targets")
             dtype = "bool" if kind == "bool" else self.dtype
             values = "uniform" if kind == "soft" else "binary"
@@ -164,7 +169,7 @@ class Case:
         if self.option("sample_weight"):
             operands.append(Operand("sample_weight", self.loss_shape, self.dtype, "c", "uniform"))
         if self.is_loss and self.pass_ == "bwd" and self.reduction == "none":
-            layout = "t" if self.op == "focal" and self.layout == "t" else "c"
+            layout = "t" if self.is_elementwise and self.layout == "t" else "c"
             operands.append(Operand("grad_output", self.loss_shape, self.dtype, layout))
         return operands
 

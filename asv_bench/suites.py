@@ -54,7 +54,10 @@ _LOSS_OPTIONS = """
     focal 25000x1000 f32 s sum
     focal 5000x5000 f32 m sum
     focal 25x1000x1000 bf16 m sum
+    focal 5001x4999 bf16 m sum
     focal 25x1000x1000 f64 c sum
+    bce 25x1000x1000 bf16 c mean
+    bce 25x1000x1000 f32 c none
     ce 4096x32000 bf16 c mean weight
     ce 4096x32000 bf16 c mean ignore_index=0
     ce 4096x32000 bf16 c mean label_smoothing=0.1
@@ -67,9 +70,12 @@ _LOSS_OPTIONS = """
     ce 65536x1000 f32 t mean
     ce 16x21x512x512 bf16 c mean axis=1 ignore_index=0
     ce 8x150x256x256 f32 c mean axis=1
+    ce 8x150x257x257 f32 c mean axis=1
     ce 16x4096x1024 f32 c mean axis=1
     ce 64x1000x777 bf16 c mean axis=1
+    ce 4096x32000 bf16 t mean
     ce 32768x1000 f64 c mean
+    ce 3000000x10 f64 c mean
     margin 65536x1000 bf16 c mean p=2
     margin 65536x1000 bf16 c mean weight
     margin 65536x1000 bf16 o mean
@@ -103,6 +109,8 @@ _GETITEM_OPTIONS = """
     getitem 50257x768 bf16 o 65536
     getitem 64x2048x256 f32 c 2048 along=1
     getitem 4096x8192 f32 c 8192 along=1
+    getitem 4096x8192 f32 zipf 8192 along=1
+    getitem 4096x8192 bf16 c 8192 along=1
     getitem 500000x100 f32 c 50 along=1
 """
 

@@ -46,7 +46,7 @@ def memory_allowance(case: Case) -> int:
     """1 MB, and four words a row; for getitem, eight words an index and a float32 result."""
     if case.op == "getitem":
         return 2**20 + 64 * int(case.reduction) + 4 * math.prod(case.shape)
-    return 2**20 + (0 if case.op == "focal" else 32 * math.prod(case.loss_shape))
+    return 2**20 + (0 if case.is_elementwise else 32 * math.prod(case.loss_shape))
 
 
 def _against_floor(rows: Sequence[Row]) -> Iterator[Verdict]:

@@ -82,9 +82,14 @@ class Focal(_Operator):
     params = (("25x300", "25x1000x1000"), _DTYPES, ("c", "m"), _PASSES)
 
 
+class BinaryCrossEntropy(_Operator):
+    op = "bce"
+    params = (("25x1000x1000",), _DTYPES, ("c", "m"), _PASSES)
+
+
 class CrossEntropy(_Operator):
     op = "ce"
-    params = (("237x80", "4000000x10", "2048x50257"), _DTYPES, ("c", "t"), _PASSES)
+    params = (("237x80", "4000000x10", "2048x50257", "256x262144"), _DTYPES, ("c", "t"), _PASSES)
 
 
 class MultiMargin(_Operator):

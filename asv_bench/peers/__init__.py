@@ -32,7 +32,7 @@ def _plain(case: Case) -> bool:
 
 def _eager(case: Case) -> bool:
     return _takes(case, _TORCH_OPTIONS) and (
-        case.op in ("focal", "getitem") or len(case.shape) == 2
+        case.is_elementwise or case.op == "getitem" or len(case.shape) == 2
     )
 
 

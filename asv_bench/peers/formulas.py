@@ -27,10 +27,13 @@ class Formulas:
         """Mark `x` as something not to differentiate through."""
         return x
 
-    def focal(self, x: Array, t: Array) -> Array:
+    def bce(self, x: Array, t: Array) -> Array:
         xp = self.xp
-        s = 1 / (1 + xp.exp(-x))
-        cross_entropy = xp.maximum(x, 0) - x * t + xp.log1p(xp.exp(-xp.abs(x)))
+        return xp.maximum(x, 0) - x * t + xp.log1p(xp.exp(-xp.abs(x)))
+
+    def focal(self, x: Array, t: Array) -> Array:
+        s = 1 / (1 + self.xp.exp(-x))
+        cross_entropy = self.bce(x, t)
         q = t + s * (1 - 2 * t)
         return (0.75 - 0.5 * t) * cross_entropy * q * q
 

@@ -60,6 +60,7 @@ def _select(x: Tensor, labels: Tensor) -> Tensor:
 
 _LOSSES: dict[str, Function] = {
     "focal": _focal,
+    "bce": functional.binary_cross_entropy_with_logits,
     "ce": functional.cross_entropy,
     "margin": functional.multi_margin_loss,
     "triplet": functional.triplet_margin_loss,
