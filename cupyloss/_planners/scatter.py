@@ -46,9 +46,9 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
 
     segments = scatter_segments.Segments(builder)
     zeroes = problem.reaches_all and not problem.accumulate
-    is_across = scatter_across.pays(builder)
+    across = scatter_across.choose(builder)
     is_small = problem.width * problem.key_count <= SMALL_CELLS * device.multiprocessors
-    if (is_small or not is_across) and (local := segments.local()):
+    if (is_small or not across) and (local := segments.local()):
         if not zeroes:
             _clear(builder)
         segments.plan_local(local, zeroes=zeroes)
@@ -60,10 +60,10 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
     if _may_use_atomics(builder) and _can_use_atomics(problem):
         _atomics(builder)
         return builder.plan("scatter, atomics")
-    if is_across:
+    if across:
         if not zeroes:
             _clear(builder)
-        scatter_across.plan(builder)
+        scatter_across.plan(builder, across)
         return builder.plan("scatter, across")
     row = problem.columns[0]
     zeroes = (
@@ -198,7 +198,7 @@ def _atomic_add(
         columns, problem.source, sums, row_starts(start, problem.entries, cells), most
     )
     (keys, config), packs = builder.keys, count(packed.axes)
-    layout, ranks = builder.layout(packed.axes, None, cells, (0, start))
+    layout, ranks = builder.layout(packed.axes, cells, (0, start))
     size, slots = (
         problem.entry_count * packs,
         ATOMIC_SLOTS * builder.threads // min(packed.width, 2),

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from cupyloss._getitem.problem import SOURCE, TARGET
 from cupyloss._layout import VECTOR_BYTES, ceil_div, floor_power_of_two
+from cupyloss._plan import STATIC_SHARED
 from cupyloss._planners import scatter_sort
+from cupyloss._planners.occupancy import RESIDENT_THREADS
 from cupyloss._planners.packing import divisor, index_type, operand, scalar_access
 from cupyloss._planners.scatter_builder import ScatterBuilder
 
@@ -24,22 +28,41 @@ ENTRIES_PER_THREAD, ENTRIES_PER_COLUMN = 8, 2
 MAX_RATIO, MAX_STAGED_RATIO = 8, 64
 
 
-def pays(builder: ScatterBuilder) -> bool:
+class Staging(NamedTuple):
+    groups: int
+    """The columns of a strip."""
+    strips: int
+    """That a block stages: none if that cannot help."""
+    threads: int
+
+
+def choose(builder: ScatterBuilder) -> Staging | None:
+    """Return None where this regime does not pay."""
     problem = builder.problem
-    is_fast = abs(problem.cells[0].strides[0]) < abs(problem.columns[0].strides[TARGET])
-    return is_fast and _suits_sizes(builder, MAX_STAGED_RATIO if _stages(builder) else MAX_RATIO)
+    if abs(problem.cells[0].strides[0]) >= abs(problem.columns[0].strides[TARGET]):
+        return None
+    staging = _staging(builder)
+    suits = _suits_sizes(builder, MAX_STAGED_RATIO if staging.strips else MAX_RATIO)
+    return staging if suits else None
 
 
-def _spread(builder: ScatterBuilder) -> int:
-    """The most columns that a block can stage, and leave enough blocks to fill the GPU."""
-    return builder.problem.width // (STAGING_BLOCKS * builder.device.multiprocessors)
-
-
-def _stages(builder: ScatterBuilder) -> bool:
-    problem = builder.problem
+def _staging(builder: ScatterBuilder) -> Staging:
+    problem, device = builder.problem, builder.device
+    itemsize = problem.source.dtype.itemsize
+    column_bytes = problem.entry_count * itemsize
     is_fast = 0 < abs(problem.entries[0].strides[0]) < abs(problem.columns[0].strides[SOURCE])
-    column_bytes = problem.entry_count * problem.source.dtype.itemsize
-    return is_fast and column_bytes <= builder.device.shared_per_block and _spread(builder) > 0
+    # The most columns that a block can stage, and leave enough blocks to fill the GPU.
+    spread = problem.width // (STAGING_BLOCKS * device.multiprocessors)
+    if not is_fast or column_bytes > device.shared_per_block or not spread:
+        return Staging(GROUPS, 0, builder.threads)
+    room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
+    fitting = floor_power_of_two(min(room // column_bytes, spread))
+    groups = min(fitting, VECTOR_BYTES // itemsize, GROUPS)
+    strips = max(min(min(MIN_STAGED_BYTES, room) // column_bytes, spread) // groups, 1)
+    # Where shared memory holds few blocks, they are large enough to hide their waits.
+    blocks = device.shared_per_multiprocessor // (strips * groups * column_bytes + STATIC_SHARED)
+    is_crowded = blocks * builder.threads < RESIDENT_THREADS
+    return Staging(groups, strips, min(builder.threads * (1 + is_crowded), device.max_threads))
 
 
 def _suits_sizes(builder: ScatterBuilder, ratio: int) -> bool:
@@ -55,46 +78,42 @@ def _suits_sizes(builder: ScatterBuilder, ratio: int) -> bool:
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that `plan` reserves, besides the sort's buffers."""
     problem, size = builder.problem, builder.index_bytes * _suits_sizes(builder, MAX_STAGED_RATIO)
-    return {"run starts": (problem.key_count + 1) * size, "ranks": problem.entry_count * size}
+    return {
+        "run starts": (problem.key_count + 1) * size,
+        "probes": _probes(builder) * size,
+        "ranks": problem.entry_count * size,
+    }
 
 
-def _staging(builder: ScatterBuilder) -> tuple[int, int]:
-    """The columns of a strip, and the strips that a block stages: none if that cannot help."""
-    problem, device = builder.problem, builder.device
-    itemsize = problem.source.dtype.itemsize
-    column_bytes = problem.entry_count * itemsize
-    if not _stages(builder):
-        return GROUPS, 0
-    room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
-    fitting = floor_power_of_two(min(room // column_bytes, _spread(builder)))
-    groups = min(fitting, VECTOR_BYTES // itemsize, GROUPS)
-    columns = min(min(MIN_STAGED_BYTES, room) // column_bytes, _spread(builder))
-    return groups, max(columns // groups, 1)
+def _probes(builder: ScatterBuilder) -> int:
+    return ceil_div(builder.problem.entry_count, builder.device.wave)
 
 
-def plan(builder: ScatterBuilder) -> None:
+def plan(builder: ScatterBuilder, staging: Staging) -> None:
     problem, items = builder.problem, scatter_sort.plan(builder)
-    keys, entries = problem.key_count, problem.entry_count
+    keys, entries, probes = problem.key_count, problem.entry_count, _probes(builder)
+    groups, staged, threads = staging
     buffers = [items, *(builder.reserve(*size) for size in buffer_sizes(builder).items())]
     builder.launch(
         "find where each key's run starts",
         ("scatter_across", "RunStarts"),
         [entries, keys, buffers],
         ceil_div(max(keys + 1, entries), builder.threads),
+        kStages=staged > 0,
     )
     layout, ranks = builder.layout(problem.columns)
-    groups, staged = _staging(builder)
     strips = ceil_div(problem.width, groups)
     builder.launch(
         "sum each key's run",
         ("scatter_across", "ScatterAcross"),
-        [layout, divisor(keys), divisor(entries), strips, staged, buffers],
-        ceil_div(strips, staged) if staged else ceil_div(keys * strips, builder.threads),
+        [layout, divisor(keys), divisor(entries), divisor(probes), strips, staged, buffers],
+        ceil_div(strips, staged) if staged else ceil_div(keys * strips, threads),
         None,
         staged * groups * entries * problem.source.dtype.itemsize,
         is_lean=True,
+        threads=threads,
         **ranks,
-        Task=index_type(builder.device, keys * strips),
+        Task=index_type(builder.device, max(keys, probes) * strips),
         Source=operand(problem.source.dtype, scalar_access(problem.source)),
         Target=operand(problem.target.dtype, scalar_access(problem.target)),
         kWidth=1,

@@ -120,13 +120,12 @@ class ScatterBuilder:
     def layout(
         self,
         packs: Sequence[Axis],
-        entries: Sequence[Axis] | None = None,
         cells: Sequence[Axis] | None = None,
         starts: tuple[int, int] | None = None,
     ) -> tuple[Words, Config]:
         """The struct `ScatterLayout`, and its members of a Config. The defaults are the call's."""
         problem = self.problem
-        spaces = (packs, entries or problem.entries, cells or problem.cells)
+        spaces = (packs, problem.entries, cells or problem.cells)
         ranks = zip(("kColumnRank", "kEntryRank", "kCellRank"), map(len, spaces), strict=True)
         return [starts or (0, problem.start), *map(space, spaces)], dict(ranks)
 
@@ -141,18 +140,20 @@ class ScatterBuilder:
         /,
         *,
         is_lean: bool = False,
+        threads: int | None = None,
         **config: Any,
     ) -> None:
         """Add a launch of `skeleton`, a file and a struct, in teams of `lanes` threads.
 
         A lean kernel is compiled as for the largest block, which caps its registers.
         """
+        threads = threads or self.threads
         members: Config = {
             "Real": device_name(self.problem.real),
             "Index": self.index_type,
             "Key": self.key_type,
             "kIndices": len(self.problem.indices),
-            "kThreads": self.threads,
+            "kThreads": threads,
             **config,
         }
         file, name = skeleton
@@ -162,14 +163,13 @@ class ScatterBuilder:
             files=(f"skeletons/{file}.hip",),
             skeleton=name,
             config=tuple(members.items()),
-            max_threads=self.device.max_threads if is_lean else self.threads,
+            max_threads=self.device.max_threads if is_lean else threads,
             geometry_bytes=len(words),
             argument_bytes=8 * (FIRST_INDEX + len(self.problem.indices)),
         )
-        lanes = lanes or self.threads
-        threads = (lanes, self.threads // lanes)
+        block = (lanes or threads, threads // (lanes or threads))
         self._launches.append(
-            Launch(purpose, kernel, min(blocks, MAX_BLOCKS), threads, shared, words)
+            Launch(purpose, kernel, min(blocks, MAX_BLOCKS), block, shared, words)
         )
 
     def plan(self, regime: str) -> Plan:

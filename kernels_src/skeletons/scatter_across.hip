@@ -9,7 +9,9 @@
 
 namespace cupyloss {
 
-// Where each key's run of sorted items begins and the last one ends, and where each entry went.
+// Where each key's run of sorted items begins and the last one ends, and with kStages where each
+// entry went. A run longer than a wave is hot. It must hold one of the probes, which are every
+// kWave-th item, and the first of those gets its key. All other probes get -1.
 template <class C>
 struct RunStarts {
   using Arguments = Addresses<C>;
@@ -18,7 +20,7 @@ struct RunStarts {
 
   struct Geometry {
     i64 entries, keys;
-    i64 items, starts, ranks;  // Offsets in the workspace.
+    i64 items, starts, probes, ranks;  // Offsets in the workspace.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -26,7 +28,13 @@ struct RunStarts {
     const Index first = blockIdx.x * Index(blockDim.x) + threadIdx.x;
     const Index step = gridDim.x * Index(blockDim.x);
     for (Index rank = first; rank < Index(g.entries); rank += step) {
-      a.template buffer<Index>(g.ranks)[items[rank].entry] = rank;
+      if constexpr (C::kStages) a.template buffer<Index>(g.ranks)[items[rank].entry] = rank;
+      if (rank % kWave != 0) continue;
+      const Key key = items[rank].key, wanted[2] = {key, key + 1};
+      Index ends[2];
+      count_below(items, Index(g.entries), wanted, ends);
+      const bool leads = ends[1] - ends[0] > kWave && rank - ends[0] < kWave;
+      a.template buffer<Index>(g.probes)[rank / kWave] = leads ? key : -1;
     }
     for (Index key = first; key <= Index(g.keys); key += step) {
       const Key wanted[1] = {Key(key)};
@@ -47,26 +55,25 @@ struct ScatterAcross {
 
   struct Geometry {
     ScatterLayout<C> layout;
-    Divisor keys, entries;
-    i64 strips;                // A strip has every strips-th column.
-    i64 staged_strips;         // Of a block.
-    i64 items, starts, ranks;  // Offsets in the workspace.
+    Divisor keys, entries, probe_count;
+    i64 strips;                        // A strip has every strips-th column.
+    i64 staged_strips;                 // Of a block.
+    i64 items, starts, probes, ranks;  // Offsets in the workspace.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
-    const Task keys = Task(g.keys.value);
     if constexpr (C::kStages) {
       const Index most = Index(g.staged_strips);
       for (Index first = blockIdx.x * most; first < Index(g.strips); first += gridDim.x * most) {
         const int count = C::kOneStrip ? 1 : int(lesser(most, Index(g.strips) - first));
         stage(g, a, first, count);
         __syncthreads();
-        sum_runs(g, a, first, 0, count * keys, C::kThreads);
+        Share{g, a, first, count, Task(threadIdx.x), C::kThreads}.sum();
         __syncthreads();
       }
     } else {
-      const Task step = C::kThreads;
-      sum_runs(g, a, 0, blockIdx.x * step, Task(g.strips) * keys, gridDim.x * step);
+      const Task thread = Task(blockIdx.x) * C::kThreads + threadIdx.x;
+      Share{g, a, 0, Index(g.strips), thread, Task(gridDim.x) * C::kThreads}.sum();
     }
   }
 
@@ -88,12 +95,16 @@ struct ScatterAcross {
     const Geometry& g;
     const Index number;
 
-    DEVICE bool has(int j) const {
-      return number + j * Index(g.strips) < Index(g.layout.packs.size);
+    // In place of a column that it lacks, a strip sums and writes its first one again.
+    DEVICE Offsets<2> column(int j) const {
+      const Index own = number + j * Index(g.strips);
+      return g.layout.packs.locate(own < Index(g.layout.packs.size) ? own : number, g.layout.start);
     }
 
-    DEVICE Offsets<2> column(int j) const {
-      return g.layout.packs.locate(has(j) ? number + j * Index(g.strips) : number, g.layout.start);
+    DEVICE Offsets<kGroups> targets() const {
+      Offsets<kGroups> at;
+      UNROLL for (int j = 0; j < kGroups; ++j) at.bytes[j] = keep(column(j)[kTarget]);
+      return at;
     }
 
     DEVICE const char* find(const Arguments& a, Index entry, int j) const {
@@ -130,12 +141,12 @@ struct ScatterAcross {
 
     Run() = default;
 
-    DEVICE Run(const Geometry& g, const Arguments& a, Index first_strip, Task task)
-        : key(Index(C::kOneStrip ? task : g.keys.remainder(task))),
-          strip(first_strip + Index(C::kOneStrip ? 0 : g.keys.quotient(task))),
+    DEVICE Run(const Geometry& g, const Arguments& a, Index first_strip, Index later, Index key)
+        : key(key),
+          strip(first_strip + later),
           begin(a.template buffer<Index>(g.starts)[key]),
           end(a.template buffer<Index>(g.starts)[key + 1]),
-          staged(int(strip - first_strip) * int(g.entries.value)) {}
+          staged(C::kStages ? int(later) * int(g.entries.value) : 0) {}
 
     template <class Number>
     DEVICE Sums<Number> sum(const Geometry& g, const Arguments& a, Index first, int step) const {
@@ -156,54 +167,82 @@ struct ScatterAcross {
     }
 
     template <class Number>
-    DEVICE void write(const Geometry& g, const Arguments& a, const Sums<Number>& sums) const {
-      const Strip columns{g, strip};
-      char* const row = a.address[kTargetAddress] + g.layout.cells.locate(key)[0];
+    DEVICE void write(const Geometry& g, const Arguments& a, const Sums<Number>& sums,
+                      const Offsets<kGroups>& targets) const {
+      char* const row = keep(a.address[kTargetAddress] + g.layout.cells.locate(key)[0]);
       typename C::Target::template Loaded<1> old[kGroups] = {};
-      UNROLL for (int j = 0; j < kGroups; ++j) {
-        if (C::kAccumulates && columns.has(j)) {
-          old[j] = C::Target::template load<1>(row + columns.column(j)[kTarget], 0);
-        }
+      UNROLL for (int j = 0; j < kGroups && C::kAccumulates; ++j) {
+        old[j] = C::Target::template load<1>(row + targets[j], 0);
       }
       UNROLL for (int j = 0; j < kGroups; ++j) {
         const Real sum[1] = {Real(sums.of[j])};
-        if (columns.has(j)) store_sums<C>(row + columns.column(j)[kTarget], sum, old[j]);
+        store_sums<C>(row + targets[j], sum, old[j]);
       }
     }
   };
 
-  // Tasks count the keys of one strip after another, from `first_strip` on. A thread takes kTurns
-  // of them at once, so that the loads of their bounds overlap.
-  DEVICE static void sum_runs(const Geometry& g, const Arguments& a, Index first_strip, Task begin,
-                              Task end, Task step) {
-    const Task lane = threadIdx.x % kWave;
-    const auto run_of = [&](Task task) { return Run(g, a, first_strip, lesser(task, end - 1)); };
-    for (Task first = begin + threadIdx.x - lane; first < end; first += kTurns * step) {
-      Run runs[kTurns];
-      UNROLL for (int i = 0; i < kTurns; ++i) runs[i] = run_of(first + i * step + lane);
-      u32 hot_turns = 0;
-      UNROLL for (int i = 0; i < kTurns; ++i) {
-        const Index length = runs[i].end - runs[i].begin;
-        if (first + i * step + lane >= end || (C::kAccumulates && length == 0)) continue;
-        if (length > kWave) {
-          hot_turns |= 1 << i;
-        } else {
-          runs[i].write(g, a, runs[i].template sum<Real>(g, a, 0, 1));
+  // What one of `threads` threads does of some strips. Tasks count through one strip after another.
+  struct Share {
+    const Geometry& g;
+    const Arguments& a;
+    const Index first_strip, strips;
+    const Task thread, threads;
+
+    DEVICE void sum() const {
+      sum_hot_runs();
+      sum_short_runs();
+    }
+
+    // A thread takes kTurns keys at once, so that the loads of their bounds overlap.
+    DEVICE void sum_short_runs() const {
+      const Task tasks = strips * Task(g.keys.value);
+      const auto targets = Strip{g, first_strip}.targets();
+      for (Task first = thread; first < tasks; first += kTurns * threads) {
+        Run runs[kTurns];
+        UNROLL for (int i = 0; i < kTurns; ++i) {
+          const Task task = lesser(first + i * threads, tasks - 1);
+          runs[i] = Run(g, a, first_strip, strip_of(task, g.keys), within_strip(task, g.keys));
         }
-      }
-      if (!ballot(hot_turns)) continue;
-      // The whole wave takes a hot key's run. It may be long enough for floats to drift.
-      NO_UNROLL for (int i = 0; i < kTurns; ++i) {
-        for (LaneMask hot = ballot(hot_turns >> i & 1); hot; hot &= hot - 1) {
-          const Run run = run_of(first + i * step + first_lane(hot));
-          const auto sums =
-              wave_reduce(run.template sum<double>(g, a, lane, kWave), kWave,
-                          [](Sums<double> x, const Sums<double>& y) { return x += y; });
-          if (lane == 0) run.write(g, a, sums);
+        UNROLL for (int i = 0; i < kTurns; ++i) {
+          const Index length = runs[i].end - runs[i].begin;
+          const bool is_own = first + i * threads < tasks && length <= kWave;
+          if (is_own && (length > 0 || !C::kAccumulates)) {
+            runs[i].write(g, a, runs[i].template sum<Real>(g, a, 0, 1),
+                          C::kOneStrip ? targets : Strip{g, runs[i].strip}.targets());
+          }
         }
       }
     }
-  }
+
+    // A whole wave takes each. Hot keys tend to be neighbours, so its probes lie far apart.
+    DEVICE void sum_hot_runs() const {
+      const Task tasks = strips * Task(g.probe_count.value), waves = threads / kWave;
+      const int lane = threadIdx.x % kWave;
+      const auto key_of = [&](Task task) {
+        return a.template buffer<Index>(g.probes)[within_strip(task, g.probe_count)];
+      };
+      NO_UNROLL for (Task first = thread / kWave; first < tasks; first += threads) {
+        const Task own = first + lane * waves;
+        for (LaneMask hot = ballot(own < tasks && key_of(own) >= 0); hot; hot &= hot - 1) {
+          const Task task = first + first_lane(hot) * waves;
+          const Run run(g, a, first_strip, strip_of(task, g.probe_count), key_of(task));
+          // It may be long enough for floats to drift.
+          const auto sums =
+              wave_reduce(run.template sum<double>(g, a, lane, kWave), kWave,
+                          [](Sums<double> x, const Sums<double>& y) { return x += y; });
+          if (lane == 0) run.write(g, a, sums, Strip{g, run.strip}.targets());
+        }
+      }
+    }
+
+    DEVICE static Index strip_of(Task task, const Divisor& each) {
+      return Index(C::kOneStrip ? 0 : each.quotient(task));
+    }
+
+    DEVICE static Index within_strip(Task task, const Divisor& each) {
+      return Index(C::kOneStrip ? task : each.remainder(task));
+    }
+  };
 };
 
 }  // namespace cupyloss
