@@ -25,6 +25,8 @@ class Device:
     shared_per_multiprocessor: int
     atomic_floats: int = 1
     """How many neighbouring float32 one atomic adds."""
+    cluster_blocks: int = 1
+    """The most blocks that can run together and read each other's shared memory."""
     narrow_limit: int = 2**30
     """Counts up to this use 32-bit indices. The spare bit lets a loop step past its end."""
 

@@ -31,6 +31,8 @@ _INSTALL = (
 _HIP_MAX_THREADS = 512
 # CUDA gives a block more than this only on request. Static shared memory counts towards it.
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
+# CUDA promises clusters of this size, except on a GPU, or a slice of one, with few multiprocessors.
+_CLUSTER_BLOCKS, _MIN_CLUSTERING = 8, 64
 
 
 class Runtime:
@@ -64,6 +66,8 @@ class Runtime:
         else:
             per_block = properties["sharedMemPerBlockOptin"]
             per_multiprocessor = properties["sharedMemPerMultiprocessor"]
+        is_hopper_or_later = not self.is_hip and properties["major"] >= 9
+        has_clusters = is_hopper_or_later and properties["multiProcessorCount"] >= _MIN_CLUSTERING
         return Device(
             name=properties["name"].decode(),
             wave=properties["warpSize"],
@@ -71,7 +75,8 @@ class Runtime:
             max_threads=max_threads,
             shared_per_block=per_block - STATIC_SHARED,
             shared_per_multiprocessor=per_multiprocessor,
-            atomic_floats=4 if not self.is_hip and properties["major"] >= 9 else 1,
+            atomic_floats=4 if is_hopper_or_later else 1,
+            cluster_blocks=_CLUSTER_BLOCKS if has_clusters else 1,
         )
 
     def load(self, plan: Plan) -> Program:

@@ -28,6 +28,11 @@ class Kernel:
     geometry_bytes: int
     argument_bytes: int
 
+    @property
+    def cluster(self) -> int:
+        """How many blocks run together. A grid is a multiple of them."""
+        return int(dict(self.config).get("kCluster", 1))
+
 
 def compile_options(wave: int) -> tuple[str, ...]:
     return ("--std=c++17", f"-DCUPYLOSS_WAVE={wave}")
@@ -38,6 +43,9 @@ def assemble(kernel: Kernel) -> str:
     seen: set[str] = set()
     lines = [line for name in kernel.files for line in _expand(name, seen)]
     members = "\n".join(_member(name, value) for name, value in kernel.config)
+    bounds = f"__launch_bounds__({kernel.max_threads})"
+    if kernel.cluster > 1:
+        bounds += f" __cluster_dims__({kernel.cluster}, 1, 1)"
     # An extern "C" entry needs no name expression, which would bypass the disk cache on HIP.
     entry = f"""\
 #line 1 "{kernel.name}"
@@ -49,7 +57,7 @@ using Skeleton = {kernel.skeleton}<Config>;
 static_assert(sizeof(Skeleton::Geometry) == {kernel.geometry_bytes}, "the host packs otherwise");
 static_assert(sizeof(Skeleton::Arguments) == {kernel.argument_bytes}, "the host packs otherwise");
 }}
-extern "C" __global__ void __launch_bounds__({kernel.max_threads}) {kernel.name}(
+extern "C" __global__ void {bounds} {kernel.name}(
     const cupyloss::Skeleton::Geometry geometry, const cupyloss::Skeleton::Arguments arguments) {{
   cupyloss::Skeleton::run(geometry, arguments);
 }}

@@ -26,10 +26,14 @@ from tests.problems import BACKWARD, FUSED, HESSIAN, VALUE, OnHost, Problem
 
 # Planners scale their thresholds with a device's figures. On these, small arrays take the paths
 # that large ones take on a real device.
-SMALL = {"multiprocessors": 2, "max_threads": 256, "shared_per_block": 48 * 1024}
+CLUSTERS = {"multiprocessors": 24, "max_threads": 256, "shared_per_block": 48 * 1024}
+"""Leaves a GPU the clusters that it has. The emulator has none, and takes the portable path."""
+SMALL = CLUSTERS | {"multiprocessors": 2, "cluster_blocks": 1}
 WIDE = SMALL | {"narrow_limit": 16}
 """Forces 64-bit indices."""
 VECTOR_ATOMICS = SMALL | {"atomic_floats": 4}
+CRAMPED = SMALL | {"shared_per_block": 6 * 1024}
+"""Has room for no tile of whole rows."""
 TINY_BLOCKS = SMALL | {"multiprocessors": 64, "max_threads": 64}
 """Gives so many partial sums that adding them takes more than one block."""
 
@@ -78,6 +82,7 @@ def mask(shape, layout=""):
 
 BOTH = ("logits", "targets")
 INF = float("inf")
+FORTRAN = Random(layout="fortran")
 
 # Every loss with its defaults, on a device of full size: each call, and each dtype.
 for loss in LOSSES.values():
@@ -106,7 +111,7 @@ case("map-straddling-row", BINARY, (451, 7), F16, pos_weight=Random(), reduction
 case("map-straddling-column", FOCAL, (451, 3), targets=Random((451, 1), np.int64), divisor=7)
 case("map-upstream", FOCAL, (40, 24), F16, grad_output=Random(), methods=(BACKWARD,), wrt="targets")
 case("map-loss-scale", BINARY, (40, 24), F16, grad_output=Random(dtype=F32), methods=(BACKWARD,))
-case("map-tiled", FOCAL, (150, 131), targets=Random(layout="fortran"), wrt=BOTH, wave=64)
+case("map-tiled", FOCAL, (150, 131), targets=FORTRAN, wrt=BOTH, wave=64)
 case(
     "map-tiled-sum",
     FOCAL,
@@ -120,17 +125,32 @@ case(
     BINARY,
     (97, 91),
     F16,
-    targets=Random(layout="fortran"),
+    targets=FORTRAN,
     reduction="none",
     methods=(VALUE,),
 )
 case("map-tiled-two-axes", FOCAL, (5, 43, 72), BF16, "fortran", targets=Random(), wave=32)
 case("map-tiled-two-odd-axes", BINARY, (7, 45, 37), F32, "fortran", targets=Random(), wrt=BOTH)
 case("map-tiled-few-channels", FOCAL, (3, 3, 50, 41), F16, targets=Random(layout="channels-last"))
+case("map-patches", FOCAL, (148, 164), targets=FORTRAN, wrt=BOTH, wave=64)
+case("map-patches-sum", FOCAL, (400, 200), BF16, targets=FORTRAN, reduction="sum", methods=(VALUE,))
+case("map-patches-two-axes", FOCAL, (5, 48, 72), BF16, "fortran", targets=Random(), wave=32)
+case(
+    "map-patches-narrow",
+    BINARY,
+    (3, 12, 10, 9),
+    F16,
+    "channels-last",
+    targets=Random(dtype=bool),
+    pos_weight=Random((12, 1, 1)),
+    sample_weight=Random((3, 1, 10, 9)),
+    reduction="none",
+)
+case("map-patches-wide", BINARY, (200, 270), F64, targets=FORTRAN, device=WIDE)
 case("map-rank-8", FOCAL, (2, 3) * 4, F32, "reversed", targets=Random((2, 1) * 4), reduction="sum")
 case("map-wide", FOCAL, (9001,), F16, reduction="sum", device=WIDE)
 case("map-wide-strided", BINARY, (61, 33), F32, "stepped", reduction="none", device=WIDE)
-case("map-wide-tiled", BINARY, (200, 270), F64, targets=Random(layout="fortran"), device=WIDE)
+case("map-wide-tiled", BINARY, (201, 270), F64, targets=FORTRAN, device=WIDE)
 case("map-hessian", FOCAL, (501,), F64, gamma=1.5, sample_weight=Random(), methods=(HESSIAN,))
 case("map-hessian-positive", FOCAL, (501,), positive=True, methods=(HESSIAN,))
 case("map-hessian-weighted", BINARY, (50, 8), BF16, pos_weight=Random(), methods=(HESSIAN,))
@@ -286,16 +306,28 @@ case("rows-across-long", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
 case("rows-across-broadcast", TRIPLET, (400, 60), axis=0, negative=Random((400, 1)))
 case("rows-across-split", MULTI_MARGIN, (9001, 8), axis=0, wave=32)
 case("rows-across-split-wide", CROSS_ENTROPY, (9001, 6), F16, axis=0, device=WIDE, wave=64)
-case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=Random(layout="fortran"), wave=32)
+case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=FORTRAN, wave=32)
 case(
     "rows-mixed-streamed-wide",
     TRIPLET,
     (230, 356),
-    negative=Random(layout="fortran"),
+    negative=FORTRAN,
     device=WIDE,
     wave=64,
 )
-case("rows-mixed-split", TRIPLET, (19, 3001), BF16, anchor=Random(layout="fortran"), wave=32)
+case("rows-mixed-reread", TRIPLET, (70, 127), F64, anchor=FORTRAN, device=CRAMPED, wave=32)
+case(
+    "rows-mixed-reread-labels",
+    CROSS_ENTROPY,
+    (70, 127),
+    F64,
+    "fortran",
+    out=np.zeros((70, 127)),
+    methods=(BACKWARD,),
+    device=CRAMPED,
+    wave=64,
+)
+case("rows-mixed-split", TRIPLET, (19, 3001), BF16, anchor=FORTRAN, wave=32)
 case(
     "rows-mixed-split-labels",
     CROSS_ENTROPY,
@@ -308,7 +340,7 @@ case(
     **SMOOTH,
 )
 case("rows-channels-last", CROSS_ENTROPY, (3, 24, 6, 5), F32, "channels-last", axis=1)
-case("rows-mixed-layouts", TRIPLET, (130, 70), positive=Random(layout="fortran"))
+case("rows-mixed-layouts", TRIPLET, (130, 70), positive=FORTRAN)
 case("rows-split", CROSS_ENTROPY, (1, 100_000), methods=(VALUE, FUSED), reduction="mean", **SMOOTH)
 case(
     "rows-split-margin",
@@ -319,6 +351,19 @@ case(
     wave=32,
 )
 case("rows-split-triplet", TRIPLET, (1, 60_000), p=1.5, margin=1e4)
+case("rows-clustered", CROSS_ENTROPY, (27, 100_003), BF16, device=CLUSTERS, ignore_index=1)
+case("rows-clustered-few", MULTI_MARGIN, (2, 40_000), device=CLUSTERS, methods=(BACKWARD,))
+case(
+    "rows-clustered-mean",
+    CROSS_ENTROPY,
+    (5, 110_000),
+    reduction="mean",
+    device=CLUSTERS | {"narrow_limit": 16},
+    **SMOOTH,
+)
+case("rows-clustered-triplet", TRIPLET, (12, 9001), F64, margin=1e4, swap=True, device=CLUSTERS)
+case("rows-two-passes", CROSS_ENTROPY, (2500, 224), axis=0, reduction="mean", ignore_index=0)
+case("rows-skewed-runs", CROSS_ENTROPY, (2, 70, 301), BF16, axis=1)
 case(
     "rows-split-many",
     CROSS_ENTROPY,
@@ -459,6 +504,7 @@ getitem("crosswise", (3000, 9), indices(3000, 7000), F32, "fortran")
 getitem("across", (19, 3001), s_[:, indices(55, 2000) ** 2], wave=32)
 getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 2000)], BF16, wave=64, **ADD)
 getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 2000)], F64, device=WIDE, wave=64)
+getitem("across-many-hot", (700, 130), s_[:, indices(8, 500) ** 2], wave=32)
 getitem("across-many-strips", (700, 130), s_[:, indices(130, 90)], F16, wave=64)
 getitem("across-unstaged", (19, 3001), s_[:, indices(55, 2000) ** 2], F32, "fortran")
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)

@@ -127,6 +127,8 @@ def test_plans_keep_to_the_limits_of_the_card(arch):
         assert threads % device.wave == 0, where
         # HIP counts a grid in threads, in 32 bits.
         assert 0 < launch.blocks * threads < 2**32, where
+        assert kernel.cluster <= device.cluster_blocks, where
+        assert launch.blocks % kernel.cluster == 0, where
         assert 0 <= launch.shared <= device.shared_per_block, where
         assert len(launch.geometry) == kernel.geometry_bytes, where
         assert argument_bytes == kernel.argument_bytes, where

@@ -11,7 +11,8 @@ import pytest
 
 from cupyloss._planners.packing import Access
 from tests.cases import CASES
-from tests.compilers.recorder import Recorder
+from tests.compilers.recorder import Recorder, record_case
+from tests.compilers.targets import CARDS
 from tests.emulator import Emulator
 
 pytestmark = pytest.mark.emulator
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.emulator
 SKELETONS = Path(__file__).parent.parent / "kernels_src" / "skeletons"
 REGIMES = {
     "fold",
-    *(f"map, {name}" for name in ("packs", "straddling packs", "scalars", "tiles")),
+    *(f"map, {name}" for name in ("packs", "straddling packs", "scalars", "patches", "tiles")),
     *(f"rows, {team}{edges}" for team in ("wave", "block", "long") for edges in ("", ", peeled")),
     *(f"rows, {name}, split" for name in ("long", "long, peeled", "across", "streamed tiles")),
     "rows, across",
@@ -125,7 +126,6 @@ def test_every_phase_and_form(skeleton, name, count):
         "RowsDirect Sum",
         "RowsTiled Sum",
         "RowWeights Sum",
-        "RowMerge Sum",
         "RadixMove RadixCount",
         "ScatterSorted ScatterCarries",
     ],
@@ -133,6 +133,21 @@ def test_every_phase_and_form(skeleton, name, count):
 def test_every_stage_of_every_sum(wave, stages):
     sequences = [" ".join(x.kernel.skeleton for x in plan.launches) for plan in plans(wave)]
     assert any(stages in sequence for sequence in sequences)
+
+
+@pytest.mark.parametrize("wave", [32, 64])
+def test_split_rows_are_summed_by_the_last_of_several_blocks(wave):
+    merges = [x for x in launches(wave) if x.kernel.skeleton == "RowMerge" and x.blocks > 1]
+    assert any(dict(x.kernel.config)["kReduces"] for x in merges)
+
+
+def test_every_size_of_cluster_where_the_card_has_them():
+    def sizes(arch):
+        cases = (case for case in CASES if "clustered" in case.id)
+        return {x.launch.kernel.cluster for case in cases for x in record_case(case, CARDS[arch])}
+
+    assert sizes("sm_90") == {1, 2, 4, 8}
+    assert sizes("sm_75") == sizes("gfx942") == {1}
 
 
 @pytest.mark.parametrize("wave", [32, 64])

@@ -84,7 +84,11 @@ def own_runtimes(monkeypatch):
     ("properties", "expected"),
     [
         (MI300X, Device("AMD Instinct MI300X", 64, 304, 512, 65536 - STATIC_SHARED, 65536)),
-        (H200, Device("NVIDIA H200", 32, 132, 1024, 232448 - STATIC_SHARED, 233472, 4)),
+        (H200, Device("NVIDIA H200", 32, 132, 1024, 232448 - STATIC_SHARED, 233472, 4, 8)),
+        (
+            H200 | {"multiProcessorCount": 16},
+            Device("NVIDIA H200", 32, 16, 1024, 232448 - STATIC_SHARED, 233472, 4, 1),
+        ),
     ],
 )
 def test_describes_a_device_from_what_its_build_reports(properties, expected):

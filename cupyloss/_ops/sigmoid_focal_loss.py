@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _MAX_IMBALANCE = 3
 class _Focal(Logistic):
     def __init__(self, x: NDArray, t: NDArray, alpha: float, beta: float, gamma: float) -> None:
         super().__init__(x)
-        self.gamma, self.tilt, self.limits = gamma, alpha - beta, np.finfo(x.dtype)
+        self.gamma, self.tilt = gamma, alpha - beta
         if alpha == beta:
             self.balance: NDArray | float = alpha
         elif beta <= _MAX_IMBALANCE * alpha:
@@ -35,6 +36,10 @@ class _Focal(Logistic):
         self.miss += self.odds
         self.miss /= self.total
         self.focus = np.square(self.miss) if gamma == 2 else self.floored_miss**gamma
+
+    @property
+    def limits(self) -> np.finfo[Any]:
+        return np.finfo(self.x.dtype)
 
     @cached_property
     def against(self) -> NDArray:

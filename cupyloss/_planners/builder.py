@@ -16,8 +16,8 @@ from cupyloss._source import Kernel
 from cupyloss._spec import DIVISOR, HESSIAN, VALUE, gradient_slot
 from cupyloss._workspace import Workspace
 
-BUFFERS = ("weight", "totals", "partials", "states")
-TOTALS_BYTES = 16
+BUFFERS = ("weight", "totals", "partials", "states", "arrivals")
+TOTALS_BYTES, ARRIVALS_BYTES = 16, 4
 MAX_TOTALS = 4096
 
 BLOCK_THREADS = 256

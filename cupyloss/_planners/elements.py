@@ -4,20 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cupyloss._layout import (
-    VECTOR_BYTES,
-    Axis,
-    ceil_div,
-    ceil_power_of_two,
-    count,
-    floor_power_of_two,
-    merge_axes,
-    sort_axes,
-)
+from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, sort_axes
 from cupyloss._plan import Plan
-from cupyloss._planners import fold, tiles
+from cupyloss._planners import elements_patches, elements_tiled, fold
 from cupyloss._planners.builder import Builder
 from cupyloss._planners.packing import Access, index_type, pack_access, scalar_access, space
+from cupyloss._planners.plane import find_plane
 from cupyloss._spec import SAMPLE_WEIGHT, UPSTREAM, VALUE
 
 MAX_WIDTH = 8
@@ -30,14 +22,6 @@ MAX_DEPTH = 4
 # For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
 # Memory alone bounds 32-bit elements, which take the others: the last if they are stored too.
 SUMMING_BLOCKS, LOADING_BLOCKS, STORING_BLOCKS = 16, 8, 24
-# With fewer elements in the plane of the two fast axes, a tile does not pay for its barriers.
-MIN_TILE_ELEMENTS = 256
-# Of a tile's first input: its bytes, and by preference those of each of its rows.
-TILE_INPUT_BYTES, TILE_ROW_BYTES = 16 * 1024, 256
-# Tiles for each multiprocessor, as long as they have this many elements.
-MIN_TILES, SMALL_TILE_ELEMENTS = 4, 2048
-TILE_BYTES = 40 * 1024
-TILE_THREADS, TILE_COLUMNS_PER_LANE = 128, 32
 
 
 def plan(builder: Builder) -> Plan:
@@ -51,27 +35,15 @@ def plan(builder: Builder) -> Plan:
 
     regime = "fold"
     if written or builder.sums:
-        other = _disagreeing_axis(builder, axes, slots)
-        if other is None:
+        plane = find_plane(builder, axes, slots)
+        if plane is None:
             regime = _plan_packs(builder, axes, read, written)
         else:
-            regime = _plan_tiles(builder, axes, other, read, written)
+            arguments = (builder, plane, read, written)
+            regime = elements_patches.plan(*arguments) or elements_tiled.plan(*arguments)
     for slot in problem.folded:
         fold.plan_elements(builder, slot, read)
     return builder.plan(regime, axes)
-
-
-def _disagreeing_axis(builder: Builder, axes: Sequence[Axis], slots: Sequence[int]) -> int | None:
-    """The fast axis of an operand that the first axis would read scattered, if tiles can help."""
-    if builder.is_one_block or len(axes) > tiles.MAX_RANK:
-        return None
-    for slot in slots:
-        fast = tiles.fast_axis(axes, slot)
-        if fast and axes[0].strides[slot]:
-            columns = count(axes[: 2 if _sheaf(builder, axes, fast, slots) else 1])
-            if columns * axes[fast].length >= MIN_TILE_ELEMENTS:
-                return fast
-    return None
 
 
 def _is_linear(axes: Sequence[Axis], slot: int) -> bool:
@@ -120,68 +92,3 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     )
     builder.finish_sum(blocks)
     return "map, straddling packs" if straddles else "map, packs" if width > 1 else "map, scalars"
-
-
-def _sheaf(builder: Builder, axes: Sequence[Axis], other: int, slots: Sequence[int]) -> Axis | None:
-    """Join a short first axis with the next, if all operands that run along it do so unbroken."""
-    first, second, rows = axes[0], axes[1], axes[other]
-    if other == 1 or first.length * builder.layouts[slots[0]].dtype.itemsize >= TILE_ROW_BYTES:
-        return None
-    pairs = zip(first.strides, second.strides, strict=True)
-    leaps = tuple(outer - first.length * inner for inner, outer in pairs)
-    is_broken = any(leaps[slot] and tiles.fast_axis([first, rows], slot) != 1 for slot in slots)
-    return None if is_broken else Axis(first.length, leaps)
-
-
-def _plan_tiles(
-    builder: Builder, axes: list[Axis], other: int, read: list[int], written: list[int]
-) -> str:
-    layouts, threads = builder.layouts, builder.threads(TILE_THREADS)
-    still = [s for s in read if layouts[s].is_aligned and not any(a.strides[s] for a in axes)]
-    moving = [slot for slot in read if slot not in still]
-    columns, rows, itemsize = axes[0], axes[other], layouts[read[0]].dtype.itemsize
-    outer = [axis for i, axis in enumerate(axes) if i not in (0, other)]
-    steps, unit = columns, 1
-    if sheaf := _sheaf(builder, axes, other, [*read, *written]):
-        steps, unit = outer.pop(0), columns.length
-        columns = Axis(unit * steps.length, columns.strides)
-
-    budget = min(TILE_BYTES, builder.device.shared_per_block)
-    # With multiprocessors to spare, smaller tiles are done sooner.
-    spread = floor_power_of_two(count(axes) // (MIN_TILES * builder.device.multiprocessors))
-    elements = min(TILE_INPUT_BYTES // itemsize, max(spread, SMALL_TILE_ELEMENTS))
-    # Where one side is short the other makes up for it.
-    width = max(elements // ceil_power_of_two(rows.length), TILE_ROW_BYTES // itemsize)
-    across = min(ceil_power_of_two(ceil_div(width, unit)), steps.length)
-    height = floor_power_of_two(elements // (across * unit))
-    while True:
-        width = across * unit
-        lanes = min(floor_power_of_two(width // TILE_COLUMNS_PER_LANE), threads)
-        room = min(height, rows.length)
-        shape = tiles.TileShape(rows, columns, outer, height, width, room, threads, lanes, sheaf)
-        tiling = tiles.lay_out(builder, shape, moving, written)
-        if tiling.nbytes <= budget:
-            break
-        if height >= width or across == 1:
-            height //= 2
-        else:
-            across = ceil_div(across, 2)
-
-    grid = [tiles.in_steps(steps, across), tiles.in_steps(rows, height), *outer]
-    blocks = builder.blocks(count(grid), sums=builder.sums)
-    builder.launch(
-        "each element, through tiles",
-        ("map_tiled", "MapTiled"),
-        builder.scalar_access(VALUE) | tiling.access | dict.fromkeys(still, Access.BROADCAST),
-        [space(grid), rows.length, columns.length, height, width, tiling.words],
-        blocks,
-        (lanes, threads // lanes),
-        tiling.nbytes,
-        Index=index_type(builder.device, count(grid)),
-        kRank=len(grid),
-        kLanes=lanes,
-        kByRows=tiling.by_rows,
-        kLeaps=sheaf is not None,
-    )
-    builder.finish_sum(blocks)
-    return "map, tiles"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, field
 from math import prod
 
-from cupyloss._layout import Axis, ceil_div, count, merge_axes, round_up, sort_axes
+from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, round_up, sort_axes
 from cupyloss._planners.builder import Builder
 from cupyloss._planners.packing import Access, Words
 from cupyloss._problem import Problem
@@ -29,9 +30,16 @@ def most_parts(problem: Problem) -> int:
     return max(min(by_records, problem.shape[problem.axis] // MIN_PART_COLUMNS), 1)
 
 
+def has_room_for_states(problem: Problem) -> bool:
+    """Whether rows are few enough to keep a state each, and long enough for that to be of use."""
+    assert problem.axis is not None
+    is_long = problem.shape[problem.axis] >= 2 * MIN_PART_COLUMNS
+    return is_long and prod(problem.loss_shape) <= MAX_RECORDS
+
+
 @dataclass(frozen=True)
 class Regime:
-    """A kernel that walks along rows, ready to be launched in any phase."""
+    """A kernel that walks along rows."""
 
     name: str
     skeleton: tuple[str, str]
@@ -48,7 +56,14 @@ class Regime:
     """Of a launch that takes whole rows."""
     max_threads: int | None = None
     """The block that the kernel is compiled for, if not the device's largest."""
+    is_second_pass: bool = False
+    """Whether it only writes the gradient, from states that an earlier launch must leave."""
     config: dict[str, str | int | bool] = field(default_factory=dict)
+
+    @property
+    def cluster(self) -> int:
+        """The blocks that take the parts of a row together."""
+        return int(self.config.get("kCluster", 1))
 
 
 class RowLayout:
@@ -56,7 +71,7 @@ class RowLayout:
         problem = builder.problem
         assert problem.axis is not None
         self.builder = builder
-        self.streams = [*builder.inputs, *builder.outputs]
+        self.outputs, self.streams = builder.outputs, [*builder.inputs, *builder.outputs]
         self.per_row = [s for s in (LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE) if s in builder.layouts]
 
         self.reads = min(len(builder.inputs) + problem.weighs_columns, 3)
@@ -88,6 +103,12 @@ class RowLayout:
         self.axes = merge_axes(ordered, problem.spec.slot_count)
         self.rows, self.length = count(self.axes), self.columns.length
 
+    def without_outputs(self) -> RowLayout:
+        """The same rows in the same order, for a launch that only reads them."""
+        reading = copy(self)
+        reading.outputs, reading.streams = [], self.builder.inputs
+        return reading
+
     def itemsize(self, slot: int) -> int:
         return self.builder.layouts[slot].dtype.itemsize
 
@@ -97,9 +118,21 @@ class RowLayout:
         return is_aligned and self.columns.strides[slot] == self.itemsize(slot)
 
     @property
+    def width(self) -> int:
+        """The columns of a pack along a row."""
+        if not self.is_adjacent(self.streams[0]):
+            return 1
+        return VECTOR_BYTES // max(map(self.itemsize, self.streams))
+
+    @property
     def column_bytes(self) -> int:
         """What is read for each column."""
         return sum(map(self.itemsize, self.builder.inputs))
+
+    @property
+    def may_take_two_passes(self) -> bool:
+        """Whether the gradient may have a launch of its own, though rows are not split."""
+        return has_room_for_states(self.builder.problem) and not self.builder.is_one_block
 
     def part_columns(self, wanted_parts: int, multiple: int) -> int:
         """The columns of each part, a `multiple` that gives at most `wanted_parts` parts."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cupyloss._layout import ceil_div, ceil_power_of_two
+from cupyloss._layout import ceil_div, ceil_power_of_two, round_up
 from cupyloss._plan import Plan
 from cupyloss._planners import fold, rows_across, rows_direct, rows_tiled
-from cupyloss._planners.builder import BLOCK_THREADS, Builder
+from cupyloss._planners.builder import ARRIVALS_BYTES, BLOCK_THREADS, TOTALS_BYTES, Builder
 from cupyloss._planners.packing import Words, divisor, index_type, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 from cupyloss._spec import CLASS_WEIGHT, LABELS
@@ -15,66 +15,88 @@ WEIGHING_DEPTH = 8
 WEIGHING_BLOCKS = 8
 MAX_MERGING_THREADS = 256
 
-_WHOLE, _ACCUMULATE, _DIFFERENTIATE = range(3)
+_WHOLE, _ACCUMULATE, _DIFFERENTIATE, _CLUSTERED = range(4)
 
 
 def plan(builder: Builder) -> Plan:
     layout = RowLayout(builder)
-    regime = rows_tiled.choose(layout) or rows_across.choose(layout) or rows_direct.choose(layout)
-    stages = _Stages(layout, regime)
+    regime = _choose(layout)
+    stages = _Stages(layout, keeps_states=regime.is_second_pass or bool(builder.problem.folded))
     if builder.problem.mean_by_weight and builder.outputs:
         stages.weigh()
-    if stages.parts == 1:
-        stages.walk("each row", _WHOLE)
+    if regime.is_second_pass:
+        stages.evaluate(_choose(layout.without_outputs()), writes=False)
+        stages.walk("the gradient, part by part", regime, _DIFFERENTIATE, writes=True)
     else:
-        stages.walk(f"each of a row's {stages.parts} parts", _ACCUMULATE)
-        stages.merge()
-        if builder.outputs:
-            stages.walk("the gradient of each part", _DIFFERENTIATE)
+        stages.evaluate(regime, writes=bool(builder.outputs))
     for slot in builder.problem.folded:
         fold.plan_rows(builder, slot, layout.state_strides)
-    name = regime.name if stages.parts == 1 else f"{regime.name}, split"
-    return builder.plan(name, [layout.columns, *layout.axes])
+    is_split = regime.is_second_pass or stages.parts(regime) > 1
+    suffix = ", clustered" if regime.cluster > 1 else ", split" if is_split else ""
+    return builder.plan(regime.name + suffix, [layout.columns, *layout.axes])
+
+
+def _choose(layout: RowLayout) -> Regime:
+    return rows_tiled.choose(layout) or rows_across.choose(layout) or rows_direct.choose(layout)
 
 
 class _Stages:
-    def __init__(self, layout: RowLayout, regime: Regime) -> None:
-        self.layout, self.regime, self.builder = layout, regime, layout.builder
-        problem, device = self.builder.problem, self.builder.device
-        self.parts = max(ceil_div(layout.length, regime.part_columns), 1)
+    def __init__(self, layout: RowLayout, *, keeps_states: bool) -> None:
+        self.layout, self.builder, self.keeps_states = layout, layout.builder, keeps_states
         self.header = self.builder.scalar_access(*layout.per_row, CLASS_WEIGHT)
-        keeps_states = bool(problem.folded or (self.parts > 1 and self.builder.outputs))
-        self.builder.reserve("states", layout.rows * record_bytes(problem) * keeps_states)
-        self.config: dict[str, str | int | bool] = {
-            "Index": index_type(device, layout.rows * self.parts, layout.length),
-            "kIgnores": problem.ignore_index is not None,
-            "kKeepsStates": keeps_states,
-            "kRank": len(layout.axes),
-        }
+        states = layout.rows * record_bytes(self.builder.problem)
+        self.builder.reserve("states", states if keeps_states else 0)
+
+    def parts(self, regime: Regime) -> int:
+        return self._parts(regime.part_columns)
+
+    def _parts(self, part_columns: int) -> int:
+        return max(ceil_div(self.layout.length, part_columns), 1)
+
+    def _shared(self, part_columns: int) -> tuple[Words, dict[str, str | int | bool]]:
+        """`Rows::Layout`, and the members of a Config that every stage has."""
+        layout, problem, parts = self.layout, self.builder.problem, self._parts(part_columns)
         # The kernel widens a uint64 label to the int64 of the same bits.
         ignore_index = ((problem.ignore_index or 0) + 2**63) % 2**64 - 2**63
-        self.words: Words = [
+        words: Words = [
             *(layout.length, ignore_index, 1 / max(layout.length, 1), layout.columns.strides),
-            *(divisor(self.parts), regime.part_columns),
+            *(divisor(parts), part_columns),
         ]
+        return words, {
+            "Index": index_type(self.builder.device, layout.rows * parts, layout.length),
+            "kIgnores": problem.ignore_index is not None,
+            "kKeepsStates": self.keeps_states,
+            "kRank": len(layout.axes),
+        }
 
-    def walk(self, purpose: str, phase: int) -> None:
-        builder, regime = self.builder, self.regime
-        sums = builder.sums and phase == _WHOLE
-        tasks = ceil_div(regime.groups * self.parts, regime.groups_per_block)
-        if regime.most_blocks and phase == _WHOLE:
+    def evaluate(self, regime: Regime, *, writes: bool) -> None:
+        """Add the launches that give each row's loss."""
+        if (parts := self.parts(regime)) == 1:
+            self.walk("each row", regime, _WHOLE, writes=writes)
+        elif regime.cluster > 1:
+            self.walk(f"each row, in {parts} blocks at once", regime, _CLUSTERED, writes=writes)
+        else:
+            self.walk(f"each of a row's {parts} parts", regime, _ACCUMULATE, writes=False)
+            self._merge(regime)
+
+    def walk(self, purpose: str, regime: Regime, phase: int, *, writes: bool) -> None:
+        builder, (words, config) = self.builder, self._shared(regime.part_columns)
+        is_whole = phase in (_WHOLE, _CLUSTERED)
+        sums = builder.sums and is_whole
+        tasks = ceil_div(regime.groups * self.parts(regime), regime.groups_per_block)
+        if regime.most_blocks and is_whole:
             tasks = min(tasks, regime.most_blocks)
-        blocks = builder.blocks(tasks, sums=sums)
+        blocks = round_up(builder.blocks(tasks, sums=sums), regime.cluster)
         builder.launch(
             purpose,
             regime.skeleton,
             self.header | regime.access,
-            [self.words, regime.geometry],
+            [words, regime.geometry],
             blocks,
             regime.threads,
             regime.shared,
             regime.max_threads,
-            **self.config | regime.config | {"kPhase": phase},
+            **config | regime.config | {"kPhase": phase, "kDifferentiates": writes},
         )
         if sums:
             builder.finish_sum(blocks)
@@ -86,22 +108,24 @@ class _Stages:
         threads = most if is_few else min(BLOCK_THREADS, most)
         tasks = 1 if is_few else ceil_div(rows, threads * WEIGHING_DEPTH)
         blocks = builder.blocks(tasks, sums=True, per_multiprocessor=WEIGHING_BLOCKS)
+        words, config = self._shared(max(self.layout.length, 1))
         builder.reserve("weight", builder.problem.real.itemsize)
         builder.launch(
             "sum the labels' weights",
             ("rows_stages", "RowWeights"),
             builder.scalar_access(LABELS, CLASS_WEIGHT),
-            [self.words, space(self.layout.axes)],
+            [words, space(self.layout.axes)],
             blocks,
             (threads, 1),
-            **self.config | {"kKeepsStates": False, "kDepth": WEIGHING_DEPTH},
+            **config | {"kKeepsStates": False, "kDepth": WEIGHING_DEPTH},
         )
         builder.finish_sum(blocks, of_weights=True)
 
-    def merge(self) -> None:
+    def _merge(self, regime: Regime) -> None:
         builder, rows, device = self.builder, self.layout.rows, self.builder.device
-        builder.reserve("partials", rows * self.parts * record_bytes(builder.problem))
-        lanes = min(ceil_power_of_two(self.parts), device.max_threads)
+        parts, (words, config) = self.parts(regime), self._shared(regime.part_columns)
+        builder.reserve("partials", rows * parts * record_bytes(builder.problem))
+        lanes = min(ceil_power_of_two(parts), device.max_threads)
         threads = max(ceil_power_of_two(rows) * lanes, device.wave)
         if threads > device.max_threads:
             threads = max(min(MAX_MERGING_THREADS, device.max_threads), lanes)
@@ -110,9 +134,11 @@ class _Stages:
             "merge each row's parts",
             ("rows_stages", "RowMerge"),
             self.header | builder.scalar_access(builder.inputs[0]),
-            [self.words, space(self.layout.axes)],
+            [words, space(self.layout.axes)],
             blocks,
             (lanes, threads // lanes),
-            **self.config,
+            **config,
         )
-        builder.finish_sum(blocks)
+        if builder.sums:
+            builder.reserve("totals", blocks * TOTALS_BYTES)
+            builder.reserve("arrivals", ARRIVALS_BYTES)

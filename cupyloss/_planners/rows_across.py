@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from cupyloss._layout import (
     VECTOR_BYTES,
     ceil_div,
@@ -12,7 +14,7 @@ from cupyloss._layout import (
 )
 from cupyloss._planners import tiles
 from cupyloss._planners.occupancy import roomy, snug_threads, spare_shared
-from cupyloss._planners.packing import MISALIGNED, Access, pack_access, space
+from cupyloss._planners.packing import MISALIGNED, Access, Words, pack_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
 
 # Without a gradient the smaller block waits less at its barriers, if enough threads are left.
@@ -34,6 +36,10 @@ MIN_STASHED_RUN_BYTES, MIN_RUN_BYTES = 64, 128
 MIN_THREADS, SPLIT_THREADS = 768, 4096
 # A thread's running sum takes at most this many additions, which bounds its rounding error.
 MAX_BATCHES = 256
+# If no more than this share of a row stays on the chip, its gradient gets a launch of its own.
+MAX_KEPT_SHARE = 0.75
+# A thread of that launch takes this many batches for each time that it reads its rows' states.
+SECOND_PASS_BATCHES = 4
 _SUMS_REALS = 6
 
 
@@ -56,7 +62,7 @@ def choose(layout: RowLayout) -> Regime | None:
 class _Planner:
     def __init__(self, layout: RowLayout) -> None:
         self.layout, self.builder = layout, layout.builder
-        inputs, self.writes = layout.reads, bool(self.builder.outputs)
+        inputs, self.writes = layout.reads, bool(layout.outputs)
         is_roomy = self.writes and layout.length >= MIN_ROOMY_COLUMNS
         most = WIDTH if is_roomy or (inputs == 1 and not self.writes) else TIGHT_WIDTH
         self.width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
@@ -114,7 +120,7 @@ class _Planner:
             choices = [(lanes >> n, threads) for n in range(3) if lanes >> n >= least]
             choices.append((least, min(2 * threads, device.max_threads)))
             for own, size in choices:
-                if (self._stashed(own, size // own) + self.depth) * (size // own) >= layout.length:
+                if self._kept(own, size // own) >= layout.length:
                     return own, size // own
         return lanes, threads // lanes
 
@@ -132,19 +138,57 @@ class _Planner:
         fitting = max(room, 0) // (threads * self.width * self.layout.column_bytes)
         return min(fitting, ceil_div(self.layout.length, sharers) - 1) // self.depth * self.depth
 
+    def _kept(self, lanes: int, sharers: int) -> int:
+        """How many of a row's columns need no second read."""
+        return (self._stashed(lanes, sharers) + self.depth) * sharers
+
+    def _part_columns(self, lanes: int, sharers: int) -> int:
+        layout, device, batch = self.layout, self.device, sharers * self.depth
+        parts, threads = (
+            ceil_div(layout.length, MAX_BATCHES * batch),
+            self._bands(lanes) * lanes * sharers,
+        )
+        if threads < MIN_THREADS * device.multiprocessors and layout.length >= 8 * batch:
+            parts = max(parts, ceil_div(SPLIT_THREADS * device.multiprocessors, threads))
+        return layout.part_columns(1 if self.builder.is_one_block else parts, batch)
+
+    def _bands(self, lanes: int) -> int:
+        return ceil_div(count(self.strands), lanes)
+
     def regime(self) -> Regime:
         layout, device = self.layout, self.device
         lanes, sharers = self._block()
-        bands, batch = ceil_div(count(self.strands), lanes), sharers * self.depth
-        parts = ceil_div(layout.length, MAX_BATCHES * batch)
-        threads = bands * lanes * sharers
-        if threads < MIN_THREADS * device.multiprocessors and layout.length >= 8 * batch:
-            parts = max(parts, ceil_div(SPLIT_THREADS * device.multiprocessors, threads))
-        part_columns = layout.part_columns(1 if self.builder.is_one_block else parts, batch)
-        is_whole = part_columns >= layout.length
-        stashed = self._stashed(lanes, sharers) if self.writes and is_whole else 0
+        parts = ceil_div(layout.length, self._part_columns(lanes, sharers))
+        if self.writes and (parts > 1 or self._rereads_much(lanes, sharers)):
+            return self._second_pass()
+        # Where the workspace allows too few parts to fill the GPU, larger blocks make up for it.
+        is_idle = (
+            self._bands(lanes) * parts * lanes * sharers < MIN_THREADS * device.multiprocessors
+        )
+        if parts > 1 and is_idle and 2 * lanes * sharers <= device.max_threads:
+            sharers *= 2
+        stashed = self._stashed(lanes, sharers) if self.writes else 0
         starts = self._starts(lanes, sharers)
+        shared = starts[1] + stashed * lanes * sharers * self.width * layout.column_bytes
+        part_columns = self._part_columns(lanes, sharers)
+        regime = self._regime(lanes, sharers, part_columns, [stashed, starts])
         most = snug_threads(self.builder.device) if layout.reads == 1 else 0
+        return replace(regime, shared=shared, max_threads=max(device.max_threads, most))
+
+    def _rereads_much(self, lanes: int, sharers: int) -> bool:
+        is_long = self._kept(lanes, sharers) <= MAX_KEPT_SHARE * self.layout.length
+        return is_long and self.layout.may_take_two_passes
+
+    def _second_pass(self) -> Regime:
+        """Threads have nothing to merge, so all of a block may lie across the rows."""
+        threads = min(THREADS, self.device.max_threads)
+        lanes = min(ceil_power_of_two(self.strands[0].length), threads)
+        part_columns = threads // lanes * self.depth * SECOND_PASS_BATCHES
+        regime = self._regime(lanes, threads // lanes, part_columns, [0, 0, 0])
+        return replace(regime, is_second_pass=True)
+
+    def _regime(self, lanes: int, sharers: int, part_columns: int, stash: Words) -> Regime:
+        layout = self.layout
         return Regime(
             name="rows, across",
             skeleton=("rows_across", "RowsAcross"),
@@ -153,15 +197,14 @@ class _Planner:
                 space(self.strands),
                 layout.axes[0].strides,
                 tiles.in_steps(layout.columns, sharers).strides,
-                stashed,
-                starts,
+                stash,
             ],
-            groups=bands,
+            groups=self._bands(lanes),
             groups_per_block=1,
             threads=(lanes, sharers),
-            shared=starts[1] + stashed * lanes * sharers * self.width * layout.column_bytes,
+            shared=0,
             part_columns=part_columns,
-            max_threads=max(device.max_threads, most),
+            max_threads=self.device.max_threads,
             config={
                 "kWidth": self.width,
                 "kDepth": self.depth,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, count, floor_power_of_two
 from cupyloss._planners import rows_across, rows_direct, tiles
 from cupyloss._planners.packing import space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._spec import LABELS
 
-THREADS, MAX_THREADS = 128, 256
+THREADS, MAX_THREADS, MAX_SKEWED_THREADS = 128, 256, 512
 TILE_BYTES = 24 * 1024
 # Rows that are not whole vectors are tiled up to this size, or the second if they are 16-bit and
 # only read. Longer ones have their ends peeled.
@@ -16,14 +18,18 @@ MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 512
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
+# In float64 a row gains more from having one lane, which merges nothing.
+MAX_DOUBLE_ROW_BYTES = 640
 # A team takes more rows where they are tiny, and more again where there is nothing else to hold.
 ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8
 # What a tile takes of each column when the class axis is strided: by preference, and at least.
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
+# A store to a part of a sector costs several whole ones. Runs that end in such should be longer.
+SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
 RESIDENT_GROWTH = 4
-STREAMING_THREADS = 128
+STREAMING_THREADS, STREAMING_BYTES = 256, 48 * 1024
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
 
 
@@ -48,8 +54,10 @@ def choose(layout: RowLayout) -> Regime | None:
 
 
 def _is_short(layout: RowLayout) -> bool:
-    itemsize, writes = layout.itemsize(layout.streams[0]), bool(layout.builder.outputs)
+    itemsize, writes = layout.itemsize(layout.streams[0]), bool(layout.outputs)
     row_bytes = layout.length * itemsize
+    if itemsize == 8 and row_bytes < MAX_DOUBLE_ROW_BYTES:
+        return True
     if not rows_direct.is_whole_vectors(layout):
         is_read = itemsize == 2 and not writes
         return row_bytes < (MAX_RAGGED_READ_BYTES if is_read else MAX_RAGGED_ROW_BYTES)
@@ -61,14 +69,24 @@ def _is_short(layout: RowLayout) -> bool:
     return layout.length * layout.column_bytes < MIN_DIRECT_ROW_BYTES
 
 
+def _is_skewed(layout: RowLayout, slot: int) -> bool:
+    """Whether some of an operand's runs begin inside a vector."""
+    strides = sorted(abs(axis.strides[slot]) for axis in (layout.columns, *layout.axes))
+    return tiles.is_skewed(layout.builder.layouts[slot].phase, *strides[1:])
+
+
 class _Tiler:
     def __init__(self, layout: RowLayout, axis: int, itemsize: int) -> None:
         self.layout, self.builder, self.device = layout, layout.builder, layout.builder.device
         self.itemsize, self.rows = itemsize, layout.axes[axis]
         self.outer = [other for i, other in enumerate(layout.axes) if i != axis]
+        self.is_skewed = any(_is_skewed(layout, slot) for slot in layout.outputs)
 
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
+        for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
+            if regime := self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH):
+                return regime
         height = RUN_BYTES // self.itemsize
         return self.resident(height, ACROSS_GROWTH) if self.rows.length >= height else None
 
@@ -76,7 +94,7 @@ class _Tiler:
         height, least = RUN_BYTES // self.itemsize, MIN_RUN_BYTES // self.itemsize
         return (
             self.resident(height, ACROSS_GROWTH)
-            or (self.resident(least, RESIDENT_GROWTH) if self.builder.outputs else None)
+            or (self.resident(least, RESIDENT_GROWTH) if self.layout.outputs else None)
             or self._streaming(height)
         )
 
@@ -86,10 +104,11 @@ class _Tiler:
         least_height = min(least_height, ceil_power_of_two(self.rows.length))
         row_bytes = layout.length * layout.column_bytes
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
-        threads = self.builder.threads(min(THREADS * growth, MAX_THREADS))
+        most = MAX_SKEWED_THREADS if self.is_skewed else MAX_THREADS
+        threads = self.builder.threads(min(THREADS * growth, most))
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
         is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
-        is_bare = layout.length == 1 and not (self.builder.outputs or LABELS in layout.per_row)
+        is_bare = layout.length == 1 and not (layout.outputs or LABELS in layout.per_row)
         each = ROWS_PER_TEAM * (4 if is_bare else 2 if is_tiny else 1)
         height = min(floor_power_of_two(budget // row_bytes), threads * each)
         height = min(height, ceil_power_of_two(self.rows.length))
@@ -117,11 +136,13 @@ class _Tiler:
             height //= 2
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
-        width = floor_power_of_two(TILE_BYTES // (height * layout.column_bytes))
+        is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
+        width = floor_power_of_two(STREAMING_BYTES // (height * layout.column_bytes))
         while width:
-            regime = self._regime(threads, height, width, layout.part_columns(parts, width))
+            part_columns = width if is_second_pass else layout.part_columns(parts, width)
+            regime = self._regime(threads, height, width, part_columns)
             if regime.shared <= device.shared_per_block:
-                return regime
+                return replace(regime, is_second_pass=is_second_pass)
             width //= 2
         return None
 
@@ -134,7 +155,7 @@ class _Tiler:
         shape = tiles.TileShape(
             self.rows, layout.columns, self.outer, height, width, teams * each, teams * lanes, lanes
         )
-        tiling = tiles.lay_out(self.builder, shape, self.builder.inputs, self.builder.outputs)
+        tiling = tiles.lay_out(self.builder, shape, self.builder.inputs, layout.outputs)
         bands = [tiles.in_steps(self.rows, height), *self.outer]
         is_resident = width >= layout.length
         is_few = layout.rows < 2 * height * self.device.multiprocessors or self.builder.is_one_block

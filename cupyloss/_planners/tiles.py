@@ -107,7 +107,7 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     length, runs = (width, height) if by_rows else (height, width)
     step, run_stride = along.strides[slot] if length > 1 else size, across.strides[slot]
     leap = shape.sheaf.strides[slot] if shape.sheaf else 0
-    is_vector = step == size and layout.is_aligned and not _is_skewed(leap)
+    is_vector = step == size and layout.is_aligned and not is_skewed(leap)
 
     def conflicts(pitch: int) -> int:
         return _conflicts(*((pitch, size) if by_rows else (size, pitch)), shape.lanes, size)
@@ -120,7 +120,7 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
         pitches = range(run_bytes, run_bytes + _BANKS * _BANK_BYTES, max(size, _BANK_BYTES))
     else:
         # Misaligned runs begin and end inside vectors, which must not reach into the next run.
-        least = run_bytes + (VECTOR_BYTES - size) * _is_skewed(*corners, run_stride)
+        least = run_bytes + (VECTOR_BYTES - size) * is_skewed(*corners, run_stride)
         least += (run_stride - least) % VECTOR_BYTES
         pitches = range(least, least + _BANKS * _BANK_BYTES, VECTOR_BYTES)
     # Padding costs room, which for short runs is worth more than the last conflict.
@@ -135,12 +135,12 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
         corners.append(run_stride)
     pieces, nbytes = length, held_runs * pitch
     if is_vector:
-        slack = (VECTOR_BYTES - size) * _is_skewed(*corners)
+        slack = (VECTOR_BYTES - size) * is_skewed(*corners)
         pieces, nbytes = ceil_div(length * size + slack, VECTOR_BYTES), nbytes + slack
     period = VECTOR_BYTES // gcd(run_stride, VECTOR_BYTES)
     tile = _Tile(
         *(int(is_one_run), run_stride, step, *layout.extent),
-        is_ragged=int(_is_skewed(*(layout.phase + end for end in layout.extent))),
+        is_ragged=int(is_skewed(*(layout.phase + end for end in layout.extent))),
         start=0,
         pitch=pitch,
         pieces=divisor(pieces),
@@ -151,7 +151,7 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     return tile, Access.VECTOR if is_vector else scalar_access(layout), nbytes
 
 
-def _is_skewed(*offsets: int) -> bool:
+def is_skewed(*offsets: int) -> bool:
     return any(offset % VECTOR_BYTES for offset in offsets)
 
 

@@ -178,6 +178,30 @@ DEVICE void add_atomically(Real* cells, const Real (&x)[N]) {
   }
 }
 
+// From sm_90 on, the blocks of a cluster run at the same time and can read each other's shared
+// memory. No plan for another GPU has clusters.
+template <int kBlocks>
+struct Cluster;
+
+#if !defined(__HIP__) && __CUDA_ARCH__ >= 900
+
+template <int kBlocks>
+struct Cluster {
+  DEVICE static void barrier() {
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  }
+
+  // The same variable in the block of number `rank`, modulo kBlocks.
+  template <class T>
+  DEVICE static const T& in_block(u32 rank, const T& shared) {
+    const T* other;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(other) : "l"(&shared), "r"(rank % kBlocks));
+    return *other;
+  }
+};
+
+#endif
+
 // The launch's dynamic shared memory, aligned for 16-byte access.
 DEVICE char* dynamic_shared() {
   extern __shared__ __attribute__((aligned(16))) char shared_bytes[];

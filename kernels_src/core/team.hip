@@ -60,6 +60,19 @@ DEVICE T team_reduce(T value, int lanes, const Merge& merge) {
   return wave_reduce(value, group, merge);
 }
 
+// Merges a cluster's kBlocks values, each of which all threads of its block have.
+template <int kBlocks, class T, class Merge>
+DEVICE T cluster_reduce(T value, const Merge& merge) {
+  __shared__ Vector storage[(sizeof(T) - 1) / sizeof(Vector) + 1];
+  T& own = *reinterpret_cast<T*>(storage);
+  if (thread_in_block() == 0) own = value;
+  Cluster<kBlocks>::barrier();
+  value = Cluster<kBlocks>::in_block(thread_in_block(), own);
+  // No block may change its value, or end, while another has yet to read it.
+  Cluster<kBlocks>::barrier();
+  return wave_reduce(value, kBlocks, merge);
+}
+
 // The sum of `value` over the threads before this one; `total` gets the sum over all. With kApart,
 // a power of two within a wave, there are that many sums, each over every kApart-th thread.
 template <int kApart = 1, class Count>
@@ -81,6 +94,20 @@ DEVICE Count block_prefix(Count value, Count& total) {
   }
   __syncthreads();
   return before;
+}
+
+// True in the last block of the grid to get here, which then sees what the first thread of every
+// block has written. `arrivals` starts at 0. The fences write back the L2 cache on gfx942, so this
+// suits only small grids that store little.
+DEVICE bool is_last_block(u32& arrivals) {
+  __shared__ bool is_last;
+  if (thread_in_block() == 0) {
+    __threadfence();
+    is_last = atomicAdd(&arrivals, 1u) == gridDim.x - 1;
+  }
+  __syncthreads();
+  if (is_last) __threadfence();
+  return is_last;
 }
 
 }  // namespace cupyloss

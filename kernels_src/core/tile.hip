@@ -83,17 +83,13 @@ struct Tile {
       if (at < bytes) copy_part(corner + at, shared + at, at, bytes);
     } else {
       for_own_vectors([&](int first_run, int in_run) {
-        const auto for_each_run = [&](const auto& copy) {
-          NO_UNROLL for (int run = first_run; run < runs; run += int(g.sweep)) {
-            copy(corner + in_run + run_offset(run), shared + in_run + run * int(g.pitch));
-          }
-        };
-        if (in_run >= 0 && in_run + kVectorBytes <= run_bytes) {
-          for_each_run([](char* to, char* from) { *as<Vector>(to) = *as<Vector>(from); });
-        } else {
-          for_each_run([&](char* to, char* from) { copy_part(to, from, in_run, run_bytes); });
+        if (in_run < 0 || in_run + kVectorBytes > run_bytes) return;
+        NO_UNROLL for (int run = first_run; run < runs; run += int(g.sweep)) {
+          *as<Vector>(corner + in_run + run_offset(run)) =
+              *as<Vector>(shared + in_run + run * int(g.pitch));
         }
       });
+      if ((skew(corner) | int(g.run_stride) | run_bytes) % kVectorBytes) store_ends(shared);
     }
   }
 
@@ -149,6 +145,23 @@ struct Tile {
                          return copy.begin(to, corner + from);
                        copy_part(to, corner + from, in_run, bytes);
                      });
+  }
+
+  // Stores what whole vectors leave of each run. The L2 cache pays for every store to a part of a
+  // sector, so neighbouring threads take an element each, which makes an end one store.
+  DEVICE void store_ends(const char* shared) const {
+    constexpr int kLanes = kVectorBytes / Array::kBytes;
+    const int own = thread_in_block() % kLanes * Array::kBytes;
+    NO_UNROLL for (int run = thread_in_block() / kLanes; run < runs;
+                   run += block_threads() / kLanes) {
+      char* const to = corner + run_offset(run);
+      const auto copy = [&](int at) {
+        if (u32(at) >= u32(run_bytes)) return;
+        Array::write(to + at, Array::read(shared + run * int(g.pitch) + at));
+      };
+      if (skew(to)) copy(own - skew(to));
+      copy(own + run_bytes - skew(to + run_bytes));
+    }
   }
 
   // Calls `visit(first_run, in_run)` for this thread's vectors of the first sweep.

@@ -58,7 +58,7 @@ struct Terms {
 
 // Offsets of the workspace's sub-buffers.
 struct Buffers {
-  i64 weight, totals, partials, states;
+  i64 weight, totals, partials, states, arrivals;
 };
 
 // In double, since a float that grows by small steps drifts. It is added to once per batch.
@@ -116,7 +116,7 @@ struct Loss {
     if constexpr (Array<kDivisor>::kPresent) {
       const Real divisor = a.template get<kDivisor>(0);
       scales = {scales.value / divisor, scales.gradient / divisor};
-    } else if constexpr (C::kMeanByWeight && C::kDifferentiates) {
+    } else if constexpr (C::kMeanByWeight && C::Pass::kGradient) {
       const Real weight = *a.template buffer<Real>(buffers.weight);
       scales.gradient = weight == 0 ? Real(0) : scales.gradient / weight;
     }
@@ -138,31 +138,58 @@ struct Loss {
     }
   }
 
-  // What a block leaves for the last stage, which one block reads alone: so no unused weight.
+  static constexpr bool kSums = C::kReduces && Array<kValue>::kPresent;
+
+  // Ends the first stage of a sum, which for a grid of one block is also the last.
+  DEVICE static void commit(Totals totals, const Buffers& buffers, const Arguments& a) {
+    totals = of_block(totals);
+    if (thread_in_block() != 0) return;
+    if (gridDim.x == 1) return publish(totals, buffers, a);
+    double* const part = partial_totals(buffers, a, blockIdx.x);
+    part[0] = totals.value;
+    if constexpr (C::kMeanByWeight) part[1] = totals.weight;
+  }
+
+  // The last stage: one block adds what `blocks` of them committed.
+  DEVICE static void finish_sum(int blocks, const Buffers& buffers, const Arguments& a) {
+    constexpr int kDepth = 4;
+    Totals totals;
+    for (int first = thread_in_block(); first < blocks; first += kDepth * block_threads()) {
+      Totals batch[kDepth];
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        const int block = first + i * block_threads();
+        const double* const part = partial_totals(buffers, a, block);
+        if (block < blocks) batch[i] = {part[0], C::kMeanByWeight ? part[1] : 0};
+      }
+      UNROLL for (const Totals& part : batch) {
+        totals = {totals.value + part.value, totals.weight + part.weight};
+      }
+    }
+    totals = of_block(totals);
+    if (thread_in_block() == 0) publish(totals, buffers, a);
+  }
+
+ private:
+  // One block reads them all, so they hold no unused weight.
   DEVICE static double* partial_totals(const Buffers& buffers, const Arguments& a, int block) {
     return a.template buffer<double>(buffers.totals) + block * (C::kMeanByWeight ? 2 : 1);
   }
 
-  // Ends a stage of the sum. A grid of one block is the last stage, and publishes the result:
-  // the value, or else the total weight that the gradient's launch will divide by.
-  DEVICE static void commit(Totals totals, const Buffers& buffers, const Arguments& a) {
-    totals = team_reduce(totals, block_threads(), [](const Totals& x, const Totals& y) {
+  DEVICE static Totals of_block(const Totals& totals) {
+    return team_reduce(totals, block_threads(), [](const Totals& x, const Totals& y) {
       return Totals{x.value + y.value, C::kMeanByWeight ? x.weight + y.weight : 0};
     });
-    if (thread_in_block() != 0) return;
-    if (gridDim.x > 1) {
-      double* const part = partial_totals(buffers, a, blockIdx.x);
-      part[0] = totals.value;
-      if constexpr (C::kMeanByWeight) part[1] = totals.weight;
-    } else if constexpr (Array<kValue>::kPresent) {
+  }
+
+  // Writes the value, or else the total weight that the gradient's launch will divide by.
+  DEVICE static void publish(const Totals& totals, const Buffers& buffers, const Arguments& a) {
+    if constexpr (Array<kValue>::kPresent) {
       const double divisor = C::kMeanByWeight ? totals.weight : a.template get<kDivisor, double>(0);
       Array<kValue>::put(a.address[kValue], Real(totals.value * a.value_scale / divisor));
     } else {
       *a.template buffer<Real>(buffers.weight) = Real(totals.weight);
     }
   }
-
-  static constexpr bool kSums = C::kReduces && Array<kValue>::kPresent;
 };
 
 }  // namespace cupyloss

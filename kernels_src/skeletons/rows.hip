@@ -31,9 +31,11 @@ struct Entry {
   bool is_label;
 };
 
-// Rows too few to fill the GPU are split over blocks, and take three launches: kAccumulate leaves
-// each part's sums, RowMerge turns them into a state per row, and kDifferentiate uses that.
-enum Phase { kWhole, kAccumulate, kDifferentiate };
+// Rows too few to fill the GPU are split over blocks: kAccumulate leaves each part's sums, and
+// RowMerge turns them into a state per row. A launch of kWhole may keep such states too. From them
+// kDifferentiate writes the gradient, in parts of its own. With kClustered a row's parts go to the
+// blocks of a cluster, which merge their sums among themselves and go on as with kWhole.
+enum Phase { kWhole, kAccumulate, kDifferentiate, kClustered };
 
 template <class C>
 struct Rows {
@@ -122,8 +124,8 @@ struct Rows {
     });
   }
 
-  DEVICE static Sums merge(const Arguments& a, const Sums& sums, int lanes) {
-    return team_reduce(sums, lanes, [&](const Sums& x, const Sums& y) { return a.op.merge(x, y); });
+  DEVICE static auto merger(const Arguments& a) {
+    return [&a](const Sums& x, const Sums& y) { return a.op.merge(x, y); };
   }
 
   // Turns a row's sums into its state. The one thread that `reports` also records its loss.
@@ -205,6 +207,21 @@ struct Rows {
       }
       shared += room * sizeof(Dense);
     });
+  }
+
+  // The last step of a launch that walks along rows.
+  template <int kPhase>
+  DEVICE static void end(const Totals& totals, const Buffers& buffers, const Arguments& a) {
+    if constexpr (L::kSums && (kPhase == kWhole || kPhase == kClustered)) {
+      L::commit(totals, buffers, a);
+    } else if constexpr (L::kSums && kPhase == kAccumulate) {
+      if (blockIdx.x == 0 && thread_in_block() == 0) arrivals(buffers, a) = 0;
+    }
+  }
+
+  // How many blocks of RowMerge are done.
+  DEVICE static u32& arrivals(const Buffers& buffers, const Arguments& a) {
+    return *a.template buffer<u32>(buffers.arrivals);
   }
 
   DEVICE static State& saved_state(const Buffers& buffers, const Arguments& a, const Place& at) {

@@ -37,12 +37,12 @@ struct RowsAcross {
     for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
       Band(g, a, bands, C::kPhase == kDifferentiate ? tasks - 1 - task : task).run(scales, totals);
     }
-    if constexpr (L::kSums && C::kPhase == kWhole) L::commit(totals, g.layout.buffers, a);
+    R::template end<C::kPhase>(totals, g.layout.buffers, a);
   }
 
  private:
   static constexpr int kRows = C::kWidth, kDepth = C::kDepth;
-  static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
+  static constexpr bool kWrites = C::kDifferentiates;
   static_assert(sizeof(Sums) <= C::kSumsBytes);
 
   template <int kSlot>

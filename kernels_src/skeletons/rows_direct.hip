@@ -4,7 +4,8 @@
 // A row that fits in one batch is read once for value and gradient. A kLong row is streamed, and
 // for its gradient read again, last batch first, while the L2 cache still has it. With kStashes its
 // first batches wait in shared memory instead. Their gradient is written as the block's next row
-// takes their place, so that loads and stores overlap as they do in a copy.
+// takes their place, so that loads and stores overlap as they do in a copy. A row too long for one
+// block's shared memory may be kClustered over kCluster of them.
 #pragma once
 
 #include "skeletons/rows.hip"
@@ -29,8 +30,7 @@ struct RowsDirect {
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const auto scales = L::scales(g.layout.buffers, a);
-    const Index tasks = Index(g.rows.size * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
-    const Index teams = blockDim.y;
+    const Index tasks = count_tasks(g), teams = blockDim.y;
     Totals totals;
     Stashed stashed{-1};
     for (Index first = blockIdx.x * teams; first < tasks; first += gridDim.x * teams) {
@@ -51,18 +51,22 @@ struct RowsDirect {
       }
       walk.mend(stashed.state);
     }
-    if constexpr (L::kSums && C::kPhase == kWhole) L::commit(totals, g.layout.buffers, a);
+    R::template end<C::kPhase>(totals, g.layout.buffers, a);
   }
 
  private:
   static constexpr bool kPeels = C::kAlignedSlot >= 0;
-  static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
+  static constexpr bool kWrites = C::kDifferentiates;
   // A stash leaves room for few threads. With one input their loads are too few to keep memory
   // busy. With several they have no registers to spare, and in double no time.
   static constexpr bool kPrefetches = C::kStashes && C::kInputs == 1 && sizeof(Real) == 4;
 
   template <int kSlot>
   using Array = typename L::template Array<kSlot>;
+
+  DEVICE static Index count_tasks(const Geometry& g) {
+    return Index(g.rows.size * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
+  }
 
   struct Batch {
     Packs<C, C::kWidth> packs[C::kDepth];
@@ -144,14 +148,18 @@ struct RowsDirect {
           }
           if (C::kStashes && stashed.task >= 0) before.mend(stashed.state);
         }
-        if (kPrefetches && next_task < Index(g.rows.size)) {
+        if (kPrefetches && next_task < count_tasks(g)) {
           Walk(g, a, next_task, true).prefetch_start();
         }
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
           if (has(last, i)) add(sums, row, batch.packs + i, column_of(last, i));
         }
         for_each_edge([&](int i) { add(sums, row, at_edge + i, edge[i]); });
-        sums = R::merge(a, sums, lanes);
+        sums = team_reduce(sums, lanes, R::merger(a));
+        if constexpr (C::kPhase == kClustered) {
+          sums = cluster_reduce<C::kCluster>(sums, R::merger(a));
+          reports &= part == 0;
+        }
         if constexpr (C::kPhase == kAccumulate) {
           if (reports) R::saved_sums(g.layout, a, at, part) = sums;
         } else {

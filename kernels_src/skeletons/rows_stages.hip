@@ -62,11 +62,17 @@ struct RowMerge : RowStage<C> {
       }
       const auto row = R::resolve(g.layout, a, header, at);
       typename R::Tally tally;
-      R::conclude(g.layout, a, scales, at, header, row, R::merge(a, sums, blockDim.x),
-                  is_live && threadIdx.x == 0, tally);
+      sums = team_reduce(sums, blockDim.x, R::merger(a));
+      R::conclude(g.layout, a, scales, at, header, row, sums, is_live && threadIdx.x == 0, tally);
       tally.add_to(totals);
     }
-    if constexpr (L::kSums) L::commit(totals, g.layout.buffers, a);
+    if constexpr (L::kSums) {
+      // The launch before this one could zero a counter, so the sum needs no launch after it.
+      L::commit(totals, g.layout.buffers, a);
+      if (gridDim.x > 1 && is_last_block(R::arrivals(g.layout.buffers, a))) {
+        L::finish_sum(gridDim.x, g.layout.buffers, a);
+      }
+    }
   }
 };
 

@@ -36,14 +36,14 @@ struct RowsTiled {
       Band(g, a, C::kPhase == kDifferentiate ? tasks - 1 - task : task).run(scales, totals);
       __syncthreads();
     }
-    if constexpr (L::kSums && C::kPhase == kWhole) L::commit(totals, g.layout.buffers, a);
+    R::template end<C::kPhase>(totals, g.layout.buffers, a);
   }
 
  private:
   using Cursor = typename Tiles<C>::Cursor;
   static constexpr int kWidth = 4, kRows = C::kRowsPerTeam;
   static constexpr bool kOneLane = C::kLanes == 1;
-  static constexpr bool kWrites = C::kDifferentiates && C::kPhase != kAccumulate;
+  static constexpr bool kWrites = C::kDifferentiates;
 
   // A block's way through tile_rows rows, or through one part of them.
   struct Band {
@@ -105,8 +105,7 @@ struct RowsTiled {
         }
         typename R::Tally tally;
         UNROLL for (int i = 0; i < kRows; ++i) {
-          sums[i] = wave_reduce(sums[i], lanes,
-                                [&](const auto& x, const auto& y) { return a.op.merge(x, y); });
+          sums[i] = wave_reduce(sums[i], lanes, R::merger(a));
           const bool reports = lane == 0 && row(i) < rows;
           if constexpr (C::kPhase == kAccumulate) {
             if (reports) R::saved_sums(g.layout, a, place(i), part) = sums[i];

@@ -51,6 +51,7 @@ inline void __syncthreads(int line = __builtin_LINE()) {
 }
 inline void __builtin_amdgcn_wave_barrier() { emulator::meet(emulator::Wait::kWave, 0, 0); }
 inline void __builtin_amdgcn_fence(int, const char*) {}
+inline void __threadfence() {}
 
 inline unsigned __shfl(unsigned value, int lane) {
   return emulator::meet(emulator::Wait::kShuffle, value, lane);
