@@ -30,6 +30,8 @@ SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
 RESIDENT_GROWTH = 4
 STREAMING_THREADS, STREAMING_BYTES = 256, 48 * 1024
+# Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
+STREAMING_BLOCKS, SKEWED_BLOCKS = 4, 2
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
 
 
@@ -85,7 +87,8 @@ class _Tiler:
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
         for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
-            if regime := self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH):
+            regime = self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH)
+            if regime and SKEWED_BLOCKS * regime.shared <= self.device.shared_per_multiprocessor:
                 return regime
         height = RUN_BYTES // self.itemsize
         return self.resident(height, ACROSS_GROWTH) if self.rows.length >= height else None
@@ -137,7 +140,8 @@ class _Tiler:
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
-        width = floor_power_of_two(STREAMING_BYTES // (height * layout.column_bytes))
+        budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // STREAMING_BLOCKS)
+        width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:
             part_columns = width if is_second_pass else layout.part_columns(parts, width)
             regime = self._regime(threads, height, width, part_columns)
