@@ -495,6 +495,13 @@ getitem("large-wide", (3000, 4), indices(3000, 7000), device=WIDE)
 getitem("large-sparse", (9001, 33), indices(9001, 4500, low=40), BF16)
 getitem("large-sparse-hot", (9002, 50), indices(90, 4500) ** 2, wave=64)
 getitem("large-misaligned-rows", (3000, 255), indices(3000, 4500), F16, "offset", wave=32)
+getitem(
+    "large-sparse-odd-strips",
+    (3001, 301),
+    indices(67, 4500) ** 2 * 2 // 3,
+    F16,
+    out=Random(layout="offset"),
+)
 getitem("large-sparse-wide-rows", (900, 9000), indices(30, 120, low=-30) * 7, wave=32)
 getitem("many-tiles", (600_000,), indices(600_000, 70_000), wave=32)
 getitem("three-passes", (70_000,), indices(70_000, 140_000), F16, device=TINY_BLOCKS, wave=64)

@@ -31,7 +31,7 @@ SKEWED_RUN_BYTES = (512, 256)
 RESIDENT_GROWTH = 4
 STREAMING_THREADS, STREAMING_BYTES = 256, 48 * 1024
 # Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
-STREAMING_BLOCKS, SKEWED_BLOCKS = 4, 2
+RESIDENT_BLOCKS, SKEWED_BLOCKS = 4, 2
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
 
 
@@ -107,10 +107,14 @@ class _Tiler:
         least_height = min(least_height, ceil_power_of_two(self.rows.length))
         row_bytes = layout.length * layout.column_bytes
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
+        is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
+        has_room = device.shared_per_multiprocessor >= 2 * TILE_BYTES * RESIDENT_BLOCKS
+        if is_tiny and has_room and self.itemsize == 2 and len(layout.outputs) > 1:
+            # Arithmetic bounds these, and larger tiles spread the cost of their many copies.
+            growth = max(growth, 2)
         most = MAX_SKEWED_THREADS if self.is_skewed else MAX_THREADS
         threads = self.builder.threads(min(THREADS * growth, most))
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
-        is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
         is_bare = layout.length == 1 and not (layout.outputs or LABELS in layout.per_row)
         each = ROWS_PER_TEAM * (4 if is_bare else 2 if is_tiny else 1)
         height = min(floor_power_of_two(budget // row_bytes), threads * each)
@@ -140,7 +144,7 @@ class _Tiler:
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
-        budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // STREAMING_BLOCKS)
+        budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // RESIDENT_BLOCKS)
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:
             part_columns = width if is_second_pass else layout.part_columns(parts, width)

@@ -40,6 +40,8 @@ MIN_SPAN, MAX_SPAN, BLOCK_ENTRIES_PER_THREAD = 7, 63, 4
 MAX_GROUP_KEYS, MAX_GROUP_BYTES = 4, 2048
 ZEROED_BYTES_PER_BLOCK = 256 * 1024
 SEARCHES_PER_THREAD = 4
+# Of rows that are zeroed by the vector. It keeps a block's share of them within 32 bits.
+MAX_FILLED_ROW_BYTES = 16 * 1024
 
 # In one launch every block reads all entries, and one block may have to sum them all.
 LOCAL_ENTRIES_PER_THREAD = 48
@@ -78,6 +80,7 @@ class Segments:
         """Whether neighbouring entries lie closer than neighbouring columns."""
         sizes = (problem.source.dtype.itemsize, problem.target.dtype.itemsize)
         self.is_dense = len(problem.columns) == 1 and column.strides == sizes
+        self.row_bytes = problem.width * problem.target.dtype.itemsize
         self.lanes, self.groups = self._team()
 
     def _team(self) -> tuple[int, int]:
@@ -173,7 +176,8 @@ class Segments:
         tasks = tasks[::-1] if self.is_crosswise else tasks
         sizes = scatter_carries.buffer_sizes(builder, chunks)
         carries = [builder.reserve(*size) for size in sizes.items()]
-        chunking = (span, chunks, zeroing, block_keys, group_bits)
+        group_bytes = divisor(self.row_bytes << group_bits)
+        chunking = (span, walk.strips, chunks, zeroing, block_keys, group_bits, group_bytes)
         builder.launch(
             "sum runs of equal keys",
             ("scatter_sorted", "ScatterSorted"),
@@ -184,6 +188,7 @@ class Segments:
             is_lean=self._is_lean(),
             **walk.config,
             kZeroes=zeroes,
+            kZeroesVectors=zeroes and self._may_zero_vectors(),
             kSearches=SEARCHES_PER_THREAD,
             kSortsValues=sorts_values,
         )
@@ -194,10 +199,20 @@ class Segments:
         """Whether the sums can do with the registers that let a thousand threads run at once."""
         return self.is_dense and not self.problem.accumulate and self.builder.index_bytes == 4
 
+    def _may_zero_vectors(self) -> bool:
+        """Whether the target's packs are less than vectors, and its rows follow each other."""
+        problem, target = self.problem, self.problem.target
+        is_gapless = len(problem.columns) == 1 and [x.strides for x in problem.cells] == [
+            (self.row_bytes,)
+        ]
+        is_small = self.packed.width * target.dtype.itemsize < VECTOR_BYTES
+        return (
+            is_small and is_gapless and target.is_aligned and self.row_bytes <= MAX_FILLED_ROW_BYTES
+        )
+
     def _zeroing(self, walk: _Walk) -> tuple[int, int]:
         """The keys of a block that zeroes, and the bits of those of a group."""
-        row_bytes = self.problem.width * self.problem.target.dtype.itemsize
-        group = min(floor_power_of_two(MAX_GROUP_BYTES // row_bytes), MAX_GROUP_KEYS)
+        group = min(floor_power_of_two(MAX_GROUP_BYTES // self.row_bytes), MAX_GROUP_KEYS)
         groups = ceil_div(ZEROED_BYTES_PER_BLOCK, walk.strip_bytes * group)
         most = SEARCHES_PER_THREAD * self.builder.threads
         return min(groups, most) * group, group.bit_length() - 1

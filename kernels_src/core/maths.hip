@@ -34,11 +34,11 @@ DEVICE double maximum(double a, double b) { return fmax(a, b); }
 DEVICE float minimum(float a, float b) { return fminf(a, b); }
 DEVICE double minimum(double a, double b) { return fmin(a, b); }
 
-// Highest power first.
+// Highest power first. A constant `scale` costs nothing.
 template <int N>
-DEVICE double polynomial(double x, const double (&coefficients)[N]) {
-  double sum = coefficients[0];
-  UNROLL for (int i = 1; i < N; ++i) sum = fma(sum, x, coefficients[i]);
+DEVICE double polynomial(double x, const double (&coefficients)[N], double scale = 1) {
+  double sum = scale * coefficients[0];
+  UNROLL for (int i = 1; i < N; ++i) sum = fma(sum, x, scale * coefficients[i]);
   return sum;
 }
 
@@ -51,12 +51,14 @@ DEVICE double exponential(double x) {
   x = x < -750 ? -750 : x;
   const double rounded = fma(x, 1.4426950408889634, kRounder), k = rounded - kRounder;
   const double r = fma(k, -2.3190468138462996e-17, fma(k, -0.6931471805599453, x));
-  const double near_one = polynomial(
-      r, {2.510038549551032e-08, 2.7620088445409746e-07, 2.7557268459997064e-06,
-          2.4801521295954376e-05, 0.00019841269863053618, 0.0013888888917213717,
-          0.008333333333330062, 0.04166666666662413, 0.16666666666666669, 0.5, 1.0, 1.0});
-  // In two factors, since 2^k may be denormal.
-  return near_one * bit_cast<double>((bit_cast<u64>(rounded) + 1023 + 64) << 52) * 0x1p-64;
+  // Since 2^k may be denormal, the polynomial takes 2^-64 of it.
+  const double scaled =
+      polynomial(r,
+                 {2.510038549551032e-08, 2.7620088445409746e-07, 2.7557268459997064e-06,
+                  2.4801521295954376e-05, 0.00019841269863053618, 0.0013888888917213717,
+                  0.008333333333330062, 0.04166666666662413, 0.16666666666666669, 0.5, 1.0, 1.0},
+                 0x1p-64);
+  return scaled * bit_cast<double>((bit_cast<u64>(rounded) + 1023 + 64) << 52);
 }
 
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }

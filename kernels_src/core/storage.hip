@@ -196,6 +196,9 @@ struct Operand {
 
 using Absent = Operand<float, kAbsent>;
 
+// How far into a vector an address lies.
+DEVICE int skew(const char* at) { return int(reinterpret_cast<u64>(at) % kVectorBytes); }
+
 template <class T>
 DEVICE T* as(char* at) {
   return reinterpret_cast<T*>(at);

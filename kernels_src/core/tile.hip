@@ -107,8 +107,6 @@ struct Tile {
     i64 offset;  // Bytes from the tile's corner in the array.
   };
 
-  DEVICE static int skew(const char* at) { return int(reinterpret_cast<u64>(at) % kVectorBytes); }
-
   DEVICE int first_in_one_run() const { return thread_in_block() * kVectorBytes - skew(corner); }
 
   DEVICE i64 run_offset(int run) const {
@@ -151,9 +149,9 @@ struct Tile {
   // sector, so neighbouring threads take an element each, which makes an end one store.
   DEVICE void store_ends(const char* shared) const {
     constexpr int kLanes = kVectorBytes / Array::kBytes;
-    const int own = thread_in_block() % kLanes * Array::kBytes;
-    NO_UNROLL for (int run = thread_in_block() / kLanes; run < runs;
-                   run += block_threads() / kLanes) {
+    NO_UNROLL for (u32 number = thread_in_block(); number < u32(runs * kLanes);
+                   number += block_threads()) {
+      const int run = number / kLanes, own = number % kLanes * Array::kBytes;
       char* const to = corner + run_offset(run);
       const auto copy = [&](int at) {
         if (u32(at) >= u32(run_bytes)) return;

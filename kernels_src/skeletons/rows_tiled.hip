@@ -213,9 +213,11 @@ struct RowsTiled {
 
     DEVICE void write(Index first, const typename R::State (&states)[kRows]) const {
       const Tiles<C> tile = tiles(first);
-      walk(first, [&](int i, int, const auto& columns, const Cursor* cells) {
-        R::differentiate(a, states[i], columns, writer(cells));
-      });
+      if constexpr (!(C::Pass::kOneColumn && R::kHasLabels)) {
+        walk(first, [&](int i, int, const auto& columns, const Cursor* cells) {
+          R::differentiate(a, states[i], columns, writer(cells));
+        });
+      }
       if constexpr (R::kHasLabels) {
         UNROLL for (int i = 0; i < kRows; ++i) correct(tile, i, states[i].label - first, states[i]);
       }

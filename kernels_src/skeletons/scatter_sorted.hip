@@ -21,7 +21,8 @@ struct ScatterSorted {
   struct Geometry {
     ScatterLayout<C> layout;
     Space<2, 2> tasks;  // Its offsets are the numbers of a strip and of a chunk.
-    i64 span, chunks, zeroing_chunks, block_keys, group_bits;
+    i64 span, strips, chunks, zeroing_chunks, block_keys, group_bits;
+    Divisor group_bytes;
     i64 items, carry_keys, carry_sums;  // Offsets in the workspace.
   };
 
@@ -31,7 +32,7 @@ struct ScatterSorted {
       const Index chunk = Index(numbers[1]);
       const S segments(g.layout, a, Index(numbers[0]));
       if (C::kZeroes && chunk < Index(g.zeroing_chunks)) {
-        zero_empty_groups(g, a, segments, Key(chunk * g.block_keys));
+        zero_empty_groups(g, a, segments, Index(numbers[0]), Key(chunk * g.block_keys));
       } else {
         // Keys are often numbered by frequency. The rare ones write the most, so they go first.
         sum(g, a, segments, Index(g.zeroing_chunks + g.chunks) - 1 - chunk);
@@ -94,20 +95,57 @@ struct ScatterSorted {
   }
 
   DEVICE static void zero_empty_groups(const Geometry& g, const Arguments& a, const S& segments,
-                                       Key first) {
+                                       Index strip, Key first) {
     bool* const is_empty = as<bool>(dynamic_shared());
     const int count = int(lesser(g.block_keys, g.layout.cells.size - first));
     const int bits = int(g.group_bits), own = thread_in_block() * C::kSearches;
+    int empties = 0;
     if (own << bits < count) {
       Key starts[C::kSearches + 1];
       Index below[C::kSearches + 1];
       UNROLL for (int i = 0; i <= C::kSearches; ++i) starts[i] = first + ((own + i) << bits);
       count_below(a.template buffer<Item<C>>(g.items), Index(g.layout.entries.size), starts, below);
-      UNROLL for (int i = 0; i < C::kSearches; ++i) is_empty[own + i] = below[i] == below[i + 1];
+      UNROLL for (int i = 0; i < C::kSearches; ++i) {
+        is_empty[own + i] = below[i] == below[i + 1];
+        empties += is_empty[own + i];
+      }
     }
     __syncthreads();
+    if constexpr (C::kZeroesVectors) {
+      // This looks at every vector and pays for each edge of a gap, so most must be empty.
+      int all_empties;
+      block_prefix(empties, all_empties);
+      if (4 * (all_empties << bits) > 3 * count) {
+        return zero_vectors(g, a, is_empty, int(strip), first, count);
+      }
+    }
     for (int i = threadIdx.y; i < count; i += blockDim.y) {
       if (is_empty[i >> bits]) segments.zero(first + i);
+    }
+  }
+
+  // Where rows are no whole vectors but follow each other, the strips share out the vectors that
+  // they cover together. Row by row, nearly every store would be to parts of sectors.
+  DEVICE static void zero_vectors(const Geometry& g, const Arguments& a, const bool* is_empty,
+                                  int strip, Key first, int count) {
+    using Target = typename C::Target;
+    char* const rows =
+        a.address[kTargetAddress] + g.layout.start[kTarget] + g.layout.cells.locate(first)[0];
+    const int bytes = count * int(g.layout.cells.stride[0][0]);
+    const int step = int(g.strips) * C::kThreads * kVectorBytes;
+    const auto is_due = [&](int at) {
+      return u32(at) < u32(bytes) && is_empty[g.group_bytes.quotient(at)];
+    };
+    int at = (strip * C::kThreads + thread_in_block()) * kVectorBytes - skew(rows);
+    NO_UNROLL for (; at < bytes; at += step) {
+      const bool begins = is_due(at), ends = is_due(at + kVectorBytes - 1);
+      if (begins && ends) {
+        *as<Vector>(rows + at) = {};
+      } else if (begins || ends) {
+        NO_UNROLL for (int own = at; own < at + kVectorBytes; own += Target::kBytes) {
+          if (is_due(own)) Target::put(rows + own, Real(0));
+        }
+      }
     }
   }
 };
