@@ -186,7 +186,7 @@ def _contest() -> list[Row]:
 def test_targets_are_judged_against_the_best_form_of_the_best_peer() -> None:
     judged = [verdict for verdict in targets.verdicts(_contest()) if verdict.met is not None]
     assert [verdict.met for verdict in judged] == [True, True, False, False]
-    assert "80%" in judged[0].figure
+    assert "80.0%" in judged[0].figure
     assert "0.90" in judged[2].figure
 
 
