@@ -106,27 +106,20 @@ class Logistic:
     """
 
     def __init__(self, x: NDArray) -> None:
-        self.x, odds = x, np.abs(x)
-        self.odds: NDArray = np.exp(np.negative(odds, odds), odds)
+        self.upper: NDArray = (x >= 0).astype(x.dtype)
+        self.size: NDArray = np.abs(x)
+        self.odds: NDArray = np.exp(-self.size)
         """Of the side that the logit speaks against."""
-        self.total: NDArray = odds + 1
+        self.total: NDArray = self.odds + 1
         if _has_fast_log1p(x.dtype):
-            self.tail: NDArray = np.log1p(odds)
+            self.tail: NDArray = np.log1p(self.odds)
         else:
             # The second term is what `total` lost.
-            self.tail = np.log(self.total) + (odds - (self.total - 1)) / self.total
-
-    @cached_property
-    def upper(self) -> NDArray:
-        return (self.x >= 0).astype(self.x.dtype)
+            self.tail = np.log(self.total) + (self.odds - (self.total - 1)) / self.total
 
     @cached_property
     def sign(self) -> NDArray:
         return 2 * self.upper - 1
-
-    @cached_property
-    def size(self) -> NDArray:
-        return np.abs(self.x)
 
     @cached_property
     def likely(self) -> NDArray:

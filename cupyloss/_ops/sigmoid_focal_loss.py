@@ -27,8 +27,7 @@ class _Focal(Logistic):
             self.balance = self.tilt * t + beta
         else:
             self.balance = alpha * t + beta * (1 - t)
-        self.signed_against = (x >= 0).astype(x.dtype)
-        self.signed_against -= t
+        self.signed_against = self.upper - t
         self.entropy = times(self.signed_against, x)
         self.entropy += self.tail
         self.miss = np.copysign(1 - self.odds, x)
@@ -39,7 +38,7 @@ class _Focal(Logistic):
 
     @property
     def limits(self) -> np.finfo[Any]:
-        return np.finfo(self.x.dtype)
+        return np.finfo(self.size.dtype)
 
     @cached_property
     def against(self) -> NDArray:
