@@ -37,7 +37,7 @@ def percent(value: float) -> str:
     return f"{value:.0%}"
 
 
-def _permille(value: float) -> str:
+def _fine_percent(value: float) -> str:
     """A share that just misses its target must not be rounded up to it."""
     return f"{value:.1%}"
 
@@ -59,15 +59,15 @@ def _against_floor(rows: Sequence[Row]) -> Iterator[Verdict]:
         large = [row for row in ours_in(rows, suite) if row.is_large and row.parsed.is_loss]
         shares = {row.case: row.share for row in large}
         what = f"Large losses (`{suite}`), share of floor speed"
-        yield _mean(what, shares, 0.8, _permille)
-        yield _each(what, shares, 0.6, _permille)
+        yield _mean(what, shares, 0.8, _fine_percent)
+        yield _each(what, shares, 0.6, _fine_percent)
     wide = {
         row.case: row.share
         for row in ours_in(rows, "headline", "options", "scatter")
         if row.is_large and row.parsed.op == "getitem" and row.parsed.row_length >= WIDE
     }
     yield _each(
-        f"Large getitem, rows of {WIDE} or more, share of floor speed", wide, 0.5, _permille
+        f"Large getitem, rows of {WIDE} or more, share of floor speed", wide, 0.5, _fine_percent
     )
 
 
