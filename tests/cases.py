@@ -195,6 +195,7 @@ case(
 case("fold-wide", BINARY, (7, 300, 5), targets=Random((7, 1, 5)), wrt=BOTH, device=WIDE)
 
 # Rows: the losses along an axis.
+EITHER = {"methods": (VALUE, FUSED)}
 SMOOTH = {"label_smoothing": 0.1, "weight": Random(dtype=F32)}
 case("rows-one-sample", CROSS_ENTROPY, (24,), wave=32)
 case("rows-one-class", MULTI_MARGIN, (50, 1))
@@ -306,6 +307,15 @@ case("rows-across-long", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
 case("rows-across-broadcast", TRIPLET, (400, 60), axis=0, negative=Random((400, 1)))
 case("rows-across-split", MULTI_MARGIN, (9001, 8), axis=0, wave=32)
 case("rows-across-split-wide", CROSS_ENTROPY, (9001, 6), F16, axis=0, device=WIDE, wave=64)
+case("rows-shifted", CROSS_ENTROPY, (3, 451, 77), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
+case("rows-shifted-narrow", MULTI_MARGIN, (5, 900, 9), F16, "offset", axis=1, wave=64, **EITHER)
+case("rows-shifted-padded", CROSS_ENTROPY, (2, 700, 70), F16, "ragged", axis=1, **EITHER, **SMOOTH)
+case("rows-shifted-reversed", MULTI_MARGIN, (3001, 27), BF16, axis=0, p=2, device=WIDE, **EITHER)
+case("rows-shifted-triplet", TRIPLET, (900, 75), axis=0, positive=Random(layout="offset"), **EITHER)
+case("rows-slabs", CROSS_ENTROPY, (300, 5, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
+case("rows-slabs-long", MULTI_MARGIN, (9, 201, 7), F16, "offset", axis=1, wave=64)
+case("rows-slabs-apart", TRIPLET, (3, 41, 6, 25), F32, axis=2, anchor=Random((1, 1, 6, 25)), p=3)
+case("rows-slabs-wide", CROSS_ENTROPY, (7, 9, 150), axis=1, device=WIDE, **SMOOTH)
 case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=FORTRAN, wave=32)
 case(
     "rows-mixed-streamed-wide",

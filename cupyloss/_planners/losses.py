@@ -18,7 +18,7 @@ def plan(problem: Problem, options: int, device: Device) -> Plan:
 
 
 def workspace_bound(problem: Problem) -> Workspace:
-    """This looks at shapes alone, since a method, `wrt` or an `out` may each change the regime."""
+    """This looks at the inputs alone, since a method, `wrt` or an `out` may each change the regime."""
     differentiable = problem.spec.slots_with(Role.PREDICTION, Role.TARGET)
     may_fold = any(map(problem.is_broadcast, differentiable))
     samples, real = prod(problem.loss_shape), problem.real.itemsize
@@ -27,7 +27,8 @@ def workspace_bound(problem: Problem) -> Workspace:
     if problem.axis is not None:
         parts, record = row_layout.most_parts(problem), row_layout.record_bytes(problem)
         partials = max(partials, samples * parts * record if parts > 1 else 0)
-        states = samples * record if may_fold or row_layout.has_room_for_states(problem) else 0
+        keeps_states = may_fold or row_layout.has_room_for_states(problem)
+        states = row_layout.states_bytes(problem) if keeps_states else 0
         arrivals = ARRIVALS_BYTES if parts > 1 and problem.reduced else 0
     return Workspace(
         {

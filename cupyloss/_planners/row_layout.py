@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from math import prod
 
 from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, round_up, sort_axes
 from cupyloss._planners.builder import Builder
-from cupyloss._planners.packing import Access, Words
+from cupyloss._planners.packing import Access, Words, pack_access
 from cupyloss._problem import Problem
-from cupyloss._spec import CLASS_WEIGHT, LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE, WORKSPACE
+from cupyloss._spec import CLASS_WEIGHT, LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE, WORKSPACE, Role
 
-MAX_RECORDS = 16384
+MAX_RECORDS = 24576
 """Partial sums of split rows in the workspace."""
 MIN_PART_COLUMNS = 64
-_RECORD_REALS = 12
+_RECORD_REALS, _INTERLEAVED_STATES = 8, 32
 
 
 def record_bytes(problem: Problem) -> int:
-    """`Rows::kRecordBytes`."""
+    """Of a row's state, or of the sums of one of its parts."""
     return _RECORD_REALS * problem.real.itemsize
+
+
+def states_bytes(problem: Problem) -> int:
+    return round_up(prod(problem.loss_shape), _INTERLEAVED_STATES) * record_bytes(problem)
 
 
 def most_parts(problem: Problem) -> int:
@@ -31,10 +36,17 @@ def most_parts(problem: Problem) -> int:
 
 
 def has_room_for_states(problem: Problem) -> bool:
-    """Whether rows are few enough to keep a state each, and long enough for that to be of use."""
-    assert problem.axis is not None
-    is_long = problem.shape[problem.axis] >= 2 * MIN_PART_COLUMNS
-    return is_long and prod(problem.loss_shape) <= MAX_RECORDS
+    """Whether rows are long enough for a state each to be of use, and few or slow in memory."""
+    axis = problem.axis
+    assert axis is not None
+
+    def is_slow(slot: int) -> bool:
+        steps = [*map(abs, problem.layouts[slot].broadcast_strides(problem.shape))]
+        return any(0 < step < steps[axis] for step in steps)
+
+    is_few = prod(problem.loss_shape) <= MAX_RECORDS
+    is_long = problem.shape[axis] >= 2 * MIN_PART_COLUMNS
+    return is_long and (is_few or any(map(is_slow, problem.spec.slots_with(Role.PREDICTION))))
 
 
 @dataclass(frozen=True)
@@ -56,14 +68,11 @@ class Regime:
     """Of a launch that takes whole rows."""
     max_threads: int | None = None
     """The block that the kernel is compiled for, if not the device's largest."""
+    cluster: int = 1
+    """The blocks that take the parts of a row together."""
     is_second_pass: bool = False
     """Whether it only writes the gradient, from states that an earlier launch must leave."""
     config: dict[str, str | int | bool] = field(default_factory=dict)
-
-    @property
-    def cluster(self) -> int:
-        """The blocks that take the parts of a row together."""
-        return int(self.config.get("kCluster", 1))
 
 
 class RowLayout:
@@ -93,8 +102,8 @@ class RowLayout:
         ]  # fmt: skip
 
         self.state_strides = [0] * len(axes)
-        """Along each axis of the problem, from one row's record to the next."""
-        ordered, step = [], record_bytes(problem)
+        """Along each axis of the problem, how far apart the rows' records are numbered."""
+        ordered, step = [], 1
         for axis in sort_axes(axes, [*self.streams, *self.per_row]):
             self.state_strides[axis.strides[WORKSPACE]] = step
             ordered.append(axis.with_stride(WORKSPACE, step))
@@ -117,6 +126,25 @@ class RowLayout:
         is_aligned = self.builder.layouts[slot].is_aligned
         return is_aligned and self.columns.strides[slot] == self.itemsize(slot)
 
+    def is_dense(self, slot: int) -> bool:
+        """Whether each of an operand's columns begins where the first axis ends the one before."""
+        return self.columns.strides[slot] == self.axes[0].length * self.axes[0].strides[slot]
+
+    def pack_access(
+        self, slot: int, width: int, along: Axis, others: Sequence[Axis], aligned: int | None = None
+    ) -> Access:
+        """Where packs begin as suits the operand `aligned`, another gains only if it is in step."""
+        layouts = self.builder.layouts
+
+        def starts(slot: int) -> list[int]:
+            return [layouts[slot].phase, *(axis.strides[slot] for axis in others)]
+
+        offsets = starts(slot)
+        if aligned is not None:
+            own, lead = self.itemsize(slot), self.itemsize(aligned)
+            offsets = [a - b // lead * own for a, b in zip(offsets, starts(aligned), strict=True)]
+        return pack_access(layouts[slot], width, along.strides[slot], offsets)
+
     @property
     def width(self) -> int:
         """The columns of a pack along a row."""
@@ -138,3 +166,6 @@ class RowLayout:
         """The columns of each part, a `multiple` that gives at most `wanted_parts` parts."""
         parts = max(min(wanted_parts, most_parts(self.builder.problem)), 1)
         return round_up(max(ceil_div(self.length, parts), 1), multiple)
+
+    def parts(self, part_columns: int) -> int:
+        return max(ceil_div(self.length, part_columns), 1)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from cupyloss._layout import ceil_div, ceil_power_of_two, round_up
 from cupyloss._plan import Plan
-from cupyloss._planners import fold, rows_across, rows_direct, rows_tiled
+from cupyloss._planners import fold, rows_across, rows_direct, rows_slabs, rows_tiled
 from cupyloss._planners.builder import ARRIVALS_BYTES, BLOCK_THREADS, TOTALS_BYTES, Builder
 from cupyloss._planners.packing import Words, divisor, index_type, space
-from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
+from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes, states_bytes
 from cupyloss._spec import CLASS_WEIGHT, LABELS
 
 WEIGHING_DEPTH = 8
@@ -15,7 +15,7 @@ WEIGHING_DEPTH = 8
 WEIGHING_BLOCKS = 8
 MAX_MERGING_THREADS = 256
 
-_WHOLE, _ACCUMULATE, _DIFFERENTIATE, _CLUSTERED = range(4)
+_WHOLE, _ACCUMULATE, _DIFFERENTIATE = range(3)
 
 
 def plan(builder: Builder) -> Plan:
@@ -31,31 +31,29 @@ def plan(builder: Builder) -> Plan:
         stages.evaluate(regime, writes=bool(builder.outputs))
     for slot in builder.problem.folded:
         fold.plan_rows(builder, slot, layout.state_strides)
-    is_split = regime.is_second_pass or stages.parts(regime) > 1
+    is_split = regime.is_second_pass or layout.parts(regime.part_columns) > 1
     suffix = ", clustered" if regime.cluster > 1 else ", split" if is_split else ""
     return builder.plan(regime.name + suffix, [layout.columns, *layout.axes])
 
 
 def _choose(layout: RowLayout) -> Regime:
-    return rows_tiled.choose(layout) or rows_across.choose(layout) or rows_direct.choose(layout)
+    return (
+        rows_slabs.choose(layout)
+        or rows_tiled.choose(layout)
+        or rows_across.choose(layout)
+        or rows_direct.choose(layout)
+    )
 
 
 class _Stages:
     def __init__(self, layout: RowLayout, *, keeps_states: bool) -> None:
         self.layout, self.builder, self.keeps_states = layout, layout.builder, keeps_states
         self.header = self.builder.scalar_access(*layout.per_row, CLASS_WEIGHT)
-        states = layout.rows * record_bytes(self.builder.problem)
-        self.builder.reserve("states", states if keeps_states else 0)
-
-    def parts(self, regime: Regime) -> int:
-        return self._parts(regime.part_columns)
-
-    def _parts(self, part_columns: int) -> int:
-        return max(ceil_div(self.layout.length, part_columns), 1)
+        self.builder.reserve("states", states_bytes(self.builder.problem) if keeps_states else 0)
 
     def _shared(self, part_columns: int) -> tuple[Words, dict[str, str | int | bool]]:
         """`Rows::Layout`, and the members of a Config that every stage has."""
-        layout, problem, parts = self.layout, self.builder.problem, self._parts(part_columns)
+        layout, problem, parts = self.layout, self.builder.problem, self.layout.parts(part_columns)
         # The kernel widens a uint64 label to the int64 of the same bits.
         ignore_index = ((problem.ignore_index or 0) + 2**63) % 2**64 - 2**63
         words: Words = [
@@ -71,19 +69,20 @@ class _Stages:
 
     def evaluate(self, regime: Regime, *, writes: bool) -> None:
         """Add the launches that give each row's loss."""
-        if (parts := self.parts(regime)) == 1:
+        if (parts := self.layout.parts(regime.part_columns)) == 1:
             self.walk("each row", regime, _WHOLE, writes=writes)
         elif regime.cluster > 1:
-            self.walk(f"each row, in {parts} blocks at once", regime, _CLUSTERED, writes=writes)
+            self.walk(f"each row, in {parts} blocks at once", regime, _WHOLE, writes=writes)
         else:
             self.walk(f"each of a row's {parts} parts", regime, _ACCUMULATE, writes=False)
             self._merge(regime)
 
     def walk(self, purpose: str, regime: Regime, phase: int, *, writes: bool) -> None:
         builder, (words, config) = self.builder, self._shared(regime.part_columns)
-        is_whole = phase in (_WHOLE, _CLUSTERED)
+        is_whole = phase == _WHOLE
         sums = builder.sums and is_whole
-        tasks = ceil_div(regime.groups * self.parts(regime), regime.groups_per_block)
+        parts = self.layout.parts(regime.part_columns)
+        tasks = ceil_div(regime.groups * parts, regime.groups_per_block)
         if regime.most_blocks and is_whole:
             tasks = min(tasks, regime.most_blocks)
         blocks = round_up(builder.blocks(tasks, sums=sums), regime.cluster)
@@ -123,7 +122,8 @@ class _Stages:
 
     def _merge(self, regime: Regime) -> None:
         builder, rows, device = self.builder, self.layout.rows, self.builder.device
-        parts, (words, config) = self.parts(regime), self._shared(regime.part_columns)
+        parts = self.layout.parts(regime.part_columns)
+        words, config = self._shared(regime.part_columns)
         builder.reserve("partials", rows * parts * record_bytes(builder.problem))
         lanes = min(ceil_power_of_two(parts), device.max_threads)
         threads = max(ceil_power_of_two(rows) * lanes, device.wave)

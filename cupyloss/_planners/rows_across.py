@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from typing import NamedTuple
 
 from cupyloss._layout import (
     VECTOR_BYTES,
+    Axis,
     ceil_div,
     ceil_power_of_two,
     count,
     floor_power_of_two,
     round_up,
 )
-from cupyloss._planners import tiles
+from cupyloss._planners import rows_spread, tiles
 from cupyloss._planners.occupancy import roomy, snug_threads, spare_shared
-from cupyloss._planners.packing import MISALIGNED, Access, Words, pack_access, space
-from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes
+from cupyloss._planners.packing import MISALIGNED, Access, divisor, space
+from cupyloss._planners.row_layout import Regime, RowLayout
 
 # Without a gradient the smaller block waits less at its barriers, if enough threads are left.
 THREADS, READING_THREADS = 256, 128
@@ -26,8 +27,6 @@ WIDTH, TIGHT_WIDTH, PACK_BYTES = 4, 2, 8
 # The registers of a batch, by the number of inputs. A roomy kernel has twice these.
 BATCH_WORDS = {1: 8, 2: 8, 3: 12}
 MIN_DEPTH, MAX_DEPTH = 2, 8
-# Where all that a thread does is read single 16-bit elements.
-SCALAR_DEPTH = 16
 # A gradient gets the roomy kernel if its rows are long enough to hide the waits at their ends.
 MIN_ROOMY_COLUMNS = 256
 # What a block takes of each column, at least: if it then needs no second read, and otherwise.
@@ -38,9 +37,23 @@ MIN_THREADS, SPLIT_THREADS = 768, 4096
 MAX_BATCHES = 256
 # If no more than this share of a row stays on the chip, its gradient gets a launch of its own.
 MAX_KEPT_SHARE = 0.75
-# A thread of that launch takes this many batches for each time that it reads its rows' states.
-SECOND_PASS_BATCHES = 4
-_SUMS_REALS = 6
+_SUMS_REALS, _STATE_REALS = 6, 10
+
+
+class _Strand(NamedTuple):
+    """What a thread holds at a time, and the block that its kernel is compiled for."""
+
+    width: int
+    depth: int
+    shifts: bool
+    max_threads: int
+    ahead: bool = True
+
+
+class _Block(NamedTuple):
+    lanes: int
+    sharers: int
+    parts: int = 1
 
 
 def suits(layout: RowLayout) -> bool:
@@ -56,56 +69,85 @@ def suits(layout: RowLayout) -> bool:
 
 
 def choose(layout: RowLayout) -> Regime | None:
-    return _Planner(layout).regime() if suits(layout) else None
+    if not suits(layout):
+        return None
+    planner = _Planner(layout, _strand(layout))
+    block = planner.block()
+    if layout.outputs and (block.parts > 1 or planner.rereads_much(block)):
+        return rows_spread.choose(layout)
+    return planner.regime(block)
+
+
+def _access(layout: RowLayout, width: int, *, shifts: bool = False) -> dict[int, Access]:
+    rows, *outer = layout.axes
+    aligned = layout.streams[0] if shifts else None
+    others = [layout.columns, *outer]
+    return {s: layout.pack_access(s, width, rows, others, aligned) for s in layout.streams}
+
+
+def _is_whole_packs(layout: RowLayout, width: int) -> bool:
+    is_whole = layout.axes[0].length % width == 0
+    return is_whole and not any(access in MISALIGNED for access in _access(layout, width).values())
+
+
+def _can_shift(layout: RowLayout, width: int) -> bool:
+    """Whether a pack that reaches past its column's rows stays between the columns beside it."""
+    rows, columns = layout.axes[0], layout.columns
+    return (
+        not layout.outputs
+        and layout.axes[0].length >= 2 * width
+        and _access(layout, width, shifts=True)[layout.streams[0]] == Access.VECTOR
+        and all(abs(columns.strides[s]) >= width * abs(rows.strides[s]) for s in layout.streams)
+    )
+
+
+def _strand(layout: RowLayout) -> _Strand:
+    device, inputs, writes = layout.builder.device, layout.reads, bool(layout.outputs)
+    is_roomy = writes and layout.length >= MIN_ROOMY_COLUMNS
+    most = WIDTH if is_roomy or (inputs == 1 and not writes) else TIGHT_WIDTH
+    width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
+    while not (_is_whole_packs(layout, width) or _can_shift(layout, width)):
+        width //= 2
+    is_roomy = is_roomy and width > 1
+    words = sum(ceil_div(width * layout.itemsize(s), 4) for s in layout.builder.inputs)
+    fitting = floor_power_of_two(BATCH_WORDS[inputs] * (1 + is_roomy) // words)
+    depth = min(max(fitting, MIN_DEPTH), MAX_DEPTH)
+    max_threads = device.max_threads
+    if is_roomy:
+        max_threads = snug_threads(device) if inputs == 1 else roomy(device).max_threads
+    return _Strand(width, depth, not _is_whole_packs(layout, width), max_threads)
 
 
 class _Planner:
-    def __init__(self, layout: RowLayout) -> None:
-        self.layout, self.builder = layout, layout.builder
-        inputs, self.writes = layout.reads, bool(layout.outputs)
-        is_roomy = self.writes and layout.length >= MIN_ROOMY_COLUMNS
-        most = WIDTH if is_roomy or (inputs == 1 and not self.writes) else TIGHT_WIDTH
-        self.width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
-        while self.width > 1 and not self._fits():
-            self.width //= 2
-        is_roomy = is_roomy and self.width > 1
-        self.device = roomy(self.builder.device) if is_roomy else self.builder.device
-        self.strands = [tiles.in_steps(layout.axes[0], self.width), *layout.axes[1:]]
-        words = sum(ceil_div(self.width * layout.itemsize(s), 4) for s in self.builder.inputs)
-        fitting = floor_power_of_two(BATCH_WORDS[inputs] * (1 + is_roomy) // words)
-        self.depth = min(max(fitting, MIN_DEPTH), MAX_DEPTH)
-        if self.width * layout.column_bytes == 2 and inputs == 1 and not self.writes:
-            self.depth = SCALAR_DEPTH
-
-    def _fits(self) -> bool:
-        is_whole = self.layout.axes[0].length % self.width == 0
-        return is_whole and not any(access in MISALIGNED for access in self._access().values())
-
-    def _access(self) -> dict[int, Access]:
-        first, others = self.layout.axes[0], [self.layout.columns, *self.layout.axes[1:]]
-        return {
-            slot: pack_access(
-                self.builder.layouts[slot],
-                self.width,
-                first.strides[slot],
-                [self.builder.layouts[slot].phase, *(axis.strides[slot] for axis in others)],
-            )
-            for slot in self.layout.streams
-        }
+    def __init__(self, layout: RowLayout, strand: _Strand) -> None:
+        self.layout, self.builder, self.strand = layout, layout.builder, strand
+        self.width, self.depth, self.writes = strand.width, strand.depth, bool(layout.outputs)
+        self.device = self.builder.device
+        if strand.max_threads < self.device.max_threads:
+            self.device = roomy(self.device)
+        rows, *outer = layout.axes
+        reach = Axis(rows.length + strand.shifts * (strand.width - 1), rows.strides)
+        self.strands = [tiles.in_steps(reach, strand.width), *outer]
 
     def _lanes(self, run_bytes: int) -> int:
         """Of a block, so that it takes `run_bytes` of each column, or all that is adjacent."""
         wanted = run_bytes // (self.width * self.layout.itemsize(self.layout.streams[0]))
         return min(wanted, ceil_power_of_two(self.strands[0].length), self.device.wave)
 
-    def _block(self) -> tuple[int, int]:
-        """The strands of a block, and the threads that share each."""
+    def block(self) -> _Block:
         device = self.device
+        lanes, sharers = self._share(min(THREADS, device.max_threads))
         if not self.writes:
-            lanes, sharers = self._share(min(READING_THREADS, device.max_threads))
-            if count(self.strands) * sharers >= MIN_THREADS * device.multiprocessors:
-                return lanes, sharers
-        return self._share(min(THREADS, device.max_threads))
+            small = self._share(min(READING_THREADS, device.max_threads))
+            if count(self.strands) * small[1] >= MIN_THREADS * device.multiprocessors:
+                lanes, sharers = small
+        parts = self._parts(lanes, sharers)
+        # Where the workspace allows too few parts to fill the GPU, larger blocks make up for it.
+        is_idle = self._bands(lanes) * parts * lanes * sharers < MIN_THREADS * device.multiprocessors
+        if parts > 1 and is_idle and 2 * lanes * sharers <= device.max_threads:
+            sharers *= 2
+            parts = self._parts(lanes, sharers)
+        return _Block(lanes, sharers, parts)
 
     def _share(self, threads: int) -> tuple[int, int]:
         layout, device = self.layout, self.device
@@ -113,7 +155,7 @@ class _Planner:
         spare = MIN_THREADS * device.multiprocessors // count(self.strands)
         sharers = max(layout.length // MIN_THREAD_COLUMNS, min(spare, layout.length // self.depth))
         lanes = max(threads // floor_power_of_two(sharers), self._lanes(MIN_RUN_BYTES))
-        lanes = min(lanes, device.wave, threads // self.width)
+        lanes = min(max(lanes, 16 * self.strand.shifts), device.wave, threads // self.width)
         if self.writes:
             # The first of these that spares the gradient a second read.
             least = self._lanes(MIN_STASHED_RUN_BYTES)
@@ -126,10 +168,11 @@ class _Planner:
 
     def _starts(self, lanes: int, sharers: int) -> tuple[int, int]:
         """In shared memory: of the rows' states, and of the stash."""
-        problem, rows = self.builder.problem, lanes * self.width
-        waves = lanes * sharers // self.device.wave
-        states = round_up(waves * rows * _SUMS_REALS * problem.real.itemsize, VECTOR_BYTES)
-        return states, states + rows * record_bytes(problem)
+        real, rows = self.builder.problem.real.itemsize, lanes * self.width
+        period = self.width if self.strand.shifts else 1
+        sets = sharers // max(self.device.wave // (lanes * period), 1)
+        states = round_up(sets * rows * _SUMS_REALS * real, VECTOR_BYTES)
+        return states, states + round_up(self.writes * rows * _STATE_REALS * real, VECTOR_BYTES)
 
     def _stashed(self, lanes: int, sharers: int) -> int:
         """How many of a thread's columns wait in shared memory."""
@@ -142,72 +185,48 @@ class _Planner:
         """How many of a row's columns need no second read."""
         return (self._stashed(lanes, sharers) + self.depth) * sharers
 
-    def _part_columns(self, lanes: int, sharers: int) -> int:
+    def _parts(self, lanes: int, sharers: int) -> int:
         layout, device, batch = self.layout, self.device, sharers * self.depth
-        parts, threads = (
-            ceil_div(layout.length, MAX_BATCHES * batch),
-            self._bands(lanes) * lanes * sharers,
-        )
+        parts = ceil_div(layout.length, MAX_BATCHES * batch)
+        threads = self._bands(lanes) * lanes * sharers
         if threads < MIN_THREADS * device.multiprocessors and layout.length >= 8 * batch:
             parts = max(parts, ceil_div(SPLIT_THREADS * device.multiprocessors, threads))
-        return layout.part_columns(1 if self.builder.is_one_block else parts, batch)
+        columns = layout.part_columns(1 if self.builder.is_one_block else parts, batch)
+        return ceil_div(layout.length, columns)
 
     def _bands(self, lanes: int) -> int:
-        return ceil_div(count(self.strands), lanes)
+        return ceil_div(count(self.strands), lanes - self.strand.shifts)
 
-    def regime(self) -> Regime:
-        layout, device = self.layout, self.device
-        lanes, sharers = self._block()
-        parts = ceil_div(layout.length, self._part_columns(lanes, sharers))
-        if self.writes and (parts > 1 or self._rereads_much(lanes, sharers)):
-            return self._second_pass()
-        # Where the workspace allows too few parts to fill the GPU, larger blocks make up for it.
-        is_idle = (
-            self._bands(lanes) * parts * lanes * sharers < MIN_THREADS * device.multiprocessors
-        )
-        if parts > 1 and is_idle and 2 * lanes * sharers <= device.max_threads:
-            sharers *= 2
-        stashed = self._stashed(lanes, sharers) if self.writes else 0
-        starts = self._starts(lanes, sharers)
-        shared = starts[1] + stashed * lanes * sharers * self.width * layout.column_bytes
-        part_columns = self._part_columns(lanes, sharers)
-        regime = self._regime(lanes, sharers, part_columns, [stashed, starts])
-        most = snug_threads(self.builder.device) if layout.reads == 1 else 0
-        return replace(regime, shared=shared, max_threads=max(device.max_threads, most))
-
-    def _rereads_much(self, lanes: int, sharers: int) -> bool:
-        is_long = self._kept(lanes, sharers) <= MAX_KEPT_SHARE * self.layout.length
+    def rereads_much(self, block: _Block) -> bool:
+        is_long = self._kept(block.lanes, block.sharers) <= MAX_KEPT_SHARE * self.layout.length
         return is_long and self.layout.may_take_two_passes
 
-    def _second_pass(self) -> Regime:
-        """Threads have nothing to merge, so all of a block may lie across the rows."""
-        threads = min(THREADS, self.device.max_threads)
-        lanes = min(ceil_power_of_two(self.strands[0].length), threads)
-        part_columns = threads // lanes * self.depth * SECOND_PASS_BATCHES
-        regime = self._regime(lanes, threads // lanes, part_columns, [0, 0, 0])
-        return replace(regime, is_second_pass=True)
-
-    def _regime(self, lanes: int, sharers: int, part_columns: int, stash: Words) -> Regime:
-        layout = self.layout
+    def regime(self, block: _Block) -> Regime:
+        layout, (lanes, sharers, parts), strand = self.layout, block, self.strand
+        part_columns = layout.part_columns(parts, 1)
+        pitch, bands = layout.parts(part_columns) * sharers, self._bands(lanes)
+        stashed = self._stashed(lanes, sharers) if self.writes else 0
+        starts = self._starts(lanes, sharers)
         return Regime(
             name="rows, across",
             skeleton=("rows_across", "RowsAcross"),
-            access=self._access(),
+            access=_access(layout, strand.width, shifts=strand.shifts),
             geometry=[
-                space(self.strands),
-                layout.axes[0].strides,
-                tiles.in_steps(layout.columns, sharers).strides,
-                stash,
+                *(space(self.strands), divisor(bands), divisor(pitch)),
+                *(layout.axes[0].strides, tiles.in_steps(layout.columns, pitch).strides),
+                *(layout.axes[0].length, stashed, starts),
             ],
-            groups=self._bands(lanes),
+            groups=bands,
             groups_per_block=1,
             threads=(lanes, sharers),
-            shared=0,
+            shared=starts[1] + stashed * lanes * sharers * strand.width * layout.column_bytes,
             part_columns=part_columns,
-            max_threads=self.device.max_threads,
+            max_threads=strand.max_threads,
             config={
-                "kWidth": self.width,
-                "kDepth": self.depth,
+                "kWidth": strand.width,
+                "kDepth": strand.depth,
+                "kAhead": strand.ahead,
+                "kShifts": strand.shifts,
                 "kSumsBytes": _SUMS_REALS * self.builder.problem.real.itemsize,
             },
         )

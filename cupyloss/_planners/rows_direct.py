@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-from cupyloss._layout import (
-    ceil_div,
-    floor_power_of_two,
-)
+from cupyloss._layout import ceil_div, floor_power_of_two
 from cupyloss._plan import Device
 from cupyloss._planners import clusters, row_teams
-from cupyloss._planners.occupancy import (
-    RESIDENT_THREADS,
-    resident_blocks,
-    roomy,
-    snug_threads,
-)
-from cupyloss._planners.packing import Access, pack_access, space
+from cupyloss._planners.occupancy import RESIDENT_THREADS, resident_blocks, roomy, snug_threads
+from cupyloss._planners.packing import Access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._planners.row_teams import MAX_ALIGNED_PACKS, Team
 from cupyloss._spec import CLASS_WEIGHT, LABELS
@@ -71,6 +63,7 @@ def choose(layout: RowLayout) -> Regime:
         part_columns=team.part_columns,
         most_blocks=_most_blocks(layout, device, team, lanes * teams),
         max_threads=snug_threads(device) if is_crowded else device.max_threads,
+        cluster=team.cluster,
         is_second_pass=team.is_second_pass,
         config={
             "kWidth": width,
@@ -114,17 +107,6 @@ def _most_blocks(layout: RowLayout, device: Device, team: Team, threads: int) ->
 def _access(
     layout: RowLayout, width: int, aligned: int | None = None, *, with_weights: bool = False
 ) -> dict[int, Access]:
-    """With rows peeled to suit the operand `aligned`, others gain only if they are in step."""
-    layouts = layout.builder.layouts
-
-    def starts(slot: int) -> list[int]:
-        return [layouts[slot].phase, *(axis.strides[slot] for axis in layout.axes)]
-
-    access = {}
-    for slot in (*layout.streams, *[CLASS_WEIGHT] * (with_weights and CLASS_WEIGHT in layouts)):
-        offsets = starts(slot)
-        if aligned is not None:
-            own, lead = layout.itemsize(slot), layout.itemsize(aligned)
-            offsets = [a - b // lead * own for a, b in zip(offsets, starts(aligned), strict=True)]
-        access[slot] = pack_access(layouts[slot], width, layout.columns.strides[slot], offsets)
-    return access
+    weighs = with_weights and CLASS_WEIGHT in layout.builder.layouts
+    slots = (*layout.streams, *[CLASS_WEIGHT] * weighs)
+    return {s: layout.pack_access(s, width, layout.columns, layout.axes, aligned) for s in slots}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, count, floor_power_of_two
 from cupyloss._planners import rows_across, rows_direct, tiles
-from cupyloss._planners.packing import space
+from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._spec import LABELS
 
@@ -31,7 +31,7 @@ SKEWED_RUN_BYTES = (512, 256)
 RESIDENT_GROWTH = 4
 STREAMING_THREADS, STREAMING_BYTES = 256, 48 * 1024
 # Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
-RESIDENT_BLOCKS, SKEWED_BLOCKS = 4, 2
+OVERLAPPING_BLOCKS, SKEWED_BLOCKS = 4, 2
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
 
 
@@ -108,7 +108,7 @@ class _Tiler:
         row_bytes = layout.length * layout.column_bytes
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
         is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
-        has_room = device.shared_per_multiprocessor >= 2 * TILE_BYTES * RESIDENT_BLOCKS
+        has_room = device.shared_per_multiprocessor >= 2 * TILE_BYTES * OVERLAPPING_BLOCKS
         if is_tiny and has_room and self.itemsize == 2 and len(layout.outputs) > 1:
             # Arithmetic bounds these, and larger tiles spread the cost of their many copies.
             growth = max(growth, 2)
@@ -144,7 +144,7 @@ class _Tiler:
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
-        budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // RESIDENT_BLOCKS)
+        budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // OVERLAPPING_BLOCKS)
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:
             part_columns = width if is_second_pass else layout.part_columns(parts, width)
@@ -177,6 +177,8 @@ class _Tiler:
                 self.rows.length,
                 height,
                 width,
+                divisor(1),
+                [0] * len(self.rows.strides),
                 tiling.words,
             ],
             groups=count(bands),
@@ -189,6 +191,7 @@ class _Tiler:
                 "kLanes": 0 if is_resident and is_few and lanes > 1 else lanes,
                 "kByRows": tiling.by_rows,
                 "kLeaps": False,
+                "kSlabs": False,
                 "kRowsPerTeam": each,
             },
         )

@@ -15,9 +15,10 @@ struct Norm {
   Real sum = 0;
 
   struct Slope {
-    Real unit, inverse, factor;
+    Real unit, factor;
 
     DEVICE Real at(Real d, Real p) const {
+      const Real inverse = invert(unit);
       if constexpr (kKind == kEuclideanNorm) {
         return times(factor, d * inverse);
       } else {
@@ -73,7 +74,7 @@ struct Norm {
     Real factor = 1;
     if constexpr (kKind == kEuclideanNorm) factor = reciprocal(root);
     if constexpr (kKind == kAnyNorm || kKind == kMaxNorm) factor = root * reciprocal(sum);
-    return {unit, invert(unit), share * (sum == 0 ? Real(0) : factor)};
+    return {unit, share * (sum == 0 ? Real(0) : factor)};
   }
 
  private:

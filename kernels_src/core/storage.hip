@@ -199,6 +199,12 @@ using Absent = Operand<float, kAbsent>;
 // How far into a vector an address lies.
 DEVICE int skew(const char* at) { return int(reinterpret_cast<u64>(at) % kVectorBytes); }
 
+// How many elements lie before the next multiple of `alignment` of them, a power of two.
+template <class Array>
+DEVICE int elements_to_boundary(const char* at, u32 alignment) {
+  return (0u - u32(reinterpret_cast<u64>(at))) / Array::kBytes & (alignment - 1);
+}
+
 template <class T>
 DEVICE T* as(char* at) {
   return reinterpret_cast<T*>(at);

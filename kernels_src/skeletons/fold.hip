@@ -71,8 +71,8 @@ struct Fold {
         entry.x[decltype(k)::kValue] = a.template get<kSlot>(at[kSlot]);
       });
       if constexpr (C::kSource == kFromRows) {
-        const auto& state = Rows<C>::saved_state(g.buffers, a, at);
-        return a.op.differentiate(state.slopes, entry).gradient[C::kFolded];
+        const auto slopes = Rows<C>::kept(g.buffers, a, at).slopes;
+        return a.op.differentiate(slopes, entry).gradient[C::kFolded];
       } else {
         return a.op(entry.x).gradient[C::kFolded] *
                (scales.gradient * a.template get<kSampleWeight>(at[kSampleWeight]) *

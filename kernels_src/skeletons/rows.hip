@@ -33,9 +33,8 @@ struct Entry {
 
 // Rows too few to fill the GPU are split over blocks: kAccumulate leaves each part's sums, and
 // RowMerge turns them into a state per row. A launch of kWhole may keep such states too. From them
-// kDifferentiate writes the gradient, in parts of its own. With kClustered a row's parts go to the
-// blocks of a cluster, which merge their sums among themselves and go on as with kWhole.
-enum Phase { kWhole, kAccumulate, kDifferentiate, kClustered };
+// kDifferentiate writes the gradient, in parts of its own.
+enum Phase { kWhole, kAccumulate, kDifferentiate };
 
 template <class C>
 struct Rows {
@@ -70,9 +69,14 @@ struct Rows {
     Sample<Real> sample;
   };
 
-  struct State {
+  // What the workspace keeps of a state.
+  struct Kept {
     typename C::Op::Slopes slopes;
-    Real at_label[kHasLabels ? L::kOutputs : 1];  // The outputs of the label's own column.
+    // The outputs of the label's own column, or of all if the label is ignored or out of range.
+    Real at_label[kHasLabels ? L::kOutputs : 1];
+  };
+
+  struct State : Kept {
     Index label;
   };
 
@@ -85,9 +89,9 @@ struct Rows {
     }
   };
 
-  // The workspace's stride among the rows' strides is this. Sums and states both fit in it.
-  static constexpr int kRecordBytes = 12 * sizeof(Real);
-  static_assert(sizeof(Sums) <= kRecordBytes && sizeof(State) <= kRecordBytes);
+  // Among the rows' strides, the workspace's counts rows. Each has records of this many Reals.
+  static constexpr int kRecordReals = 8;
+  static_assert(greater(sizeof(Sums), sizeof(Kept)) <= kRecordReals * sizeof(Real));
 
   DEVICE static Header fetch(const Arguments& a, const Place& at) {
     return {a.template get<kLabels, i64>(at[kLabels]),
@@ -111,7 +115,7 @@ struct Rows {
       } else {
         row.label = Index(header.label);
         row.sample.score = score(row.label);
-        row.sample.class_weight = a.template get<kClassWeight>(row.label * g.step[kClassWeight]);
+        row.sample.class_weight = class_weight(g, a, row.label);
       }
     }
     return row;
@@ -122,6 +126,20 @@ struct Rows {
     return resolve(g, a, header, [&](Index label) {
       return a.template get<kFirstInput>(at[kFirstInput] + label * g.step[kFirstInput]);
     });
+  }
+
+  DEVICE static Real class_weight(const Layout& g, const Arguments& a, Index column) {
+    return a.template get<kClassWeight>(column * g.step[kClassWeight]);
+  }
+
+  // Element i of each input's pack, as a column that is not the label's.
+  template <int N>
+  DEVICE static Column entry(const Layout& g, const Packs<C, N>& in, int i, Real weight) {
+    Column column{{}, weight, Real(g.per_class), false};
+    static_for<C::kInputs>([&](auto k) {
+      column.x[decltype(k)::kValue] = widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
+    });
+    return column;
   }
 
   DEVICE static auto merger(const Arguments& a) {
@@ -141,7 +159,8 @@ struct Rows {
       const Column own{{row.sample.score}, row.sample.class_weight, row.sample.per_class, true};
       const auto terms = a.op.differentiate(state.slopes, own);
       static_for<L::kOutputs>([&](auto k) {
-        state.at_label[decltype(k)::kValue] = L::template output<decltype(k)::kValue>(terms);
+        state.at_label[decltype(k)::kValue] =
+            row.label < 0 ? filler(row.label) : L::template output<decltype(k)::kValue>(terms);
       });
     }
     if constexpr (!C::kReduces) value *= scales.value;
@@ -153,13 +172,13 @@ struct Rows {
       } else {
         L::template Array<kValue>::put(a.address[kValue] + at[kValue], value);
       }
-      if constexpr (C::kKeepsStates) saved_state(g.buffers, a, at) = state;
+      if constexpr (C::kKeepsStates) save(g.buffers, a, at, state);
     }
     return state;
   }
 
   // Hands each output for N columns to `store(Constant<slot>, results)`. A skeleton may mark no
-  // column as the label's, which saves two instructions on each, and then `mend` that one.
+  // column as the label's, which saves two instructions on each, and then `fill` that one.
   template <int N, class Store>
   DEVICE static void differentiate(const Arguments& a, const State& state,
                                    const Column (&columns)[N], const Store& store) {
@@ -178,17 +197,18 @@ struct Rows {
     });
   }
 
-  template <class Store>
-  DEVICE static void mend(const State& state, const Store& store) {
-    emit<1>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
-  }
-
-  // A row whose label is ignored or out of range gets `fill` for all its columns.
-  DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
-
+  // The same for N columns that all count as the label's.
   template <int N, class Store>
   DEVICE static void fill(const State& state, const Store& store) {
-    emit<N>(store, [&](auto, int) { return filler(state.label); });
+    emit<N>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
+  }
+
+  // If the label is ignored or out of range, every column counts as the label's.
+  DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
+
+  // A bit for each of a thread's next 32 columns, set if it counts as the label's, which is `ahead`.
+  DEVICE static u32 marks(Index ahead, bool is_void) {
+    return keep(is_void ? -1 : Unsigned<sizeof(Index)>(ahead) < 32 ? i32(1u << ahead) : 0);
   }
 
   // Puts a pack of each input into `place` of as many places as shared memory has `room` for, or
@@ -210,11 +230,10 @@ struct Rows {
   }
 
   // The last step of a launch that walks along rows.
-  template <int kPhase>
   DEVICE static void end(const Totals& totals, const Buffers& buffers, const Arguments& a) {
-    if constexpr (L::kSums && (kPhase == kWhole || kPhase == kClustered)) {
+    if constexpr (L::kSums && C::kPhase == kWhole) {
       L::commit(totals, buffers, a);
-    } else if constexpr (L::kSums && kPhase == kAccumulate) {
+    } else if constexpr (L::kSums && C::kPhase == kAccumulate) {
       if (blockIdx.x == 0 && thread_in_block() == 0) arrivals(buffers, a) = 0;
     }
   }
@@ -224,16 +243,43 @@ struct Rows {
     return *a.template buffer<u32>(buffers.arrivals);
   }
 
-  DEVICE static State& saved_state(const Buffers& buffers, const Arguments& a, const Place& at) {
-    return *a.template buffer<State>(buffers.states + at[kWorkspace]);
+  // Members that go unused are not read.
+  DEVICE static Kept kept(const Buffers& buffers, const Arguments& a, const Place& at) {
+    Words words;
+    UNROLL for (int i = 0; i < count_of(words.word); ++i) words.word[i] = word(buffers, a, at, i);
+    return bit_cast<Kept>(words);
+  }
+
+  DEVICE static State saved_state(const Layout& g, const Arguments& a, const Place& at) {
+    const Row row = resolve(g, a, fetch(a, at), [](Index) { return Real(0); });
+    return {kept(g.buffers, a, at), row.label};
   }
 
   DEVICE static Sums& saved_sums(const Layout& g, const Arguments& a, const Place& at, Index part) {
-    const i64 record = at[kWorkspace] * g.parts.value + i64(part) * kRecordBytes;
-    return *a.template buffer<Sums>(g.buffers.partials + record);
+    const i64 record = at[kWorkspace] * g.parts.value + part;
+    return *a.template buffer<Sums>(g.buffers.partials + record * kRecordReals * sizeof(Real));
   }
 
  private:
+  struct Words {
+    Real word[sizeof(Kept) / sizeof(Real)];
+  };
+
+  // The states of this many rows are interleaved, so that threads on neighbouring rows coalesce.
+  static constexpr int kInterleaved = 32;
+
+  DEVICE static Real& word(const Buffers& buffers, const Arguments& a, const Place& at, int i) {
+    const auto row = Unsigned<sizeof(Index)>(at[kWorkspace]), own = row % kInterleaved;
+    Real* const first = a.template buffer<Real>(buffers.states) + u64(row - own) * kRecordReals;
+    return first[own + i * kInterleaved];
+  }
+
+  DEVICE static void save(const Buffers& buffers, const Arguments& a, const Place& at,
+                          const Kept& state) {
+    const Words words = bit_cast<Words>(state);
+    UNROLL for (int i = 0; i < count_of(words.word); ++i) word(buffers, a, at, i) = words.word[i];
+  }
+
   template <int N, class Store, class Result>
   DEVICE static void emit(const Store& store, const Result& result) {
     static_for<L::kOutputs>([&](auto k) {

@@ -1,6 +1,12 @@
 // A row loss whose class axis is slow in memory, and too long for a tile to hold. A pack holds
 // one column of kWidth neighbouring rows. A block takes blockDim.x such strands of rows, and
-// blockDim.y threads share the columns of each, kDepth at a time.
+// blockDim.y threads share the columns of each, kDepth at a time. The parts of a split row take
+// turns as those threads do.
+//
+// Columns that are not all aligned alike can be read with kShifts. Those of any one thread are, so
+// it shifts its strand back to where their packs begin. A block's last strand makes up for that,
+// and is the next block's first. Packs then reach into the columns on either side, so a row's first
+// and last column are read apart.
 //
 // For the gradient, a thread's first batches wait in shared memory and its last in registers. Any
 // in between are read again, last first.
@@ -24,26 +30,28 @@ struct RowsAcross {
   struct Geometry {
     typename R::Layout layout;
     Space<C::kRank, L::kSlots> strands;
-    Place row_stride, shared_step;  // The second leads from a thread's column to its next.
+    Divisor bands, pitch;           // The second counts from a thread's column to its next.
+    Place row_stride, shared_step;  // The second leads there.
+    i64 slab_rows;                  // Those of the first axis of strands.
     i64 stashed;                    // Of a thread's columns, a whole number of batches.
-    i64 states_start, stash_start;  // In shared memory, which begins with each wave's sums.
+    i64 states_start, stash_start;  // In shared memory, which begins with the sums to be merged.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const auto scales = L::scales(g.layout.buffers, a);
-    const Index bands = (Index(g.strands.size) + blockDim.x - 1) / blockDim.x;
-    const Index tasks = bands * Index(C::kPhase == kWhole ? 1 : g.layout.parts.value);
+    const Index tasks = Index(g.bands.value * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
     Totals totals;
     for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
-      Band(g, a, bands, C::kPhase == kDifferentiate ? tasks - 1 - task : task).run(scales, totals);
+      Band(g, a, task).run(scales, totals);
     }
-    R::template end<C::kPhase>(totals, g.layout.buffers, a);
+    R::end(totals, g.layout.buffers, a);
   }
 
  private:
   static constexpr int kRows = C::kWidth, kDepth = C::kDepth;
-  static constexpr bool kWrites = C::kDifferentiates;
-  static_assert(sizeof(Sums) <= C::kSumsBytes);
+  // Threads this many columns apart have the same shift.
+  static constexpr int kPeriod = C::kShifts ? kRows : 1;
+  static_assert(sizeof(Sums) <= C::kSumsBytes && !(C::kShifts && C::kDifferentiates));
 
   template <int kSlot>
   using Array = typename L::template Array<kSlot>;
@@ -56,98 +64,147 @@ struct RowsAcross {
   struct Band {
     const Geometry& g;
     const Arguments& a;
-    const Index sharers = blockDim.y;  // A power of two.
-    Index first_strand, part = 0;
+    const int lanes = blockDim.x;
+    Index part = 0, first_row = 0;  // The second is the strand's, within its slab.
+    bool exists;
     Place at;
-    Index begin = threadIdx.y, count;  // This thread's first column, and how many.
+    int shift = 0;
+    Index begin, count;  // This thread's first column, and how many.
 
-    DEVICE Band(const Geometry& g, const Arguments& a, Index bands, Index task) : g(g), a(a) {
-      Index end = Index(g.layout.columns);
+    DEVICE Band(const Geometry& g, const Arguments& a, Index task) : g(g), a(a) {
       if constexpr (C::kPhase != kWhole) {
         // Neighbouring bands share cache lines, so they run together.
-        part = task / bands;
-        task -= part * bands;
-        begin += part * Index(g.layout.part_columns);
-        end = lesser(end, (part + 1) * Index(g.layout.part_columns));
+        part = g.bands.quotient(task);
+        task = g.bands.remainder(task);
       }
-      first_strand = task * blockDim.x;
-      at = g.strands.locate(exists(threadIdx.x) ? first_strand + Index(threadIdx.x) : first_strand);
+      Index strand = task * (lanes - C::kShifts) + threadIdx.x;
+      exists = strand < Index(g.strands.size);
+      if (!exists) strand = 0;
+      at = g.strands.locate(strand);
       UNROLL for (int slot = kFirstInput; slot < L::kSlots; ++slot) at.bytes[slot] = keep(at[slot]);
-      count = exists(threadIdx.x) ? (end - begin + sharers - 1) >> count_lanes(sharers - 1) : 0;
+      begin = part * blockDim.y + threadIdx.y + C::kShifts;
+      const Index left = Index(g.layout.columns) - C::kShifts - begin;
+      count = exists && left > 0 ? g.pitch.quotient(left - 1) + 1 : 0;
+      if constexpr (C::kShifts) {
+        first_row = g.strands.length[0].remainder(strand) * kRows;
+        const char* const first = find<kFirstInput>(at, begin);
+        shift = skew(first) / Array<kFirstInput>::kBytes % kRows;
+        if (first_row - shift >= Index(g.slab_rows)) count = 0;
+      }
     }
 
     DEVICE void run(const typename L::Scales& scales, Totals& totals) const {
+      typename R::Header headers[kRows];
+      typename R::Row rows[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) headers[r] = R::fetch(a, row(r - shift));
       Batch batch = {};
-      Index last = 0;
-      State states[kRows] = {};
-      if constexpr (C::kPhase == kDifferentiate) {
-        if (count > 0) last = (count - 1) / kDepth * kDepth;
-        load(batch, last);
-        UNROLL for (int r = 0; r < kRows; ++r) states[r] =
-            R::saved_state(g.layout.buffers, a, row(at, r));
-      } else {
-        typename R::Header headers[kRows];
-        typename R::Row rows[kRows];
-        Sums sums[kRows];
-        UNROLL for (int r = 0; r < kRows; ++r) headers[r] = R::fetch(a, row(at, r));
-        load(batch, 0);
-        UNROLL for (int r = 0; r < kRows; ++r) rows[r] =
-            R::resolve(g.layout, a, headers[r], row(at, r));
-        NO_UNROLL for (; last + kDepth < count; last += kDepth) {
-          Batch next = {};
-          load(next, last + kDepth);
-          if (kWrites && last < Index(g.stashed)) stash<true>(batch, last);
-          add<kDepth>(sums, rows, batch.packs, last);
-          batch = next;
-        }
-        UNROLL for (int i = 0; i < kDepth; ++i) {
-          if (last + i < count) add<1>(sums, rows, batch.packs + i, last + i);
-        }
-        conclude(scales, sums, states, totals);
+      load(batch, 0);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        rows[r] = R::resolve(g.layout, a, headers[r], row(r - shift));
+        rows[r].label = own_number(rows[r].label);
       }
-      if constexpr (kWrites) write_back_from(last, states, batch);
+      Sums sums[kRows];
+      Index last = 0;
+      // The gradient begins with the last batch, so that one must stay even if it is whole.
+      NO_UNROLL for (; last + kDepth < count + !C::kDifferentiates; last += kDepth) {
+        Batch next;
+        if (C::kAhead) load(next, last + kDepth);
+        if (C::kDifferentiates && last < Index(g.stashed)) stash<true>(batch, last);
+        add<kDepth>(sums, rows, batch.packs, last);
+        if (C::kAhead) batch = next; else load(batch, last + kDepth);
+      }
+      UNROLL for (int i = 0; i < kDepth - !C::kDifferentiates; ++i) {
+        if (last + i < count) add<1>(sums, rows, batch.packs + i, last + i);
+      }
+      hand_in(sums);
+      __syncthreads();
+      if (is_concluding()) conclude(scales, totals);
+      __syncthreads();
+      if (C::kDifferentiates && count > 0) write_back_from(last, batch);
     }
 
-    // One thread for each row merges the waves' sums, and hands the row's state to the others.
-    DEVICE void conclude(const typename L::Scales& scales, const Sums (&sums)[kRows],
-                         State (&states)[kRows], Totals& totals) const {
-      const int thread = thread_in_block(), lanes = blockDim.x, height = lanes * kRows;
-      Sums* const of_wave = as<Sums>(dynamic_shared());
-      State* const of_row = as<State>(dynamic_shared() + g.states_start);
+    // Whether the strand has a row r. A shift takes r below 0.
+    DEVICE bool has_row(int r) const {
+      return !C::kShifts || Unsigned<sizeof(Index)>(first_row + r) < u64(g.slab_rows);
+    }
+
+    // In place of a row that there is not, it gives the first of the slab.
+    DEVICE Place row(int r) const {
+      const i64 down = has_row(r) ? r : -first_row;
+      return at.advanced(down, g.row_stride);
+    }
+
+    // Threads of one wave and one shift form a set, which hands in its sums merged.
+    DEVICE int sets_in_wave() const { return lesser(kPeriod, kWave >> count_lanes(lanes - 1)); }
+
+    DEVICE Sums& handed_in(int set, int lane, int r) const {
+      return as<Sums>(dynamic_shared())[(set * kRows + r) * lanes + lane];
+    }
+
+    DEVICE State& state_of(int r) const {
+      return as<State>(dynamic_shared() + g.states_start)[r * lanes + threadIdx.x];
+    }
+
+    DEVICE void hand_in(const Sums (&sums)[kRows]) const {
+      const int thread = thread_in_block(), sets = sets_in_wave();
+      const int set = thread / kWave * sets + (threadIdx.y & (sets - 1));
       UNROLL for (int r = 0; r < kRows; ++r) {
         Sums merged = sums[r];
-        NO_UNROLL for (int mask = lanes; mask < kWave; mask *= 2) {
+        NO_UNROLL for (int mask = lanes * kPeriod; mask < kWave; mask *= 2) {
           merged = a.op.merge(merged, exchange(merged, mask));
         }
-        if (thread % kWave < lanes)
-          of_wave[thread / kWave * height + r * lanes + threadIdx.x] = merged;
-      }
-      __syncthreads();
-      if (const int r = threadIdx.y; r < kRows && exists(threadIdx.x)) {
-        const Place own = row(at, r);
-        const auto header = R::fetch(a, own);
-        Sums merged = of_wave[thread];
-        NO_UNROLL for (int wave = 1; wave < block_threads() / kWave; ++wave) {
-          merged = a.op.merge(merged, of_wave[wave * height + thread]);
+        const int own = threadIdx.x * kRows + r - shift;
+        if (thread % kWave < lanes * kPeriod && own >= 0 && has_row(r - shift)) {
+          handed_in(set, u32(own) / kRows, u32(own) % kRows) = merged;
         }
-        if constexpr (C::kPhase == kAccumulate) {
-          R::saved_sums(g.layout, a, own, part) = merged;
-        } else {
-          typename R::Tally tally;
-          const auto resolved = R::resolve(g.layout, a, header, own);
-          const State state =
-              R::conclude(g.layout, a, scales, own, header, resolved, merged, true, tally);
-          if constexpr (kWrites) of_row[thread] = state;
-          tally.add_to(totals);
-        }
-      }
-      __syncthreads();
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        if (kWrites && count > 0) states[r] = of_row[r * lanes + threadIdx.x];
       }
     }
 
-    DEVICE void write_back_from(Index first, const State (&states)[kRows], Batch& batch) const {
+    // One thread for each row does.
+    DEVICE bool is_concluding() const {
+      const bool is_own = int(threadIdx.x) < lanes - C::kShifts && threadIdx.y < kRows;
+      return is_own && exists && has_row(threadIdx.y);
+    }
+
+    DEVICE void conclude(const typename L::Scales& scales, Totals& totals) const {
+      const int r = threadIdx.y;
+      const Place own = row(r);
+      const auto header = R::fetch(a, own);
+      const auto resolved = R::resolve(g.layout, a, header, own);
+      Sums merged;
+      if (C::kShifts && part == 0) add_ends(merged, resolved, own);
+      NO_UNROLL for (int set = 0; set < block_threads() / kWave * sets_in_wave(); ++set) {
+        merged = a.op.merge(merged, handed_in(set, threadIdx.x, r));
+      }
+      if constexpr (C::kPhase == kAccumulate) {
+        R::saved_sums(g.layout, a, own, part) = merged;
+      } else {
+        typename R::Tally tally;
+        const State state =
+            R::conclude(g.layout, a, scales, own, header, resolved, merged, true, tally);
+        if constexpr (C::kDifferentiates) state_of(r) = state;
+        tally.add_to(totals);
+      }
+    }
+
+    DEVICE void add_ends(Sums& sums, const typename R::Row& resolved, const Place& own) const {
+      typename R::Column columns[2];
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const Index column = i * Index(g.layout.columns - 1);
+        Packs<C, 1> in;
+        static_for<C::kInputs>([&](auto k) {
+          constexpr int kSlot = kInput<decltype(k)::kValue>;
+          in.template of<kSlot>() = Array<kSlot>::template load<1>(find<kSlot>(own, column), 0);
+        });
+        columns[i] = R::entry(g.layout, in, 0, R::class_weight(g.layout, a, column));
+        columns[i].is_label = column == resolved.label;
+      }
+      a.op.add(sums, resolved.sample, columns);
+    }
+
+    DEVICE void write_back_from(Index first, Batch& batch) const {
+      State states[kRows];
+      UNROLL for (int r = 0; r < kRows; ++r) states[r] = state_of(r);
       NO_UNROLL for (;; first -= kDepth) {
         Batch next = {};
         if (first > Index(g.stashed)) {
@@ -161,14 +218,17 @@ struct RowsAcross {
       }
     }
 
-    DEVICE bool exists(int strand) const { return first_strand + strand < Index(g.strands.size); }
-    DEVICE Place row(const Place& strand, int r) const { return strand.advanced(r, g.row_stride); }
-    DEVICE Index column_of(Index own) const { return begin + own * sharers; }
+    DEVICE Index column_of(Index own) const { return begin + own * Index(g.pitch.value); }
+
+    template <int kSlot>
+    DEVICE char* find(const Place& row, Index column) const {
+      return a.address[kSlot] + row.advanced(column, g.layout.step)[kSlot];
+    }
 
     // Calls `visit(i, address)` for those columns of a batch that the thread has.
     template <int kSlot, class Visit>
     DEVICE void for_each_column(Index first, const Visit& visit) const {
-      char* address = a.address[kSlot] + at.advanced(column_of(first), g.layout.step)[kSlot];
+      char* address = find<kSlot>(at.advanced(i64(-shift), g.row_stride), column_of(first));
       const Index left = keep(count - first);
       UNROLL for (int i = 0; i < kDepth; ++i, address += g.shared_step[kSlot]) {
         address = keep(address);
@@ -178,7 +238,8 @@ struct RowsAcross {
 
     // Which of this thread's columns is the label's, or else a negative number.
     DEVICE Index own_number(Index label) const {
-      return (label - begin) & (sharers - 1) ? -1 : (label - begin) >> count_lanes(sharers - 1);
+      const Index ahead = label - begin;
+      return ahead < 0 || g.pitch.remainder(ahead) ? -1 : g.pitch.quotient(ahead);
     }
 
     DEVICE void load(Batch& batch, Index first) const {
@@ -201,19 +262,11 @@ struct RowsAcross {
     }
 
     template <int N>
-    DEVICE void unpack(const Packs<C, kRows>* in, int r, Index first, Index label,
+    DEVICE void unpack(const Packs<C, kRows>* in, int r, Index first,
                        typename R::Column (&columns)[N]) const {
-      const Index labelled = keep(own_number(label) - first);
       UNROLL for (int i = 0; i < N; ++i) {
-        static_for<C::kInputs>([&](auto k) {
-          columns[i].x[decltype(k)::kValue] =
-              widen<Real>(in[i].template of<kInput<decltype(k)::kValue>>().get(r));
-        });
         const Index column = first + i < count ? column_of(first + i) : 0;
-        columns[i].class_weight =
-            a.template get<kClassWeight>(column * g.layout.step[kClassWeight]);
-        columns[i].per_class = Real(g.layout.per_class);
-        columns[i].is_label = labelled == i;
+        columns[i] = R::entry(g.layout, in[i], r, R::class_weight(g.layout, a, column));
       }
     }
 
@@ -222,7 +275,9 @@ struct RowsAcross {
                     const Packs<C, kRows>* in, Index first) const {
       UNROLL for (int r = 0; r < kRows; ++r) {
         typename R::Column columns[N];
-        unpack(in, r, first, rows[r].label, columns);
+        unpack(in, r, first, columns);
+        const Index labelled = keep(rows[r].label - first);
+        UNROLL for (int i = 0; i < N; ++i) columns[i].is_label = labelled == i;
         a.op.add(sums[r], rows[r].sample, columns);
       }
     }
@@ -232,15 +287,12 @@ struct RowsAcross {
       Real results[L::kSlots][kDepth][kRows];
       UNROLL for (int r = 0; r < kRows; ++r) {
         typename R::Column columns[kDepth];
-        unpack(batch.packs, r, first, states[r].label, columns);
-        const auto collect = [&](auto slot, const Real(&of_row)[kDepth]) {
+        unpack(batch.packs, r, first, columns);
+        const u32 marks = R::marks(own_number(states[r].label) - first, R::is_void(states[r]));
+        UNROLL for (int i = 0; i < kDepth; ++i) columns[i].is_label = marks >> i & 1;
+        R::differentiate(a, states[r], columns, [&](auto slot, const Real(&of_row)[kDepth]) {
           UNROLL for (int i = 0; i < kDepth; ++i) results[decltype(slot)::kValue][i][r] = of_row[i];
-        };
-        if (R::is_void(states[r])) {
-          R::template fill<kDepth>(states[r], collect);
-        } else {
-          R::differentiate(a, states[r], columns, collect);
-        }
+        });
       }
       static_for<L::kOutputs>([&](auto k) {
         constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;

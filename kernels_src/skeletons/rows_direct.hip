@@ -5,7 +5,7 @@
 // for its gradient read again, last batch first, while the L2 cache still has it. With kStashes its
 // first batches wait in shared memory instead. Their gradient is written as the block's next row
 // takes their place, so that loads and stores overlap as they do in a copy. A row too long for one
-// block's shared memory may be kClustered over kCluster of them.
+// block's shared memory may go to a cluster of kCluster blocks, which merge their parts' sums.
 #pragma once
 
 #include "skeletons/rows.hip"
@@ -51,12 +51,12 @@ struct RowsDirect {
       }
       walk.mend(stashed.state);
     }
-    R::template end<C::kPhase>(totals, g.layout.buffers, a);
+    R::end(totals, g.layout.buffers, a);
   }
 
  private:
   static constexpr bool kPeels = C::kAlignedSlot >= 0;
-  static constexpr bool kWrites = C::kDifferentiates;
+  static constexpr bool kHasParts = C::kPhase != kWhole || C::kCluster > 1;
   // A stash leaves room for few threads. With one input their loads are too few to keep memory
   // busy. With several they have no registers to spare, and in double no time.
   static constexpr bool kPrefetches = C::kStashes && C::kInputs == 1 && sizeof(Real) == 4;
@@ -65,7 +65,7 @@ struct RowsDirect {
   using Array = typename L::template Array<kSlot>;
 
   DEVICE static Index count_tasks(const Geometry& g) {
-    return Index(g.rows.size * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
+    return Index(g.rows.size * (kHasParts ? g.layout.parts.value : 1));
   }
 
   struct Batch {
@@ -90,7 +90,7 @@ struct RowsDirect {
 
     DEVICE Walk(const Geometry& g, const Arguments& a, Index task, bool is_live) : g(g), a(a) {
       Index length = Index(g.layout.columns);
-      if constexpr (C::kPhase != kWhole) {
+      if constexpr (kHasParts) {
         part = g.layout.parts.remainder(task);
         task = g.layout.parts.quotient(task);
         body = part * Index(g.layout.part_columns);
@@ -101,9 +101,9 @@ struct RowsDirect {
       if (!is_live) length = 0;
       Index head = 0;
       if constexpr (kPeels) {
-        const u32 address = u32(reinterpret_cast<u64>(find<C::kAlignedSlot>(body)));
-        head = lesser(length, Index((0u - address) / Array<C::kAlignedSlot>::kBytes &
-                                    (u32(g.alignment) - 1)));
+        const char* const start = find<C::kAlignedSlot>(body);
+        head = elements_to_boundary<Array<C::kAlignedSlot>>(start, u32(g.alignment));
+        head = lesser(head, length);
       }
       packs = Unsigned<sizeof(Index)>(length - head) / C::kWidth;
       UNROLL for (int i = 0; i < C::kEdges; ++i) {
@@ -124,7 +124,7 @@ struct RowsDirect {
         if (packs > 0) last = (packs - 1) / stride * stride;
         load(batch, last);
         for_each_edge([&](int i) { load(at_edge[i], edge[i]); });
-        state = R::saved_state(g.layout.buffers, a, at);
+        state = R::saved_state(g.layout, a, at);
       } else {
         const auto header = R::fetch(a, at);
         load(batch, 0);
@@ -156,7 +156,7 @@ struct RowsDirect {
         }
         for_each_edge([&](int i) { add(sums, row, at_edge + i, edge[i]); });
         sums = team_reduce(sums, lanes, R::merger(a));
-        if constexpr (C::kPhase == kClustered) {
+        if constexpr (C::kCluster > 1) {
           sums = cluster_reduce<C::kCluster>(sums, R::merger(a));
           reports &= part == 0;
         }
@@ -167,10 +167,10 @@ struct RowsDirect {
           state = R::conclude(g.layout, a, scales, at, header, row, sums, reports, tally);
           tally.add_to(totals);
           // In place, no lane may overwrite the label's score before all have read it.
-          if constexpr (kWrites && R::kHasLabels) wave_barrier();
+          if constexpr (C::kDifferentiates && R::kHasLabels) wave_barrier();
         }
       }
-      if constexpr (kWrites) {
+      if constexpr (C::kDifferentiates) {
         if (R::is_void(state)) {
           fill(state);
         } else {
@@ -231,7 +231,7 @@ struct RowsDirect {
         const Count pack = Count(state.label - body) / C::kWidth;
         bool is_own = pack < Count(packs) && Index(pack & (lanes - 1)) == lane;
         UNROLL for (const Index column : edge) is_own |= column == state.label;
-        if (is_own) R::mend(state, writer(state.label));
+        if (is_own) R::template fill<1>(state, writer(state.label));
       }
     }
 
@@ -295,12 +295,7 @@ struct RowsDirect {
                        typename R::Column* columns) const {
       const int labelled = kIsPlain ? N : int(lesser<Unsigned<sizeof(Index)>>(label - column, N));
       UNROLL for (int i = 0; i < N; ++i) {
-        static_for<C::kInputs>([&](auto k) {
-          columns[i].x[decltype(k)::kValue] =
-              widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
-        });
-        columns[i].class_weight = widen<Real>(in.template of<kClassWeight>().get(i));
-        columns[i].per_class = Real(g.layout.per_class);
+        columns[i] = R::entry(g.layout, in, i, widen<Real>(in.template of<kClassWeight>().get(i)));
         columns[i].is_label = labelled == i;
       }
     }

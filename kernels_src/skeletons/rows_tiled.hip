@@ -4,6 +4,9 @@
 // A block passes tiles through shared memory. A team of blockDim.x lanes, at most a wave, takes
 // kRowsPerTeam of a tile's rows. kResident rows fit in one tile and are read once; longer ones are
 // read again, last tile first, for the gradient.
+//
+// With kSlabs, a few rows lie side by side in a slab, one column after another. A tile then takes
+// several slabs whole, each of which it sees as a single row.
 #pragma once
 
 #include "skeletons/rows.hip"
@@ -24,7 +27,9 @@ struct RowsTiled {
     typename R::Layout layout;
     Space<C::kRank, L::kSlots> bands;  // Groups of tile_rows rows, then the other axes.
     Place row_stride;
-    i64 rows, tile_rows, tile_columns;
+    i64 rows, tile_rows, tile_columns;  // With kSlabs, these rows are slabs.
+    Divisor slab_rows;
+    Place stride_in_slab;
     TileGeometry tile[L::kSlots];
   };
 
@@ -36,14 +41,13 @@ struct RowsTiled {
       Band(g, a, C::kPhase == kDifferentiate ? tasks - 1 - task : task).run(scales, totals);
       __syncthreads();
     }
-    R::template end<C::kPhase>(totals, g.layout.buffers, a);
+    R::end(totals, g.layout.buffers, a);
   }
 
  private:
   using Cursor = typename Tiles<C>::Cursor;
   static constexpr int kWidth = 4, kRows = C::kRowsPerTeam;
   static constexpr bool kOneLane = C::kLanes == 1;
-  static constexpr bool kWrites = C::kDifferentiates;
 
   // A block's way through tile_rows rows, or through one part of them.
   struct Band {
@@ -52,7 +56,7 @@ struct RowsTiled {
     // A constant makes addresses cheaper. Where it would change with the batch size, kLanes is 0.
     const int lanes = C::kLanes ? C::kLanes : blockDim.x, lane = kOneLane ? 0 : threadIdx.x;
     Place at;
-    int rows;
+    int rows;  // Of the tile.
     Index part = 0, begin = 0, end;
 
     DEVICE Band(const Geometry& g, const Arguments& a, Index task) : g(g), a(a) {
@@ -75,7 +79,7 @@ struct RowsTiled {
       if constexpr (C::kPhase == kDifferentiate) {
         first += (end - 1 - begin) / width * width;
         UNROLL for (int i = 0; i < kRows; ++i) {
-          states[i] = R::saved_state(g.layout.buffers, a, place(i));
+          states[i] = R::saved_state(g.layout, a, place(i));
         }
       } else {
         typename R::Header headers[kRows];
@@ -84,7 +88,7 @@ struct RowsTiled {
         UNROLL for (int i = 0; i < kRows; ++i) headers[i] = R::fetch(a, place(i));
         while (true) {
           load(first);
-          if (first == begin) {
+          if (first == begin && !is_idle()) {
             UNROLL for (int i = 0; i < kRows; ++i) resolved[i] = resolve(headers[i], i);
           }
           // Summing each tile on its own shortens the chain of roundings.
@@ -106,7 +110,7 @@ struct RowsTiled {
         typename R::Tally tally;
         UNROLL for (int i = 0; i < kRows; ++i) {
           sums[i] = wave_reduce(sums[i], lanes, R::merger(a));
-          const bool reports = lane == 0 && row(i) < rows;
+          const bool reports = lane == 0 && exists(i);
           if constexpr (C::kPhase == kAccumulate) {
             if (reports) R::saved_sums(g.layout, a, place(i), part) = sums[i];
           } else {
@@ -116,9 +120,9 @@ struct RowsTiled {
         }
         tally.add_to(totals);
         // A gradient may take its input's place in the tile, the label's score included.
-        if constexpr (kWrites && R::kHasLabels) wave_barrier();
+        if constexpr (C::kDifferentiates && R::kHasLabels) wave_barrier();
       }
-      if constexpr (kWrites) {
+      if constexpr (C::kDifferentiates) {
         for (bool is_loaded = C::kPhase == kWhole;; is_loaded = false, first -= width) {
           if (!is_loaded) load(first);
           write(first, states);
@@ -136,14 +140,28 @@ struct RowsTiled {
       return (kOneLane ? team / kWave * kWave * (kRows - 1) : 0) + team + i * row_gap();
     }
 
-    // A team without a row reads the header of the first, and does nothing with it.
+    // Row i lies in this row of the tile, where its columns are slab_rows apart from this one on.
+    DEVICE int down(int i) const { return C::kSlabs ? g.slab_rows.quotient(row(i)) : row(i); }
+    DEVICE int across(int i) const { return C::kSlabs ? g.slab_rows.remainder(row(i)) : 0; }
+    DEVICE int slab_rows() const { return C::kSlabs ? int(g.slab_rows.value) : 1; }
+
+    DEVICE bool exists(int i) const { return down(i) < rows; }
+    // Room for a team that has no row at all could cost a whole slab.
+    DEVICE bool is_idle() const { return C::kSlabs && !exists(0); }
+
+    // A team without a row reads the header of another, and does nothing with it.
     DEVICE Place place(int i) const {
-      return at.advanced(row(i) < rows ? row(i) : 0, g.row_stride);
+      const Place slab = at.advanced(exists(i) ? down(i) : 0, g.row_stride);
+      return slab.advanced(across(i), g.stride_in_slab);
+    }
+
+    DEVICE int count_columns(Index first) const {
+      return int(lesser(Index(g.tile_columns), end - first));
     }
 
     DEVICE Tiles<C> tiles(Index first) const {
       return {g.tile, a, at.advanced(first, g.layout.step), rows,
-              int(lesser(Index(g.tile_columns), end - first))};
+              count_columns(first) * slab_rows()};
     }
 
     DEVICE void load(Index first) const {
@@ -161,7 +179,13 @@ struct RowsTiled {
     }
 
     DEVICE Cursor find(const Tiles<C>& tile, int i, int column) const {
-      return tile.moved(tile.cursor(row(0), 0), i * row_gap(), column);
+      return moved(tile, tile.cursor(down(0), across(0)), i, column);
+    }
+
+    // From a cell of the team's first row to one of its row i, `columns` further on.
+    DEVICE Cursor moved(const Tiles<C>& tile, const Cursor& at, int i, int columns) const {
+      return tile.moved(at, C::kSlabs ? down(i) - down(0) : i * row_gap(),
+                        across(i) - across(0) + columns * slab_rows());
     }
 
     // Calls `visit(i, column, columns, cells)` on this lane's share of each of its rows in the tile
@@ -171,8 +195,10 @@ struct RowsTiled {
     // and nothing of that is stored: it costs less than a branch round every access.
     template <class Visit>
     DEVICE void walk(Index first, const Visit& visit) const {
+      if (is_idle()) return;
       const Tiles<C> tile = tiles(first);
-      Cursor at = tile.cursor(row(0), lane);
+      const int width = count_columns(first);
+      Cursor at = tile.cursor(down(0), across(0) + lane * slab_rows());
       int column = lane;
       const auto take = [&](auto count) {
         constexpr int kCount = decltype(count)::kValue;
@@ -180,25 +206,24 @@ struct RowsTiled {
           typename R::Column columns[kCount] = {};
           Cursor cells[kCount];
           UNROLL for (int j = 0; j < kCount; ++j) {
-            cells[j] = tile.moved(at, i * row_gap(), j * lanes);
+            cells[j] = moved(tile, at, i, j * lanes);
             static_for<C::kInputs>([&](auto k) {
               columns[j].x[decltype(k)::kValue] =
                   widen<Real>(Tiles<C>::template cell<kInput<decltype(k)::kValue>>(cells[j]));
             });
-            columns[j].class_weight = a.template get<kClassWeight>((first + column + j * lanes) *
-                                                                   g.layout.step[kClassWeight]);
+            columns[j].class_weight = R::class_weight(g.layout, a, first + column + j * lanes);
             columns[j].per_class = Real(g.layout.per_class);
           }
           visit(i, column, columns, cells);
         }
         column += kCount * lanes;
-        at = tile.moved(at, 0, kCount * lanes);
+        at = moved(tile, at, 0, kCount * lanes);
       };
       if constexpr (!C::Pass::kOneColumn) {
-        NO_UNROLL while (column + (kWidth - 1) * lanes < tile.columns) take(Constant<kWidth>{});
-        if (column + lanes < tile.columns) take(Constant<2>{});
+        NO_UNROLL while (column + (kWidth - 1) * lanes < width) take(Constant<kWidth>{});
+        if (column + lanes < width) take(Constant<2>{});
       }
-      if (C::Pass::kOneColumn || column < tile.columns) take(Constant<1>{});
+      if (C::Pass::kOneColumn || column < width) take(Constant<1>{});
     }
 
     DEVICE static auto writer(const Cursor* cells) {
@@ -218,8 +243,8 @@ struct RowsTiled {
           R::differentiate(a, states[i], columns, writer(cells));
         });
       }
-      if constexpr (R::kHasLabels) {
-        UNROLL for (int i = 0; i < kRows; ++i) correct(tile, i, states[i].label - first, states[i]);
+      if (R::kHasLabels && !is_idle()) {
+        UNROLL for (int i = 0; i < kRows; ++i) correct(first, i, states[i]);
       }
       __syncthreads();
       static_for<L::kOutputs>(
@@ -227,17 +252,19 @@ struct RowsTiled {
     }
 
     // Overwrites those of this lane's results that the label changes.
-    DEVICE void correct(const Tiles<C>& tile, int i, Index label,
-                        const typename R::State& state) const {
+    DEVICE void correct(Index first, int i, const typename R::State& state) const {
+      const Tiles<C> tile = tiles(first);
+      const int width = count_columns(first);
+      const Index label = state.label - first;
       if (R::is_void(state)) {
-        NO_UNROLL for (int column = lane; column < tile.columns; column += lanes) {
+        NO_UNROLL for (int column = lane; column < width; column += lanes) {
           const Cursor cell = find(tile, i, column);
           R::template fill<1>(state, writer(&cell));
         }
-      } else if ((C::kResident || (label >= 0 && label < tile.columns)) &&
+      } else if ((C::kResident || (label >= 0 && label < width)) &&
                  (int(label) & (lanes - 1)) == lane) {
         const Cursor cell = find(tile, i, int(label));
-        R::mend(state, writer(&cell));
+        R::template fill<1>(state, writer(&cell));
       }
     }
   };

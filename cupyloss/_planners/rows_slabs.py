@@ -1,0 +1,71 @@
+"""Plan a class axis between a short fast axis and others, with several whole slabs to a tile."""
+
+from __future__ import annotations
+
+from cupyloss._layout import Axis, ceil_div, ceil_power_of_two, count, floor_power_of_two, round_up
+from cupyloss._planners import tiles
+from cupyloss._planners.packing import divisor, space
+from cupyloss._planners.row_layout import Regime, RowLayout
+
+THREADS, MAX_THREADS = 128, 512
+TILE_BYTES, MAX_TILE_BYTES = 24 * 1024, 100 * 1024
+ROWS_PER_TEAM = 4
+MIN_LANE_COLUMNS = 4
+MAX_ROWS = 1024
+
+
+def choose(layout: RowLayout) -> Regime | None:
+    """Return None unless every operand's slabs are dense, and small."""
+    builder, device = layout.builder, layout.builder.device
+    if builder.is_one_block or not 2 <= len(layout.axes) <= tiles.MAX_RANK or layout.length < 2:
+        return None
+    rows, slabs, *outer = layout.axes
+    slab_bytes = rows.length * layout.length * layout.column_bytes
+    is_dense = all(map(layout.is_dense, layout.streams))
+    if not is_dense or rows.length > MAX_ROWS or slab_bytes > MAX_TILE_BYTES:
+        return None
+
+    threads = THREADS * ceil_power_of_two(ceil_div(slab_bytes, TILE_BYTES))
+    threads = min(threads, MAX_THREADS, device.max_threads)
+    height = max(TILE_BYTES // slab_bytes, 1)
+    each = min(floor_power_of_two(height * rows.length // threads), ROWS_PER_TEAM)
+    lanes = min(ceil_power_of_two(threads // (height * rows.length)), device.wave)
+    lanes = min(lanes, floor_power_of_two(layout.length // MIN_LANE_COLUMNS))
+    if each == ROWS_PER_TEAM:
+        height = max(threads * each // rows.length, 1)
+    # With multiprocessors to spare, smaller tiles are done sooner.
+    height = min(height, slabs.length, max(count([slabs, *outer]) // device.multiprocessors, 1))
+    teams = round_up(ceil_div(height * rows.length, each), device.wave // lanes)
+
+    elements = Axis(rows.length * layout.length, rows.strides)
+    room = height if each == 1 else ceil_div(teams * each, rows.length)
+    shape = tiles.TileShape(
+        slabs, elements, outer, height, elements.length, room, teams * lanes, rows.length
+    )
+    tiling = tiles.lay_out(builder, shape, builder.inputs, layout.outputs)
+    if teams * lanes > device.max_threads or tiling.nbytes > device.shared_per_block:
+        return None
+    bands = [tiles.in_steps(slabs, height), *outer]
+    return Regime(
+        name="rows, slabs",
+        skeleton=("rows_tiled", "RowsTiled"),
+        access=tiling.access,
+        geometry=[
+            *(space(bands), slabs.strides, slabs.length, height, layout.length),
+            *(divisor(rows.length), rows.strides, tiling.words),
+        ],
+        groups=count(bands),
+        groups_per_block=1,
+        threads=(lanes, teams),
+        shared=tiling.nbytes,
+        part_columns=layout.length,
+        config={
+            "kRank": len(bands),
+            "kResident": True,
+            "kLanes": lanes,
+            "kByRows": tiling.by_rows,
+            "kLeaps": False,
+            "kSlabs": True,
+            "kRowsPerTeam": each,
+        },
+    )
