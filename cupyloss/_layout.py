@@ -13,6 +13,8 @@ DType = np.dtype[Any]
 
 VECTOR_BYTES = 16
 """The widest load and store of a thread."""
+SECTOR_BYTES = 32
+"""What the L2 cache writes at once. A store to a part of one costs as much as several whole."""
 
 
 class Layout(NamedTuple):

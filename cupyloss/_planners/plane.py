@@ -22,8 +22,7 @@ class Plane(NamedTuple):
     outer: list[Axis]
 
     def is_by_rows(self, slot: int) -> bool:
-        """Whether an operand is no faster from row to row than along them."""
-        return tiles.fast_axis([self.columns[0], self.rows], slot) != 1
+        return tiles.is_by_rows(self.rows, self.columns[0], slot)
 
 
 def find_plane(builder: Builder, axes: Sequence[Axis], slots: Sequence[int]) -> Plane | None:

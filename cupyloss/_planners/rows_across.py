@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupyloss._layout import (
+    SECTOR_BYTES,
     VECTOR_BYTES,
     Axis,
     ceil_div,
@@ -14,30 +15,32 @@ from cupyloss._layout import (
     round_up,
 )
 from cupyloss._planners import rows_spread, tiles
-from cupyloss._planners.occupancy import roomy, snug_threads, spare_shared
+from cupyloss._planners.occupancy import RESIDENT_THREADS, roomy, snug_threads, spare_shared
 from cupyloss._planners.packing import MISALIGNED, Access, divisor, space
-from cupyloss._planners.row_layout import Regime, RowLayout
+from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 
-# Without a gradient the smaller block waits less at its barriers, if enough threads are left.
-THREADS, READING_THREADS = 256, 128
+THREADS, READING_THREADS, MAX_READING_THREADS = 256, 128, 512
 # Shorter rows leave the threads that share them too little to do.
 MIN_COLUMNS, MIN_THREAD_COLUMNS = 16, 32
 # The rows of a thread. Each takes registers, which only a plain sum and a roomy kernel have.
 WIDTH, TIGHT_WIDTH, PACK_BYTES = 4, 2, 8
 # The registers of a batch, by the number of inputs. A roomy kernel has twice these.
 BATCH_WORDS = {1: 8, 2: 8, 3: 12}
+READING_WORDS = {1: 16, 2: 16, 3: 24}
 MIN_DEPTH, MAX_DEPTH = 2, 8
 # A gradient gets the roomy kernel if its rows are long enough to hide the waits at their ends.
 MIN_ROOMY_COLUMNS = 256
 # What a block takes of each column, at least: if it then needs no second read, and otherwise.
 MIN_STASHED_RUN_BYTES, MIN_RUN_BYTES = 64, 128
-# Threads for each multiprocessor: below the first, rows are split until there are the second.
-MIN_THREADS, SPLIT_THREADS = 768, 4096
+MIN_SHIFTED_LANES = 16
+# Of the threads that the GPU runs at once, the share below which rows are split.
+MIN_BUSY_SHARE = 0.5
 # A thread's running sum takes at most this many additions, which bounds its rounding error.
 MAX_BATCHES = 256
 # If no more than this share of a row stays on the chip, its gradient gets a launch of its own.
 MAX_KEPT_SHARE = 0.75
 _SUMS_REALS, _STATE_REALS = 6, 10
+AHEAD, STEP, TWO, SPLIT_THREADS, READ_COLUMNS = True, 4, None, 256, 16
 
 
 class _Strand(NamedTuple):
@@ -47,7 +50,6 @@ class _Strand(NamedTuple):
     depth: int
     shifts: bool
     max_threads: int
-    ahead: bool = True
 
 
 class _Block(NamedTuple):
@@ -72,8 +74,10 @@ def choose(layout: RowLayout) -> Regime | None:
     if not suits(layout):
         return None
     planner = _Planner(layout, _strand(layout))
-    block = planner.block()
-    if layout.outputs and (block.parts > 1 or planner.rereads_much(block)):
+    if not layout.outputs:
+        return planner.regime(planner.reading_block())
+    block = planner.writing_block()
+    if layout.may_take_two_passes and (TWO or (TWO is None and not planner.is_good(block))):
         return rows_spread.choose(layout)
     return planner.regime(block)
 
@@ -95,6 +99,7 @@ def _can_shift(layout: RowLayout, width: int) -> bool:
     rows, columns = layout.axes[0], layout.columns
     return (
         not layout.outputs
+        and layout.column_bytes < 12
         and layout.axes[0].length >= 2 * width
         and _access(layout, width, shifts=True)[layout.streams[0]] == Access.VECTOR
         and all(abs(columns.strides[s]) >= width * abs(rows.strides[s]) for s in layout.streams)
@@ -110,8 +115,10 @@ def _strand(layout: RowLayout) -> _Strand:
         width //= 2
     is_roomy = is_roomy and width > 1
     words = sum(ceil_div(width * layout.itemsize(s), 4) for s in layout.builder.inputs)
-    fitting = floor_power_of_two(BATCH_WORDS[inputs] * (1 + is_roomy) // words)
-    depth = min(max(fitting, MIN_DEPTH), MAX_DEPTH)
+    budget = BATCH_WORDS[inputs] * (1 + is_roomy) if writes else READING_WORDS[inputs]
+    depth = min(max(floor_power_of_two(budget // words), MIN_DEPTH), MAX_DEPTH)
+    if not writes and inputs > 1:
+        depth = min(depth, 8 // width)
     max_threads = device.max_threads
     if is_roomy:
         max_threads = snug_threads(device) if inputs == 1 else roomy(device).max_threads
@@ -134,37 +141,63 @@ class _Planner:
         wanted = run_bytes // (self.width * self.layout.itemsize(self.layout.streams[0]))
         return min(wanted, ceil_power_of_two(self.strands[0].length), self.device.wave)
 
-    def block(self) -> _Block:
-        device = self.device
-        lanes, sharers = self._share(min(THREADS, device.max_threads))
-        if not self.writes:
-            small = self._share(min(READING_THREADS, device.max_threads))
-            if count(self.strands) * small[1] >= MIN_THREADS * device.multiprocessors:
-                lanes, sharers = small
-        parts = self._parts(lanes, sharers)
-        # Where the workspace allows too few parts to fill the GPU, larger blocks make up for it.
-        is_idle = self._bands(lanes) * parts * lanes * sharers < MIN_THREADS * device.multiprocessors
-        if parts > 1 and is_idle and 2 * lanes * sharers <= device.max_threads:
-            sharers *= 2
-            parts = self._parts(lanes, sharers)
-        return _Block(lanes, sharers, parts)
-
-    def _share(self, threads: int) -> tuple[int, int]:
+    def reading_block(self) -> _Block:
+        """A second round of blocks costs as much as the first, so as many as run at once."""
         layout, device = self.layout, self.device
+        least = min(max(READING_THREADS, self.width * MIN_SHIFTED_LANES), device.max_threads)
+        wide = min(device.wave, least // self.width)
+        narrow = min(max(self._lanes(MIN_RUN_BYTES), MIN_SHIFTED_LANES * self.strand.shifts), wide)
+        step = max(STEP, device.wave // narrow)
+        most = min(MAX_READING_THREADS, device.max_threads) // narrow
+        most = min(most, max(layout.length // READ_COLUMNS, least // narrow))
+        blocks = [_Block(narrow, n) for n in range(least // narrow, most + 1, step)]
+        block = max(
+            (block for block in blocks if self._load(block) <= 1),
+            key=lambda block: block.sharers,
+            default=_Block(wide, least // wide),
+        )
+        if self.builder.is_one_block:
+            return block
+        parts = ceil_div(layout.length, MAX_BATCHES * block.sharers * self.depth)
+        if self._load(block) < MIN_BUSY_SHARE and layout.length >= 8 * block.sharers * self.depth:
+            limit = min(most_parts(self.builder.problem), layout.length // (READ_COLUMNS * block.sharers // 2))
+            for own in blocks:
+                if own.lanes * own.sharers >= SPLIT_THREADS or own is blocks[-1]:
+                    n = min(int(1 / self._load(own)), limit)
+                    if n * self._load(own) > 0.7 or own is blocks[-1]:
+                        return own._replace(parts=max(n, parts, 1))
+        return block._replace(parts=parts)
+
+    def _load(self, block: _Block) -> float:
+        """The grid's share of the blocks that run at once."""
+        resident = RESIDENT_THREADS // (block.lanes * block.sharers) * self.device.multiprocessors
+        return self._bands(block.lanes) * block.parts / resident
+
+    def writing_block(self) -> _Block:
+        layout, device = self.layout, self.device
+        threads = min(THREADS, device.max_threads)
         # Rows that are few get more threads each, for as long as those have a batch.
-        spare = MIN_THREADS * device.multiprocessors // count(self.strands)
+        spare = 768 * device.multiprocessors // count(self.strands)
         sharers = max(layout.length // MIN_THREAD_COLUMNS, min(spare, layout.length // self.depth))
         lanes = max(threads // floor_power_of_two(sharers), self._lanes(MIN_RUN_BYTES))
-        lanes = min(max(lanes, 16 * self.strand.shifts), device.wave, threads // self.width)
-        if self.writes:
-            # The first of these that spares the gradient a second read.
-            least = self._lanes(MIN_STASHED_RUN_BYTES)
-            choices = [(lanes >> n, threads) for n in range(3) if lanes >> n >= least]
-            choices.append((least, min(2 * threads, device.max_threads)))
-            for own, size in choices:
-                if self._kept(own, size // own) >= layout.length:
-                    return own, size // own
-        return lanes, threads // lanes
+        lanes = min(lanes, device.wave, threads // self.width)
+        # The first of these that spares the gradient a second read.
+        least = self._lanes(MIN_STASHED_RUN_BYTES)
+        choices = [(lanes >> n, threads) for n in range(3) if lanes >> n >= least]
+        choices.append((least, min(2 * threads, device.max_threads)))
+        for own, size in choices:
+            if self._kept(own, size // own) >= layout.length:
+                return _Block(own, size // own)
+        return _Block(lanes, threads // lanes)
+
+    def is_good(self, block: _Block) -> bool:
+        layout, lead = self.layout, self.layout.outputs[0]
+        rows, *outer = layout.axes
+        run = block.lanes * self.width
+        is_whole = not any(a.strides[lead] % SECTOR_BYTES for a in (layout.columns, *outer))
+        is_long = is_whole and run * layout.itemsize(lead) >= MIN_RUN_BYTES
+        is_kept = self._kept(block.lanes, block.sharers) > MAX_KEPT_SHARE * layout.length
+        return is_kept and (is_long or run >= rows.length)
 
     def _starts(self, lanes: int, sharers: int) -> tuple[int, int]:
         """In shared memory: of the rows' states, and of the stash."""
@@ -185,21 +218,8 @@ class _Planner:
         """How many of a row's columns need no second read."""
         return (self._stashed(lanes, sharers) + self.depth) * sharers
 
-    def _parts(self, lanes: int, sharers: int) -> int:
-        layout, device, batch = self.layout, self.device, sharers * self.depth
-        parts = ceil_div(layout.length, MAX_BATCHES * batch)
-        threads = self._bands(lanes) * lanes * sharers
-        if threads < MIN_THREADS * device.multiprocessors and layout.length >= 8 * batch:
-            parts = max(parts, ceil_div(SPLIT_THREADS * device.multiprocessors, threads))
-        columns = layout.part_columns(1 if self.builder.is_one_block else parts, batch)
-        return ceil_div(layout.length, columns)
-
     def _bands(self, lanes: int) -> int:
         return ceil_div(count(self.strands), lanes - self.strand.shifts)
-
-    def rereads_much(self, block: _Block) -> bool:
-        is_long = self._kept(block.lanes, block.sharers) <= MAX_KEPT_SHARE * self.layout.length
-        return is_long and self.layout.may_take_two_passes
 
     def regime(self, block: _Block) -> Regime:
         layout, (lanes, sharers, parts), strand = self.layout, block, self.strand
@@ -225,7 +245,7 @@ class _Planner:
             config={
                 "kWidth": strand.width,
                 "kDepth": strand.depth,
-                "kAhead": strand.ahead,
+                "kAhead": AHEAD and self.writes,
                 "kShifts": strand.shifts,
                 "kSumsBytes": _SUMS_REALS * self.builder.problem.real.itemsize,
             },

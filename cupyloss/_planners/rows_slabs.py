@@ -8,10 +8,11 @@ from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 
 THREADS, MAX_THREADS = 128, 512
+SHARING = 2
 TILE_BYTES, MAX_TILE_BYTES = 24 * 1024, 100 * 1024
-ROWS_PER_TEAM = 4
+ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 16
 MIN_LANE_COLUMNS = 4
-MAX_ROWS = 1024
+MAX_ROWS = 255
 
 
 def choose(layout: RowLayout) -> Regime | None:
@@ -28,10 +29,11 @@ def choose(layout: RowLayout) -> Regime | None:
     threads = THREADS * ceil_power_of_two(ceil_div(slab_bytes, TILE_BYTES))
     threads = min(threads, MAX_THREADS, device.max_threads)
     height = max(TILE_BYTES // slab_bytes, 1)
-    each = min(floor_power_of_two(height * rows.length // threads), ROWS_PER_TEAM)
-    lanes = min(ceil_power_of_two(threads // (height * rows.length)), device.wave)
+    most = ROWS_PER_TEAM * (2 if layout.length * layout.column_bytes <= TINY_ROW_BYTES else 1)
+    each = min(floor_power_of_two(height * rows.length // threads), most)
+    lanes = min(ceil_power_of_two(threads // (SHARING * height * rows.length)), device.wave)
     lanes = min(lanes, floor_power_of_two(layout.length // MIN_LANE_COLUMNS))
-    if each == ROWS_PER_TEAM:
+    if each == most:
         height = max(threads * each // rows.length, 1)
     # With multiprocessors to spare, smaller tiles are done sooner.
     height = min(height, slabs.length, max(count([slabs, *outer]) // device.multiprocessors, 1))

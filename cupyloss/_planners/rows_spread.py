@@ -4,31 +4,29 @@ from __future__ import annotations
 
 from math import gcd
 
-from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, ceil_power_of_two, count
+from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, ceil_div, ceil_power_of_two, count, floor_power_of_two
 from cupyloss._planners import tiles
 from cupyloss._planners.occupancy import roomy
 from cupyloss._planners.packing import Access, divisor, index_type, scalar_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 
 THREADS = 128
-PACK_BYTES, MAX_WIDTH = 16, 4
-# The registers of a batch, by the number of inputs.
-BATCH_WORDS = {1: 16, 2: 16, 3: 12}
-MAX_DEPTH = 8
-# What a thread takes for each time that it reads its rows' states.
-THREAD_LAPS = 16
-SECTOR_BYTES = 32
+# The rows of a pack, each of which takes registers for its state.
+MAX_WIDTH = 4
+# The registers of a batch.
+BATCH_WORDS = 32
+# What a thread takes for each time that it reads its states. With more, blocks drift apart.
+THREAD_LAPS = 8
+# A wave should cover one stretch of memory. This also leaves a thread for each peeled element.
 MIN_LAP_PACKS = 32
-ROOMY = False
-ORDER = 0
 
 
 def choose(layout: RowLayout) -> Regime:
     builder, rows = layout.builder, layout.axes[0]
-    device = roomy(builder.device) if ROOMY else builder.device
+    device = roomy(builder.device)
     slabs = layout.axes[1:] or [Axis(1, (0,) * len(rows.strides))]
     lead, itemsize = layout.outputs[0], layout.itemsize(layout.outputs[0])
-    width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), MAX_WIDTH)
+    width = min(VECTOR_BYTES // max(map(layout.itemsize, layout.streams)), MAX_WIDTH)
     alignment = SECTOR_BYTES // itemsize
 
     is_packed = builder.layouts[lead].is_aligned and rows.strides[lead] == itemsize
@@ -46,12 +44,9 @@ def choose(layout: RowLayout) -> Regime:
     lap_packs, laps = lap_columns * rows.length // width, ceil_div(layout.length, lap_columns)
 
     words = sum(ceil_div(width * layout.itemsize(slot), 4) for slot in builder.inputs)
-    depth = max(min(BATCH_WORDS[layout.reads] // words, MAX_DEPTH), 1)
-    shares = ceil_div(laps, THREAD_LAPS)
-    thread_laps = ceil_div(ceil_div(laps, shares), depth) * depth
-    shares = Axis(ceil_div(laps, thread_laps), (thread_laps * lap_packs, 0))
-    others = [shares, Axis(count(slabs), (0, 1))]
-    tasks = [Axis(lap_packs, (1, 0)), *(others[::-1] if ORDER else others)]
+    depth = min(floor_power_of_two(BATCH_WORDS // words), THREAD_LAPS)
+    shares = tiles.in_steps(Axis(laps, (lap_packs, 0)), THREAD_LAPS)
+    tasks = [Axis(lap_packs, (1, 0)), shares, Axis(count(slabs), (0, 1))]
     threads = min(THREADS, device.max_threads)
     return Regime(
         name="rows, across",
@@ -60,7 +55,7 @@ def choose(layout: RowLayout) -> Regime:
         geometry=[
             *(space(tasks), space(slabs), divisor(rows.length), divisor(lap_packs)),
             *(rows.strides, tiles.in_steps(layout.columns, lap_columns).strides),
-            *(lap_columns.bit_length() - 1, thread_laps, alignment),
+            *(lap_columns.bit_length() - 1, THREAD_LAPS, alignment),
         ],
         groups=count(tasks),
         groups_per_block=threads,

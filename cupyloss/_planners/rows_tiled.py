@@ -25,6 +25,7 @@ ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8
 # What a tile takes of each column when the class axis is strided: by preference, and at least.
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
+MAX_READ_COLUMNS = 64
 # A store to a part of a sector costs several whole ones. Runs that end in such should be longer.
 SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
@@ -86,6 +87,8 @@ class _Tiler:
 
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
+        if not self.layout.outputs and self.layout.length >= MAX_READ_COLUMNS:
+            return None
         for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
             regime = self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH)
             if regime and SKEWED_BLOCKS * regime.shared <= self.device.shared_per_multiprocessor:

@@ -202,12 +202,13 @@ class Segments:
     def _may_zero_vectors(self) -> bool:
         """Whether the target's packs are less than vectors, and its rows follow each other."""
         problem, target = self.problem, self.problem.target
-        is_gapless = len(problem.columns) == 1 and [x.strides for x in problem.cells] == [
-            (self.row_bytes,)
-        ]
-        is_small = self.packed.width * target.dtype.itemsize < VECTOR_BYTES
+        steps = [axis.strides[0] for axis in problem.cells]
         return (
-            is_small and is_gapless and target.is_aligned and self.row_bytes <= MAX_FILLED_ROW_BYTES
+            self.packed.width * target.dtype.itemsize < VECTOR_BYTES
+            and len(problem.columns) == 1
+            and steps == [self.row_bytes]
+            and target.is_aligned
+            and self.row_bytes <= MAX_FILLED_ROW_BYTES
         )
 
     def _zeroing(self, walk: _Walk) -> tuple[int, int]:

@@ -66,6 +66,11 @@ def fast_axis(axes: Sequence[Axis], slot: int) -> int | None:
     return min(moving, key=lambda i: abs(axes[i].strides[slot]), default=None)
 
 
+def is_by_rows(rows: Axis, columns: Axis, slot: int) -> bool:
+    """Whether an operand is no faster from row to row than along them."""
+    return fast_axis([columns, rows], slot) != 1
+
+
 def in_steps(axis: Axis, step: int) -> Axis:
     return Axis(ceil_div(axis.length, step), tuple(stride * step for stride in axis.strides))
 
@@ -92,16 +97,12 @@ def lay_out(
             spare.append((likeness, nbytes))
         tiles[slot] = tiles[slot]._replace(start=nbytes)
         nbytes += round_up(size, VECTOR_BYTES)
-    by_rows = sum(_is_by_rows(slot, shape) << slot for slot in access)
+    by_rows = sum(is_by_rows(shape.rows, shape.columns, slot) << slot for slot in access)
     return Tiling(access, tiles, nbytes, by_rows)
 
 
-def _is_by_rows(slot: int, shape: TileShape) -> bool:
-    return fast_axis([shape.columns, shape.rows], slot) != 1
-
-
 def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, int]:
-    size, by_rows = layout.dtype.itemsize, _is_by_rows(slot, shape)
+    size, by_rows = layout.dtype.itemsize, is_by_rows(shape.rows, shape.columns, slot)
     height, width = min(shape.height, shape.rows.length), min(shape.width, shape.columns.length)
     along, across = (shape.columns, shape.rows) if by_rows else (shape.rows, shape.columns)
     length, runs = (width, height) if by_rows else (height, width)

@@ -60,6 +60,13 @@ struct RowsAcross {
     Packs<C, kRows> packs[kDepth];
   };
 
+  // What the thread that concludes a row reads of it.
+  struct Ending {
+    typename R::Header header;
+    typename R::Row row;
+    Packs<C, 1> outer[2];  // With kShifts, its first and last column.
+  };
+
   // A thread's way through its columns of one strand, or of one part of it.
   struct Band {
     const Geometry& g;
@@ -116,9 +123,11 @@ struct RowsAcross {
       UNROLL for (int i = 0; i < kDepth - !C::kDifferentiates; ++i) {
         if (last + i < count) add<1>(sums, rows, batch.packs + i, last + i);
       }
+      // Its loads overlap with the wait for the other threads.
+      const Ending ending = is_concluding() ? fetch_ending() : Ending{};
       hand_in(sums);
       __syncthreads();
-      if (is_concluding()) conclude(scales, totals);
+      if (is_concluding()) conclude(scales, ending, totals);
       __syncthreads();
       if (C::kDifferentiates && count > 0) write_back_from(last, batch);
     }
@@ -166,40 +175,48 @@ struct RowsAcross {
       return is_own && exists && has_row(threadIdx.y);
     }
 
-    DEVICE void conclude(const typename L::Scales& scales, Totals& totals) const {
+    DEVICE Index outer_column(int i) const { return i * Index(g.layout.columns - 1); }
+
+    DEVICE Ending fetch_ending() const {
+      const Place own = row(threadIdx.y);
+      Ending ending{R::fetch(a, own)};
+      UNROLL for (int i = 0; i < 2 && C::kShifts; ++i) {
+        static_for<C::kInputs>([&](auto k) {
+          constexpr int kSlot = kInput<decltype(k)::kValue>;
+          ending.outer[i].template of<kSlot>() =
+              Array<kSlot>::template load<1>(find<kSlot>(own, outer_column(i)), 0);
+        });
+      }
+      ending.row = R::resolve(g.layout, a, ending.header, own);
+      return ending;
+    }
+
+    DEVICE void conclude(const typename L::Scales& scales, const Ending& ending,
+                         Totals& totals) const {
       const int r = threadIdx.y;
       const Place own = row(r);
-      const auto header = R::fetch(a, own);
-      const auto resolved = R::resolve(g.layout, a, header, own);
-      Sums merged;
-      if (C::kShifts && part == 0) add_ends(merged, resolved, own);
-      NO_UNROLL for (int set = 0; set < block_threads() / kWave * sets_in_wave(); ++set) {
+      Sums merged = handed_in(0, threadIdx.x, r);
+      NO_UNROLL for (int set = 1; set < block_threads() / kWave * sets_in_wave(); ++set) {
         merged = a.op.merge(merged, handed_in(set, threadIdx.x, r));
+      }
+      if (C::kShifts && part == 0) {
+        typename R::Column columns[2];
+        UNROLL for (int i = 0; i < 2; ++i) {
+          const Real weight = R::class_weight(g.layout, a, outer_column(i));
+          columns[i] = R::entry(g.layout, ending.outer[i], 0, weight);
+          columns[i].is_label = outer_column(i) == ending.row.label;
+        }
+        a.op.add(merged, ending.row.sample, columns);
       }
       if constexpr (C::kPhase == kAccumulate) {
         R::saved_sums(g.layout, a, own, part) = merged;
       } else {
         typename R::Tally tally;
         const State state =
-            R::conclude(g.layout, a, scales, own, header, resolved, merged, true, tally);
+            R::conclude(g.layout, a, scales, own, ending.header, ending.row, merged, true, tally);
         if constexpr (C::kDifferentiates) state_of(r) = state;
         tally.add_to(totals);
       }
-    }
-
-    DEVICE void add_ends(Sums& sums, const typename R::Row& resolved, const Place& own) const {
-      typename R::Column columns[2];
-      UNROLL for (int i = 0; i < 2; ++i) {
-        const Index column = i * Index(g.layout.columns - 1);
-        Packs<C, 1> in;
-        static_for<C::kInputs>([&](auto k) {
-          constexpr int kSlot = kInput<decltype(k)::kValue>;
-          in.template of<kSlot>() = Array<kSlot>::template load<1>(find<kSlot>(own, column), 0);
-        });
-        columns[i] = R::entry(g.layout, in, 0, R::class_weight(g.layout, a, column));
-        columns[i].is_label = column == resolved.label;
-      }
-      a.op.add(sums, resolved.sample, columns);
     }
 
     DEVICE void write_back_from(Index first, Batch& batch) const {

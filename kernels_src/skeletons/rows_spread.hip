@@ -54,12 +54,12 @@ struct RowsSpread {
     }
     const Index packs = Unsigned<sizeof(Index)>(size - head) / C::kWidth;
     if (pack >= packs) return;
-    const Index laps = lesser(g.lap_packs.quotient(packs - 1 - pack) + 1, Index(g.thread_laps));
-    Strand<C::kWidth, C::kDepth>(g, a, slab, head + pack * C::kWidth).write(laps);
     // The first threads of a slab also take an element each from before and after its packs.
     if (const Index edge = pack < head ? pack : pack + packs * C::kWidth; kPeels && edge < size) {
       Strand<1, 1>(g, a, slab, edge).write(1);
     }
+    const Index laps = lesser(g.lap_packs.quotient(packs - 1 - pack) + 1, Index(g.thread_laps));
+    Strand<C::kWidth, C::kDepth>(g, a, slab, head + pack * C::kWidth).write(laps);
   }
 
   // The same N elements of one lap after another, kDepth laps at a time.

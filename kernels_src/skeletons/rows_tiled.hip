@@ -145,7 +145,7 @@ struct RowsTiled {
     DEVICE int across(int i) const { return C::kSlabs ? g.slab_rows.remainder(row(i)) : 0; }
     DEVICE int slab_rows() const { return C::kSlabs ? int(g.slab_rows.value) : 1; }
 
-    DEVICE bool exists(int i) const { return down(i) < rows; }
+    DEVICE bool exists(int i) const { return row(i) < rows * slab_rows(); }
     // Room for a team that has no row at all could cost a whole slab.
     DEVICE bool is_idle() const { return C::kSlabs && !exists(0); }
 

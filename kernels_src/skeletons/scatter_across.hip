@@ -25,22 +25,19 @@ struct RunStarts {
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const Item<C>* const items = a.template buffer<Item<C>>(g.items);
-    const Index first = blockIdx.x * Index(blockDim.x) + threadIdx.x;
-    const Index step = gridDim.x * Index(blockDim.x);
-    for (Index rank = first; rank < Index(g.entries); rank += step) {
-      if constexpr (C::kStages) a.template buffer<Index>(g.ranks)[items[rank].entry] = rank;
-      if (rank % kWave != 0) continue;
-      const Key key = items[rank].key, wanted[2] = {key, key + 1};
-      Index ends[2];
-      count_below(items, Index(g.entries), wanted, ends);
-      const bool leads = ends[1] - ends[0] > kWave && rank - ends[0] < kWave;
-      a.template buffer<Index>(g.probes)[rank / kWave] = leads ? key : -1;
-    }
-    for (Index key = first; key <= Index(g.keys); key += step) {
-      const Key wanted[1] = {Key(key)};
-      Index below[1];
-      count_below(items, Index(g.entries), wanted, below);
-      a.template buffer<Index>(g.starts)[key] = below[0];
+    const Index entries = Index(g.entries), step = gridDim.x * Index(blockDim.x);
+    // A thread's number is both a key and a rank, so that the two searches overlap.
+    for (Index own = blockIdx.x * Index(blockDim.x) + threadIdx.x;
+         own < greater(entries, Index(g.keys + 1)); own += step) {
+      const Item<C> item = items[lesser(own, entries - 1)];
+      const Key wanted[3] = {Key(own), item.key, item.key + 1};
+      Index below[3];
+      count_below(items, entries, wanted, below);
+      if (own <= Index(g.keys)) a.template buffer<Index>(g.starts)[own] = below[0];
+      if (own >= entries) continue;
+      if constexpr (C::kStages) a.template buffer<Index>(g.ranks)[item.entry] = own;
+      const bool leads = below[2] - below[1] > kWave && own - below[1] < kWave;
+      if (own % kWave == 0) a.template buffer<Index>(g.probes)[own / kWave] = leads ? item.key : -1;
     }
   }
 };

@@ -110,8 +110,9 @@ struct ScatterSorted {
         empties += is_empty[own + i];
       }
     }
-    __syncthreads();
-    if constexpr (C::kZeroesVectors) {
+    if constexpr (!C::kZeroesVectors) {
+      __syncthreads();
+    } else {
       // This looks at every vector and pays for each edge of a gap, so most must be empty.
       int all_empties;
       block_prefix(empties, all_empties);

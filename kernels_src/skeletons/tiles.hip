@@ -34,16 +34,17 @@ struct Tiles {
   }
 
   DEVICE Cursor cursor(int row, int column) const {
-    Cursor at;
-    static_for<L::kSlots>([&](auto slot) {
+    Cursor at{};
+    for_each_present([&](auto slot) {
       at.place[decltype(slot)::kValue] = keep(of<decltype(slot)::kValue>().place(row, column));
     });
     return at;
   }
 
   DEVICE Cursor moved(Cursor at, int down, int across) const {
-    static_for<L::kSlots>([&](auto slot) {
-      at.place[decltype(slot)::kValue] += of<decltype(slot)::kValue>().distance(down, across);
+    for_each_present([&](auto slot) {
+      constexpr int kSlot = decltype(slot)::kValue;
+      at.place[kSlot] += TileOf<kSlot>::distance(geometry[kSlot], down, across);
     });
     return at;
   }
@@ -58,7 +59,18 @@ struct Tiles {
   using Array = typename L::template Array<kSlot>;
 
   template <int kSlot>
-  DEVICE Tile<Array<kSlot>, (C::kByRows >> kSlot & 1), C::kLeaps> of() const {
+  using TileOf = Tile<Array<kSlot>, (C::kByRows >> kSlot & 1), C::kLeaps>;
+
+  // What is done for the others would be dropped, but only after it had slowed the compiler.
+  template <class Body>
+  DEVICE static void for_each_present(const Body& body) {
+    static_for<L::kSlots>([&](auto slot) {
+      if constexpr (Array<decltype(slot)::kValue>::kPresent) body(slot);
+    });
+  }
+
+  template <int kSlot>
+  DEVICE TileOf<kSlot> of() const {
     return {geometry[kSlot], a.address[kSlot], corner[kSlot], rows, columns};
   }
 };
