@@ -266,6 +266,7 @@ case(
 )
 case("rows-short-odd-margin", MULTI_MARGIN, (1500, 11), methods=(VALUE, FUSED))
 case("rows-short-odd-triplet", TRIPLET, (700, 3), p=INF, swap=True, eps=0.25)
+case("rows-short-gaps", CROSS_ENTROPY, (1500, 5), BF16, "ragged offset", methods=(VALUE, FUSED))
 case("rows-one-feature", TRIPLET, (5000, 1), F16, p=3, swap=True, methods=(VALUE, FUSED))
 case("rows-two-classes", CROSS_ENTROPY, (700, 2), labels=Random(dtype=bool), sample_weight=Random())
 case(

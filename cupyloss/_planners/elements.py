@@ -13,6 +13,8 @@ from cupyloss._planners.plane import find_plane
 from cupyloss._spec import SAMPLE_WEIGHT, UPSTREAM, VALUE
 
 MAX_WIDTH = 8
+MODE = 0
+from math import gcd
 # What each thread has in flight. With a multiprocessor's thousand threads this covers the latency.
 # Where arithmetic bounds the speed, as with 16-bit elements, more spreads the loop's own cost.
 BYTES_IN_FLIGHT, HALF_BYTES_IN_FLIGHT = 64, 96
@@ -56,10 +58,13 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     itemsize = layouts[lead].dtype.itemsize
     width = min(VECTOR_BYTES // itemsize, MAX_WIDTH)
     straddles = len(axes) > 1 and axes[0].length % width != 0
-    if (size > 1 and axes[0].strides[lead] != itemsize) or (
-        straddles and not _is_linear(axes, lead)
-    ):
+    if size > 1 and axes[0].strides[lead] != itemsize:
         width, straddles = 1, False
+    elif straddles and not _is_linear(axes, lead):
+        if MODE == 0: width, straddles = 1, False
+        if MODE == 1: width, straddles = gcd(width, axes[0].length), False
+        if MODE == 2: width = 2
+        if MODE == 3: width = 4
 
     access = builder.scalar_access(VALUE)
     for slot in (*read, *written):

@@ -46,6 +46,7 @@ MIN_BLOCKS, SPLIT_BLOCKS = 4, 16
 MIN_SPLIT_ROW_BYTES = 512
 # A lane's running sum takes at most this many batches, which bounds its rounding error.
 MAX_BATCHES = 256
+FILL = 0
 
 
 class Team(NamedTuple):
@@ -165,7 +166,14 @@ def _reading_lanes(layout: RowLayout, packs: int, depth: int, least: int) -> int
         wanted //= DOUBLE_SHARE
     spare = _spare_lanes(layout, packs // 2)
     most = max(WIDE_TEAM_LANES, packs // (depth * WIDE_TEAM_BATCHES), spare)
-    return floor_power_of_two(min(max(wanted, least, 2 * spare), most))
+    lanes = floor_power_of_two(min(max(wanted, least, 2 * spare), most))
+    device = layout.builder.device
+    if FILL and lanes >= device.wave:
+        fitting = device.multiprocessors * RESIDENT_THREADS // max(layout.rows, 1) // device.wave * device.wave
+        if FILL == 1 and lanes < fitting <= packs // depth // 4: lanes = fitting
+        if FILL == 2 and device.wave <= fitting <= packs // depth // 4: lanes = fitting
+        if FILL == 3: lanes *= 2
+    return lanes
 
 
 def _part_columns(layout: RowLayout, lanes: int, batch: int) -> int:

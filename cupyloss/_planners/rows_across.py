@@ -20,6 +20,7 @@ from cupyloss._planners.packing import MISALIGNED, Access, divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 
 THREADS, READING_THREADS, MAX_READING_THREADS = 256, 128, 512
+FORCE, WFORCE, RDEPTH = None, None, 0
 # Shorter rows leave the threads that share them too little to do.
 MIN_COLUMNS, MIN_THREAD_COLUMNS = 16, 32
 # The rows of a thread. Each takes registers, which only a plain sum and a roomy kernel have.
@@ -40,7 +41,7 @@ MAX_BATCHES = 256
 # If no more than this share of a row stays on the chip, its gradient gets a launch of its own.
 MAX_KEPT_SHARE = 0.75
 _SUMS_REALS, _STATE_REALS = 6, 10
-AHEAD, STEP, TWO, SPLIT_THREADS, READ_COLUMNS = True, 4, None, 256, 16
+STEP, TWO, SPLIT_THREADS, READ_COLUMNS = 8, None, 256, 16
 
 
 class _Strand(NamedTuple):
@@ -122,6 +123,7 @@ def _strand(layout: RowLayout) -> _Strand:
     max_threads = device.max_threads
     if is_roomy:
         max_threads = snug_threads(device) if inputs == 1 else roomy(device).max_threads
+    if writes and RDEPTH: depth *= RDEPTH
     return _Strand(width, depth, not _is_whole_packs(layout, width), max_threads)
 
 
@@ -144,10 +146,13 @@ class _Planner:
     def reading_block(self) -> _Block:
         """A second round of blocks costs as much as the first, so as many as run at once."""
         layout, device = self.layout, self.device
+        if FORCE:
+            b = _Block(FORCE[0], FORCE[1] // FORCE[0])
+            return b._replace(parts=max(min(int(FORCE[2] / self._load(b)), layout.length // (b.sharers * 4)), 1))
         least = min(max(READING_THREADS, self.width * MIN_SHIFTED_LANES), device.max_threads)
         wide = min(device.wave, least // self.width)
         narrow = min(max(self._lanes(MIN_RUN_BYTES), MIN_SHIFTED_LANES * self.strand.shifts), wide)
-        step = max(STEP, device.wave // narrow)
+        step = least // narrow
         most = min(MAX_READING_THREADS, device.max_threads) // narrow
         most = min(most, max(layout.length // READ_COLUMNS, least // narrow))
         blocks = [_Block(narrow, n) for n in range(least // narrow, most + 1, step)]
@@ -175,6 +180,7 @@ class _Planner:
 
     def writing_block(self) -> _Block:
         layout, device = self.layout, self.device
+        if WFORCE: return _Block(WFORCE[0], min(WFORCE[1], device.max_threads) // WFORCE[0])
         threads = min(THREADS, device.max_threads)
         # Rows that are few get more threads each, for as long as those have a batch.
         spare = 768 * device.multiprocessors // count(self.strands)
@@ -245,7 +251,6 @@ class _Planner:
             config={
                 "kWidth": strand.width,
                 "kDepth": strand.depth,
-                "kAhead": AHEAD and self.writes,
                 "kShifts": strand.shifts,
                 "kSumsBytes": _SUMS_REALS * self.builder.problem.real.itemsize,
             },

@@ -8,7 +8,8 @@ from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 
 THREADS, MAX_THREADS = 128, 512
-SHARING = 2
+SHARING = 1
+MAX_CONFLICTS = 4
 TILE_BYTES, MAX_TILE_BYTES = 24 * 1024, 100 * 1024
 ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 16
 MIN_LANE_COLUMNS = 4
@@ -33,6 +34,9 @@ def choose(layout: RowLayout) -> Regime | None:
     each = min(floor_power_of_two(height * rows.length // threads), most)
     lanes = min(ceil_power_of_two(threads // (SHARING * height * rows.length)), device.wave)
     lanes = min(lanes, floor_power_of_two(layout.length // MIN_LANE_COLUMNS))
+    size = layout.itemsize(layout.streams[0])
+    while tiles._conflicts(size, rows.length * size, lanes, size) > MAX_CONFLICTS:
+        lanes //= 2
     if each == most:
         height = max(threads * each // rows.length, 1)
     # With multiprocessors to spare, smaller tiles are done sooner.

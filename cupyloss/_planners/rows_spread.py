@@ -11,6 +11,7 @@ from cupyloss._planners.packing import Access, divisor, index_type, scalar_acces
 from cupyloss._planners.row_layout import Regime, RowLayout
 
 THREADS = 128
+ORDER = 0
 # The rows of a pack, each of which takes registers for its state.
 MAX_WIDTH = 4
 # The registers of a batch.
@@ -47,6 +48,7 @@ def choose(layout: RowLayout) -> Regime:
     depth = min(floor_power_of_two(BATCH_WORDS // words), THREAD_LAPS)
     shares = tiles.in_steps(Axis(laps, (lap_packs, 0)), THREAD_LAPS)
     tasks = [Axis(lap_packs, (1, 0)), shares, Axis(count(slabs), (0, 1))]
+    if ORDER: tasks = [tasks[0], tasks[2], tasks[1]]
     threads = min(THREADS, device.max_threads)
     return Regime(
         name="rows, across",

@@ -26,6 +26,8 @@ ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
 MAX_READ_COLUMNS = 64
+NONE = False
+H2 = 0
 # A store to a part of a sector costs several whole ones. Runs that end in such should be longer.
 SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
@@ -87,6 +89,7 @@ class _Tiler:
 
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
+        if NONE: return None
         if not self.layout.outputs and self.layout.length >= MAX_READ_COLUMNS:
             return None
         for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
@@ -147,6 +150,7 @@ class _Tiler:
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
+        if is_second_pass and H2: height = min(H2, ceil_power_of_two(self.rows.length))
         budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // OVERLAPPING_BLOCKS)
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:

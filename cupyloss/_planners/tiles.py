@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from cupyloss._layout import VECTOR_BYTES, Axis, Layout, ceil_div, round_up
+from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, Layout, ceil_div, round_up
 from cupyloss._planners.builder import Builder
 from cupyloss._planners.packing import Access, Words, divisor, scalar_access
 
@@ -85,9 +85,9 @@ def lay_out(
     nbytes = 0
     for slot in (*read, *written):
         layout = builder.layouts[slot]
-        tiles[slot], access[slot], size = _place(layout, slot, shape)
+        tiles[slot], access[slot], size = _place(layout, slot, shape, is_read=slot in read)
         strides = [axis.strides[slot] for axis in (shape.rows, shape.columns, *shape.outer)]
-        likeness = (layout.dtype.itemsize, layout.phase, strides, tiles[slot].leap)
+        likeness = (layout.dtype.itemsize, layout.phase, strides, tiles[slot].leap, tiles[slot].pitch)
         twin = next((entry for entry in spare if entry[0] == likeness), None)
         if twin and slot in written:
             spare.remove(twin)
@@ -101,7 +101,7 @@ def lay_out(
     return Tiling(access, tiles, nbytes, by_rows)
 
 
-def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, int]:
+def _place(layout: Layout, slot: int, shape: TileShape, *, is_read: bool) -> tuple[_Tile, Access, int]:
     size, by_rows = layout.dtype.itemsize, is_by_rows(shape.rows, shape.columns, slot)
     height, width = min(shape.height, shape.rows.length), min(shape.width, shape.columns.length)
     along, across = (shape.columns, shape.rows) if by_rows else (shape.rows, shape.columns)
@@ -127,11 +127,13 @@ def _place(layout: Layout, slot: int, shape: TileShape) -> tuple[_Tile, Access, 
     # Padding costs room, which for short runs is worth more than the last conflict.
     pitch = min(pitches, key=lambda p: (conflicts(p) + 4 * p // run_bytes, p))
 
-    is_dense = is_vector and not leap and run_stride == run_bytes == along.length * size
-    is_one_run = is_dense and conflicts(run_bytes) <= 2 * conflicts(pitch)
+    # Memory delivers small gaps anyway, so a load may as well take them in.
+    is_dense = 0 <= run_stride - run_bytes <= (SECTOR_BYTES if is_read else 0)
+    is_one_run = is_dense and is_vector and not leap and run_bytes == along.length * size
+    is_one_run = is_one_run and conflicts(run_stride) <= 2 * conflicts(pitch)
     if is_one_run:
         corners.append(runs * run_stride if runs < across.length else 0)
-        pitch, length = run_bytes, length * runs
+        pitch, length = run_stride, length + (runs - 1) * run_stride // size
     else:
         corners.append(run_stride)
     pieces, nbytes = length, held_runs * pitch

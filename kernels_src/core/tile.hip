@@ -33,7 +33,8 @@ struct Tile {
         corner(array + offset),
         origin(int(g.start) + (kVectors ? skew(corner) : 0)),
         runs(g.is_one_run ? 1 : kByRows ? rows : columns),
-        run_bytes((g.is_one_run ? rows * columns : kByRows ? columns : rows) * Array::kBytes) {}
+        run_bytes(g.is_one_run ? distance(g, rows - 1, columns - 1) + Array::kBytes
+                               : (kByRows ? columns : rows) * Array::kBytes) {}
 
   // Where an element lies in shared memory, and how far on the one in another row or column does.
   DEVICE int place(int row, int column) const { return origin + distance(g, row, column); }

@@ -114,11 +114,9 @@ struct RowsAcross {
       Index last = 0;
       // The gradient begins with the last batch, so that one must stay even if it is whole.
       NO_UNROLL for (; last + kDepth < count + !C::kDifferentiates; last += kDepth) {
-        Batch next;
-        if (C::kAhead) load(next, last + kDepth);
         if (C::kDifferentiates && last < Index(g.stashed)) stash<true>(batch, last);
         add<kDepth>(sums, rows, batch.packs, last);
-        if (C::kAhead) batch = next; else load(batch, last + kDepth);
+        load(batch, last + kDepth);
       }
       UNROLL for (int i = 0; i < kDepth - !C::kDifferentiates; ++i) {
         if (last + i < count) add<1>(sums, rows, batch.packs + i, last + i);
