@@ -104,6 +104,8 @@ case("map-padded-rows", FOCAL, (45, 32), BF16, "padded", targets=Random(dtype=np
 case("map-offset", FOCAL, (1027,), F16, "offset", gamma=1, alpha=-1)
 case("map-twice-offset", FOCAL, (1027,), BF16, "twice-offset", targets=Random(layout="offset"))
 case("map-ragged", BINARY, (45, 32), F16, "ragged")
+case("map-ragged-odd", FOCAL, (45, 31), BF16, "ragged", reduction="none")
+case("map-ragged-even", BINARY, (45, 30), F16, "padded", methods=(VALUE,))
 case("map-misaligned", FOCAL, (515,), F64, "misaligned", wrt=BOTH, gamma=3)
 case("map-broadcast-column", FOCAL, (45, 32), sample_weight=Random((45, 1)), divisor=Random())
 case("map-broadcast-row", BINARY, (450, 40), BF16, pos_weight=Random(dtype=F32))
@@ -272,7 +274,7 @@ case("rows-two-classes", CROSS_ENTROPY, (700, 2), labels=Random(dtype=bool), sam
 case(
     "rows-strided-axis",
     CROSS_ENTROPY,
-    (3, 19, 16, 12),
+    (2, 19, 24, 12),
     F16,
     axis=1,
     ignore_index=3,
@@ -289,30 +291,30 @@ case(
     methods=(BACKWARD,),
 )
 case("rows-strided-triplet", TRIPLET, (40, 130), BF16, axis=0, reduction="sum")
-case("rows-streamed", MULTI_MARGIN, (700, 150), axis=0, p=2, wave=32)
-case("rows-streamed-wide", TRIPLET, (256, 130), F32, axis=0, device=WIDE, wave=64)
-case(
-    "rows-streamed-split",
-    CROSS_ENTROPY,
-    (3001, 19),
-    BF16,
-    axis=0,
-    reduction="mean",
-    wave=64,
-    **SMOOTH,
-)
-case("rows-across", CROSS_ENTROPY, (5, 61, 4, 12), BF16, axis=1, ignore_index=3, wave=64, **SMOOTH)
-case("rows-across-narrow", MULTI_MARGIN, (300, 50, 4), F16, axis=1, wave=32)
-case("rows-across-odd", CROSS_ENTROPY, (3, 450, 77), axis=1, methods=(VALUE, HESSIAN))
-case("rows-across-long", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
-case("rows-across-broadcast", TRIPLET, (400, 60), axis=0, negative=Random((400, 1)))
+case("rows-across", CROSS_ENTROPY, (2, 391, 80), BF16, axis=1, ignore_index=3, wave=64, **SMOOTH)
+case("rows-across-reread", MULTI_MARGIN, (611, 72), axis=0, p=2, wave=32)
+case("rows-across-broadcast", TRIPLET, (150, 72), axis=0, negative=Random((150, 1)), device=WIDE)
+case("rows-across-one-block", CROSS_ENTROPY, (501, 15), axis=0, reduction="mean")
+case("rows-across-narrow", MULTI_MARGIN, (40, 50, 4), F16, "padded", axis=1, wave=32)
 case("rows-across-split", MULTI_MARGIN, (9001, 8), axis=0, wave=32)
 case("rows-across-split-wide", CROSS_ENTROPY, (9001, 6), F16, axis=0, device=WIDE, wave=64)
+case("rows-spread", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
+case("rows-spread-hessian", CROSS_ENTROPY, (3, 450, 77), axis=1, methods=(VALUE, HESSIAN))
+case("rows-spread-weighted", CROSS_ENTROPY, (3001, 19), BF16, axis=0, reduction="mean", **SMOOTH)
+case("rows-spread-broadcast", TRIPLET, (400, 61), axis=0, negative=Random((400, 1)))
+case(
+    "rows-spread-ragged-out",
+    MULTI_MARGIN,
+    (900, 38),
+    axis=0,
+    out=arrange(np.zeros((900, 38), F32), "ragged"),
+    methods=(BACKWARD,),
+)
 case("rows-shifted", CROSS_ENTROPY, (3, 451, 77), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
-case("rows-shifted-narrow", MULTI_MARGIN, (5, 900, 9), F16, "offset", axis=1, wave=64, **EITHER)
+case("rows-shifted-narrow", MULTI_MARGIN, (2, 3001, 9), F16, "offset", axis=1, wave=64, **EITHER)
 case("rows-shifted-padded", CROSS_ENTROPY, (2, 700, 70), F16, "ragged", axis=1, **EITHER, **SMOOTH)
-case("rows-shifted-reversed", MULTI_MARGIN, (3001, 27), BF16, axis=0, p=2, device=WIDE, **EITHER)
-case("rows-shifted-triplet", TRIPLET, (900, 75), axis=0, positive=Random(layout="offset"), **EITHER)
+case("rows-shifted-wide", MULTI_MARGIN, (3001, 27), BF16, axis=0, p=2, device=WIDE, **EITHER)
+case("rows-shifted-triplet", TRIPLET, (900, 75), F16, axis=0, positive=Random(layout="offset"))
 case("rows-slabs", CROSS_ENTROPY, (300, 5, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
 case("rows-slabs-long", MULTI_MARGIN, (9, 201, 7), F16, "offset", axis=1, wave=64)
 case("rows-slabs-apart", TRIPLET, (3, 41, 6, 25), F32, axis=2, anchor=Random((1, 1, 6, 25)), p=3)

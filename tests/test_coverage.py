@@ -24,6 +24,7 @@ REGIMES = {
     *(f"rows, {team}{edges}" for team in ("wave", "block", "long") for edges in ("", ", peeled")),
     *(f"rows, {name}, split" for name in ("long", "long, peeled", "across", "streamed tiles")),
     "rows, across",
+    "rows, slabs",
     "rows, tiles",
     "rows, streamed tiles",
     "mask",
@@ -87,8 +88,9 @@ def test_every_switch_of_every_kernel_both_ways():
                 skeleton = launch.kernel.skeleton
                 is_pooled = name in HANDED_TO_ALL or (skeleton in LATER_STAGES and name != "Index")
                 seen["any" if is_pooled else skeleton, name].add(value)
-    # These two are constants of their planners.
+    # These are constants of their planners.
     del seen["RowsTiled", "kLeaps"], seen["ScatterLocal", "kSortsValues"]
+    del seen["RowsSpread", "kDifferentiates"], seen["RowsSpread", "kKeepsStates"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
 

@@ -102,28 +102,33 @@ def _has_fast_log1p(dtype: DType) -> bool:
 class Logistic:
     """A logit folded onto its positive side, where nothing overflows or cancels.
 
-    A small call pays for each array operation, so what the value can do without comes on demand.
+    A small call pays for each array operation and for each array that stays in the cache, so what
+    the value needs only once, or not at all, comes on demand.
     """
 
     def __init__(self, x: NDArray) -> None:
-        self.upper: NDArray = (x >= 0).astype(x.dtype)
+        self.x = x
         self.size: NDArray = np.abs(x)
         self.odds: NDArray = np.exp(-self.size)
         """Of the side that the logit speaks against."""
-        self.total: NDArray = self.odds + 1
-        if _has_fast_log1p(x.dtype):
-            self.tail: NDArray = np.log1p(self.odds)
-        else:
-            # The second term is what `total` lost.
-            self.tail = np.log(self.total) + (self.odds - (self.total - 1)) / self.total
+
+    def upper(self) -> NDArray:
+        return (self.x >= 0).astype(self.x.dtype)
+
+    def tail(self) -> NDArray:
+        if _has_fast_log1p(self.x.dtype):
+            return np.log1p(self.odds)
+        total = self.odds + 1
+        # The second term is what `total` lost.
+        return np.log(total) + (self.odds - (total - 1)) / total
 
     @cached_property
     def sign(self) -> NDArray:
-        return 2 * self.upper - 1
+        return 2 * self.upper() - 1
 
     @cached_property
     def likely(self) -> NDArray:
-        return 1 / self.total
+        return 1 / (self.odds + 1)
 
     @cached_property
     def unlikely(self) -> NDArray:

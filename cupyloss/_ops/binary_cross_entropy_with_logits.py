@@ -16,16 +16,18 @@ class _BinaryCrossEntropy(Logistic):
     def __init__(self, x: NDArray, t: NDArray, w: NDArray | None) -> None:
         super().__init__(x)
         self.w = np.ones((), x.dtype) if w is None else w
-        positive, negative, lower = self.w * t, 1 - t, 1 - self.upper
-        self.against = self.upper * negative + lower * positive
-        self.along = self.upper * positive + lower * negative
+        upper = self.upper()
+        positive, negative, lower = self.w * t, 1 - t, 1 - upper
+        self.against = upper * negative + lower * positive
+        self.along = upper * positive + lower * negative
 
     def value(self) -> NDArray:
-        return times(self.against, self.size) + (self.against + self.along) * self.tail
+        return times(self.against, self.size) + (self.against + self.along) * self.tail()
 
     def gradient(self, index: int) -> NDArray:
         if index == 1:
-            return times(np.where(self.sign < 0, self.w, -1), self.size) + (self.w - 1) * self.tail
+            steep = np.where(self.sign < 0, self.w, -1)
+            return times(steep, self.size) + (self.w - 1) * self.tail()
         return self.sign * (self.against * self.likely - self.along * self.unlikely)
 
     def hessian(self, positive: bool) -> NDArray:

@@ -27,22 +27,27 @@ class _Focal(Logistic):
             self.balance = self.tilt * t + beta
         else:
             self.balance = alpha * t + beta * (1 - t)
-        self.signed_against = self.upper - t
-        self.entropy = times(self.signed_against, x)
-        self.entropy += self.tail
-        self.miss = np.copysign(1 - self.odds, x)
-        self.miss *= self.signed_against
+        self.against = self._against(t)
+        self.entropy = times(self.against, self.size)
+        self.entropy += self.tail()
+        self.miss = 1 - self.odds
+        self.miss *= self.against
         self.miss += self.odds
-        self.miss /= self.total
+        self.miss /= self.odds + 1
         self.focus = np.square(self.miss) if gamma == 2 else self.floored_miss**gamma
+
+    def _against(self, t: NDArray) -> NDArray:
+        """The target's share on the side that the logit speaks against."""
+        side = self.upper()
+        against: NDArray = side - t
+        side += side
+        side -= 1
+        against *= side
+        return against
 
     @property
     def limits(self) -> np.finfo[Any]:
         return np.finfo(self.size.dtype)
-
-    @cached_property
-    def against(self) -> NDArray:
-        return self.sign * self.signed_against
 
     @cached_property
     def floored_miss(self) -> NDArray:
@@ -73,9 +78,10 @@ class _Focal(Logistic):
         underflow = self.miss < self.limits.tiny
         focus = np.where(underflow, np.exp(-times(self.gamma, self.size)), self.focus)
         lean = self.gamma * self.balance * self.sign * (self.unlikely - self.likely)
-        against, tail = self.against / self.floored_miss, self.tail / self.floored_miss
+        own_tail = self.tail()
+        against, tail = self.against / self.floored_miss, own_tail / self.floored_miss
         steep = self.tilt * self.against - self.balance * self.sign + lean * against
-        flat = self.tilt * self.tail + lean * np.where(underflow, 1, tail)
+        flat = self.tilt * own_tail + lean * np.where(underflow, 1, tail)
         gradient: NDArray = times(focus * steep, self.size) + focus * flat
         return gradient
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import gcd
 
 from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, sort_axes
 from cupyloss._plan import Plan
@@ -13,8 +14,8 @@ from cupyloss._planners.plane import find_plane
 from cupyloss._spec import SAMPLE_WEIGHT, UPSTREAM, VALUE
 
 MAX_WIDTH = 8
-MODE = 0
-from math import gcd
+# A pack that straddles rows with gaps between them works out each element's address.
+MAX_SCATTERED_WIDTH = 4
 # What each thread has in flight. With a multiprocessor's thousand threads this covers the latency.
 # Where arithmetic bounds the speed, as with 16-bit elements, more spreads the loop's own cost.
 BYTES_IN_FLIGHT, HALF_BYTES_IN_FLIGHT = 64, 96
@@ -61,10 +62,8 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     if size > 1 and axes[0].strides[lead] != itemsize:
         width, straddles = 1, False
     elif straddles and not _is_linear(axes, lead):
-        if MODE == 0: width, straddles = 1, False
-        if MODE == 1: width, straddles = gcd(width, axes[0].length), False
-        if MODE == 2: width = 2
-        if MODE == 3: width = 4
+        straddles = axes[0].length % 2 == 1
+        width = min(width, MAX_SCATTERED_WIDTH) if straddles else gcd(width, axes[0].length)
 
     access = builder.scalar_access(VALUE)
     for slot in (*read, *written):

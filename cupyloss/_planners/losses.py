@@ -18,7 +18,7 @@ def plan(problem: Problem, options: int, device: Device) -> Plan:
 
 
 def workspace_bound(problem: Problem) -> Workspace:
-    """This looks at the inputs alone, since a method, `wrt` or an `out` may each change the regime."""
+    """This looks at the inputs alone, since a method, `wrt` or `out` may change the regime."""
     differentiable = problem.spec.slots_with(Role.PREDICTION, Role.TARGET)
     may_fold = any(map(problem.is_broadcast, differentiable))
     samples, real = prod(problem.loss_shape), problem.real.itemsize

@@ -8,6 +8,8 @@ from cupyloss._plan import STATIC_SHARED, Device
 
 RESIDENT_THREADS = 1024
 """What a multiprocessor runs at once, at the 64 registers that the largest block leaves each."""
+# However few its blocks, a round takes this long, since they wait for memory all the same.
+_SHORTEST_ROUND = 0.6
 
 
 def roomy(device: Device) -> Device:
@@ -29,3 +31,14 @@ def spare_shared(device: Device, threads: int) -> int:
     """The shared memory that a block can have without keeping others off its multiprocessor."""
     room = device.shared_per_multiprocessor // resident_blocks(device, threads) - STATIC_SHARED
     return max(min(room, device.shared_per_block), 0)
+
+
+def grid_load(device: Device, threads: int) -> float:
+    """A grid's `threads`, over those that run at once."""
+    return threads / (RESIDENT_THREADS * device.multiprocessors)
+
+
+def rounds(load: float) -> float:
+    """How long a grid of equal tasks takes, where a round of all that run at once takes 1."""
+    whole, rest = divmod(load, 1)
+    return whole + (max(rest, _SHORTEST_ROUND) if rest else 0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cupyloss._dtypes import FLOAT64
 from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, floor_power_of_two, round_up
 from cupyloss._planners import clusters
-from cupyloss._planners.occupancy import RESIDENT_THREADS, roomy, spare_shared
+from cupyloss._planners.occupancy import RESIDENT_THREADS, grid_load, roomy, rounds, spare_shared
 from cupyloss._planners.row_layout import RowLayout
 
 # Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
@@ -46,7 +46,8 @@ MIN_BLOCKS, SPLIT_BLOCKS = 4, 16
 MIN_SPLIT_ROW_BYTES = 512
 # A lane's running sum takes at most this many batches, which bounds its rounding error.
 MAX_BATCHES = 256
-FILL = 0
+# The share of its time for which a grid of wide teams should have enough rows to go round.
+MIN_EVENNESS = 0.9
 
 
 class Team(NamedTuple):
@@ -167,13 +168,10 @@ def _reading_lanes(layout: RowLayout, packs: int, depth: int, least: int) -> int
     spare = _spare_lanes(layout, packs // 2)
     most = max(WIDE_TEAM_LANES, packs // (depth * WIDE_TEAM_BATCHES), spare)
     lanes = floor_power_of_two(min(max(wanted, least, 2 * spare), most))
-    device = layout.builder.device
-    if FILL and lanes >= device.wave:
-        fitting = device.multiprocessors * RESIDENT_THREADS // max(layout.rows, 1) // device.wave * device.wave
-        if FILL == 1 and lanes < fitting <= packs // depth // 4: lanes = fitting
-        if FILL == 2 and device.wave <= fitting <= packs // depth // 4: lanes = fitting
-        if FILL == 3: lanes *= 2
-    return lanes
+    # Smaller tasks leave less of the GPU idle while the last of them run.
+    load = grid_load(layout.builder.device, layout.rows * lanes)
+    is_uneven = lanes >= WIDE_TEAM_LANES and load > 1 and load < MIN_EVENNESS * rounds(load)
+    return 2 * lanes if is_uneven else lanes
 
 
 def _part_columns(layout: RowLayout, lanes: int, batch: int) -> int:

@@ -7,13 +7,15 @@ from cupyloss._planners import tiles
 from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 
-THREADS, MAX_THREADS = 128, 512
-SHARING = 1
-MAX_CONFLICTS = 4
-TILE_BYTES, MAX_TILE_BYTES = 24 * 1024, 100 * 1024
-ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 16
-MIN_LANE_COLUMNS = 4
-MAX_ROWS = 255
+# A tile has this size and these threads, unless one slab takes more.
+TILE_BYTES, THREADS = 24 * 1024, 128
+MAX_TILE_BYTES, MAX_THREADS = 100 * 1024, 512
+# Beside a longer fast axis, an ordinary tile has runs that are long enough.
+MAX_SLAB_ROWS = 255
+ROWS_PER_TEAM = 4
+# A team's lanes each take at least this many columns. They lie a slab's rows apart, so they may
+# well share a bank of shared memory, which costs little up to this many.
+MIN_LANE_COLUMNS, MAX_CONFLICTS = 4, 2
 
 
 def choose(layout: RowLayout) -> Regime | None:
@@ -24,20 +26,15 @@ def choose(layout: RowLayout) -> Regime | None:
     rows, slabs, *outer = layout.axes
     slab_bytes = rows.length * layout.length * layout.column_bytes
     is_dense = all(map(layout.is_dense, layout.streams))
-    if not is_dense or rows.length > MAX_ROWS or slab_bytes > MAX_TILE_BYTES:
+    if not is_dense or rows.length > MAX_SLAB_ROWS or slab_bytes > MAX_TILE_BYTES:
         return None
 
     threads = THREADS * ceil_power_of_two(ceil_div(slab_bytes, TILE_BYTES))
     threads = min(threads, MAX_THREADS, device.max_threads)
     height = max(TILE_BYTES // slab_bytes, 1)
-    most = ROWS_PER_TEAM * (2 if layout.length * layout.column_bytes <= TINY_ROW_BYTES else 1)
-    each = min(floor_power_of_two(height * rows.length // threads), most)
-    lanes = min(ceil_power_of_two(threads // (SHARING * height * rows.length)), device.wave)
-    lanes = min(lanes, floor_power_of_two(layout.length // MIN_LANE_COLUMNS))
-    size = layout.itemsize(layout.streams[0])
-    while tiles._conflicts(size, rows.length * size, lanes, size) > MAX_CONFLICTS:
-        lanes //= 2
-    if each == most:
+    each = min(floor_power_of_two(height * rows.length // threads), ROWS_PER_TEAM)
+    lanes = _lanes(layout, threads // (height * rows.length))
+    if each == ROWS_PER_TEAM:
         height = max(threads * each // rows.length, 1)
     # With multiprocessors to spare, smaller tiles are done sooner.
     height = min(height, slabs.length, max(count([slabs, *outer]) // device.multiprocessors, 1))
@@ -75,3 +72,14 @@ def choose(layout: RowLayout) -> Regime | None:
             "kRowsPerTeam": each,
         },
     )
+
+
+def _lanes(layout: RowLayout, spare: int) -> int:
+    """Of a team, where a tile has `spare` threads for each row."""
+    size, wave = layout.itemsize(layout.streams[0]), layout.builder.device.wave
+    lanes = min(
+        ceil_power_of_two(spare), floor_power_of_two(layout.length // MIN_LANE_COLUMNS), wave
+    )
+    while tiles.bank_conflicts(size, layout.axes[0].length * size, lanes, size) > MAX_CONFLICTS:
+        lanes //= 2
+    return lanes

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from math import gcd
 
-from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, ceil_div, ceil_power_of_two, count, floor_power_of_two
+from cupyloss._layout import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Axis,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    floor_power_of_two,
+)
 from cupyloss._planners import tiles
 from cupyloss._planners.occupancy import roomy
 from cupyloss._planners.packing import Access, divisor, index_type, scalar_access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 
 THREADS = 128
-ORDER = 0
 # The rows of a pack, each of which takes registers for its state.
 MAX_WIDTH = 4
 # The registers of a batch.
@@ -48,7 +55,6 @@ def choose(layout: RowLayout) -> Regime:
     depth = min(floor_power_of_two(BATCH_WORDS // words), THREAD_LAPS)
     shares = tiles.in_steps(Axis(laps, (lap_packs, 0)), THREAD_LAPS)
     tasks = [Axis(lap_packs, (1, 0)), shares, Axis(count(slabs), (0, 1))]
-    if ORDER: tasks = [tasks[0], tasks[2], tasks[1]]
     threads = min(THREADS, device.max_threads)
     return Regime(
         name="rows, across",

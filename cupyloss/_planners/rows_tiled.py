@@ -25,9 +25,10 @@ ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8
 # What a tile takes of each column when the class axis is strided: by preference, and at least.
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
-MAX_READ_COLUMNS = 64
+# Without a gradient, longer rows are read sooner straight across, and so are several 32-bit inputs.
+MAX_READ_COLUMNS, MAX_READ_COLUMN_BYTES = 80, 8
 NONE = False
-H2 = 0
+SK = 32
 # A store to a part of a sector costs several whole ones. Runs that end in such should be longer.
 SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
@@ -75,9 +76,9 @@ def _is_short(layout: RowLayout) -> bool:
 
 
 def _is_skewed(layout: RowLayout, slot: int) -> bool:
-    """Whether some of an operand's runs begin inside a vector."""
+    """Whether some of an operand's runs begin inside a sector."""
     strides = sorted(abs(axis.strides[slot]) for axis in (layout.columns, *layout.axes))
-    return tiles.is_skewed(layout.builder.layouts[slot].phase, *strides[1:])
+    return any(start % SK for start in (layout.builder.layouts[slot].phase, *strides[1:]))
 
 
 class _Tiler:
@@ -89,8 +90,11 @@ class _Tiler:
 
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
-        if NONE: return None
-        if not self.layout.outputs and self.layout.length >= MAX_READ_COLUMNS:
+        if NONE:
+            return None
+        layout = self.layout
+        is_much = layout.length > MAX_READ_COLUMNS or layout.column_bytes > MAX_READ_COLUMN_BYTES
+        if is_much and not layout.outputs:
             return None
         for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
             regime = self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH)
@@ -150,7 +154,6 @@ class _Tiler:
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
-        if is_second_pass and H2: height = min(H2, ceil_power_of_two(self.rows.length))
         budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // OVERLAPPING_BLOCKS)
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:

@@ -87,7 +87,13 @@ def lay_out(
         layout = builder.layouts[slot]
         tiles[slot], access[slot], size = _place(layout, slot, shape, is_read=slot in read)
         strides = [axis.strides[slot] for axis in (shape.rows, shape.columns, *shape.outer)]
-        likeness = (layout.dtype.itemsize, layout.phase, strides, tiles[slot].leap, tiles[slot].pitch)
+        likeness = (
+            layout.dtype.itemsize,
+            layout.phase,
+            strides,
+            tiles[slot].leap,
+            tiles[slot].pitch,
+        )
         twin = next((entry for entry in spare if entry[0] == likeness), None)
         if twin and slot in written:
             spare.remove(twin)
@@ -101,7 +107,9 @@ def lay_out(
     return Tiling(access, tiles, nbytes, by_rows)
 
 
-def _place(layout: Layout, slot: int, shape: TileShape, *, is_read: bool) -> tuple[_Tile, Access, int]:
+def _place(
+    layout: Layout, slot: int, shape: TileShape, *, is_read: bool
+) -> tuple[_Tile, Access, int]:
     size, by_rows = layout.dtype.itemsize, is_by_rows(shape.rows, shape.columns, slot)
     height, width = min(shape.height, shape.rows.length), min(shape.width, shape.columns.length)
     along, across = (shape.columns, shape.rows) if by_rows else (shape.rows, shape.columns)
@@ -111,7 +119,7 @@ def _place(layout: Layout, slot: int, shape: TileShape, *, is_read: bool) -> tup
     is_vector = step == size and layout.is_aligned and not is_skewed(leap)
 
     def conflicts(pitch: int) -> int:
-        return _conflicts(*((pitch, size) if by_rows else (size, pitch)), shape.lanes, size)
+        return bank_conflicts(*((pitch, size) if by_rows else (size, pitch)), shape.lanes, size)
 
     corners = [layout.phase, *(axis.strides[slot] for axis in shape.outer)]
     if length < along.length:
@@ -159,7 +167,7 @@ def is_skewed(*offsets: int) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _conflicts(row_pitch: int, column_pitch: int, lanes: int, size: int) -> int:
+def bank_conflicts(row_pitch: int, column_pitch: int, lanes: int, size: int) -> int:
     """How many different words of one bank are read by threads that are served together."""
     threads = range(_BANKS * _BANK_BYTES // max(size, _BANK_BYTES))
     words = {(t // lanes * row_pitch + t % lanes * column_pitch) // _BANK_BYTES for t in threads}

@@ -51,7 +51,8 @@ struct RowsAcross {
   static constexpr int kRows = C::kWidth, kDepth = C::kDepth;
   // Threads this many columns apart have the same shift.
   static constexpr int kPeriod = C::kShifts ? kRows : 1;
-  static_assert(sizeof(Sums) <= C::kSumsBytes && !(C::kShifts && C::kDifferentiates));
+  static_assert(sizeof(Sums) <= C::kSumsBytes && sizeof(State) <= C::kStateBytes);
+  static_assert(!(C::kShifts && C::kDifferentiates));
 
   template <int kSlot>
   using Array = typename L::template Array<kSlot>;

@@ -1,0 +1,81 @@
+"""Choose what a thread holds of neighbouring rows, where the class axis is slow in memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cupyloss._layout import ceil_div, floor_power_of_two
+from cupyloss._planners.occupancy import roomy, snug_threads
+from cupyloss._planners.packing import MISALIGNED, Access
+from cupyloss._planners.row_layout import RowLayout
+
+# The rows of a thread. Each takes registers, which only a plain sum and a roomy kernel have.
+WIDTH, TIGHT_WIDTH, PACK_BYTES = 4, 2, 8
+# The registers of a gradient's batch, by the number of inputs. A roomy kernel has twice these.
+WRITING_WORDS = {1: 8, 2: 8, 3: 12}
+# Without a gradient, what a batch has of each of several inputs, once it is widened.
+READING_BYTES = 32
+MIN_DEPTH, MAX_DEPTH = 2, 8
+# A gradient gets the roomy kernel if its rows are long enough to hide the waits at their ends.
+MIN_ROOMY_COLUMNS = 256
+# Three 32-bit inputs have enough in flight element by element, and no registers for a shift.
+MAX_SHIFTED_COLUMN_BYTES = 8
+
+
+class Strand(NamedTuple):
+    """A batch is `depth` columns of `width` rows."""
+
+    width: int
+    depth: int
+    shifts: bool
+    """Whether a thread moves its rows back to where their packs are aligned."""
+    access: dict[int, Access]
+    max_threads: int
+    """The block that the kernel is compiled for."""
+
+
+def choose(layout: RowLayout) -> Strand:
+    device, writes = layout.builder.device, bool(layout.outputs)
+    is_roomy = writes and layout.length >= MIN_ROOMY_COLUMNS
+    most = WIDTH if is_roomy or (layout.reads == 1 and not writes) else TIGHT_WIDTH
+    width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
+    while not (_is_whole_packs(layout, width) or _can_shift(layout, width)):
+        width //= 2
+    shifts, is_roomy = not _is_whole_packs(layout, width), is_roomy and width > 1
+
+    if writes:
+        words = sum(ceil_div(width * layout.itemsize(slot), 4) for slot in layout.builder.inputs)
+        depth = floor_power_of_two(WRITING_WORDS[layout.reads] * (1 + is_roomy) // words)
+    elif layout.reads > 1:
+        depth = READING_BYTES // (width * layout.builder.problem.real.itemsize)
+    else:
+        depth = MAX_DEPTH
+    depth = min(max(depth, MIN_DEPTH), MAX_DEPTH)
+    max_threads = device.max_threads
+    if is_roomy:
+        max_threads = snug_threads(device) if layout.reads == 1 else roomy(device).max_threads
+    return Strand(width, depth, shifts, _access(layout, width, shifts=shifts), max_threads)
+
+
+def _access(layout: RowLayout, width: int, *, shifts: bool) -> dict[int, Access]:
+    rows, *outer = layout.axes
+    aligned = layout.streams[0] if shifts else None
+    others = [layout.columns, *outer]
+    return {s: layout.pack_access(s, width, rows, others, aligned) for s in layout.streams}
+
+
+def _is_whole_packs(layout: RowLayout, width: int) -> bool:
+    accesses = _access(layout, width, shifts=False).values()
+    return layout.axes[0].length % width == 0 and set(accesses).isdisjoint(MISALIGNED)
+
+
+def _can_shift(layout: RowLayout, width: int) -> bool:
+    """A pack that reaches past its column's rows must stay between the columns beside it."""
+    rows, columns = layout.axes[0], layout.columns
+    return (
+        not layout.outputs
+        and layout.column_bytes <= MAX_SHIFTED_COLUMN_BYTES
+        and rows.length >= 2 * width
+        and _access(layout, width, shifts=True)[layout.streams[0]] == Access.VECTOR
+        and all(abs(columns.strides[s]) >= width * abs(rows.strides[s]) for s in layout.streams)
+    )
