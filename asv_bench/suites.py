@@ -58,6 +58,7 @@ _LOSS_OPTIONS = """
     focal 25x1000x1000 f64 c sum
     bce 25x1000x1000 bf16 c mean
     bce 25x1000x1000 f32 c none
+    bce 25000x1022 bf16 s mean
     ce 4096x32000 bf16 c mean weight
     ce 4096x32000 bf16 c mean ignore_index=0
     ce 4096x32000 bf16 c mean label_smoothing=0.1
@@ -73,6 +74,8 @@ _LOSS_OPTIONS = """
     ce 8x150x257x257 f32 c mean axis=1
     ce 16x4096x1024 f32 c mean axis=1
     ce 64x1000x777 bf16 c mean axis=1
+    ce 270x100x4632 bf16 c mean axis=1
+    ce 200000x21x25 bf16 c mean axis=1
     ce 4096x32000 bf16 t mean
     ce 32768x1000 f64 c mean
     ce 3000000x10 f64 c mean

@@ -292,7 +292,7 @@ case(
 )
 case("rows-strided-triplet", TRIPLET, (40, 130), BF16, axis=0, reduction="sum")
 case("rows-across", CROSS_ENTROPY, (2, 391, 80), BF16, axis=1, ignore_index=3, wave=64, **SMOOTH)
-case("rows-across-reread", MULTI_MARGIN, (611, 72), axis=0, p=2, wave=32)
+case("rows-across-reread", MULTI_MARGIN, (499, 72), axis=0, p=2, wave=32)
 case("rows-across-broadcast", TRIPLET, (150, 72), axis=0, negative=Random((150, 1)), device=WIDE)
 case("rows-across-one-block", CROSS_ENTROPY, (501, 15), axis=0, reduction="mean")
 case("rows-across-narrow", MULTI_MARGIN, (40, 50, 4), F16, "padded", axis=1, wave=32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from cupyloss._layout import ceil_div
 from cupyloss._plan import STATIC_SHARED, Device
 
 RESIDENT_THREADS = 1024
@@ -33,12 +34,13 @@ def spare_shared(device: Device, threads: int) -> int:
     return max(min(room, device.shared_per_block), 0)
 
 
-def grid_load(device: Device, threads: int) -> float:
-    """A grid's `threads`, over those that run at once."""
-    return threads / (RESIDENT_THREADS * device.multiprocessors)
+def resident_tasks(device: Device, threads: int) -> int:
+    """How many tasks of so many threads the whole GPU runs at once."""
+    return RESIDENT_THREADS // threads * device.multiprocessors
 
 
-def rounds(load: float) -> float:
-    """How long a grid of equal tasks takes, where a round of all that run at once takes 1."""
-    whole, rest = divmod(load, 1)
+def rounds(device: Device, tasks: int, threads: int) -> float:
+    """How long equal tasks take, where a round of all that run at once takes 1."""
+    busiest = ceil_div(tasks, device.multiprocessors)
+    whole, rest = divmod(busiest * threads / RESIDENT_THREADS, 1)
     return whole + (max(rest, _SHORTEST_ROUND) if rest else 0)

@@ -20,6 +20,8 @@ MIN_DEPTH, MAX_DEPTH = 2, 8
 MIN_ROOMY_COLUMNS = 256
 # Three 32-bit inputs have enough in flight element by element, and no registers for a shift.
 MAX_SHIFTED_COLUMN_BYTES = 8
+# Side by side. A shift costs each slab one more.
+MIN_SHIFTED_PACKS = 4
 
 
 class Strand(NamedTuple):
@@ -75,7 +77,7 @@ def _can_shift(layout: RowLayout, width: int) -> bool:
     return (
         not layout.outputs
         and layout.column_bytes <= MAX_SHIFTED_COLUMN_BYTES
-        and rows.length >= 2 * width
+        and rows.length >= MIN_SHIFTED_PACKS * width
         and _access(layout, width, shifts=True)[layout.streams[0]] == Access.VECTOR
         and all(abs(columns.strides[s]) >= width * abs(rows.strides[s]) for s in layout.streams)
     )

@@ -7,7 +7,13 @@ from typing import NamedTuple
 from cupyloss._dtypes import FLOAT64
 from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, floor_power_of_two, round_up
 from cupyloss._planners import clusters
-from cupyloss._planners.occupancy import RESIDENT_THREADS, grid_load, roomy, rounds, spare_shared
+from cupyloss._planners.occupancy import (
+    RESIDENT_THREADS,
+    resident_tasks,
+    roomy,
+    rounds,
+    spare_shared,
+)
 from cupyloss._planners.row_layout import RowLayout
 
 # Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
@@ -169,9 +175,10 @@ def _reading_lanes(layout: RowLayout, packs: int, depth: int, least: int) -> int
     most = max(WIDE_TEAM_LANES, packs // (depth * WIDE_TEAM_BATCHES), spare)
     lanes = floor_power_of_two(min(max(wanted, least, 2 * spare), most))
     # Smaller tasks leave less of the GPU idle while the last of them run.
-    load = grid_load(layout.builder.device, layout.rows * lanes)
-    is_uneven = lanes >= WIDE_TEAM_LANES and load > 1 and load < MIN_EVENNESS * rounds(load)
-    return 2 * lanes if is_uneven else lanes
+    device = layout.builder.device
+    load = layout.rows / resident_tasks(device, min(lanes, RESIDENT_THREADS))
+    is_uneven = 1 < load < MIN_EVENNESS * rounds(device, layout.rows, lanes)
+    return 2 * lanes if is_uneven and lanes >= WIDE_TEAM_LANES else lanes
 
 
 def _part_columns(layout: RowLayout, lanes: int, batch: int) -> int:

@@ -17,7 +17,7 @@ from cupyloss._layout import (
     round_up,
 )
 from cupyloss._planners import row_strands, rows_spread, tiles
-from cupyloss._planners.occupancy import grid_load, roomy, rounds, spare_shared
+from cupyloss._planners.occupancy import resident_tasks, roomy, rounds, spare_shared
 from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 
@@ -30,19 +30,23 @@ READING_THREADS = (128, 256, 512)
 # One lane of a shifting block only makes up for the shifts of the others.
 MIN_SHIFTED_LANES = 16
 # In the time of a thread's column: to end a band, and to merge parts in a launch of their own.
-ENDING_COST, MERGING_COST = 10, 16
+ENDING_COST, MERGING_COST = 10, 24
 # A run takes as long as if it had this many more bytes.
 RUN_COST = 24
 # A thread's running sum takes at most this many additions, which bounds its rounding error.
 MAX_BATCHES = 256
 
-# For each size of block, the share of a row that it must keep on the chip to beat two passes.
-KEPT_SHARES = {256: 0.7, 512: 0.5}
-# A store to part of a sector costs several whole ones, so such runs must be longer. By the
-# alignment of a gradient's columns, the bytes of a run that beat two passes.
-WRITTEN_RUNS = {SECTOR_BYTES: (RUN_BYTES, RUN_BYTES // 2), SECTOR_BYTES // 2: (RUN_BYTES,)}
-SKEWED_RUNS = (2 * RUN_BYTES,)
-THREAD_COLUMNS = 32
+WRITING_THREADS, THREAD_COLUMNS = 256, 32
+# The blocks that write a gradient sooner than a second pass would, best first: the bytes of a run,
+# the threads, and the share of a row that must stay on the chip. A store to part of a sector costs
+# several whole ones, so the less of one the columns are aligned to, the longer the runs must be.
+KEEPING_BLOCKS = {
+    SECTOR_BYTES: ((128, 256, 0.75), (128, 512, 0.9), (64, 512, 1.0)),
+    SECTOR_BYTES // 2: ((256, 256, 0.6), (128, 256, 0.75), (128, 512, 1.0)),
+    1: ((256, 256, 0.75), (256, 512, 0.5)),
+}
+# Rows stay whole in one pass. So its bands must be this small, or keep this share of the GPU busy.
+SMALL_BAND_BYTES, MIN_EVENNESS = 48 * 1024, 0.75
 
 # In shared memory: room for a functor's sums, and for a state.
 _SUMS_REALS, _STATE_REALS = 6, 10
@@ -115,7 +119,7 @@ class _Planner:
                     yield block
                     continue
                 needed = ceil_div(self.layout.length, MAX_BATCHES * block.sharers * self.depth)
-                filling = int(1 / grid_load(self.device, self._bands(lanes) * threads))
+                filling = resident_tasks(self.device, threads) // self._bands(lanes)
                 for parts in (needed, max(needed, filling)):
                     yield block._replace(parts=min(parts, most_parts(self.builder.problem)))
 
@@ -129,37 +133,39 @@ class _Planner:
         band = self.layout.length / (sharers * parts) * (1 + RUN_COST / run) + ENDING_COST
         if self.builder.is_one_block:
             return self._bands(lanes) * band
-        load = grid_load(self.device, self._bands(lanes) * parts * lanes * sharers)
-        return rounds(load) * band + MERGING_COST * (parts > 1)
+        tasks = self._bands(lanes) * parts
+        return rounds(self.device, tasks, lanes * sharers) * band + MERGING_COST * (parts > 1)
 
     def plain_block(self) -> _Block:
         """For a gradient, the widest block whose threads have no more than their columns."""
-        length, threads = self.layout.length, min(*KEPT_SHARES, self.device.max_threads)
+        length, threads = self.layout.length, min(WRITING_THREADS, self.device.max_threads)
         # Rows that are few get more threads each, for as long as those have a batch.
-        spare = int(1 / grid_load(self.device, count(self.strands)))
+        spare = resident_tasks(self.device, 1) // count(self.strands)
         sharers = max(length // THREAD_COLUMNS, min(spare, length // self.depth))
         lanes = max(threads // floor_power_of_two(sharers), self._lanes(RUN_BYTES))
         lanes = min(lanes, self._most_lanes(threads))
         return _Block(lanes, threads // lanes)
 
     def keeping_blocks(self) -> Iterator[_Block]:
-        """The blocks that write a gradient sooner than a second pass would, best first."""
         layout, lead = self.layout, self.layout.outputs[0]
         starts = (axis.strides[lead] for axis in (layout.columns, *layout.axes[1:]))
-        alignment = gcd(SECTOR_BYTES, self.builder.layouts[lead].phase, *starts)
-        runs = WRITTEN_RUNS.get(alignment, SKEWED_RUNS)
+        alignment = gcd(self.builder.layouts[lead].phase, *starts)
+        choices = next(own for unit, own in KEEPING_BLOCKS.items() if alignment % unit == 0)
         plain = self.plain_block()
-        if plain.lanes >= self._lanes(runs[0]) and self._kept(plain) >= layout.length:
+        if plain.lanes >= self._lanes(choices[0][0]) and self._is_worth_keeping(plain, 1):
             yield plain
-        for lanes in map(self._lanes, runs):
-            for wanted, share in KEPT_SHARES.items():
-                threads = min(wanted, self.device.max_threads)
-                block = _Block(lanes, threads // lanes)
-                if (
-                    lanes <= self._most_lanes(threads)
-                    and self._kept(block) >= share * layout.length
-                ):
-                    yield block
+        for run_bytes, wanted, share in choices:
+            lanes, threads = self._lanes(run_bytes), min(wanted, self.device.max_threads)
+            block = _Block(lanes, threads // lanes)
+            if lanes <= self._most_lanes(threads) and self._is_worth_keeping(block, share):
+                yield block
+
+    def _is_worth_keeping(self, block: _Block, share: float) -> bool:
+        layout, bands = self.layout, self._bands(block.lanes)
+        kept = (self._stashed(block) + self.depth) * block.sharers
+        band_bytes = block.lanes * self.width * layout.length * layout.column_bytes
+        is_even = bands >= MIN_EVENNESS * round_up(bands, self.device.multiprocessors)
+        return kept >= share * layout.length and (is_even or band_bytes <= SMALL_BAND_BYTES)
 
     def _starts(self, block: _Block) -> tuple[int, int]:
         """In shared memory: of the rows' states, and of the stash."""
@@ -176,10 +182,6 @@ class _Planner:
         fitting = max(room, 0) // (threads * self.width * self.layout.column_bytes)
         own = ceil_div(self.layout.length, block.sharers)
         return min(fitting, own - 1) // self.depth * self.depth
-
-    def _kept(self, block: _Block) -> int:
-        """How many of a row's columns need no second read."""
-        return (self._stashed(block) + self.depth) * block.sharers
 
     def regime(self, block: _Block) -> Regime:
         layout, (lanes, sharers, parts), strand = self.layout, block, self.strand

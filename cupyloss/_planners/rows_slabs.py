@@ -31,13 +31,14 @@ def choose(layout: RowLayout) -> Regime | None:
 
     threads = THREADS * ceil_power_of_two(ceil_div(slab_bytes, TILE_BYTES))
     threads = min(threads, MAX_THREADS, device.max_threads)
-    height = max(TILE_BYTES // slab_bytes, 1)
+    # With multiprocessors to spare, smaller tiles are done sooner.
+    spread = min(count([slabs, *outer]) // device.multiprocessors, slabs.length)
+    height = max(min(TILE_BYTES // slab_bytes, spread), 1)
+    is_few = spread <= height
     each = min(floor_power_of_two(height * rows.length // threads), ROWS_PER_TEAM)
     lanes = _lanes(layout, threads // (height * rows.length))
     if each == ROWS_PER_TEAM:
         height = max(threads * each // rows.length, 1)
-    # With multiprocessors to spare, smaller tiles are done sooner.
-    height = min(height, slabs.length, max(count([slabs, *outer]) // device.multiprocessors, 1))
     teams = round_up(ceil_div(height * rows.length, each), device.wave // lanes)
 
     elements = Axis(rows.length * layout.length, rows.strides)
@@ -65,7 +66,7 @@ def choose(layout: RowLayout) -> Regime | None:
         config={
             "kRank": len(bands),
             "kResident": True,
-            "kLanes": lanes,
+            "kLanes": 0 if is_few and lanes > 1 else lanes,
             "kByRows": tiling.by_rows,
             "kLeaps": False,
             "kSlabs": True,

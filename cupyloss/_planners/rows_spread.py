@@ -35,6 +35,9 @@ def choose(layout: RowLayout) -> Regime:
     slabs = layout.axes[1:] or [Axis(1, (0,) * len(rows.strides))]
     lead, itemsize = layout.outputs[0], layout.itemsize(layout.outputs[0])
     width = min(VECTOR_BYTES // max(map(layout.itemsize, layout.streams)), MAX_WIDTH)
+    if builder.problem.weighs_columns:
+        # A thread reads only the weights of a pack's first and last column.
+        width = min(width, floor_power_of_two(rows.length + 1))
     alignment = SECTOR_BYTES // itemsize
 
     is_packed = builder.layouts[lead].is_aligned and rows.strides[lead] == itemsize

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, count, floor_power_of_two
+from cupyloss._layout import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    floor_power_of_two,
+)
 from cupyloss._planners import rows_across, rows_direct, tiles
 from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
@@ -27,8 +34,6 @@ RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
 # Without a gradient, longer rows are read sooner straight across, and so are several 32-bit inputs.
 MAX_READ_COLUMNS, MAX_READ_COLUMN_BYTES = 80, 8
-NONE = False
-SK = 32
 # A store to a part of a sector costs several whole ones. Runs that end in such should be longer.
 SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
@@ -78,7 +83,7 @@ def _is_short(layout: RowLayout) -> bool:
 def _is_skewed(layout: RowLayout, slot: int) -> bool:
     """Whether some of an operand's runs begin inside a sector."""
     strides = sorted(abs(axis.strides[slot]) for axis in (layout.columns, *layout.axes))
-    return any(start % SK for start in (layout.builder.layouts[slot].phase, *strides[1:]))
+    return any(start % SECTOR_BYTES for start in (layout.builder.layouts[slot].phase, *strides[1:]))
 
 
 class _Tiler:
@@ -90,8 +95,6 @@ class _Tiler:
 
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
-        if NONE:
-            return None
         layout = self.layout
         is_much = layout.length > MAX_READ_COLUMNS or layout.column_bytes > MAX_READ_COLUMN_BYTES
         if is_much and not layout.outputs:

@@ -32,7 +32,9 @@ struct Tile {
         offset(offset),
         corner(array + offset),
         origin(int(g.start) + (kVectors ? skew(corner) : 0)),
-        runs(g.is_one_run ? 1 : kByRows ? rows : columns),
+        runs(g.is_one_run ? 1
+             : kByRows    ? rows
+                          : columns),
         run_bytes(g.is_one_run ? distance(g, rows - 1, columns - 1) + Array::kBytes
                                : (kByRows ? columns : rows) * Array::kBytes) {}
 

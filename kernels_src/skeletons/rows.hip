@@ -137,7 +137,8 @@ struct Rows {
   DEVICE static Column entry(const Layout& g, const Packs<C, N>& in, int i, Real weight) {
     Column column{{}, weight, Real(g.per_class), false};
     static_for<C::kInputs>([&](auto k) {
-      column.x[decltype(k)::kValue] = widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
+      column.x[decltype(k)::kValue] =
+          widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
     });
     return column;
   }
@@ -206,7 +207,8 @@ struct Rows {
   // If the label is ignored or out of range, every column counts as the label's.
   DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
 
-  // A bit for each of a thread's next 32 columns, set if it counts as the label's, which is `ahead`.
+  // A bit for each of a thread's next 32 columns, set if it counts as the label's, which is
+  // `ahead`.
   DEVICE static u32 marks(Index ahead, bool is_void) {
     return keep(is_void ? -1 : Unsigned<sizeof(Index)>(ahead) < 32 ? i32(1u << ahead) : 0);
   }

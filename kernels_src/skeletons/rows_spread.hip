@@ -84,7 +84,8 @@ struct RowsSpread {
     DEVICE void write(Index laps) const {
       NO_UNROLL for (Index first = 0; first < laps; first += kDepth) {
         Packs<C, N> batch[kDepth] = {};
-        static_for<C::kInputs>([&](auto k) { load<kInput<decltype(k)::kValue>>(batch, first, laps); });
+        static_for<C::kInputs>(
+            [&](auto k) { load<kInput<decltype(k)::kValue>>(batch, first, laps); });
         write(batch, first, laps);
       }
     }
@@ -134,6 +135,13 @@ struct RowsSpread {
     // Laps past the last are worked out from whatever the batch holds, and dropped.
     DEVICE void write(const Packs<C, N> (&batch)[kDepth], Index first, Index laps) const {
       const int bits = int(g.column_bits);
+      // Where classes are weighed, a pack reaches into two columns at most.
+      Real weights[kDepth][2];
+      UNROLL for (int j = 0; j < kDepth; ++j) {
+        const Index ahead = lesser(first + j, laps - 1) << bits;
+        weights[j][0] = R::class_weight(g.layout, a, column[0] + ahead);
+        weights[j][1] = R::class_weight(g.layout, a, column[N - 1] + ahead);
+      }
       Real results[L::kSlots][kDepth][N];
       UNROLL for (int i = 0; i < N; ++i) {
         const Index ahead = states[i].label - column[i];
@@ -141,8 +149,8 @@ struct RowsSpread {
         const u32 marks = R::marks(lap - first, R::is_void(states[i]));
         typename R::Column columns[kDepth];
         UNROLL for (int j = 0; j < kDepth; ++j) {
-          const Index own = first + j < laps ? column[i] + ((first + j) << bits) : 0;
-          columns[j] = R::entry(g.layout, batch[j], i, R::class_weight(g.layout, a, own));
+          const Real weight = column[i] == column[0] ? weights[j][0] : weights[j][1];
+          columns[j] = R::entry(g.layout, batch[j], i, weight);
           columns[j].is_label = marks >> j & 1;
         }
         R::differentiate(a, states[i], columns, [&](auto slot, const Real(&of_row)[kDepth]) {
