@@ -20,7 +20,7 @@ MIN_DEPTH, MAX_DEPTH = 2, 8
 MIN_ROOMY_COLUMNS = 256
 # Three 32-bit inputs have enough in flight element by element, and no registers for a shift.
 MAX_SHIFTED_COLUMN_BYTES = 8
-# Side by side. A shift costs each slab one more.
+# A shift costs a slab one more pack, so it must have two, or this many if they are of full size.
 MIN_SHIFTED_PACKS = 4
 
 
@@ -74,10 +74,11 @@ def _is_whole_packs(layout: RowLayout, width: int) -> bool:
 def _can_shift(layout: RowLayout, width: int) -> bool:
     """A pack that reaches past its column's rows must stay between the columns beside it."""
     rows, columns = layout.axes[0], layout.columns
+    is_full = width * layout.itemsize(layout.streams[0]) == PACK_BYTES
     return (
         not layout.outputs
         and layout.column_bytes <= MAX_SHIFTED_COLUMN_BYTES
-        and rows.length >= MIN_SHIFTED_PACKS * width
+        and rows.length >= width * (MIN_SHIFTED_PACKS if is_full else 2)
         and _access(layout, width, shifts=True)[layout.streams[0]] == Access.VECTOR
         and all(abs(columns.strides[s]) >= width * abs(rows.strides[s]) for s in layout.streams)
     )

@@ -32,11 +32,8 @@ struct Tile {
         offset(offset),
         corner(array + offset),
         origin(int(g.start) + (kVectors ? skew(corner) : 0)),
-        runs(g.is_one_run ? 1
-             : kByRows    ? rows
-                          : columns),
-        run_bytes(g.is_one_run ? distance(g, rows - 1, columns - 1) + Array::kBytes
-                               : (kByRows ? columns : rows) * Array::kBytes) {}
+        runs(kByRows ? rows : columns),
+        run_bytes((kByRows ? columns : rows) * Array::kBytes) {}
 
   // Where an element lies in shared memory, and how far on the one in another row or column does.
   DEVICE int place(int row, int column) const { return origin + distance(g, row, column); }
@@ -53,7 +50,7 @@ struct Tile {
     } else if (g.is_ragged && touches_an_end()) {
       load_at_an_end(shared);
     } else if (g.is_one_run) {
-      for_each_copy(first_in_one_run(), run_bytes, block_threads() * kVectorBytes,
+      for_each_copy(first_in_one_run(), one_run_bytes(), block_threads() * kVectorBytes,
                     [&](int at, SharedCopy& copy) { copy.begin(shared + at, corner + at); });
     } else {
       for_own_vectors([&](int first_run, int in_run) {
@@ -73,10 +70,26 @@ struct Tile {
         if (!element.exists) continue;
         Array::write(corner + element.offset, *as<typename Array::Type>(shared + element.shared));
       }
+    } else if (g.is_one_run) {
+      const int bytes = runs * run_bytes, step = block_threads() * kVectorBytes;
+      int at = first_in_one_run();
+      if (at < 0) {
+        copy_part(corner + at, shared + at, at, bytes);
+        at += step;
+      }
+      NO_UNROLL for (; at + kVectorBytes <= bytes; at += step) {
+        *as<Vector>(corner + at) = *as<Vector>(shared + at);
+      }
+      if (at < bytes) copy_part(corner + at, shared + at, at, bytes);
     } else {
-      store_vectors(shared);
-      const int stride = g.is_one_run ? 0 : int(g.run_stride);
-      if ((skew(corner) | stride | run_bytes) % kVectorBytes) store_ends(shared);
+      for_own_vectors([&](int first_run, int in_run) {
+        if (in_run < 0 || in_run + kVectorBytes > run_bytes) return;
+        NO_UNROLL for (int run = first_run; run < runs; run += int(g.sweep)) {
+          *as<Vector>(corner + in_run + run_offset(run)) =
+              *as<Vector>(shared + in_run + run * int(g.pitch));
+        }
+      });
+      if ((skew(corner) | int(g.run_stride) | run_bytes) % kVectorBytes) store_ends(shared);
     }
   }
 
@@ -96,6 +109,9 @@ struct Tile {
 
   DEVICE int first_in_one_run() const { return thread_in_block() * kVectorBytes - skew(corner); }
 
+  // A load may take in small gaps between the runs.
+  DEVICE int one_run_bytes() const { return (runs - 1) * int(g.pitch) + run_bytes; }
+
   DEVICE i64 run_offset(int run) const {
     return u32(run) * g.run_stride + (kLeaps ? u32(g.sheaf.quotient(run)) * g.leap : 0);
   }
@@ -112,45 +128,24 @@ struct Tile {
     };
     const int sheaf = int(g.sheaf.value);
     return touches(0) || touches(runs - 1) ||
-           (kLeaps && g.leap && (touches(sheaf - 1) || touches(runs - sheaf)));
+           (kLeaps && (touches(sheaf - 1) || touches(runs - sheaf)));
   }
 
   DEVICE void load_at_an_end(char* shared) const {
-    NO_UNROLL for (int number = thread_in_block(); number < runs * int(g.pieces.value);
-                   number += block_threads()) {
-      const int run = g.pieces.quotient(number), skewed = skew(corner + run_offset(run));
-      const int in_run = g.pieces.remainder(number) * kVectorBytes - skewed;
-      const i64 from = run_offset(run) + in_run;
-      char* const to = shared + run * int(g.pitch) + in_run;
-      if (in_run < run_bytes && is_in_array(from, from + kVectorBytes)) {
-        SharedCopy copy;
-        copy.begin(to, corner + from);
-        copy.end();
-      } else {
-        const int end = lesser(kVectorBytes, run_bytes - in_run);
-        NO_UNROLL for (int at = greater(-in_run, 0); at < end; at += Array::kBytes) {
-          Array::write(to + at, Array::read(corner + from + at));
-        }
-      }
-    }
-  }
-
-  DEVICE void store_vectors(char* shared) const {
-    if (g.is_one_run) {
-      const int step = block_threads() * kVectorBytes, first = first_in_one_run();
-      NO_UNROLL for (int at = first < 0 ? first + step : first; at + kVectorBytes <= run_bytes;
-                     at += step) {
-        *as<Vector>(corner + at) = *as<Vector>(shared + at);
-      }
-    } else {
-      for_own_vectors([&](int first_run, int in_run) {
-        if (in_run < 0 || in_run + kVectorBytes > run_bytes) return;
-        NO_UNROLL for (int run = first_run; run < runs; run += int(g.sweep)) {
-          *as<Vector>(corner + in_run + run_offset(run)) =
-              *as<Vector>(shared + in_run + run * int(g.pitch));
-        }
-      });
-    }
+    const int pieces = int(g.pieces.value), count = g.is_one_run ? 1 : runs;
+    const int bytes = g.is_one_run ? one_run_bytes() : run_bytes;
+    for_each_copy<1>(thread_in_block(), count * pieces, block_threads(),
+                     [&](int number, SharedCopy& copy) {
+                       const int run = g.pieces.quotient(number);
+                       const int in_run =
+                           (number - run * pieces) * kVectorBytes - skew(corner + run_offset(run));
+                       const i64 from = run_offset(run) + in_run;
+                       char* const to = shared + run * int(g.pitch) + in_run;
+                       if (in_run >= bytes) return;
+                       if (is_in_array(from, from + kVectorBytes))
+                         return copy.begin(to, corner + from);
+                       copy_part(to, corner + from, in_run, bytes);
+                     });
   }
 
   // Stores what whole vectors leave of each run. The L2 cache pays for every store to a part of a
@@ -187,9 +182,8 @@ struct Tile {
             run * int(g.pitch) + within * Array::kBytes, run_offset(run) + u32(within) * g.step};
   }
 
-  template <class Begin>
+  template <int kDepth = SharedCopy::kDepth, class Begin>
   DEVICE static void for_each_copy(int first, int end, int step, const Begin& begin) {
-    constexpr int kDepth = SharedCopy::kDepth;
     NO_UNROLL for (; first < end; first += kDepth * step) {
       SharedCopy copies[kDepth];
       UNROLL for (int i = 0; i < kDepth; ++i) {
@@ -212,6 +206,13 @@ struct Tile {
       UNROLL for (int i = 0; i < kDepth; ++i) {
         if (elements[i].exists) *as<typename Array::Type>(shared + elements[i].shared) = values[i];
       }
+    }
+  }
+
+  // Copies those elements of the vector at `in_run` that belong to its run of `bytes`.
+  DEVICE static void copy_part(char* to, const char* from, int in_run, int bytes) {
+    UNROLL for (int at = 0; at < kVectorBytes; at += Array::kBytes) {
+      if (u32(in_run + at) < u32(bytes)) Array::write(to + at, Array::read(from + at));
     }
   }
 };
