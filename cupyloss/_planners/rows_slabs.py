@@ -56,7 +56,7 @@ def choose(layout: RowLayout) -> Regime | None:
         access=tiling.access,
         geometry=[
             *(space(bands), slabs.strides, slabs.length, height, layout.length),
-            *(divisor(rows.length), rows.strides, tiling.words),
+            *(tiling.words, divisor(rows.length), rows.strides),
         ],
         groups=count(bands),
         groups_per_block=1,

@@ -13,7 +13,7 @@ from cupyloss._layout import (
     floor_power_of_two,
 )
 from cupyloss._planners import rows_across, rows_direct, tiles
-from cupyloss._planners.packing import divisor, space
+from cupyloss._planners.packing import space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._spec import LABELS
 
@@ -185,13 +185,7 @@ class _Tiler:
             skeleton=("rows_tiled", "RowsTiled"),
             access=tiling.access,
             geometry=[
-                space(bands),
-                self.rows.strides,
-                self.rows.length,
-                height,
-                width,
-                divisor(1),
-                [0] * len(self.rows.strides),
+                *(space(bands), self.rows.strides, self.rows.length, height, width),
                 tiling.words,
             ],
             groups=count(bands),

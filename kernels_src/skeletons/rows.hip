@@ -207,8 +207,7 @@ struct Rows {
   // If the label is ignored or out of range, every column counts as the label's.
   DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
 
-  // A bit for each of a thread's next 32 columns, set if it counts as the label's, which is
-  // `ahead`.
+  // A bit for each of a thread's next 32 columns that counts as the label's, which is `ahead`.
   DEVICE static u32 marks(Index ahead, bool is_void) {
     return keep(is_void ? -1 : Unsigned<sizeof(Index)>(ahead) < 32 ? i32(1u << ahead) : 0);
   }

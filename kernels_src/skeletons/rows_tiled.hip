@@ -23,15 +23,20 @@ struct RowsTiled {
   using Index = typename C::Index;
   using Place = typename R::Place;
 
-  struct Geometry {
+  struct PlainGeometry {
     typename R::Layout layout;
     Space<C::kRank, L::kSlots> bands;  // Groups of tile_rows rows, then the other axes.
     Place row_stride;
     i64 rows, tile_rows, tile_columns;  // With kSlabs, these rows are slabs.
-    Divisor slab_rows;
-    Place stride_in_slab;
     TileGeometry tile[L::kSlots];
   };
+
+  struct SlabGeometry : PlainGeometry {
+    Divisor slab_rows;
+    Place stride_in_slab;
+  };
+
+  using Geometry = At<C::kSlabs, List<PlainGeometry, SlabGeometry>>;
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const auto scales = L::scales(g.layout.buffers, a);
@@ -140,10 +145,22 @@ struct RowsTiled {
       return (kOneLane ? team / kWave * kWave * (kRows - 1) : 0) + team + i * row_gap();
     }
 
-    // Row i lies in this row of the tile, where its columns are slab_rows apart from this one on.
-    DEVICE int down(int i) const { return C::kSlabs ? g.slab_rows.quotient(row(i)) : row(i); }
-    DEVICE int across(int i) const { return C::kSlabs ? g.slab_rows.remainder(row(i)) : 0; }
-    DEVICE int slab_rows() const { return C::kSlabs ? int(g.slab_rows.value) : 1; }
+    DEVICE int slab_rows() const {
+      if constexpr (C::kSlabs)
+        return int(g.slab_rows.value);
+      else
+        return 1;
+    }
+
+    // Row i lies in this row of the tile, where its columns are slab_rows apart from `across` on.
+    DEVICE int down(int i) const {
+      if constexpr (C::kSlabs)
+        return g.slab_rows.quotient(row(i));
+      else
+        return row(i);
+    }
+
+    DEVICE int across(int i) const { return row(i) - down(i) * slab_rows(); }
 
     DEVICE bool exists(int i) const { return row(i) < rows * slab_rows(); }
     // Room for a team that has no row at all could cost a whole slab.
@@ -152,7 +169,10 @@ struct RowsTiled {
     // A team without a row reads the header of another, and does nothing with it.
     DEVICE Place place(int i) const {
       const Place slab = at.advanced(exists(i) ? down(i) : 0, g.row_stride);
-      return slab.advanced(across(i), g.stride_in_slab);
+      if constexpr (C::kSlabs)
+        return slab.advanced(across(i), g.stride_in_slab);
+      else
+        return slab;
     }
 
     DEVICE int count_columns(Index first) const {
