@@ -201,7 +201,9 @@ struct Rows {
   // The same for N columns that all count as the label's.
   template <int N, class Store>
   DEVICE static void fill(const State& state, const Store& store) {
-    emit<N>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
+    if constexpr (kHasLabels) {
+      emit<N>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
+    }
   }
 
   // If the label is ignored or out of range, every column counts as the label's.
