@@ -301,7 +301,15 @@ case("rows-across-split-wide", CROSS_ENTROPY, (9001, 6), F16, axis=0, device=WID
 case("rows-spread", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
 case("rows-spread-hessian", CROSS_ENTROPY, (3, 450, 77), axis=1, methods=(VALUE, HESSIAN))
 case("rows-spread-weighted", CROSS_ENTROPY, (3001, 19), BF16, axis=0, reduction="mean", **SMOOTH)
-case("rows-spread-two-rows", CROSS_ENTROPY, (3, 9001, 2), axis=1, **SMOOTH)
+case(
+    "rows-spread-two-rows",
+    CROSS_ENTROPY,
+    (15_001, 2),
+    axis=0,
+    out=arrange(np.zeros((15_001, 2), F32), "offset"),
+    methods=(BACKWARD,),
+    **SMOOTH,
+)
 case("rows-spread-broadcast", TRIPLET, (400, 61), axis=0, negative=Random((400, 1)))
 case(
     "rows-spread-ragged-out",
