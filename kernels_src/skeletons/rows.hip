@@ -72,8 +72,7 @@ struct Rows {
   // What the workspace keeps of a state.
   struct Kept {
     typename C::Op::Slopes slopes;
-    // The outputs of the label's own column, or of all if the label is ignored or out of range.
-    Real at_label[kHasLabels ? L::kOutputs : 1];
+    Real at_label[kHasLabels ? L::kOutputs : 1];  // The outputs of the label's own column.
   };
 
   struct State : Kept {
@@ -160,8 +159,7 @@ struct Rows {
       const Column own{{row.sample.score}, row.sample.class_weight, row.sample.per_class, true};
       const auto terms = a.op.differentiate(state.slopes, own);
       static_for<L::kOutputs>([&](auto k) {
-        state.at_label[decltype(k)::kValue] =
-            row.label < 0 ? filler(row.label) : L::template output<decltype(k)::kValue>(terms);
+        state.at_label[decltype(k)::kValue] = L::template output<decltype(k)::kValue>(terms);
       });
     }
     if constexpr (!C::kReduces) value *= scales.value;
@@ -179,7 +177,7 @@ struct Rows {
   }
 
   // Hands each output for N columns to `store(Constant<slot>, results)`. A skeleton may mark no
-  // column as the label's, which saves two instructions on each, and then `fill` that one.
+  // column as the label's, which saves two instructions on each, and then `mend` that one.
   template <int N, class Store>
   DEVICE static void differentiate(const Arguments& a, const State& state,
                                    const Column (&columns)[N], const Store& store) {
@@ -198,16 +196,29 @@ struct Rows {
     });
   }
 
-  // The same for N columns that all count as the label's.
-  template <int N, class Store>
-  DEVICE static void fill(const State& state, const Store& store) {
+  template <class Store>
+  DEVICE static void mend(const State& state, const Store& store) {
     if constexpr (kHasLabels) {
-      emit<N>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
+      emit<1>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
     }
   }
 
-  // If the label is ignored or out of range, every column counts as the label's.
+  // A row whose label is ignored or out of range gets `fill` for all its columns.
   DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
+
+  template <int N, class Store>
+  DEVICE static void fill(const State& state, const Store& store) {
+    emit<N>(store, [&](auto, int) { return filler(state.label); });
+  }
+
+  // A thread that has several rows cannot branch to `fill`. It marks all columns of a void row as
+  // the label's, and uses this state.
+  DEVICE static State for_marks(State state) {
+    UNROLL for (Real& output : state.at_label) {
+      if (is_void(state)) output = filler(state.label);
+    }
+    return state;
+  }
 
   // A bit for each of a thread's next 32 columns that counts as the label's, which is `ahead`.
   DEVICE static u32 marks(Index ahead, bool is_void) {

@@ -213,7 +213,7 @@ struct RowsAcross {
         typename R::Tally tally;
         const State state =
             R::conclude(g.layout, a, scales, own, ending.header, ending.row, merged, true, tally);
-        if constexpr (C::kDifferentiates) state_of(r) = state;
+        if constexpr (C::kDifferentiates) state_of(r) = R::for_marks(state);
         tally.add_to(totals);
       }
     }

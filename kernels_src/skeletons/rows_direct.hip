@@ -231,7 +231,7 @@ struct RowsDirect {
         const Count pack = Count(state.label - body) / C::kWidth;
         bool is_own = pack < Count(packs) && Index(pack & (lanes - 1)) == lane;
         UNROLL for (const Index column : edge) is_own |= column == state.label;
-        if (is_own) R::template fill<1>(state, writer(state.label));
+        if (is_own) R::mend(state, writer(state.label));
       }
     }
 

@@ -77,7 +77,7 @@ struct RowsSpread {
         column[i] = g.slab_rows.quotient(position + i);
         const Place row = slab.advanced(g.slab_rows.remainder(position + i), g.row_stride);
         at[i] = row.advanced(column[i], g.layout.step);
-        states[i] = R::saved_state(g.layout, a, row);
+        states[i] = R::for_marks(R::saved_state(g.layout, a, row));
       }
     }
 

@@ -284,7 +284,7 @@ struct RowsTiled {
       } else if ((C::kResident || (label >= 0 && label < width)) &&
                  (int(label) & (lanes - 1)) == lane) {
         const Cursor cell = find(tile, i, int(label));
-        R::template fill<1>(state, writer(&cell));
+        R::mend(state, writer(&cell));
       }
     }
   };
