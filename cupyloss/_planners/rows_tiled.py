@@ -122,14 +122,14 @@ class _Tiler:
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
         is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
         has_room = device.shared_per_multiprocessor >= 2 * TILE_BYTES * OVERLAPPING_BLOCKS
-        if is_tiny and has_room and self.itemsize == 2 and len(layout.outputs) > 1:
-            # Arithmetic bounds these, and larger tiles spread the cost of their many copies.
-            growth = max(growth, 2)
+        # Arithmetic bounds these, and larger tiles spread the cost of their many copies.
+        is_busy = is_tiny and has_room and self.itemsize == 2 and len(layout.outputs) > 1
+        growth = max(growth, 2) if is_busy else growth
         most = MAX_SKEWED_THREADS if self.is_skewed else MAX_THREADS
         threads = self.builder.threads(min(THREADS * growth, most))
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
-        is_bare = layout.length == 1 and not (layout.outputs or LABELS in layout.per_row)
-        each = ROWS_PER_TEAM * (4 if is_bare else 2 if is_tiny else 1)
+        is_bare = layout.length == 1 and LABELS not in layout.per_row
+        each = ROWS_PER_TEAM * (4 if is_bare and (is_busy or not layout.outputs) else 1 + is_tiny)
         height = min(floor_power_of_two(budget // row_bytes), threads * each)
         height = min(height, ceil_power_of_two(self.rows.length))
         if not self.builder.is_one_block:
