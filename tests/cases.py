@@ -81,6 +81,7 @@ def mask(shape, layout=""):
 
 
 BOTH = ("logits", "targets")
+EITHER = {"methods": (VALUE, FUSED)}
 INF = float("inf")
 FORTRAN = Random(layout="fortran")
 
@@ -93,7 +94,7 @@ for loss in LOSSES.values():
 
 # Map: the element-wise losses.
 case("map-one-block-sum", FOCAL, (301,), reduction="sum", methods=(VALUE,))
-case("map-two-stage-sum", FOCAL, (70_001,), BF16, reduction="mean", methods=(VALUE, FUSED))
+case("map-two-stage-sum", FOCAL, (70_001,), BF16, reduction="mean", **EITHER)
 case("map-scalar", FOCAL, (), wave=32)
 case("map-empty", FOCAL, (0, 5), reduction="mean", wave=32)
 case("map-fortran", FOCAL, (9, 7, 5), F32, "fortran", wave=32)
@@ -197,11 +198,10 @@ case(
 case("fold-wide", BINARY, (7, 300, 5), targets=Random((7, 1, 5)), wrt=BOTH, device=WIDE)
 
 # Rows: the losses along an axis.
-EITHER = {"methods": (VALUE, FUSED)}
 SMOOTH = {"label_smoothing": 0.1, "weight": Random(dtype=F32)}
 case("rows-one-sample", CROSS_ENTROPY, (24,), wave=32)
 case("rows-one-class", MULTI_MARGIN, (50, 1))
-case("rows-empty", CROSS_ENTROPY, (0, 24), reduction="mean", methods=(VALUE, FUSED))
+case("rows-empty", CROSS_ENTROPY, (0, 24), reduction="mean", **EITHER)
 case("rows-empty-long", CROSS_ENTROPY, (0, 24_000), BF16, reduction="mean")
 case("rows-integer-scores", MULTI_MARGIN, (20, 8), np.int16, labels=Random(dtype=np.uint64), p=2)
 case(
@@ -214,13 +214,13 @@ case("rows-stretched-further", MULTI_MARGIN, (150, 380))
 case("rows-odd-vectors", CROSS_ENTROPY, (700, 28), reduction="mean")
 case("rows-sub-wave-margin", MULTI_MARGIN, (700, 32), p=2, weight=Random(), margin=0.7)
 case("rows-sub-wave-triplet", TRIPLET, (300, 64), F16, swap=True, reduction="none")
-case("rows-wave", CROSS_ENTROPY, (70, 1024), F16, methods=(VALUE, FUSED), **SMOOTH)
+case("rows-wave", CROSS_ENTROPY, (70, 1024), F16, **EITHER, **SMOOTH)
 case("rows-wave-margin", MULTI_MARGIN, (21, 512), reduction="none", grad_output=Random())
 case("rows-wave-triplet", TRIPLET, (70, 512), BF16, p=1, sample_weight=Random())
 case("rows-block", CROSS_ENTROPY, (9, 2048), reduction="mean", ignore_index=-100)
 case("rows-block-margin", MULTI_MARGIN, (9, 4096), BF16, methods=(BACKWARD,), divisor=Random())
 case("rows-block-triplet", TRIPLET, (9, 1024), p=3, swap=True)
-case("rows-long", CROSS_ENTROPY, (9, 24_000), BF16, methods=(VALUE, FUSED))
+case("rows-long", CROSS_ENTROPY, (9, 24_000), BF16, **EITHER)
 case("rows-long-many", CROSS_ENTROPY, (23, 9001), F16, reduction="mean", ignore_index=5)
 case("rows-long-margin", MULTI_MARGIN, (9, 10_000), p=2, reduction="sum")
 case("rows-long-triplet", TRIPLET, (9, 6000), F64, p=INF)
@@ -233,7 +233,7 @@ case(
     "rows-odd-triplet", TRIPLET, (21, 301), positive=Random(layout="offset"), p=0.5, wrt="negative"
 )
 case("rows-odd-sub-wave", MULTI_MARGIN, (130, 131), F32, "ragged", reduction="none", wave=32)
-case("rows-odd-few-lanes", CROSS_ENTROPY, (300, 259), BF16, methods=(VALUE, FUSED))
+case("rows-odd-few-lanes", CROSS_ENTROPY, (300, 259), BF16, **EITHER)
 case("rows-odd-block-triplet", TRIPLET, (9, 1501), F16, wave=64)
 case("rows-odd-block", CROSS_ENTROPY, (9, 5001), BF16, wave=64)
 case(
@@ -266,10 +266,10 @@ case(
 case(
     "rows-short-odd", CROSS_ENTROPY, (1500, 5), BF16, labels=Random(dtype=np.uint8), reduction="sum"
 )
-case("rows-short-odd-margin", MULTI_MARGIN, (1500, 11), methods=(VALUE, FUSED))
+case("rows-short-odd-margin", MULTI_MARGIN, (1500, 11), **EITHER)
 case("rows-short-odd-triplet", TRIPLET, (700, 3), p=INF, swap=True, eps=0.25)
-case("rows-short-gaps", CROSS_ENTROPY, (1500, 5), BF16, "ragged offset", methods=(VALUE, FUSED))
-case("rows-one-feature", TRIPLET, (5000, 1), F16, p=3, swap=True, methods=(VALUE, FUSED))
+case("rows-short-gaps", CROSS_ENTROPY, (1500, 5), BF16, "ragged offset", **EITHER)
+case("rows-one-feature", TRIPLET, (5000, 1), F16, p=3, swap=True, **EITHER)
 case("rows-two-classes", CROSS_ENTROPY, (700, 2), labels=Random(dtype=bool), sample_weight=Random())
 case(
     "rows-strided-axis",
@@ -363,7 +363,7 @@ case(
 )
 case("rows-channels-last", CROSS_ENTROPY, (3, 24, 6, 5), F32, "channels-last", axis=1)
 case("rows-mixed-layouts", TRIPLET, (130, 70), positive=FORTRAN)
-case("rows-split", CROSS_ENTROPY, (1, 100_000), methods=(VALUE, FUSED), reduction="mean", **SMOOTH)
+case("rows-split", CROSS_ENTROPY, (1, 100_000), **EITHER, reduction="mean", **SMOOTH)
 case(
     "rows-split-margin",
     MULTI_MARGIN,
