@@ -38,6 +38,7 @@ class _Focal(Logistic):
 
     def _against(self, t: NDArray) -> NDArray:
         """The target's share on the side that the logit speaks against."""
+        # In place: going through `sign` would make a small loss a tenth slower.
         side = self.upper()
         against: NDArray = side - t
         side += side
