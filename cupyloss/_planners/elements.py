@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import gcd
+from typing import NamedTuple
 
-from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, sort_axes
+from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, round_up, sort_axes
 from cupyloss._plan import Plan
 from cupyloss._planners import elements_patches, elements_tiled, fold
 from cupyloss._planners.builder import Builder
@@ -22,9 +23,20 @@ BYTES_IN_FLIGHT, HALF_BYTES_IN_FLIGHT = 64, 96
 # A kernel that only sums is small enough for twice the threads, which then need half each.
 SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
+# Peeling pays where arithmetic bounds the speed, and its batch is deep: with half packs that fit a
+# row, this deep.
+PEELED_DEPTH = 3
 # For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
 # Memory alone bounds 32-bit elements, which take the others: the last if they are stored too.
 SUMMING_BLOCKS, LOADING_BLOCKS, STORING_BLOCKS = 16, 8, 24
+
+
+class _Packs(NamedTuple):
+    regime: str
+    width: int
+    straddles: bool = False
+    peeled_depth: int = 0
+    """The most packs of a thread, if those that reach past a row's end are left out."""
 
 
 def plan(builder: Builder) -> Plan:
@@ -54,45 +66,66 @@ def _is_linear(axes: Sequence[Axis], slot: int) -> bool:
     return len(merge_axes([Axis(axis.length, (axis.strides[slot],)) for axis in axes], 1)) == 1
 
 
-def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: list[int]) -> str:
-    layouts, lead, size = builder.layouts, read[0], count(axes)
-    itemsize = layouts[lead].dtype.itemsize
+def _choose_packs(builder: Builder, axes: list[Axis], lead: int) -> _Packs:
+    itemsize, columns = builder.layouts[lead].dtype.itemsize, axes[0].length
     width = min(VECTOR_BYTES // itemsize, MAX_WIDTH)
-    straddles = len(axes) > 1 and axes[0].length % width != 0
-    if size > 1 and axes[0].strides[lead] != itemsize:
-        width, straddles = 1, False
-    elif straddles and not _is_linear(axes, lead):
-        straddles = axes[0].length % 2 == 1
-        width = min(width, MAX_SCATTERED_WIDTH) if straddles else gcd(width, axes[0].length)
+    if count(axes) > 1 and axes[0].strides[lead] != itemsize:
+        return _Packs("map, scalars", 1)
+    if len(axes) == 1 or columns % width == 0:
+        return _Packs("map, packs", width)
+    # A block has a thread for each element of as many packs as a batch of this depth has rows.
+    depth = min(columns // width**2, PEELED_DEPTH)
+    if itemsize == 2 and depth >= (1 if columns % (width // 2) else PEELED_DEPTH):
+        return _Packs("map, peeled packs", width, peeled_depth=depth)
+    if _is_linear(axes, lead):
+        return _Packs("map, straddling packs", width, straddles=True)
+    if columns % 2:
+        return _Packs("map, straddling packs", min(width, MAX_SCATTERED_WIDTH), straddles=True)
+    return _Packs("map, packs", gcd(width, columns))
 
-    access = builder.scalar_access(VALUE)
-    for slot in (*read, *written):
-        layout, outer = layouts[slot], [] if straddles else [a.strides[slot] for a in axes[1:]]
-        if straddles and not _is_linear(axes, slot):
-            access[slot] = scalar_access(layout)
-        else:
-            access[slot] = pack_access(layout, width, axes[0].strides[slot], [layout.phase, *outer])
+
+def _access(builder: Builder, axes: list[Axis], packs: _Packs, slot: int) -> Access:
+    layout, step = builder.layouts[slot], axes[0].strides[slot]
+    if packs.straddles and not _is_linear(axes, slot):
+        return scalar_access(layout)
+    # Packs follow the flat position, so only the gaps can put them out of step.
+    gaps = (axes[i].strides[slot] - count(axes[:i]) * step for i in range(1, len(axes)))
+    return pack_access(layout, packs.width, step, [layout.phase, *gaps])
+
+
+def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: list[int]) -> str:
+    layouts, lead, columns = builder.layouts, read[0], axes[0].length
+    packs, itemsize = _choose_packs(builder, axes, lead), layouts[lead].dtype.itemsize
+    width, peels = packs.width, packs.peeled_depth > 0
+    # Stores gain most from alignment. If their rows have gaps too, packs begin anew with each.
+    if peels and not _is_linear(axes, (*written, lead)[0]):
+        axes = [Axis(round_up(columns, width), axes[0].strides), *axes[1:]]
+
+    access = {slot: _access(builder, axes, packs, slot) for slot in (*read, *written)}
     moving = sum(layouts[s].dtype.itemsize for s in read if access[s] != Access.BROADCAST)
     in_flight = HALF_BYTES_IN_FLIGHT if itemsize == 2 else BYTES_IN_FLIGHT
-    in_flight = in_flight if written else SUMMING_BYTES_IN_FLIGHT
-    depth = max(min(in_flight // (width * max(moving, 1)), MAX_DEPTH), 1)
+    in_flight = in_flight if written or peels else SUMMING_BYTES_IN_FLIGHT
+    depth = max(min(in_flight // (width * max(moving, 1)), packs.peeled_depth or MAX_DEPTH), 1)
 
-    threads = builder.threads()
+    threads, size = builder.threads(), count(axes)
     tasks = ceil_div(size, threads * width * depth)
     most = SUMMING_BLOCKS if itemsize != 4 else STORING_BLOCKS if written else LOADING_BLOCKS
+    most = LOADING_BLOCKS if peels else most
     blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=most)
     builder.launch(
         "each element",
         ("map", "Map"),
-        access,
-        space(axes),
+        builder.scalar_access(VALUE) | access,
+        [space(axes), columns],
         blocks,
         (threads, 1),
-        Index=index_type(builder.device, size),
+        # A peeling block looks at rows past the last.
+        Index=index_type(builder.device, size + peels * threads // width * axes[0].length),
         kRank=len(axes),
         kWidth=width,
         kDepth=depth,
-        kStraddles=straddles,
+        kStraddles=packs.straddles,
+        kPeels=peels,
     )
     builder.finish_sum(blocks)
-    return "map, straddling packs" if straddles else "map, packs" if width > 1 else "map, scalars"
+    return packs.regime

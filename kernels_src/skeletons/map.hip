@@ -1,5 +1,9 @@
 // An elementwise loss whose operands agree on the fast axis, or are small enough for the cache to
 // hide that they do not. Each thread has kDepth packs of kWidth elements in flight.
+//
+// Where rows have gaps between them and are not whole packs, a pack may reach past the end of its
+// row. With kStraddles each of its elements is located on its own. With kPeels, for long rows, such
+// packs are left out, and a block's first threads take one of their elements each.
 #pragma once
 
 #include "skeletons/elements.hip"
@@ -16,26 +20,34 @@ struct Map {
   struct Geometry {
     Buffers buffers;
     Space<C::kRank, L::kSlots> space;
+    i64 columns;  // Of a row. With kPeels the first axis may be longer, to make it whole packs.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const auto scales = L::scales(g.buffers, a);
     const Index size = Index(g.space.size), whole = size - size % C::kWidth;
     const Index step = blockDim.x * C::kWidth, batch = step * C::kDepth;
+    const Index own = threadIdx.x * C::kWidth;
     Totals totals;
-    for (Index first = blockIdx.x * batch + threadIdx.x * C::kWidth; first < whole;
+    for (Index first = blockIdx.x * batch + own; first < (C::kPeels ? size + own : whole);
          first += gridDim.x * batch) {
       Packs<C, C::kWidth> in[C::kDepth];
+      bool exists[C::kDepth];
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        if (first + i * step < whole) load(g, a, first + i * step, in[i]);
+        exists[i] = (first + i * step < whole) & !is_left_out(g, first + i * step);
+        if (exists[i]) load(g, a, first + i * step, in[i]);
       }
+      Packs<C, 1> single;
+      const Index peeled = C::kPeels ? find_peeled(g, first - own, batch) : size;
+      if (peeled < size) load(g, a, peeled, single);
       Real sum = 0;
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        if (first + i * step < whole) sum += evaluate(g, a, scales, first + i * step, in[i]);
+        if (exists[i]) sum += evaluate(g, a, scales, first + i * step, in[i]);
       }
+      if (peeled < size) sum += evaluate(g, a, scales, peeled, single);
       totals.value += sum;
     }
-    if (const Index last = whole + threadIdx.x; blockIdx.x == 0 && last < size) {
+    if (const Index last = whole + threadIdx.x; !C::kPeels && blockIdx.x == 0 && last < size) {
       Packs<C, 1> in;
       load(g, a, last, in);
       totals.value += evaluate(g, a, scales, last, in);
@@ -44,6 +56,20 @@ struct Map {
   }
 
  private:
+  DEVICE static bool is_left_out(const Geometry& g, Index pack) {
+    return C::kPeels && g.space.length[0].remainder(pack) > Index(g.columns) - C::kWidth;
+  }
+
+  // This thread's element of the packs that the batch at `start` leaves out, if below the size.
+  DEVICE static Index find_peeled(const Geometry& g, Index start, Index batch) {
+    const Divisor& pitch = g.space.length[0];
+    const Index row = pitch.quotient(start) + Index(threadIdx.x / C::kWidth);
+    const Index end = row * Index(pitch.value) + Index(g.columns), pack = end & -C::kWidth;
+    const Index own = pack + threadIdx.x % C::kWidth;
+    const bool is_padding = (own >= end) & (Index(pitch.value) > Index(g.columns));
+    return (pack < lesser(end, start + batch)) & !is_padding ? own : Index(g.space.size);
+  }
+
   // When packs straddle the ends of rows, an operand that is not dense has no single step.
   template <class Array>
   static constexpr bool kIsScattered = C::kStraddles && Array::kAccess >= kStrided;
@@ -83,11 +109,12 @@ struct Map {
 
   template <int kSlot>
   DEVICE static char* address(const Geometry& g, const Arguments& a, Index position) {
-    if constexpr (C::kRank == 1 || C::kStraddles) {
-      return a.address[kSlot] +
-             position * L::template Array<kSlot>::distance(g.space.stride[0][kSlot]);
-    }
-    return a.address[kSlot] + g.space.locate(position)[kSlot];
+    const i64 step = L::template Array<kSlot>::distance(g.space.stride[0][kSlot]);
+    if constexpr (C::kRank == 1 || C::kStraddles) return a.address[kSlot] + position * step;
+    // A constant step saves its multiplications.
+    auto space = g.space;
+    space.stride[0].bytes[kSlot] = step;
+    return a.address[kSlot] + space.locate(position)[kSlot];
   }
 };
 
