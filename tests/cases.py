@@ -107,6 +107,9 @@ case("map-twice-offset", FOCAL, (1027,), BF16, "twice-offset", targets=Random(la
 case("map-ragged", BINARY, (45, 32), F16, "ragged")
 case("map-ragged-odd", FOCAL, (45, 31), BF16, "ragged", reduction="none")
 case("map-ragged-even", BINARY, (45, 30), F16, "padded", methods=(VALUE,))
+case("map-peeled", BINARY, (145, 203), BF16, "ragged", reduction="mean", wave=32, **EITHER)
+case("map-peeled-short", FOCAL, (3, 70, 65), F16, "padded offset", wrt=BOTH, device=WIDE, wave=64)
+case("map-peeled-weights", BINARY, (51, 130), F16, pos_weight=Random(), reduction="none")
 case("map-misaligned", FOCAL, (515,), F64, "misaligned", wrt=BOTH, gamma=3)
 case("map-broadcast-column", FOCAL, (45, 32), sample_weight=Random((45, 1)), divisor=Random())
 case("map-broadcast-row", BINARY, (450, 40), BF16, pos_weight=Random(dtype=F32))
@@ -292,6 +295,7 @@ case(
 )
 case("rows-strided-triplet", TRIPLET, (40, 130), BF16, axis=0, reduction="sum")
 case("rows-across", CROSS_ENTROPY, (2, 391, 80), BF16, axis=1, ignore_index=3, wave=64, **SMOOTH)
+case("rows-across-void", CROSS_ENTROPY, (391, 80), axis=0, labels=np.arange(80) * 4, ignore_index=8)
 case("rows-across-reread", MULTI_MARGIN, (499, 72), axis=0, p=2, wave=32)
 case("rows-across-broadcast", TRIPLET, (150, 72), axis=0, negative=Random((150, 1)), device=WIDE)
 case("rows-across-one-block", CROSS_ENTROPY, (501, 15), axis=0, reduction="mean")
@@ -384,6 +388,18 @@ case(
     **SMOOTH,
 )
 case("rows-clustered-triplet", TRIPLET, (12, 9001), F64, margin=1e4, swap=True, device=CLUSTERS)
+case("rows-clustered-across", CROSS_ENTROPY, (1901, 376), BF16, axis=0, device=CLUSTERS, **SMOOTH)
+case(
+    "rows-clustered-across-void",
+    CROSS_ENTROPY,
+    (803, 352),
+    axis=0,
+    device=CLUSTERS,
+    labels=np.arange(352) % 97 * 8,
+    ignore_index=320,
+    reduction="mean",
+)
+case("rows-clustered-across-triplet", TRIPLET, (2, 301, 184), axis=1, device=CLUSTERS, margin=1e4)
 case("rows-two-passes", CROSS_ENTROPY, (2500, 224), axis=0, reduction="mean", ignore_index=0)
 case("rows-skewed-runs", CROSS_ENTROPY, (2, 70, 301), BF16, axis=1)
 case(

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.emulator
 SKELETONS = Path(__file__).parent.parent / "kernels_src" / "skeletons"
 REGIMES = {
     "fold",
-    *(f"map, {name}" for name in ("packs", "straddling packs", "scalars", "patches", "tiles")),
+    *(f"map, {name}" for name in ("packs", "scalars", "patches", "tiles")),
+    *(f"map, {name} packs" for name in ("straddling", "peeled")),
     *(f"rows, {team}{edges}" for team in ("wave", "block", "long") for edges in ("", ", peeled")),
     *(f"rows, {name}, split" for name in ("long", "long, peeled", "across", "streamed tiles")),
     "rows, across",
@@ -144,12 +145,16 @@ def test_split_rows_are_summed_by_the_last_of_several_blocks(wave):
 
 
 def test_every_size_of_cluster_where_the_card_has_them():
-    def sizes(arch):
+    def clusters(arch):
         cases = (case for case in CASES if "clustered" in case.id)
-        return {x.launch.kernel.cluster for case in cases for x in record_case(case, CARDS[arch])}
+        kernels = (x.launch.kernel for case in cases for x in record_case(case, CARDS[arch]))
+        return {(kernel.skeleton, kernel.cluster) for kernel in kernels if kernel.cluster > 1}
 
-    assert sizes("sm_90") == {1, 2, 4, 8}
-    assert sizes("sm_75") == sizes("gfx942") == {1}
+    assert clusters("sm_90") == {
+        *(("RowsDirect", size) for size in (2, 4, 8)),
+        *(("RowsAcross", size) for size in (2, 4)),
+    }
+    assert clusters("sm_75") == clusters("gfx942") == set()
 
 
 @pytest.mark.parametrize("wave", [32, 64])

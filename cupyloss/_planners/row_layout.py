@@ -16,12 +16,13 @@ from cupyloss._spec import CLASS_WEIGHT, LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE,
 MAX_RECORDS = 24576
 """Partial sums of split rows in the workspace."""
 MIN_PART_COLUMNS = 64
-_RECORD_REALS, _INTERLEAVED_STATES = 8, 32
+RECORD_REALS = 8
+_INTERLEAVED_STATES = 32
 
 
 def record_bytes(problem: Problem) -> int:
     """Of a row's state, or of the sums of one of its parts."""
-    return _RECORD_REALS * problem.real.itemsize
+    return RECORD_REALS * problem.real.itemsize
 
 
 def states_bytes(problem: Problem) -> int:
@@ -156,6 +157,10 @@ class RowLayout:
     def column_bytes(self) -> int:
         """What is read for each column."""
         return sum(map(self.itemsize, self.builder.inputs))
+
+    def pack_words(self, width: int) -> int:
+        """The registers that a pack of each input takes."""
+        return sum(ceil_div(width * self.itemsize(slot), 4) for slot in self.builder.inputs)
 
     @property
     def may_take_two_passes(self) -> bool:

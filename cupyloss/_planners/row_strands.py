@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cupyloss._layout import ceil_div, floor_power_of_two
+from cupyloss._layout import floor_power_of_two
 from cupyloss._planners.occupancy import roomy, snug_threads
 from cupyloss._planners.packing import MISALIGNED, Access
 from cupyloss._planners.row_layout import RowLayout
@@ -41,13 +41,12 @@ def choose(layout: RowLayout) -> Strand:
     is_roomy = writes and layout.length >= MIN_ROOMY_COLUMNS
     most = WIDTH if is_roomy or (layout.reads == 1 and not writes) else TIGHT_WIDTH
     width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
-    while not (_is_whole_packs(layout, width) or _can_shift(layout, width)):
-        width //= 2
-    shifts, is_roomy = not _is_whole_packs(layout, width), is_roomy and width > 1
+    width, shifts, access = _widest_packs(layout, width)
+    is_roomy = is_roomy and width > 1
 
     if writes:
-        words = sum(ceil_div(width * layout.itemsize(slot), 4) for slot in layout.builder.inputs)
-        depth = floor_power_of_two(WRITING_WORDS[layout.reads] * (1 + is_roomy) // words)
+        words = WRITING_WORDS[layout.reads] * (1 + is_roomy)
+        depth = floor_power_of_two(words // layout.pack_words(width))
     elif layout.reads > 1:
         depth = READING_BYTES // (width * layout.builder.problem.real.itemsize)
     else:
@@ -56,7 +55,7 @@ def choose(layout: RowLayout) -> Strand:
     max_threads = device.max_threads
     if is_roomy:
         max_threads = snug_threads(device) if layout.reads == 1 else roomy(device).max_threads
-    return Strand(width, depth, shifts, _access(layout, width, shifts=shifts), max_threads)
+    return Strand(width, depth, shifts, access, max_threads)
 
 
 def _access(layout: RowLayout, width: int, *, shifts: bool) -> dict[int, Access]:
@@ -66,9 +65,17 @@ def _access(layout: RowLayout, width: int, *, shifts: bool) -> dict[int, Access]
     return {s: layout.pack_access(s, width, rows, others, aligned) for s in layout.streams}
 
 
-def _is_whole_packs(layout: RowLayout, width: int) -> bool:
-    accesses = _access(layout, width, shifts=False).values()
-    return layout.axes[0].length % width == 0 and set(accesses).isdisjoint(MISALIGNED)
+def _widest_packs(layout: RowLayout, width: int) -> tuple[int, bool, dict[int, Access]]:
+    """Aligned packs of at most `width`, whether that takes a shift, and the operands' access."""
+    if layout.axes[0].length % width == 0:
+        access = _access(layout, width, shifts=False)
+        if set(access.values()).isdisjoint(MISALIGNED):
+            return width, False, access
+    if _can_shift(layout, width):
+        access = _access(layout, width, shifts=True)
+        if access[layout.streams[0]] == Access.VECTOR:
+            return width, True, access
+    return _widest_packs(layout, width // 2)
 
 
 def _can_shift(layout: RowLayout, width: int) -> bool:
@@ -79,6 +86,5 @@ def _can_shift(layout: RowLayout, width: int) -> bool:
         not layout.outputs
         and layout.column_bytes <= MAX_SHIFTED_COLUMN_BYTES
         and rows.length >= width * (MIN_SHIFTED_PACKS if is_full else 2)
-        and _access(layout, width, shifts=True)[layout.streams[0]] == Access.VECTOR
         and all(abs(columns.strides[s]) >= width * abs(rows.strides[s]) for s in layout.streams)
     )

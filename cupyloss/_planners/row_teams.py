@@ -93,7 +93,7 @@ def _spare_lanes(layout: RowLayout, packs: int) -> int:
     builder = layout.builder
     if builder.is_one_block:
         return 1
-    spare = builder.device.multiprocessors * RESIDENT_THREADS // max(layout.rows, 1)
+    spare = resident_tasks(builder.device, 1) // max(layout.rows, 1)
     return min(floor_power_of_two(spare), ceil_power_of_two(packs), builder.threads())
 
 

@@ -95,7 +95,10 @@ class _Stages:
             regime.threads,
             regime.shared,
             regime.max_threads,
-            **config | regime.config | {"kPhase": phase, "kDifferentiates": writes},
+            **config | regime.config,
+            kPhase=phase,
+            kDifferentiates=writes,
+            kCluster=regime.cluster,
         )
         if sums:
             builder.finish_sum(blocks)

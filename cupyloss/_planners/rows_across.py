@@ -19,7 +19,7 @@ from cupyloss._layout import (
 from cupyloss._planners import row_strands, rows_spread, tiles
 from cupyloss._planners.occupancy import resident_tasks, roomy, rounds, spare_shared
 from cupyloss._planners.packing import divisor, space
-from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
+from cupyloss._planners.row_layout import RECORD_REALS, Regime, RowLayout, most_parts
 
 # Shorter rows leave the threads that share them too little to do.
 MIN_COLUMNS = 16
@@ -38,18 +38,20 @@ MAX_BATCHES = 256
 
 WRITING_THREADS, THREAD_COLUMNS = 256, 32
 # The blocks that write a gradient sooner than a second pass would, best first: the bytes of a run,
-# the threads, and the share of a row that must stay on the chip. A store to part of a sector costs
-# several whole ones, so the less of one the columns are aligned to, the longer the runs must be.
+# the threads, the blocks of a cluster, and the share of a row that must stay on the chip. A store
+# to part of a sector costs several whole ones, so the less of one the columns are aligned to, the
+# longer the runs must be. Small blocks overlap each other, which is worth a small cluster's cost.
+SMALL_BLOCKS = ((128, 256, 1, 0.75), (128, 256, 2, 0.75), (128, 256, 4, 0.75))
 KEEPING_BLOCKS = {
-    SECTOR_BYTES: ((128, 256, 0.75), (128, 512, 0.9), (64, 512, 1.0)),
-    SECTOR_BYTES // 2: ((256, 256, 0.6), (128, 256, 0.75), (128, 512, 1.0)),
-    1: ((256, 256, 0.75), (256, 512, 0.5)),
+    SECTOR_BYTES: (*SMALL_BLOCKS, (128, 512, 1, 0.9)),
+    SECTOR_BYTES // 2: ((256, 256, 1, 1.0), *SMALL_BLOCKS, (128, 512, 1, 1.0)),
+    1: ((256, 256, 1, 0.75), (256, 512, 1, 0.5)),
 }
-# Rows stay whole in one pass. So its bands must be this small, or keep this share of the GPU busy.
-SMALL_BAND_BYTES, MIN_EVENNESS = 48 * 1024, 0.75
+# Rows stay whole in one pass. So its tasks must be this small, or keep this share of the GPU busy.
+SMALL_TASK_BYTES, MIN_EVENNESS = 48 * 1024, 0.75
 
-# In shared memory: room for a functor's sums, and for a state.
-_SUMS_REALS, _STATE_REALS = 6, 10
+# In shared memory: room for a functor's sums, and for a state, which is a record and a label.
+_SUMS_REALS, _STATE_REALS = 6, RECORD_REALS + 2
 
 
 class _Block(NamedTuple):
@@ -58,6 +60,7 @@ class _Block(NamedTuple):
     sharers: int
     """Threads that share the columns of each."""
     parts: int = 1
+    """Blocks that do so: those of a cluster, if they write the gradient."""
 
 
 def suits(layout: RowLayout) -> bool:
@@ -154,18 +157,20 @@ class _Planner:
         plain = self.plain_block()
         if plain.lanes >= self._lanes(choices[0][0]) and self._is_worth_keeping(plain, 1):
             yield plain
-        for run_bytes, wanted, share in choices:
+        largest = 1 if self.builder.is_one_block else self.device.cluster_blocks
+        for run_bytes, wanted, cluster, share in choices:
             lanes, threads = self._lanes(run_bytes), min(wanted, self.device.max_threads)
-            block = _Block(lanes, threads // lanes)
-            if lanes <= self._most_lanes(threads) and self._is_worth_keeping(block, share):
+            block = _Block(lanes, threads // lanes, cluster)
+            is_possible = lanes <= self._most_lanes(threads) and cluster <= largest
+            if is_possible and self._is_worth_keeping(block, share):
                 yield block
 
     def _is_worth_keeping(self, block: _Block, share: float) -> bool:
-        layout, bands = self.layout, self._bands(block.lanes)
+        tasks, columns = self._bands(block.lanes) * block.parts, self.layout.length / block.parts
         kept = (self._stashed(block) + self.depth) * block.sharers
-        band_bytes = block.lanes * self.width * layout.length * layout.column_bytes
-        is_even = bands >= MIN_EVENNESS * round_up(bands, self.device.multiprocessors)
-        return kept >= share * layout.length and (is_even or band_bytes <= SMALL_BAND_BYTES)
+        is_small = block.lanes * self.width * columns * self.layout.column_bytes <= SMALL_TASK_BYTES
+        is_even = tasks >= MIN_EVENNESS * round_up(tasks, self.device.multiprocessors)
+        return kept >= share * columns and (is_even or is_small)
 
     def _starts(self, block: _Block) -> tuple[int, int]:
         """In shared memory: of the rows' states, and of the stash."""
@@ -180,12 +185,15 @@ class _Planner:
         threads = block.lanes * block.sharers
         room = spare_shared(self.device, threads) - self._starts(block)[1]
         fitting = max(room, 0) // (threads * self.width * self.layout.column_bytes)
-        own = ceil_div(self.layout.length, block.sharers)
+        own = ceil_div(self.layout.length, block.sharers * block.parts)
         return min(fitting, own - 1) // self.depth * self.depth
 
     def regime(self, block: _Block) -> Regime:
         layout, (lanes, sharers, parts), strand = self.layout, block, self.strand
-        part_columns = layout.part_columns(parts, 1)
+        cluster = parts if self.writes else 1
+        part_columns = (
+            layout.part_columns(parts, 1) if cluster == 1 else ceil_div(layout.length, parts)
+        )
         pitch, bands = layout.parts(part_columns) * sharers, self._bands(lanes)
         stashed, starts = self._stashed(block) if self.writes else 0, self._starts(block)
         return Regime(
@@ -203,6 +211,7 @@ class _Planner:
             shared=starts[1] + stashed * lanes * sharers * strand.width * layout.column_bytes,
             part_columns=part_columns,
             max_threads=strand.max_threads,
+            cluster=cluster,
             config={
                 "kWidth": strand.width,
                 "kDepth": strand.depth,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cupyloss._layout import ceil_div, floor_power_of_two
 from cupyloss._plan import Device
 from cupyloss._planners import clusters, row_teams
-from cupyloss._planners.occupancy import RESIDENT_THREADS, resident_blocks, roomy, snug_threads
+from cupyloss._planners.occupancy import resident_blocks, resident_tasks, roomy, snug_threads
 from cupyloss._planners.packing import Access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._planners.row_teams import MAX_ALIGNED_PACKS, Team
@@ -17,6 +17,9 @@ EDGES = (1, 4)
 RARE_LABEL_PACKS = 1024
 # From here on, a store of its own for the label's gradient beats looking for it in each column.
 MIN_MENDED_ROW_BYTES = 512
+# Holding the label back until a row's loads are issued slows short rows that are only read, unless
+# they have no more than these packs.
+MAX_TINY_PACKS = 2
 # Grids that sum, in blocks that run at once. Ending a sum costs a block as much as a short row
 # does, but stores even out better among more blocks: this many for each byte of an element.
 READING_WAVES, WRITING_WAVES = 1, 2
@@ -50,6 +53,7 @@ def choose(layout: RowLayout) -> Regime:
     is_crowded = layout.reads == 3 and layout.outputs and is_small and aligned is not None
     is_rare = team.is_long and layout.length // width >= RARE_LABEL_PACKS
     is_long = team.is_long or team.is_second_pass
+    is_read_at_once = not (is_long or layout.outputs) and layout.length > MAX_TINY_PACKS * width
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
     return Regime(
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
@@ -71,8 +75,8 @@ def choose(layout: RowLayout) -> Regime:
             "kLong": team.is_long,
             "kStashes": team.stashed > 0,
             "kLabelIsRare": is_rare and LABELS in builder.layouts,
+            "kLoadsFirst": LABELS in builder.layouts and not is_read_at_once,
             "kMends": _mends(layout, lanes),
-            "kCluster": team.cluster,
             "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
@@ -100,8 +104,7 @@ def _most_blocks(layout: RowLayout, device: Device, team: Team, threads: int) ->
     if team.stashed:
         return resident_blocks(device, threads) * device.multiprocessors
     waves = WRITING_WAVES * sum(map(layout.itemsize, layout.outputs)) or READING_WAVES
-    blocks = waves * max(RESIDENT_THREADS // threads, 1) * device.multiprocessors
-    return blocks if builder.sums else None
+    return waves * resident_tasks(device, threads) if builder.sums else None
 
 
 def _access(

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from cupyloss._layout import Axis, ceil_div, ceil_power_of_two, count, floor_power_of_two, round_up
 from cupyloss._planners import tiles
-from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout
+from cupyloss._planners.rows_tiled import ROWS_PER_TEAM, THREADS, TILE_BYTES, Teams, regime
 
-# A tile has this size and these threads, unless one slab takes more.
-TILE_BYTES, THREADS = 24 * 1024, 128
+# Where one slab takes more than an ordinary tile.
 MAX_TILE_BYTES, MAX_THREADS = 100 * 1024, 512
 # Beside a longer fast axis, an ordinary tile has runs that are long enough.
 MAX_SLAB_ROWS = 255
-ROWS_PER_TEAM = 4
 # A team's lanes each take at least this many columns. They lie a slab's rows apart, so they may
 # well share a bank of shared memory, which costs little up to this many.
 MIN_LANE_COLUMNS, MAX_CONFLICTS = 4, 2
@@ -46,33 +44,9 @@ def choose(layout: RowLayout) -> Regime | None:
     shape = tiles.TileShape(
         slabs, elements, outer, height, elements.length, room, teams * lanes, rows.length
     )
-    tiling = tiles.lay_out(builder, shape, builder.inputs, layout.outputs)
-    if teams * lanes > device.max_threads or tiling.nbytes > device.shared_per_block:
-        return None
-    bands = [tiles.in_steps(slabs, height), *outer]
-    return Regime(
-        name="rows, slabs",
-        skeleton=("rows_tiled", "RowsTiled"),
-        access=tiling.access,
-        geometry=[
-            *(space(bands), slabs.strides, slabs.length, height, layout.length),
-            *(tiling.words, divisor(rows.length), rows.strides),
-        ],
-        groups=count(bands),
-        groups_per_block=1,
-        threads=(lanes, teams),
-        shared=tiling.nbytes,
-        part_columns=layout.length,
-        config={
-            "kRank": len(bands),
-            "kResident": True,
-            "kLanes": 0 if is_few and lanes > 1 else lanes,
-            "kByRows": tiling.by_rows,
-            "kLeaps": False,
-            "kSlabs": True,
-            "kRowsPerTeam": each,
-        },
-    )
+    tiled = regime(layout, shape, Teams(lanes, teams, each, is_few), layout.length, rows)
+    fits = teams * lanes <= device.max_threads and tiled.shared <= device.shared_per_block
+    return tiled if fits else None
 
 
 def _lanes(layout: RowLayout, spare: int) -> int:

@@ -54,8 +54,7 @@ def choose(layout: RowLayout) -> Regime:
     )
     lap_packs, laps = lap_columns * rows.length // width, ceil_div(layout.length, lap_columns)
 
-    words = sum(ceil_div(width * layout.itemsize(slot), 4) for slot in builder.inputs)
-    depth = min(floor_power_of_two(BATCH_WORDS // words), THREAD_LAPS)
+    depth = min(floor_power_of_two(BATCH_WORDS // layout.pack_words(width)), THREAD_LAPS)
     shares = tiles.in_steps(Axis(laps, (lap_packs, 0)), THREAD_LAPS)
     tasks = [Axis(lap_packs, (1, 0)), shares, Axis(count(slabs), (0, 1))]
     threads = min(THREADS, device.max_threads)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from cupyloss._layout import (
     SECTOR_BYTES,
     VECTOR_BYTES,
+    Axis,
     ceil_div,
     ceil_power_of_two,
     count,
     floor_power_of_two,
 )
 from cupyloss._planners import rows_across, rows_direct, tiles
-from cupyloss._planners.packing import space
+from cupyloss._planners.packing import divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._spec import LABELS
 
@@ -42,6 +44,15 @@ STREAMING_THREADS, STREAMING_BYTES = 256, 48 * 1024
 # Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
 OVERLAPPING_BLOCKS, SKEWED_BLOCKS = 4, 2
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
+
+
+class Teams(NamedTuple):
+    lanes: int
+    number: int
+    rows: int
+    """Of each team."""
+    is_few: bool
+    """Whether the rows are so few that the lanes would change with the batch size."""
 
 
 def choose(layout: RowLayout) -> Regime | None:
@@ -100,9 +111,9 @@ class _Tiler:
         if is_much and not layout.outputs:
             return None
         for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
-            regime = self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH)
-            if regime and SKEWED_BLOCKS * regime.shared <= self.device.shared_per_multiprocessor:
-                return regime
+            tiled = self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH)
+            if tiled and SKEWED_BLOCKS * tiled.shared <= self.device.shared_per_multiprocessor:
+                return tiled
         height = RUN_BYTES // self.itemsize
         return self.resident(height, ACROSS_GROWTH) if self.rows.length >= height else None
 
@@ -137,9 +148,9 @@ class _Tiler:
             spread = floor_power_of_two(layout.rows // device.multiprocessors)
             height = min(height, max(spread, least_height, tiles.MIN_SIDE))
         while height >= least_height:
-            regime = self._regime(threads, height, layout.length, layout.length)
-            if regime.shared <= min(2 * budget, device.shared_per_block):
-                return regime
+            tiled = self._regime(threads, height, layout.length, layout.length)
+            if tiled.shared <= min(2 * budget, device.shared_per_block):
+                return tiled
             height //= 2
         return None
 
@@ -161,9 +172,9 @@ class _Tiler:
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:
             part_columns = width if is_second_pass else layout.part_columns(parts, width)
-            regime = self._regime(threads, height, width, part_columns)
-            if regime.shared <= device.shared_per_block:
-                return replace(regime, is_second_pass=is_second_pass)
+            tiled = self._regime(threads, height, width, part_columns)
+            if tiled.shared <= device.shared_per_block:
+                return replace(tiled, is_second_pass=is_second_pass)
             width //= 2
         return None
 
@@ -176,29 +187,44 @@ class _Tiler:
         shape = tiles.TileShape(
             self.rows, layout.columns, self.outer, height, width, teams * each, teams * lanes, lanes
         )
-        tiling = tiles.lay_out(self.builder, shape, self.builder.inputs, layout.outputs)
-        bands = [tiles.in_steps(self.rows, height), *self.outer]
-        is_resident = width >= layout.length
         is_few = layout.rows < 2 * height * self.device.multiprocessors or self.builder.is_one_block
-        return Regime(
-            name="rows, tiles" if is_resident else "rows, streamed tiles",
-            skeleton=("rows_tiled", "RowsTiled"),
-            access=tiling.access,
-            geometry=[
-                *(space(bands), self.rows.strides, self.rows.length, height, width),
-                tiling.words,
-            ],
-            groups=count(bands),
-            groups_per_block=1,
-            threads=(lanes, teams),
-            shared=tiling.nbytes,
-            part_columns=part_columns,
-            config={
-                "kResident": is_resident,
-                "kLanes": 0 if is_resident and is_few and lanes > 1 else lanes,
-                "kByRows": tiling.by_rows,
-                "kLeaps": False,
-                "kSlabs": False,
-                "kRowsPerTeam": each,
-            },
-        )
+        return regime(layout, shape, Teams(lanes, teams, each, is_few), part_columns)
+
+
+def regime(
+    layout: RowLayout,
+    shape: tiles.TileShape,
+    teams: Teams,
+    part_columns: int,
+    slab_rows: Axis | None = None,
+) -> Regime:
+    """With `slab_rows`, the rows of a tile are slabs."""
+    tiling = tiles.lay_out(layout.builder, shape, layout.builder.inputs, layout.outputs)
+    bands = [tiles.in_steps(shape.rows, shape.height), *shape.outer]
+    width = layout.length if slab_rows else shape.width
+    is_resident = width >= layout.length
+    kind = "slabs" if slab_rows else "tiles" if is_resident else "streamed tiles"
+    return Regime(
+        name=f"rows, {kind}",
+        skeleton=("rows_tiled", "RowsTiled"),
+        access=tiling.access,
+        geometry=[
+            *(space(bands), shape.rows.strides, shape.rows.length, shape.height, width),
+            tiling.words,
+            (divisor(slab_rows.length), slab_rows.strides) if slab_rows else (),
+        ],
+        groups=count(bands),
+        groups_per_block=1,
+        threads=(teams.lanes, teams.number),
+        shared=tiling.nbytes,
+        part_columns=part_columns,
+        config={
+            "kRank": len(bands),
+            "kResident": is_resident,
+            "kLanes": 0 if is_resident and teams.is_few and teams.lanes > 1 else teams.lanes,
+            "kByRows": tiling.by_rows,
+            "kLeaps": False,
+            "kSlabs": slab_rows is not None,
+            "kRowsPerTeam": teams.rows,
+        },
+    )

@@ -16,7 +16,7 @@ from cupyloss._layout import (
     round_up,
 )
 from cupyloss._planners import scatter_carries, scatter_sort
-from cupyloss._planners.occupancy import RESIDENT_THREADS
+from cupyloss._planners.occupancy import resident_tasks
 from cupyloss._planners.packing import Words, divisor, space
 from cupyloss._planners.scatter_builder import (
     MAX_SUM_BYTES,
@@ -225,7 +225,7 @@ class Segments:
         longest = min(min(BLOCK_ENTRIES_PER_THREAD * builder.threads, room) // walk.teams, MAX_SPAN)
         longest = max(longest - 1 | 1, MIN_SPAN)
         # A grid that is a multiple of the blocks that run at once ends evenly.
-        slots = RESIDENT_THREADS // walk.lanes * self.device.multiprocessors
+        slots = resident_tasks(self.device, walk.lanes)
         waves = ceil_div(shares, longest * slots)
         return max(ceil_div(shares, waves * slots) | 1, MIN_SPAN)
 

@@ -205,6 +205,15 @@ DEVICE int elements_to_boundary(const char* at, u32 alignment) {
   return (0u - u32(reinterpret_cast<u64>(at))) / Array::kBytes & (alignment - 1);
 }
 
+// Calls `visit(i, address)` for the first `count` of N places, with one addition for each.
+template <int N, class Index, class Visit>
+DEVICE void for_each_place(char* address, i64 step, Index count, const Visit& visit) {
+  UNROLL for (int i = 0; i < N; ++i, address += step) {
+    address = keep(address);
+    if (i < count) visit(i, address);
+  }
+}
+
 template <class T>
 DEVICE T* as(char* at) {
   return reinterpret_cast<T*>(at);

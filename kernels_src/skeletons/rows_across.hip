@@ -39,7 +39,8 @@ struct RowsAcross {
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const auto scales = L::scales(g.layout.buffers, a);
-    const Index tasks = Index(g.bands.value * (C::kPhase == kWhole ? 1 : g.layout.parts.value));
+    const Index tasks =
+        Index(g.bands.value * (C::kPhase == kWhole ? C::kCluster : g.layout.parts.value));
     Totals totals;
     for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
       Band(g, a, task).run(scales, totals);
@@ -84,6 +85,9 @@ struct RowsAcross {
         // Neighbouring bands share cache lines, so they run together.
         part = g.bands.quotient(task);
         task = g.bands.remainder(task);
+      } else if constexpr (C::kCluster > 1) {
+        part = blockIdx.x % C::kCluster;
+        task = Unsigned<sizeof(Index)>(task) / C::kCluster;
       }
       Index strand = task * (lanes - C::kShifts) + threadIdx.x;
       exists = strand < Index(g.strands.size);
@@ -126,9 +130,16 @@ struct RowsAcross {
       const Ending ending = is_concluding() ? fetch_ending() : Ending{};
       hand_in(sums);
       __syncthreads();
-      if (is_concluding()) conclude(scales, ending, totals);
-      __syncthreads();
-      if (C::kDifferentiates && count > 0) write_back_from(last, batch);
+      if constexpr (C::kCluster > 1) {
+        if (is_concluding()) handed_in(0, threadIdx.x, threadIdx.y) = of_block();
+        Cluster<C::kCluster>::barrier();
+        if (is_concluding()) conclude(scales, ending, of_cluster(), totals);
+        Cluster<C::kCluster>::barrier();
+      } else {
+        if (is_concluding()) conclude(scales, ending, of_block(), totals);
+        __syncthreads();
+      }
+      if constexpr (C::kDifferentiates) write_back_from(last, batch);
     }
 
     // Whether the strand has a row r. A shift takes r below 0.
@@ -190,14 +201,27 @@ struct RowsAcross {
       return ending;
     }
 
-    DEVICE void conclude(const typename L::Scales& scales, const Ending& ending,
+    DEVICE Sums of_block() const {
+      Sums merged = handed_in(0, threadIdx.x, threadIdx.y);
+      NO_UNROLL for (int set = 1; set < block_threads() / kWave * sets_in_wave(); ++set) {
+        merged = a.op.merge(merged, handed_in(set, threadIdx.x, threadIdx.y));
+      }
+      return merged;
+    }
+
+    DEVICE Sums of_cluster() const {
+      const Sums& own = handed_in(0, threadIdx.x, threadIdx.y);
+      Sums merged = Cluster<C::kCluster>::in_block(0, own);
+      UNROLL for (int rank = 1; rank < C::kCluster; ++rank) {
+        merged = a.op.merge(merged, Sums(Cluster<C::kCluster>::in_block(rank, own)));
+      }
+      return merged;
+    }
+
+    DEVICE void conclude(const typename L::Scales& scales, const Ending& ending, Sums merged,
                          Totals& totals) const {
       const int r = threadIdx.y;
       const Place own = row(r);
-      Sums merged = handed_in(0, threadIdx.x, r);
-      NO_UNROLL for (int set = 1; set < block_threads() / kWave * sets_in_wave(); ++set) {
-        merged = a.op.merge(merged, handed_in(set, threadIdx.x, r));
-      }
       if (C::kShifts && part == 0) {
         typename R::Column columns[2];
         UNROLL for (int i = 0; i < 2; ++i) {
@@ -211,27 +235,51 @@ struct RowsAcross {
         R::saved_sums(g.layout, a, own, part) = merged;
       } else {
         typename R::Tally tally;
-        const State state =
-            R::conclude(g.layout, a, scales, own, ending.header, ending.row, merged, true, tally);
+        const State state = R::conclude(g.layout, a, scales, own, ending.header, ending.row, merged,
+                                        part == 0, tally);
         if constexpr (C::kDifferentiates) state_of(r) = R::for_marks(state);
         tally.add_to(totals);
       }
     }
 
     DEVICE void write_back_from(Index first, Batch& batch) const {
-      State states[kRows];
-      UNROLL for (int r = 0; r < kRows; ++r) states[r] = state_of(r);
+      State states[kRows] = {};
+      bool has_void = false;
+      UNROLL for (int r = 0; r < kRows && count > 0; ++r) {
+        states[r] = state_of(r);
+        has_void |= R::is_void(states[r]);
+        // From here on it counts among this thread's columns. That of another lies past them.
+        const Index own = own_number(states[r].label);
+        if (!R::is_void(states[r])) states[r].label = own < 0 ? count : own;
+      }
+      // Stashed batches are whole. If no row is void, they need no marks either.
+      const Index plain = R::kHasLabels && !ballot(has_void) ? Index(g.stashed) : 0;
+      if (count == 0) return;
       NO_UNROLL for (;; first -= kDepth) {
         Batch next = {};
         if (first > Index(g.stashed)) {
-          load(next, first - kDepth);
-        } else if (first > 0) {
+          load<true>(next, first - kDepth);
+        } else if (first > plain) {
           stash<false>(next, first - kDepth);
         }
-        write(states, batch, first);
-        if (first == 0) return;
+        write<false>(states, batch, first);
+        if (first <= plain) break;
         batch = next;
       }
+      NO_UNROLL for (Index stashed = 0; stashed < first; stashed += kDepth) {
+        stash<false>(batch, stashed);
+        write<true>(states, batch, stashed);
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        if (first > 0 && states[r].label < first) mend(states[r], r);
+      }
+    }
+
+    DEVICE void mend(const State& state, int r) const {
+      R::mend(state, [&](auto slot, const Real(&result)[1]) {
+        constexpr int kSlot = decltype(slot)::kValue;
+        Array<kSlot>::put(find<kSlot>(row(r), column_of(state.label)), result[0]);
+      });
     }
 
     DEVICE Index column_of(Index own) const { return begin + own * Index(g.pitch.value); }
@@ -242,14 +290,11 @@ struct RowsAcross {
     }
 
     // Calls `visit(i, address)` for those columns of a batch that the thread has.
-    template <int kSlot, class Visit>
+    template <int kSlot, bool kIsWhole, class Visit>
     DEVICE void for_each_column(Index first, const Visit& visit) const {
-      char* address = find<kSlot>(at.advanced(i64(-shift), g.row_stride), column_of(first));
-      const Index left = keep(count - first);
-      UNROLL for (int i = 0; i < kDepth; ++i, address += g.shared_step[kSlot]) {
-        address = keep(address);
-        if (i < left) visit(i, address);
-      }
+      char* const start = find<kSlot>(at.advanced(i64(-shift), g.row_stride), column_of(first));
+      const Index left = kIsWhole ? kDepth : keep(count - first);
+      for_each_place<kDepth>(start, g.shared_step[kSlot], left, visit);
     }
 
     // Which of this thread's columns is the label's, or else a negative number.
@@ -258,10 +303,11 @@ struct RowsAcross {
       return ahead < 0 || g.pitch.remainder(ahead) ? -1 : g.pitch.quotient(ahead);
     }
 
+    template <bool kIsWhole = false>
     DEVICE void load(Batch& batch, Index first) const {
       static_for<C::kInputs>([&](auto k) {
         constexpr int kSlot = kInput<decltype(k)::kValue>;
-        for_each_column<kSlot>(first, [&](int i, const char* from) {
+        for_each_column<kSlot, kIsWhole>(first, [&](int i, const char* from) {
           batch.packs[i].template of<kSlot>() =
               Array<kSlot>::template load<kRows>(from, g.row_stride[kSlot]);
         });
@@ -299,12 +345,13 @@ struct RowsAcross {
     }
 
     // Columns past the thread's last are worked out from whatever the batch holds, and dropped.
+    template <bool kIsWhole>
     DEVICE void write(const State (&states)[kRows], const Batch& batch, Index first) const {
       Real results[L::kSlots][kDepth][kRows];
       UNROLL for (int r = 0; r < kRows; ++r) {
         typename R::Column columns[kDepth];
         unpack(batch.packs, r, first, columns);
-        const u32 marks = R::marks(own_number(states[r].label) - first, R::is_void(states[r]));
+        const u32 marks = kIsWhole ? 0 : R::marks(states[r].label - first, R::is_void(states[r]));
         UNROLL for (int i = 0; i < kDepth; ++i) columns[i].is_label = marks >> i & 1;
         R::differentiate(a, states[r], columns, [&](auto slot, const Real(&of_row)[kDepth]) {
           UNROLL for (int i = 0; i < kDepth; ++i) results[decltype(slot)::kValue][i][r] = of_row[i];
@@ -313,7 +360,7 @@ struct RowsAcross {
       static_for<L::kOutputs>([&](auto k) {
         constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;
         if constexpr (Array<kSlot>::kPresent) {
-          for_each_column<kSlot>(first, [&](int i, char* to) {
+          for_each_column<kSlot, kIsWhole>(first, [&](int i, char* to) {
             Array<kSlot>::store(to, g.row_stride[kSlot],
                                 narrow<typename Array<kSlot>::Type>(results[kSlot][i]));
           });

@@ -130,7 +130,7 @@ struct RowsDirect {
         load(batch, 0);
         for_each_edge([&](int i) { load(at_edge[i], edge[i]); });
         // Or the compiler may wait for the label before it has issued all of those loads.
-        if constexpr (R::kHasLabels) wave_barrier();
+        if constexpr (C::kLoadsFirst) wave_barrier();
         const auto row = R::resolve(g.layout, a, header, at);
         typename R::Sums sums;
         if constexpr (C::kLong) {

@@ -98,12 +98,8 @@ struct RowsSpread {
     // Calls `visit(j, address)` with the pack's address in those laps of a batch that there are.
     template <int kSlot, class Visit>
     DEVICE void for_each_lap(Index first, Index laps, const Visit& visit) const {
-      char* address = a.address[kSlot] + at[0].advanced(first, g.lap_step)[kSlot];
-      const Index left = keep(laps - first);
-      UNROLL for (int j = 0; j < kDepth; ++j, address += g.lap_step[kSlot]) {
-        address = keep(address);
-        if (j < left) visit(j, address);
-      }
+      char* const start = a.address[kSlot] + at[0].advanced(first, g.lap_step)[kSlot];
+      for_each_place<kDepth>(start, g.lap_step[kSlot], keep(laps - first), visit);
     }
 
     template <int kSlot>
