@@ -362,6 +362,15 @@ def test_a_norm_of_very_large_or_small_numbers(backend, p, scale):
     expect([value, positive, -negative], 2 * scale * root, root / 2, root / 2, rtol=1e-5)
 
 
+@pytest.mark.gpu
+def test_a_norm_of_denormal_doubles(gpu):
+    """Their reciprocal overflows. The emulator would flush them."""
+    rows = np.array([[[0, 0, 0]], [[4, 4, 0]], [[2, 2, 0]]]) * 1e-310
+    value, _, positive, _ = posed(TRIPLET, *rows, p=3, margin=0).results(gpu, FUSED)
+    root = 2 ** (1 / 3)
+    expect([value, positive], 2e-310 * root, [[root / 2, root / 2, 0]])
+
+
 # Many terms for one cell.
 
 

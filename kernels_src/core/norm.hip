@@ -91,8 +91,8 @@ struct Norm {
     return bit_cast<Real>(lesser(Bits(bit_cast<Bits>(x) & Limits<Real>::kExponent), kLargestUnit));
   }
 
-  // The reciprocal of the largest numbers is denormal, and would be flushed.
-  DEVICE static Real headroom(Real top) { return top > 1 ? Real(0.25) : Real(1); }
+  // The reciprocal of the largest numbers would be flushed, and that of the smallest overflow.
+  DEVICE static Real headroom(Real top) { return top > 1 ? Real(0.25) : Real(0x1p60); }
 
   DEVICE static Real invert(Real top) {
     if constexpr (kKind == kEuclideanNorm) {
@@ -101,10 +101,10 @@ struct Norm {
     return reciprocal(top * headroom(top));
   }
 
-  // size / top, exactly 1 at the top and never above it: a large p magnifies any excess.
+  // size / top, exactly 1 at the top and never above it: a large p magnifies any excess. Below the
+  // top, an inverse that is good to 1 ulp cannot make it round to more.
   DEVICE static Real ratio(Real size, Real top, Real inverse) {
-    const Real relative = size * headroom(top) * inverse;
-    return size == top || relative > 1 ? Real(1) : relative;
+    return size == top ? Real(1) : size * headroom(top) * inverse;
   }
 
   // (size / top)^p

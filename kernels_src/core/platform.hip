@@ -40,7 +40,7 @@ DEVICE u32 round_to_bfloat16(float x) {
 }
 
 // The wave functions must be reached by every lane of the wave. The fast_ functions are one
-// instruction each, good to about 2 ulp, and flush denormals.
+// instruction each, good to about 2 ulp, the reciprocal to 1, and flush denormals.
 #ifdef __HIP__
 
 using LaneMask = u64;
