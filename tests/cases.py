@@ -400,6 +400,7 @@ case(
     reduction="mean",
 )
 case("rows-clustered-across-triplet", TRIPLET, (2, 301, 184), axis=1, device=CLUSTERS, margin=1e4)
+case("rows-clustered-across-long", MULTI_MARGIN, (3501, 88), axis=0, device=CLUSTERS)
 case("rows-two-passes", CROSS_ENTROPY, (2500, 224), axis=0, reduction="mean", ignore_index=0)
 case("rows-skewed-runs", CROSS_ENTROPY, (2, 70, 301), BF16, axis=1)
 case(

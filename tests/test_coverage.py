@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -150,10 +151,7 @@ def test_every_size_of_cluster_where_the_card_has_them():
         kernels = (x.launch.kernel for case in cases for x in record_case(case, CARDS[arch]))
         return {(kernel.skeleton, kernel.cluster) for kernel in kernels if kernel.cluster > 1}
 
-    assert clusters("sm_90") == {
-        *(("RowsDirect", size) for size in (2, 4, 8)),
-        *(("RowsAcross", size) for size in (2, 4)),
-    }
+    assert clusters("sm_90") == set(product(("RowsDirect", "RowsAcross"), (2, 4, 8)))
     assert clusters("sm_75") == clusters("gfx942") == set()
 
 

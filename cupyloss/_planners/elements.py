@@ -23,12 +23,11 @@ BYTES_IN_FLIGHT, HALF_BYTES_IN_FLIGHT = 64, 96
 # A kernel that only sums is small enough for twice the threads, which then need half each.
 SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
-# Peeling pays where arithmetic bounds the speed, and its batch is deep: with half packs that fit a
-# row, this deep.
+# Peeling costs each batch some arithmetic. It beats packs of half the width only at this depth.
 PEELED_DEPTH = 3
 # For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
-# Memory alone bounds 32-bit elements, which take the others: the last if they are stored too.
-SUMMING_BLOCKS, LOADING_BLOCKS, STORING_BLOCKS = 16, 8, 24
+# Memory alone bounds 32-bit elements, which take the next two: the second if they are stored too.
+SUMMING_BLOCKS, LOADING_BLOCKS, STORING_BLOCKS, PEELING_BLOCKS = 16, 8, 24, 8
 
 
 class _Packs(NamedTuple):
@@ -73,8 +72,9 @@ def _choose_packs(builder: Builder, axes: list[Axis], lead: int) -> _Packs:
         return _Packs("map, scalars", 1)
     if len(axes) == 1 or columns % width == 0:
         return _Packs("map, packs", width)
-    # A block has a thread for each element of as many packs as a batch of this depth has rows.
+    # A deeper batch would have more elements to peel than its block has threads.
     depth = min(columns // width**2, PEELED_DEPTH)
+    # With wider elements, memory hides what the other ways cost.
     if itemsize == 2 and depth >= (1 if columns % (width // 2) else PEELED_DEPTH):
         return _Packs("map, peeled packs", width, peeled_depth=depth)
     if _is_linear(axes, lead):
@@ -110,7 +110,7 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     threads, size = builder.threads(), count(axes)
     tasks = ceil_div(size, threads * width * depth)
     most = SUMMING_BLOCKS if itemsize != 4 else STORING_BLOCKS if written else LOADING_BLOCKS
-    most = LOADING_BLOCKS if peels else most
+    most = PEELING_BLOCKS if peels else most
     blocks = builder.blocks(tasks, sums=builder.sums, per_multiprocessor=most)
     builder.launch(
         "each element",

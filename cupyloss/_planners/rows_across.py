@@ -43,7 +43,7 @@ WRITING_THREADS, THREAD_COLUMNS = 256, 32
 # longer the runs must be. Small blocks overlap each other, which is worth a small cluster's cost.
 SMALL_BLOCKS = ((128, 256, 1, 0.75), (128, 256, 2, 0.75), (128, 256, 4, 0.75))
 KEEPING_BLOCKS = {
-    SECTOR_BYTES: (*SMALL_BLOCKS, (128, 512, 1, 0.9)),
+    SECTOR_BYTES: (*SMALL_BLOCKS, (128, 256, 8, 0.75), (128, 512, 1, 0.9)),
     SECTOR_BYTES // 2: ((256, 256, 1, 1.0), *SMALL_BLOCKS, (128, 512, 1, 1.0)),
     1: ((256, 256, 1, 0.75), (256, 512, 1, 0.5)),
 }

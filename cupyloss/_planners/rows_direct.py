@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cupyloss._dtypes import FLOAT32
 from cupyloss._layout import ceil_div, floor_power_of_two
 from cupyloss._plan import Device
 from cupyloss._planners import clusters, row_teams
@@ -53,7 +54,7 @@ def choose(layout: RowLayout) -> Regime:
     is_crowded = layout.reads == 3 and layout.outputs and is_small and aligned is not None
     is_rare = team.is_long and layout.length // width >= RARE_LABEL_PACKS
     is_long = team.is_long or team.is_second_pass
-    is_read_at_once = not (is_long or layout.outputs) and layout.length > MAX_TINY_PACKS * width
+    loads_first = is_long or bool(layout.outputs) or layout.length <= MAX_TINY_PACKS * width
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
     return Regime(
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
@@ -74,13 +75,26 @@ def choose(layout: RowLayout) -> Regime:
             "kDepth": team.depth,
             "kLong": team.is_long,
             "kStashes": team.stashed > 0,
+            "kPrefetches": _prefetches(layout, team),
             "kLabelIsRare": is_rare and LABELS in builder.layouts,
-            "kLoadsFirst": LABELS in builder.layouts and not is_read_at_once,
+            "kLoadsFirst": LABELS in builder.layouts and loads_first,
             "kMends": _mends(layout, lanes),
             "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
         },
     )
+
+
+def _prefetches(layout: RowLayout, team: Team) -> bool:
+    """Whether the threads are so few that their loads cannot keep memory busy.
+
+    So they are beside a stash, or where class weights take half of a 16-bit batch. With several
+    inputs there are no registers to spare for it, and in float64 no time.
+    """
+    builder = layout.builder
+    is_weighed = team.is_roomy and not layout.outputs and layout.column_bytes == 2
+    is_light = len(builder.inputs) == 1 and builder.problem.real == FLOAT32
+    return is_light and (team.stashed > 0 or is_weighed)
 
 
 def _mends(layout: RowLayout, lanes: int) -> bool:

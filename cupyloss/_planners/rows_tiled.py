@@ -40,7 +40,8 @@ MAX_READ_COLUMNS, MAX_READ_COLUMN_BYTES = 80, 8
 SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
 RESIDENT_GROWTH = 4
-STREAMING_THREADS, STREAMING_BYTES = 256, 48 * 1024
+# A streamed tile is this much larger if it is written too.
+WRITING_GROWTH = 2
 # Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
 OVERLAPPING_BLOCKS, SKEWED_BLOCKS = 4, 2
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
@@ -156,7 +157,8 @@ class _Tiler:
 
     def _streaming(self, height: int) -> Regime | None:
         layout, device = self.layout, self.device
-        threads = min(STREAMING_THREADS, device.max_threads)
+        growth = WRITING_GROWTH if layout.outputs else 1
+        threads = min(THREADS * growth, device.max_threads)
         height = min(height, threads, ceil_power_of_two(self.rows.length))
 
         def bands() -> int:
@@ -168,7 +170,7 @@ class _Tiler:
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
-        budget = min(STREAMING_BYTES, device.shared_per_multiprocessor // OVERLAPPING_BLOCKS)
+        budget = min(TILE_BYTES * growth, device.shared_per_multiprocessor // OVERLAPPING_BLOCKS)
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:
             part_columns = width if is_second_pass else layout.part_columns(parts, width)

@@ -9,7 +9,8 @@
 // and last column are read apart.
 //
 // For the gradient, a thread's first batches wait in shared memory and its last in registers. Any
-// in between are read again, last first.
+// in between are read again, last first. So that there are few of those, the kCluster blocks of a
+// cluster may take a part each, and merge their sums.
 #pragma once
 
 #include "skeletons/rows.hip"
@@ -111,6 +112,7 @@ struct RowsAcross {
       UNROLL for (int r = 0; r < kRows; ++r) headers[r] = R::fetch(a, row(r - shift));
       Batch batch = {};
       load(batch, 0);
+      prefetch_batch(kDepth);
       UNROLL for (int r = 0; r < kRows; ++r) {
         rows[r] = R::resolve(g.layout, a, headers[r], row(r - shift));
         rows[r].label = own_number(rows[r].label);
@@ -120,6 +122,7 @@ struct RowsAcross {
       // The gradient begins with the last batch, so that one must stay even if it is whole.
       NO_UNROLL for (; last + kDepth < count + !C::kDifferentiates; last += kDepth) {
         if (C::kDifferentiates && last < Index(g.stashed)) stash<true>(batch, last);
+        prefetch_batch(last + 2 * kDepth);
         add<kDepth>(sums, rows, batch.packs, last);
         load(batch, last + kDepth);
       }
@@ -134,12 +137,22 @@ struct RowsAcross {
         if (is_concluding()) handed_in(0, threadIdx.x, threadIdx.y) = of_block();
         Cluster<C::kCluster>::barrier();
         if (is_concluding()) conclude(scales, ending, of_cluster(), totals);
+        // Besides showing the states, it keeps each block's sums until all have read them.
         Cluster<C::kCluster>::barrier();
       } else {
         if (is_concluding()) conclude(scales, ending, of_block(), totals);
         __syncthreads();
       }
       if constexpr (C::kDifferentiates) write_back_from(last, batch);
+    }
+
+    // A stash leaves room for few threads, and one input gives them too little to have in flight.
+    // Neighbouring lanes share a cache line, so each asks for another column.
+    DEVICE void prefetch_batch(Index first) const {
+      const Index own = first + threadIdx.x % kDepth;
+      if (C::kDifferentiates && C::kInputs == 1 && own < count) {
+        prefetch(find<kFirstInput>(at, column_of(own)));
+      }
     }
 
     // Whether the strand has a row r. A shift takes r below 0.
@@ -209,6 +222,7 @@ struct RowsAcross {
       return merged;
     }
 
+    // In the same order in every block, so that all get the same bits.
     DEVICE Sums of_cluster() const {
       const Sums& own = handed_in(0, threadIdx.x, threadIdx.y);
       Sums merged = Cluster<C::kCluster>::in_block(0, own);
@@ -252,7 +266,7 @@ struct RowsAcross {
         const Index own = own_number(states[r].label);
         if (!R::is_void(states[r])) states[r].label = own < 0 ? count : own;
       }
-      // Stashed batches are whole. If no row is void, they need no marks either.
+      // Unless a row is void, stashed batches go without marks, and their labels are mended after.
       const Index plain = R::kHasLabels && !ballot(has_void) ? Index(g.stashed) : 0;
       if (count == 0) return;
       NO_UNROLL for (;; first -= kDepth) {
@@ -345,13 +359,14 @@ struct RowsAcross {
     }
 
     // Columns past the thread's last are worked out from whatever the batch holds, and dropped.
-    template <bool kIsWhole>
+    // A kIsPlain batch has none of those, and no marks.
+    template <bool kIsPlain>
     DEVICE void write(const State (&states)[kRows], const Batch& batch, Index first) const {
       Real results[L::kSlots][kDepth][kRows];
       UNROLL for (int r = 0; r < kRows; ++r) {
         typename R::Column columns[kDepth];
         unpack(batch.packs, r, first, columns);
-        const u32 marks = kIsWhole ? 0 : R::marks(states[r].label - first, R::is_void(states[r]));
+        const u32 marks = kIsPlain ? 0 : R::marks(states[r].label - first, R::is_void(states[r]));
         UNROLL for (int i = 0; i < kDepth; ++i) columns[i].is_label = marks >> i & 1;
         R::differentiate(a, states[r], columns, [&](auto slot, const Real(&of_row)[kDepth]) {
           UNROLL for (int i = 0; i < kDepth; ++i) results[decltype(slot)::kValue][i][r] = of_row[i];
@@ -360,7 +375,7 @@ struct RowsAcross {
       static_for<L::kOutputs>([&](auto k) {
         constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;
         if constexpr (Array<kSlot>::kPresent) {
-          for_each_column<kSlot, kIsWhole>(first, [&](int i, char* to) {
+          for_each_column<kSlot, kIsPlain>(first, [&](int i, char* to) {
             Array<kSlot>::store(to, g.row_stride[kSlot],
                                 narrow<typename Array<kSlot>::Type>(results[kSlot][i]));
           });

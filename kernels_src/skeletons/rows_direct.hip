@@ -57,9 +57,6 @@ struct RowsDirect {
  private:
   static constexpr bool kPeels = C::kAlignedSlot >= 0;
   static constexpr bool kHasParts = C::kPhase != kWhole || C::kCluster > 1;
-  // A stash leaves room for few threads. With one input their loads are too few to keep memory
-  // busy. With several they have no registers to spare, and in double no time.
-  static constexpr bool kPrefetches = C::kStashes && C::kInputs == 1 && sizeof(Real) == 4;
 
   template <int kSlot>
   using Array = typename L::template Array<kSlot>;
@@ -138,7 +135,7 @@ struct RowsDirect {
           for (; last + stride < packs; last += stride) {
             Batch next;
             load(next, last + stride);
-            if constexpr (kPrefetches) prefetch_batch(last + 2 * stride);
+            if constexpr (C::kPrefetches) prefetch_batch(last + 2 * stride);
             if (C::kStashes && last < Index(g.stashed_packs)) {
               if (stashed.task >= 0) before.write_stashed(stashed.state, last);
               UNROLL for (int i = 0; i < C::kDepth; ++i) stash<true>(batch.packs[i], last, i);
@@ -148,7 +145,7 @@ struct RowsDirect {
           }
           if (C::kStashes && stashed.task >= 0) before.mend(stashed.state);
         }
-        if (kPrefetches && next_task < count_tasks(g)) {
+        if (C::kPrefetches && next_task < count_tasks(g)) {
           Walk(g, a, next_task, true).prefetch_start();
         }
         UNROLL for (int i = 0; i < C::kDepth; ++i) {
