@@ -67,7 +67,8 @@ struct Map {
     const Index end = row * Index(pitch.value) + Index(g.columns), pack = end & -C::kWidth;
     const Index own = pack + threadIdx.x % C::kWidth;
     const bool is_padding = (own >= end) & (Index(pitch.value) > Index(g.columns));
-    return (pack < lesser(end, start + batch)) & !is_padding ? own : Index(g.space.size);
+    const bool exists = (pack < lesser(end, start + batch)) & !is_padding;
+    return exists ? own : Index(g.space.size);
   }
 
   // When packs straddle the ends of rows, an operand that is not dense has no single step.
