@@ -296,6 +296,14 @@ case(
 case("rows-strided-triplet", TRIPLET, (40, 130), BF16, axis=0, reduction="sum")
 case("rows-across", CROSS_ENTROPY, (2, 391, 80), BF16, axis=1, ignore_index=3, wave=64, **SMOOTH)
 case("rows-across-void", CROSS_ENTROPY, (391, 80), axis=0, labels=np.arange(80) * 4, ignore_index=8)
+case(
+    "rows-across-stepped-weights",
+    CROSS_ENTROPY,
+    (201, 80),
+    axis=0,
+    weight=Random(layout="stepped"),
+    label_smoothing=0.1,
+)
 case("rows-across-reread", MULTI_MARGIN, (499, 72), axis=0, p=2, wave=32)
 case("rows-across-broadcast", TRIPLET, (150, 72), axis=0, negative=Random((150, 1)), device=WIDE)
 case("rows-across-one-block", CROSS_ENTROPY, (501, 15), axis=0, reduction="mean")

@@ -6,7 +6,7 @@ from cupyloss._layout import ceil_div, ceil_power_of_two, round_up
 from cupyloss._plan import Plan
 from cupyloss._planners import fold, rows_across, rows_direct, rows_slabs, rows_tiled
 from cupyloss._planners.builder import ARRIVALS_BYTES, BLOCK_THREADS, TOTALS_BYTES, Builder
-from cupyloss._planners.packing import Words, divisor, index_type, space
+from cupyloss._planners.packing import Access, Words, divisor, index_type, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes, states_bytes
 from cupyloss._spec import CLASS_WEIGHT, LABELS
 
@@ -49,6 +49,9 @@ class _Stages:
     def __init__(self, layout: RowLayout, *, keeps_states: bool) -> None:
         self.layout, self.builder, self.keeps_states = layout, layout.builder, keeps_states
         self.header = self.builder.scalar_access(*layout.per_row, CLASS_WEIGHT)
+        # A constant step saves the arithmetic of each column's address.
+        if self.builder.problem.weighs_columns and layout.is_adjacent(CLASS_WEIGHT):
+            self.header[CLASS_WEIGHT] = Access.ADJACENT
         self.builder.reserve("states", states_bytes(self.builder.problem) if keeps_states else 0)
 
     def _shared(self, part_columns: int) -> tuple[Words, dict[str, str | int | bool]]:

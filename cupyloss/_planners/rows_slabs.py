@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cupyloss._layout import Axis, ceil_div, ceil_power_of_two, count, floor_power_of_two, round_up
-from cupyloss._planners import tiles
+from cupyloss._planners import row_strands, tiles
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._planners.rows_tiled import ROWS_PER_TEAM, THREADS, TILE_BYTES, Teams, regime
 
@@ -14,10 +14,13 @@ MAX_SLAB_ROWS = 255
 # A team's lanes each take at least this many columns. They lie a slab's rows apart, so they may
 # well share a bank of shared memory, which costs little up to this many.
 MIN_LANE_COLUMNS, MAX_CONFLICTS = 4, 2
+# That may leave a large tile few threads. Past this much for each, rows that form whole strands are
+# done sooner straight across.
+MAX_THREAD_BYTES = 600
 
 
 def choose(layout: RowLayout) -> Regime | None:
-    """Return None unless every operand's slabs are dense, and small."""
+    """Return None unless every operand's slabs are dense and small, and keep a block busy."""
     builder, device = layout.builder, layout.builder.device
     if builder.is_one_block or not 2 <= len(layout.axes) <= tiles.MAX_RANK or layout.length < 2:
         return None
@@ -46,7 +49,8 @@ def choose(layout: RowLayout) -> Regime | None:
     )
     tiled = regime(layout, shape, Teams(lanes, teams, each, is_few), layout.length, rows)
     fits = teams * lanes <= device.max_threads and tiled.shared <= device.shared_per_block
-    return tiled if fits else None
+    is_starved = tiled.shared > MAX_THREAD_BYTES * teams * lanes
+    return tiled if fits and not (is_starved and rows.length % row_strands.WIDTH == 0) else None
 
 
 def _lanes(layout: RowLayout, spare: int) -> int:

@@ -128,7 +128,8 @@ struct Rows {
   }
 
   DEVICE static Real class_weight(const Layout& g, const Arguments& a, Index column) {
-    return a.template get<kClassWeight>(column * g.step[kClassWeight]);
+    const i64 step = L::template Array<kClassWeight>::distance(g.step[kClassWeight]);
+    return a.template get<kClassWeight>(column * step);
   }
 
   // Element i of each input's pack, as a column that is not the label's.
