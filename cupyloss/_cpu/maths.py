@@ -108,8 +108,8 @@ class Logistic:
 
     def __init__(self, x: NDArray) -> None:
         self.x = x
-        self.size: NDArray = np.abs(x)
-        self.odds: NDArray = np.exp(-self.size)
+        odds = np.abs(x)
+        self.odds: NDArray = np.exp(np.negative(odds, odds), odds)
         """Of the side that the logit speaks against."""
 
     def upper(self) -> NDArray:
@@ -121,6 +121,11 @@ class Logistic:
         total = self.odds + 1
         # The second term is what `total` lost.
         return np.log(total) + (self.odds - (total - 1)) / total
+
+    @cached_property
+    def size(self) -> NDArray:
+        size: NDArray = np.abs(self.x)
+        return size
 
     @cached_property
     def sign(self) -> NDArray:

@@ -27,32 +27,33 @@ class _Focal(Logistic):
             self.balance = self.tilt * t + beta
         else:
             self.balance = alpha * t + beta * (1 - t)
-        self.against = self._against(t)
-        self.entropy = times(self.against, self.size)
+        # A product with x and a square do not mind its sign, so the value does not take it off.
+        miss = self.upper()
+        self.signed_against: NDArray = miss - t
+        # In place: every further array makes a small loss slower.
+        miss += t
+        miss -= 1
+        miss *= self.odds
+        miss += self.signed_against
+        miss /= self.odds + 1
+        self.signed_miss = miss
+        self.entropy = times(self.signed_against, x)
         self.entropy += self.tail()
-        self.miss = 1 - self.odds
-        self.miss *= self.against
-        self.miss += self.odds
-        self.miss /= self.odds + 1
-        self.focus = np.square(self.miss) if gamma == 2 else self.floored_miss**gamma
+        self.focus = np.square(miss) if gamma == 2 else self.floored_miss**gamma
 
-    def _against(self, t: NDArray) -> NDArray:
+    @cached_property
+    def against(self) -> NDArray:
         """The target's share on the side that the logit speaks against."""
-        # In place: going through `sign` would make a small loss a tenth slower.
-        side = self.upper()
-        against: NDArray = side - t
-        side += side
-        side -= 1
-        against *= side
+        against: NDArray = self.sign * self.signed_against
         return against
 
     @property
     def limits(self) -> np.finfo[Any]:
-        return np.finfo(self.size.dtype)
+        return np.finfo(self.x.dtype)
 
     @cached_property
     def floored_miss(self) -> NDArray:
-        floored: NDArray = self.miss.clip(self.limits.tiny, np.inf)
+        floored: NDArray = (self.sign * self.signed_miss).clip(self.limits.tiny, np.inf)
         return floored
 
     def value(self) -> NDArray:
@@ -76,7 +77,7 @@ class _Focal(Logistic):
         return gradient
 
     def _target_gradient(self) -> NDArray:
-        underflow = self.miss < self.limits.tiny
+        underflow = np.abs(self.signed_miss) < self.limits.tiny
         focus = np.where(underflow, np.exp(-times(self.gamma, self.size)), self.focus)
         lean = self.gamma * self.balance * self.sign * (self.unlikely - self.likely)
         own_tail = self.tail()
