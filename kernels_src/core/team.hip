@@ -60,6 +60,23 @@ DEVICE T team_reduce(T value, int lanes, const Merge& merge) {
   return wave_reduce(value, group, merge);
 }
 
+// Merges a whole block for its first thread alone, so that the other waves are done sooner. A
+// barrier must come between two calls.
+template <class T, class Merge>
+DEVICE T block_reduce(T value, const Merge& merge) {
+  __shared__ Vector storage[kMaxWaves * sizeof(T) / sizeof(Vector)];
+  T* const of_wave = reinterpret_cast<T*>(storage);
+  const u32 thread = thread_in_block();
+  value = wave_reduce(value, kWave, merge);
+  if (thread % kWave == 0) of_wave[thread / kWave] = value;
+  __syncthreads();
+  // The ballot shows the compiler that a wave leaves as a whole.
+  if (!ballot(thread < kWave)) return value;
+  value = T{};
+  if (thread * kWave < u32(block_threads())) value = of_wave[thread];
+  return wave_reduce(value, kMaxWaves, merge);
+}
+
 // Merges a cluster's kBlocks values, each of which all threads of its block have.
 template <int kBlocks, class T, class Merge>
 DEVICE T cluster_reduce(T value, const Merge& merge) {

@@ -176,7 +176,7 @@ struct Loss {
   }
 
   DEVICE static Totals of_block(const Totals& totals) {
-    return team_reduce(totals, block_threads(), [](const Totals& x, const Totals& y) {
+    return block_reduce(totals, [](const Totals& x, const Totals& y) {
       return Totals{x.value + y.value, C::kMeanByWeight ? x.weight + y.weight : 0};
     });
   }
