@@ -21,7 +21,7 @@ struct Focal {
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
     const Logistic<Real> z(inputs[0]);
     const Real t = inputs[1], u = z.flipped ? t : 1 - t, exponent = kGamma < 0 ? gamma : kGamma;
-    const Real balance = alpha * t + beta * (1 - t);
+    const Real balance = alpha * t + (beta - beta * t);
     const Real miss = u - (2 * u - 1) * z.unlikely, floored = maximum(miss, Limits<Real>::kTiny);
     const Real focus = focused(miss), weight = balance * focus;
     // An infinite logit is left out where it would meet a factor of 0.
@@ -35,12 +35,12 @@ struct Focal {
     Terms<Real, 2> terms;
     terms.value = weight * entropy;
     const Real bent = kGamma == 0 ? error : error + gamma * (finite_entropy * rate);
-    terms.gradient[0] = z.unfold(
-        kSquares ? balance * miss * (miss * error + 2 * (finite_entropy * turn)) : weight * bent);
+    terms.gradient[0] = z.unfold(weight * bent);
     terms.gradient[1] = target_gradient(z, u, balance, miss, focus, exponent);
     const Real bend = 2 * error + finite_entropy * ((exponent - 1) * rate + z.unlikely - z.likely);
     terms.hessian = weight * (curvature + exponent * times(rate, bend));
     terms.least_hessian = weight * curvature;
+    if constexpr (kSquares) square(terms, z, inputs[0], t, balance);
     if constexpr (P::template kIsBinary<1>) simplify(terms, z, inputs[0], t != 0);
     return terms;
   }
@@ -48,6 +48,17 @@ struct Focal {
  private:
   DEVICE Real focused(Real miss) const {
     return kGamma == 0 ? Real(1) : kSquares ? miss * miss : power(maximum(miss, Real(0)), gamma);
+  }
+
+  // The same for a gamma of 2. A square does not mind the sign of x, so u, r and q keep it.
+  DEVICE static void square(Terms<Real, 2>& terms, const Logistic<Real>& z, Real x, Real t,
+                            Real balance) {
+    const Real u = Real(x >= 0) - t, r = z.unfold(z.unlikely), lean = 2 * t - 1;
+    const Real miss = u + lean * z.unlikely, scale = balance * miss, weight = scale * miss;
+    const Real entropy = weight == 0 ? z.tail : u * x + z.tail;
+    const Real turn = minimum(entropy, Limits<Real>::kHuge) * (lean * z.likely * r);
+    terms.value = weight * entropy;
+    terms.gradient[0] = scale * (miss * (u - r) - 2 * turn);
   }
 
   // The same for a target that is known to be 0 or 1, in about a sixth fewer instructions.
