@@ -108,8 +108,9 @@ class Logistic:
 
     def __init__(self, x: NDArray) -> None:
         self.x = x
-        odds = np.abs(x)
-        self.odds: NDArray = np.exp(np.negative(odds, odds), odds)
+        self.size: NDArray = np.abs(x)
+        odds = -self.size
+        self.odds: NDArray = np.exp(odds, odds)
         """Of the side that the logit speaks against."""
 
     def upper(self) -> NDArray:
@@ -121,11 +122,6 @@ class Logistic:
         total = self.odds + 1
         # The second term is what `total` lost.
         return np.log(total) + (self.odds - (total - 1)) / total
-
-    @cached_property
-    def size(self) -> NDArray:
-        size: NDArray = np.abs(self.x)
-        return size
 
     @cached_property
     def sign(self) -> NDArray:

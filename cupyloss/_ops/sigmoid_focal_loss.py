@@ -48,12 +48,17 @@ class _Focal(Logistic):
         return against
 
     @property
+    def miss(self) -> NDArray:
+        miss: NDArray = self.sign * self.signed_miss
+        return miss
+
+    @property
     def limits(self) -> np.finfo[Any]:
         return np.finfo(self.x.dtype)
 
     @cached_property
     def floored_miss(self) -> NDArray:
-        floored: NDArray = (self.sign * self.signed_miss).clip(self.limits.tiny, np.inf)
+        floored: NDArray = self.miss.clip(self.limits.tiny, np.inf)
         return floored
 
     def value(self) -> NDArray:
@@ -77,7 +82,7 @@ class _Focal(Logistic):
         return gradient
 
     def _target_gradient(self) -> NDArray:
-        underflow = np.abs(self.signed_miss) < self.limits.tiny
+        underflow = self.miss < self.limits.tiny
         focus = np.where(underflow, np.exp(-times(self.gamma, self.size)), self.focus)
         lean = self.gamma * self.balance * self.sign * (self.unlikely - self.likely)
         own_tail = self.tail()
