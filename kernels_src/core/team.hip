@@ -39,6 +39,17 @@ DEVICE T wave_reduce(const T& value, int lanes, const Merge& merge) {
   return value;
 }
 
+// Every wave's `value`, in shared memory. A barrier must come between reading and the next call.
+template <class T>
+DEVICE const T* from_each_wave(const T& value) {
+  __shared__ Vector storage[kMaxWaves * sizeof(T) / sizeof(Vector)];
+  T* const of_wave = reinterpret_cast<T*>(storage);
+  const u32 thread = thread_in_block();
+  if (thread % kWave == 0) of_wave[thread / kWave] = value;
+  __syncthreads();
+  return of_wave;
+}
+
 // Merges each team of `lanes` consecutive threads: a power of two within a wave, or any number of
 // whole waves. Every thread gets its team's result. `T{}` must be neutral.
 template <class T, class Merge>
@@ -46,11 +57,8 @@ DEVICE T team_reduce(T value, int lanes, const Merge& merge) {
   value = wave_reduce(value, lesser(lanes, kWave), merge);
   if (lanes <= kWave) return value;
 
-  __shared__ Vector storage[kMaxWaves * sizeof(T) / sizeof(Vector)];
-  T* const of_wave = reinterpret_cast<T*>(storage);
+  const T* const of_wave = from_each_wave(value);
   const int thread = thread_in_block(), waves = lanes / kWave;
-  if (thread % kWave == 0) of_wave[thread / kWave] = value;
-  __syncthreads();
   int group = 2;
   while (group < waves) group *= 2;
   const int first = lanes == block_threads() ? 0 : threadIdx.y * waves, own = thread & (group - 1);
@@ -61,15 +69,12 @@ DEVICE T team_reduce(T value, int lanes, const Merge& merge) {
 }
 
 // Merges a whole block for its first thread alone, so that the other waves are done sooner. A
-// barrier must come between two calls.
+// barrier must come before the next merge of a `T`.
 template <class T, class Merge>
 DEVICE T block_reduce(T value, const Merge& merge) {
-  __shared__ Vector storage[kMaxWaves * sizeof(T) / sizeof(Vector)];
-  T* const of_wave = reinterpret_cast<T*>(storage);
-  const u32 thread = thread_in_block();
   value = wave_reduce(value, kWave, merge);
-  if (thread % kWave == 0) of_wave[thread / kWave] = value;
-  __syncthreads();
+  const T* const of_wave = from_each_wave(value);
+  const u32 thread = thread_in_block();
   // The ballot shows the compiler that a wave leaves as a whole.
   if (!ballot(thread < kWave)) return value;
   value = T{};

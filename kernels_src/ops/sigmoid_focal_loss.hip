@@ -50,7 +50,8 @@ struct Focal {
     return kGamma == 0 ? Real(1) : kSquares ? miss * miss : power(maximum(miss, Real(0)), gamma);
   }
 
-  // The same for a gamma of 2. A square does not mind the sign of x, so u, r and q keep it.
+  // The same for a gamma of 2. A square does not mind the sign of x, so u, r and q keep it. Any
+  // other power would have to take it off q again, which costs more than it saves.
   DEVICE static void square(Terms<Real, 2>& terms, const Logistic<Real>& z, Real x, Real t,
                             Real balance) {
     const Real u = Real(x >= 0) - t, r = z.unfold(z.unlikely), lean = 2 * t - 1;
