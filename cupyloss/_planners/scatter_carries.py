@@ -8,8 +8,9 @@ from cupyloss._layout import ceil_div, ceil_power_of_two, count
 from cupyloss._planners.packing import divisor
 from cupyloss._planners.scatter_builder import Packed, ScatterBuilder
 
-# What a team reads of a row of sums. The less, the more teams there are to share a hot key's run.
-TEAM_BYTES = 128
+# What a team reads of a row of sums, and its most lanes. The smaller a team, the more of them there
+# are to share a hot key's run.
+TEAM_BYTES, MAX_LANES = 128, 8
 # Rows in flight for each lane. A run through more chunks than this counts as hot.
 DEPTH = 8
 # A block takes its hot runs one after another, so it has no more chunks than this.
@@ -26,7 +27,7 @@ def buffer_sizes(builder: ScatterBuilder, chunks: int) -> dict[str, int]:
 
 def plan(builder: ScatterBuilder, packed: Packed, chunks: int, buffers: Sequence[int]) -> None:
     packs, pack_bytes = count(packed.axes), packed.width * builder.problem.real.itemsize
-    lanes = min(TEAM_BYTES // pack_bytes, ceil_power_of_two(packs))
+    lanes = min(TEAM_BYTES // pack_bytes, ceil_power_of_two(packs), MAX_LANES)
     strips = ceil_div(packs, lanes)
     apart = ceil_div(chunks, min(builder.threads // lanes, MAX_BLOCK_CHUNKS))
     layout, ranks = builder.layout(packed.axes)
