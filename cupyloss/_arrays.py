@@ -150,13 +150,14 @@ def check_out(name: str, given: Layout, shape: tuple[int, ...], *dtypes: np.dtyp
         )
 
 
-def check_workspace(given: Layout, nbytes: int) -> None:
+def check_workspace(given: Layout, nbytes: int, least: int | None = None) -> None:
+    """`nbytes` is what `workspace_size` says, and `least` what a slower plan can do with."""
     if given.dtype != np.uint8:
         raise TypeError(f"workspace must have dtype uint8, got {given.dtype}")
     low, high = given.extent
     if low or high != given.size or given.may_overlap_itself:
         raise ValueError(f"workspace must be contiguous, got strides {given.strides}")
-    if given.size < nbytes:
+    if given.size < (nbytes if least is None else least):
         raise ValueError(
             f"workspace must have at least {nbytes} bytes, as workspace_size() says, "
             f"got {given.size}"

@@ -554,13 +554,30 @@ getitem("many-tiles", (600_000,), indices(600_000, 70_000), wave=32)
 getitem("three-passes", (70_000,), indices(70_000, 140_000), F16, device=TINY_BLOCKS, wave=64)
 getitem("many-tiles-wide", (600,), indices(600, 40_000), device=WIDE)
 getitem("crosswise-few", (300, 3001), s_[:, indices(3001, 50)], F16)
-getitem("crosswise", (3000, 9), indices(3000, 7000), F32, "fortran")
+getitem("crosswise", (3000, 3), indices(3000, 7000), F32, "fortran")
+getitem("bands-of-source", (3000, 9), indices(3000, 7000), F32, "fortran", wave=32)
+getitem("bands-several", (300, 77), indices(300, (70, 61)), BF16, "fortran", wave=64)
+getitem("bands-of-target", (70, 3001), s_[:, indices(55, 2500) ** 2], F16, "fortran", wave=32)
+getitem("bands-of-both", (5, 7, 3001), s_[:, 1::2, indices(3001, 7000)], F64, device=WIDE, wave=64)
+getitem("bands-accumulate", (21, 3001), s_[:, indices(3001, 4000)], BF16, **ADD)
+getitem(
+    "bands-of-pairs", (12, 50, 61), s_[:, indices(50, 5000), indices(61, 5000)], np.int8, "reversed"
+)
+getitem(
+    "bands-misaligned",
+    (10, 3001),
+    s_[:, indices(3001, 5000)],
+    F32,
+    "misaligned",
+    out=Random(layout="misaligned"),
+)
+getitem("bands-sparse-target", (8, 30_001), s_[:, indices(30_001, 5000)])
 getitem("across", (19, 3001), s_[:, indices(55, 2000) ** 2], wave=32)
 getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 2000)], BF16, wave=64, **ADD)
 getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 2000)], F64, device=WIDE, wave=64)
 getitem("across-many-hot", (700, 130), s_[:, indices(8, 500) ** 2], wave=32)
 getitem("across-many-strips", (700, 130), s_[:, indices(130, 90)], F16, wave=64)
-getitem("across-unstaged", (19, 3001), s_[:, indices(55, 2000) ** 2], F32, "fortran")
+getitem("across-unstaged", (19, 3001), s_[:, indices(20, 700) ** 2], F32, "fortran")
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
 getitem("atomic-many-cells", (40_000,), indices(200, 40_000) ** 2, deterministic=False)
 getitem(
@@ -576,6 +593,7 @@ getitem(
 )
 getitem("atomic-spread", (900_000,), indices(900_000, 30_000), deterministic=False)
 getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)
+getitem("atomic-crosswise", (5, 3000), s_[:, indices(3000, 7000)], deterministic=False)
 getitem("atomic-float16", (3000, 8), indices(30, 7000), F16, deterministic=False)
 getitem(
     "atomic-wide",
@@ -591,6 +609,7 @@ getitem("mask-of-rows", (4200, 8), mask(4200), BF16, **ADD)
 getitem("mask-large-accumulate", (20_000, 3), mask(20_000), BF16, **ADD)
 getitem("mask-large", (300, 71), mask((300, 71)), wave=32)
 getitem("mask-large-wide", (2, 20_000, 4), s_[1, mask(20_000)], F16, device=WIDE, wave=64)
+getitem("mask-crosswise", (5, 20_000), s_[:, mask(20_000)], F16)
 getitem("mask-and-array", (6, 40, 7), s_[indices(6, (3, 1)), mask(40)])
 getitem("mask-wide", (5, 9, 3), mask((5, 9), "reversed"), F64, device=WIDE)
 getitem("mask-uploaded", (4, 40), s_[:, OnHost(mask(40))])

@@ -72,10 +72,13 @@ def examine(call: Call) -> Iterator[tuple[ScatterProblem, Runtime | None]]:
         yield _problem(*_gather(call, runtime), runtime), runtime
 
 
-def workspace_nbytes(problem: ScatterProblem, runtime: Runtime | None) -> int:
+def workspace_nbytes(
+    problem: ScatterProblem, runtime: Runtime | None, *, least: bool = False
+) -> int:
     if runtime is None:
         return 0
-    return planner.workspace_bound(problem, runtime.device(runtime.current_device())).caller_nbytes
+    device = runtime.device(runtime.current_device())
+    return planner.workspace_bound(problem, device, least=least).caller_nbytes
 
 
 def _locate(call: Call) -> tuple[Call, Runtime | None]:
@@ -164,7 +167,8 @@ def _problem(
     layouts = _arrays.layouts_of(operands, names, _LEADER, runtime)
     problem = ScatterProblem(*signature, layouts)
     if SCRATCH in layouts:
-        _arrays.check_workspace(layouts[SCRATCH], workspace_nbytes(problem, runtime))
+        least = workspace_nbytes(problem, runtime, least=True)
+        _arrays.check_workspace(layouts[SCRATCH], workspace_nbytes(problem, runtime), least)
     return problem
 
 

@@ -64,6 +64,9 @@ class ScatterProblem:
             raise ValueError("accumulate=True adds into out, so out must be given")
         self.target = given.get(TARGET) or Layout.dense(shape, dtype)
 
+        self.room = given[SCRATCH].size if SCRATCH in given else None
+        """The bytes of the caller's workspace."""
+
         written = [slot for slot in (TARGET, SCRATCH) if slot in given]
         names = {slot: name_of(slot) for slot in given}
         self.overlap = OverlapCheck(given, names, written) if written else None

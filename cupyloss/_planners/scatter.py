@@ -8,9 +8,15 @@ from cupyloss._dtypes import FLOAT32, arithmetic
 from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET, ScatterProblem
 from cupyloss._layout import Axis, Layout, axes_of, ceil_div, count, merge_axes, sort_axes
 from cupyloss._plan import Device, Plan
-from cupyloss._planners import scatter_across, scatter_carries, scatter_segments, scatter_sort
-from cupyloss._planners.packing import divisor, index_type, space
-from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs, row_starts
+from cupyloss._planners import (
+    scatter_across,
+    scatter_bands,
+    scatter_carries,
+    scatter_segments,
+    scatter_sort,
+)
+from cupyloss._planners.packing import Words, divisor, index_type, space
+from cupyloss._planners.scatter_builder import Config, Packed, ScatterBuilder, Sides, in_packs
 from cupyloss._workspace import Workspace
 
 DEPTH = 4
@@ -44,7 +50,7 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         _assign(builder, "copy", problem.columns, problem.source, problem.target, starts)
         return builder.plan("scatter, assign")
 
-    segments = scatter_segments.Segments(builder)
+    segments = scatter_segments.Segments(builder, builder.sides)
     zeroes = problem.reaches_all and not problem.accumulate
     across = scatter_across.choose(builder)
     is_small = problem.width * problem.key_count <= SMALL_CELLS * device.multiprocessors
@@ -55,12 +61,16 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         return builder.plan("scatter, local")
     if problem.has_unique_keys:
         _clear(builder)
-        _assign_rows(builder, segments.packed)
+        _assign_rows(builder)
         return builder.plan("scatter, unique")
-    if _may_use_atomics(builder) and _can_use_atomics(problem):
+    if _uses_atomics(builder):
         _atomics(builder)
         return builder.plan("scatter, atomics")
-    if across:
+    has_room = (
+        problem.room is None or problem.room >= workspace_bound(problem, device).caller_nbytes
+    )
+    bands = _bands(builder) if has_room else None
+    if across and not bands:
         if not zeroes:
             _clear(builder)
         scatter_across.plan(builder, across)
@@ -72,19 +82,37 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         and row.length * row.strides[TARGET] >= MIN_ZEROED_ROW_BYTES
         and problem.key_count <= MAX_KEYS_PER_ENTRY * problem.entry_count
     )
+    if bands:
+        if not (problem.reaches_all if TARGET in bands.buffers else zeroes):
+            _clear(builder)
+        scatter_bands.plan(builder, bands, zeroes=zeroes)
+        return builder.plan("scatter, bands")
     if not zeroes:
         _clear(builder)
-    segments.plan_sorted(zeroes=zeroes)
+    sorts_values = scatter_sort.can_sort_values(builder)
+    items = scatter_sort.plan(builder, sorts_values=sorts_values)
+    segments.plan_sorted(items, zeroes=zeroes, sorts_values=sorts_values)
     return builder.plan("scatter, sorted")
 
 
-def workspace_bound(problem: ScatterProblem, device: Device) -> Workspace:
-    """This looks at sizes alone, since an `out` may change the regime."""
+def _bands(builder: ScatterBuilder) -> scatter_bands.Bands | None:
+    across = scatter_across.choose(builder)
+    is_served = (
+        builder.problem.has_unique_keys or _uses_atomics(builder) or (across and across.strips)
+    )
+    return None if is_served else scatter_bands.choose(builder)
+
+
+def workspace_bound(problem: ScatterProblem, device: Device, *, least: bool = False) -> Workspace:
+    """The `least` looks at sizes alone, and serves any layout, but without the speed of bands."""
     if not problem.indices or not problem.width:
         return Workspace({})
     builder = ScatterBuilder(problem, device)
     sizes = scatter_sort.buffer_sizes(builder)
-    sizes |= scatter_carries.buffer_sizes(builder, scatter_segments.most_chunks(builder))
+    if not least and (bands := _bands(builder)):
+        sizes |= bands.buffer_sizes
+    chunks = scatter_segments.most_chunks(builder)
+    sizes |= scatter_carries.buffer_sizes(builder, chunks, problem.width)
     sizes |= scatter_across.buffer_sizes(builder)
     if _may_use_atomics(builder) and problem.source.dtype.itemsize == 2:
         sizes["sums"] = problem.key_count * problem.width * problem.real.itemsize
@@ -124,19 +152,29 @@ def _assign(
     )
 
 
-def _assign_rows(builder: ScatterBuilder, packed: Packed) -> None:
-    (keys, config), (layout, ranks) = builder.keys, builder.layout(packed.axes)
-    packs = count(packed.axes)
-    size = builder.problem.entry_count * packs
+def _entry_batch(builder: ScatterBuilder, sides: Sides, packed: Packed) -> tuple[Words, Config]:
+    """The geometry of `EntryBatch`, and its members of a Config."""
+    (keys, config), (layout, ranks) = builder.keys, sides.layout(packed.axes)
+    entries, packs = builder.problem.entry_count, count(packed.axes)
+    is_crosswise = all(sides.is_crosswise(side) for side in (SOURCE, TARGET))
+    config |= {"Index": index_type(builder.device, entries * packs), "kCrosswise": is_crosswise}
+    return [
+        keys,
+        layout,
+        divisor(entries if is_crosswise else packs),
+    ], config | ranks | packed.config
+
+
+def _assign_rows(builder: ScatterBuilder) -> None:
+    packed = builder.sides.packed()
+    geometry, config = _entry_batch(builder, builder.sides, packed)
     builder.launch(
         "copy each row to its place",
         ("scatter_simple", "AssignRows"),
-        [keys, layout, divisor(packs)],
-        ceil_div(size, builder.threads * DEPTH),
-        **config | ranks | packed.config,
-        Index=index_type(builder.device, size),
+        geometry,
+        ceil_div(builder.problem.entry_count * count(packed.axes), builder.threads * DEPTH),
+        **config,
         kAccumulates=builder.problem.accumulate,
-        kTo=TARGET,
         kDepth=DEPTH,
     )
 
@@ -150,7 +188,10 @@ def _may_use_atomics(builder: ScatterBuilder) -> bool:
     )
 
 
-def _can_use_atomics(problem: ScatterProblem) -> bool:
+def _uses_atomics(builder: ScatterBuilder) -> bool:
+    problem = builder.problem
+    if not _may_use_atomics(builder):
+        return False
     if problem.target.dtype == arithmetic(problem.target.dtype):
         return problem.target.is_aligned
     # A 16-bit target is summed in the workspace and then written whole.
@@ -161,7 +202,7 @@ def _atomics(builder: ScatterBuilder) -> None:
     problem = builder.problem
     if problem.target.dtype == problem.real:
         _clear(builder)
-        _atomic_add(builder, problem.columns, problem.cells, problem.target, TARGET, problem.start)
+        _atomic_add(builder, builder.sides)
         return
 
     sums = Layout.dense((problem.key_count * problem.width,), problem.real)
@@ -173,7 +214,9 @@ def _atomics(builder: ScatterBuilder) -> None:
         columns.append(axis.with_stride(TARGET, step))
         copied.append(axis.with_stride(SOURCE, step))
         step *= axis.length
-    _atomic_add(builder, columns, [Axis(problem.key_count, (step,))], sums, SCRATCH, start)
+    cells = [Axis(problem.key_count, (step,))]
+    sides = builder.sides._replace(target=sums, columns=columns, cells=cells)
+    _atomic_add(builder, sides._replace(starts=(0, start), addresses=(SOURCE, SCRATCH)))
     for axis in problem.cells:
         copied.append(Axis(axis.length, (step, axis.strides[0])))
         step *= axis.length
@@ -183,38 +226,23 @@ def _atomics(builder: ScatterBuilder) -> None:
     _assign(builder, "round", merge_axes(copied, 2), sums, problem.target, starts, addresses)
 
 
-def _atomic_add(
-    builder: ScatterBuilder,
-    columns: Sequence[Axis],
-    cells: Sequence[Axis],
-    sums: Layout,
-    to: int,
-    start: int,
-) -> None:
+def _atomic_add(builder: ScatterBuilder, sides: Sides) -> None:
     problem, device = builder.problem, builder.device
     # Where a pack takes several atomics, neighbouring threads should have neighbouring cells.
-    most = device.atomic_floats if problem.real == FLOAT32 else 1
-    packed = in_packs(
-        columns, problem.source, sums, row_starts(start, problem.entries, cells), most
-    )
-    (keys, config), packs = builder.keys, count(packed.axes)
-    layout, ranks = builder.layout(packed.axes, cells, (0, start))
-    size, slots = (
-        problem.entry_count * packs,
-        ATOMIC_SLOTS * builder.threads // min(packed.width, 2),
-    )
+    packed = sides.packed(device.atomic_floats if problem.real == FLOAT32 else 1)
+    geometry, config = _entry_batch(builder, sides, packed)
+    size = problem.entry_count * count(packed.axes)
+    slots = ATOMIC_SLOTS * builder.threads // min(packed.width, 2)
     depth = max(ATOMIC_DEPTH // packed.width, MIN_ATOMIC_DEPTH)
     builder.launch(
         "add with atomics",
         ("scatter_simple", "AtomicAdd"),
-        [keys, layout, divisor(packs), ceil_div(CLAIMS_PER_SLOT * slots, depth * builder.threads)],
+        [geometry, ceil_div(CLAIMS_PER_SLOT * slots, depth * builder.threads)],
         min(ceil_div(size, builder.threads * depth), ATOMIC_BLOCKS * device.multiprocessors),
         None,
         slots * (8 + packed.width * problem.real.itemsize),
-        **config | ranks | packed.config,
+        **config,
         kSlots=slots,
         kLeastRepeats=LEAST_REPEATS,
-        Index=index_type(device, size),
-        kTo=to,
         kDepth=depth,
     )

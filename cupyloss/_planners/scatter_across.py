@@ -101,7 +101,7 @@ def plan(builder: ScatterBuilder, staging: Staging) -> None:
         ceil_div(max(keys + 1, entries), builder.threads),
         kStages=staged > 0,
     )
-    layout, ranks = builder.layout(problem.columns)
+    layout, ranks = builder.sides.layout(problem.columns)
     strips = ceil_div(problem.width, groups)
     builder.launch(
         "sum each key's run",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cupyloss._dtypes import arithmetic, device_name
 from cupyloss._getitem.problem import FIRST_INDEX, SOURCE, TARGET, ScatterProblem
-from cupyloss._layout import VECTOR_BYTES, Axis, Layout
+from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, Layout, count
 from cupyloss._plan import Device, Launch, Plan
 from cupyloss._planners.packing import (
     MAX_BLOCKS,
@@ -79,13 +79,50 @@ def in_packs(
     return Packed(axes, width, config)
 
 
-def row_starts(start: int, entries: Sequence[Axis], cells: Sequence[Axis]) -> list[Axis]:
-    """The steps by which rows begin in the source and in the target, for `in_packs`."""
-    return [
-        Axis(1, (0, start)),
-        *(Axis(axis.length, (axis.strides[0], 0)) for axis in entries),
-        *(Axis(axis.length, (0, axis.strides[0])) for axis in cells),
-    ]
+class Sides(NamedTuple):
+    """Where a launch finds its source and its target: the call's arrays, or parts of the workspace.
+
+    The lists of axes are those of `ScatterProblem`.
+    """
+
+    source: Layout
+    target: Layout
+    columns: Sequence[Axis]
+    entries: Sequence[Axis]
+    cells: Sequence[Axis]
+    starts: tuple[int, int]
+    accumulate: bool
+    addresses: tuple[int, int] = (SOURCE, TARGET)
+
+    @property
+    def width(self) -> int:
+        return count(self.columns)
+
+    @property
+    def config(self) -> Config:
+        return {"kFrom": self.addresses[SOURCE], "kTo": self.addresses[TARGET]}
+
+    def rows(self, side: int) -> Sequence[Axis]:
+        return self.entries if side == SOURCE else self.cells
+
+    def is_crosswise(self, side: int) -> bool:
+        """Whether neighbouring rows share sectors there, more than neighbouring columns do."""
+        near = min(abs(self.columns[0].strides[side]), SECTOR_BYTES)
+        return any(0 < abs(axis.strides[0]) < near for axis in self.rows(side))
+
+    def packed(self, most: int = VECTOR_BYTES) -> Packed:
+        row_starts = [
+            Axis(1, self.starts),
+            *(Axis(axis.length, (axis.strides[0], 0)) for axis in self.entries),
+            *(Axis(axis.length, (0, axis.strides[0])) for axis in self.cells),
+        ]
+        return in_packs(self.columns, self.source, self.target, row_starts, most)
+
+    def layout(self, packs: Sequence[Axis]) -> tuple[Words, Config]:
+        """The struct `ScatterLayout`, and its members of a Config."""
+        spaces = (packs, self.entries, self.cells)
+        ranks = zip(("kColumnRank", "kEntryRank", "kCellRank"), map(len, spaces), strict=True)
+        return [self.starts, *map(space, spaces)], dict(ranks) | self.config
 
 
 class ScatterBuilder:
@@ -98,12 +135,14 @@ class ScatterBuilder:
             4 if name == "i32" else 8 for name in (self.key_type, self.index_type)
         )
         self.item_bytes = 2 * self.index_bytes
+        arrays, axes = (problem.source, problem.target), (problem.entries, problem.cells)
+        self.sides = Sides(*arrays, problem.columns, *axes, (0, problem.start), problem.accumulate)
         self._sizes: dict[str, int] = {}
         self._launches: list[Launch] = []
 
     def reserve(self, name: str, nbytes: int) -> int:
-        """Append a sub-buffer to the workspace, and return its offset."""
-        self._sizes[name] = nbytes
+        """Append a sub-buffer to the workspace, or use it again, and return its offset."""
+        self._sizes[name] = max(nbytes, self._sizes.get(name, 0))
         return Workspace(self._sizes).offset(name)
 
     @property
@@ -116,18 +155,6 @@ class ScatterBuilder:
             "kIndexRank": len(problem.index_entries),
         }
         return [space(problem.index_entries), problem.selection.extents], config
-
-    def layout(
-        self,
-        packs: Sequence[Axis],
-        cells: Sequence[Axis] | None = None,
-        starts: tuple[int, int] | None = None,
-    ) -> tuple[Words, Config]:
-        """The struct `ScatterLayout`, and its members of a Config. The defaults are the call's."""
-        problem = self.problem
-        spaces = (packs, problem.entries, cells or problem.cells)
-        ranks = zip(("kColumnRank", "kEntryRank", "kCellRank"), map(len, spaces), strict=True)
-        return [starts or (0, problem.start), *map(space, spaces)], dict(ranks)
 
     def launch(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from cupyloss._layout import ceil_div, ceil_power_of_two, count
 from cupyloss._planners.packing import divisor
-from cupyloss._planners.scatter_builder import Packed, ScatterBuilder
+from cupyloss._planners.scatter_builder import ScatterBuilder, Sides
 
 # What a team reads of a row of sums, and its most lanes. The smaller a team, the more of them there
 # are to share a hot key's run.
@@ -17,20 +17,21 @@ DEPTH = 8
 MAX_BLOCK_CHUNKS = 32
 
 
-def buffer_sizes(builder: ScatterBuilder, chunks: int) -> dict[str, int]:
-    carries, problem = 2 * chunks if chunks > 1 else 0, builder.problem
+def buffer_sizes(builder: ScatterBuilder, chunks: int, width: int) -> dict[str, int]:
+    carries = 2 * chunks if chunks > 1 else 0
     return {
         "carried keys": carries * builder.key_bytes,
-        "carried sums": carries * problem.width * problem.real.itemsize,
+        "carried sums": carries * width * builder.problem.real.itemsize,
     }
 
 
-def plan(builder: ScatterBuilder, packed: Packed, chunks: int, buffers: Sequence[int]) -> None:
+def plan(builder: ScatterBuilder, sides: Sides, chunks: int, buffers: Sequence[int]) -> None:
+    packed = sides.packed()
     packs, pack_bytes = count(packed.axes), packed.width * builder.problem.real.itemsize
     lanes = min(TEAM_BYTES // pack_bytes, ceil_power_of_two(packs), MAX_LANES)
     strips = ceil_div(packs, lanes)
     apart = ceil_div(chunks, min(builder.threads // lanes, MAX_BLOCK_CHUNKS))
-    layout, ranks = builder.layout(packed.axes)
+    layout, ranks = sides.layout(packed.axes)
     builder.launch(
         "finish the runs that cross chunks",
         ("scatter_carries", "ScatterCarries"),
@@ -43,5 +44,5 @@ def plan(builder: ScatterBuilder, packed: Packed, chunks: int, buffers: Sequence
         kWidth=packed.width,
         kLanes=lanes,
         kDepth=DEPTH,
-        kAccumulates=builder.problem.accumulate,
+        kAccumulates=sides.accumulate,
     )

@@ -15,15 +15,14 @@ from cupyloss._layout import (
     floor_power_of_two,
     round_up,
 )
-from cupyloss._planners import scatter_carries, scatter_sort
+from cupyloss._planners import scatter_carries
 from cupyloss._planners.occupancy import resident_tasks
 from cupyloss._planners.packing import Words, divisor, space
 from cupyloss._planners.scatter_builder import (
     MAX_SUM_BYTES,
     Config,
     ScatterBuilder,
-    in_packs,
-    row_starts,
+    Sides,
 )
 
 MAX_LANES = 32
@@ -69,27 +68,23 @@ class Local(NamedTuple):
 
 
 class Segments:
-    def __init__(self, builder: ScatterBuilder) -> None:
+    def __init__(self, builder: ScatterBuilder, sides: Sides) -> None:
         self.builder, self.problem, self.device = builder, builder.problem, builder.device
-        problem = builder.problem
-        starts = row_starts(problem.start, problem.entries, problem.cells)
-        self.packed = in_packs(problem.columns, problem.source, problem.target, starts)
+        self.sides, self.packed = sides, sides.packed()
         self.packs = count(self.packed.axes)
-        column, entry = problem.columns[0], problem.entries[0]
-        self.is_crosswise = abs(column.strides[SOURCE]) > abs(entry.strides[0]) > 0
-        """Whether neighbouring entries lie closer than neighbouring columns."""
-        sizes = (problem.source.dtype.itemsize, problem.target.dtype.itemsize)
-        self.is_dense = len(problem.columns) == 1 and column.strides == sizes
-        self.row_bytes = problem.width * problem.target.dtype.itemsize
+        column, self.is_crosswise = sides.columns[0], sides.is_crosswise(SOURCE)
+        sizes = (sides.source.dtype.itemsize, sides.target.dtype.itemsize)
+        self.is_dense = len(sides.columns) == 1 and column.strides == sizes
+        self.row_bytes = sides.width * sides.target.dtype.itemsize
         self.lanes, self.groups = self._team()
 
     def _team(self) -> tuple[int, int]:
         """The lanes of a team and the packs of a lane that cover a row for the least work."""
-        problem, width = self.problem, self.packed.width
+        problem, sides, width = self.problem, self.sides, self.packed.width
         most = MAX_SUM_BYTES // (width * problem.real.itemsize)
-        if width * problem.source.dtype.itemsize >= VECTOR_BYTES:
+        if width * sides.source.dtype.itemsize >= VECTOR_BYTES:
             most = 1
-        if not self.is_dense or problem.accumulate:
+        if not self.is_dense or sides.accumulate:
             most = min(most, STRIDED_GROUPS)
         if self.is_crosswise:
             # No more lanes than it takes to give every team a share.
@@ -106,21 +101,21 @@ class Segments:
         return min(product(widths, [groups for groups in GROUPS if groups <= most]), key=work)
 
     def _walk(self, lanes: int) -> _Walk:
-        problem, builder = self.problem, self.builder
+        problem, sides, builder = self.problem, self.sides, self.builder
         elements = self.groups * self.packed.width
-        pack_bytes = self.packed.width * problem.source.dtype.itemsize
-        layout, ranks = builder.layout(self.packed.axes)
+        pack_bytes = self.packed.width * sides.source.dtype.itemsize
+        layout, ranks = sides.layout(self.packed.axes)
         return _Walk(
             lanes=lanes,
             teams=builder.threads // lanes,
             strips=ceil_div(self.packs, lanes * self.groups),
-            strip_bytes=lanes * elements * problem.target.dtype.itemsize,
+            strip_bytes=lanes * elements * sides.target.dtype.itemsize,
             edge_bytes=2 * builder.threads * (elements * problem.real.itemsize + builder.key_bytes),
             layout=layout,
             config={
                 **self.packed.config,
                 **ranks,
-                "kAccumulates": problem.accumulate,
+                "kAccumulates": sides.accumulate,
                 "kGroups": self.groups,
                 "kDenseLanes": lanes if self.is_dense and self.groups > 1 else 0,
                 "kDepth": min(DEPTH, FLIGHT_WORDS // (self.groups * ceil_div(pack_bytes, 4))),
@@ -163,10 +158,9 @@ class Segments:
             **config | walk.config | {"kZeroes": zeroes, "kSortsValues": False},
         )
 
-    def plan_sorted(self, *, zeroes: bool) -> None:
-        builder, problem = self.builder, self.problem
-        sorts_values, walk = scatter_sort.can_sort_values(builder), self._walk(self.lanes)
-        items = scatter_sort.plan(builder, sorts_values=sorts_values)
+    def plan_sorted(self, items: int, *, zeroes: bool, sorts_values: bool = False) -> None:
+        """`items` is where the sort has left them in the workspace."""
+        builder, problem, walk = self.builder, self.problem, self._walk(self.lanes)
         span = self._span(walk)
         chunks = ceil_div(problem.entry_count, span * walk.teams)
         block_keys, group_bits = self._zeroing(walk)
@@ -174,7 +168,7 @@ class Segments:
         # Blocks that run together should share the source's cache lines.
         tasks = [Axis(walk.strips, (1, 0)), Axis(zeroing + chunks, (0, 1))]
         tasks = tasks[::-1] if self.is_crosswise else tasks
-        sizes = scatter_carries.buffer_sizes(builder, chunks)
+        sizes = scatter_carries.buffer_sizes(builder, chunks, self.sides.width)
         carries = [builder.reserve(*size) for size in sizes.items()]
         group_bytes = divisor(self.row_bytes << group_bits)
         chunking = (span, walk.strips, chunks, zeroing, block_keys, group_bits, group_bytes)
@@ -193,19 +187,19 @@ class Segments:
             kSortsValues=sorts_values,
         )
         if chunks > 1:
-            scatter_carries.plan(builder, self.packed, chunks, carries)
+            scatter_carries.plan(builder, self.sides, chunks, carries)
 
     def _is_lean(self) -> bool:
         """Whether the sums can do with the registers that let a thousand threads run at once."""
-        return self.is_dense and not self.problem.accumulate and self.builder.index_bytes == 4
+        return self.is_dense and not self.sides.accumulate and self.builder.index_bytes == 4
 
     def _may_zero_vectors(self) -> bool:
         """Whether the target's packs are less than vectors, and its rows follow each other."""
-        problem, target = self.problem, self.problem.target
-        steps = [axis.strides[0] for axis in problem.cells]
+        sides, target = self.sides, self.sides.target
+        steps = [axis.strides[0] for axis in sides.cells]
         return (
             self.packed.width * target.dtype.itemsize < VECTOR_BYTES
-            and len(problem.columns) == 1
+            and len(sides.columns) == 1
             and steps == [self.row_bytes]
             and target.is_aligned
             and self.row_bytes <= MAX_FILLED_ROW_BYTES

@@ -6,6 +6,7 @@
 // that they leave alone. A Config holds
 //   Real, Index, Key    the types of arithmetic, of entries and columns, and of keys
 //   Source, Target      Operands; Indices is a List of kIndices more
+//   kFrom, kTo          their Addresses, which may be the workspace's
 //   kWidth              elements to a pack
 //   kAccumulates        whether the target's old content counts
 #pragma once

@@ -139,7 +139,7 @@ struct ScatterCarries {
 
     DEVICE void write(Key key, const Sums& sums) const {
       if (!exists()) return;
-      char* const at = a.address[kTargetAddress] + g.layout.cells.locate(key)[0] +
+      char* const at = a.address[C::kTo] + g.layout.cells.locate(key)[0] +
                        g.layout.packs.locate(pack, g.layout.start)[kTarget];
       typename C::Target::template Loaded<kWidth> old{};
       if (C::kAccumulates) old = C::Target::template load<kWidth>(at, 0);

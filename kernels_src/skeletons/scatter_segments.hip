@@ -44,8 +44,8 @@ struct Segments {
       : g(g), first_pack(strip * (lanes() * kGroups) + threadIdx.x) {
     UNROLL for (int j = 0; j < kGroups; ++j) {
       const auto at = g.packs.locate(has(j) ? pack_number(j) : 0, g.start);
-      columns[j][kSource] = a.address[kSourceAddress] + at[kSource];
-      columns[j][kTarget] = a.address[kTargetAddress] + at[kTarget];
+      columns[j][kSource] = a.address[C::kFrom] + at[kSource];
+      columns[j][kTarget] = a.address[C::kTo] + at[kTarget];
     }
   }
 

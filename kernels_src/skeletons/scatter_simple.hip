@@ -49,7 +49,8 @@ struct Assign {
   }
 };
 
-// A thread's batch of packs, out of all packs of all entries in order.
+// A thread's batch of packs, out of all packs of all entries: entry by entry, or with kCrosswise,
+// where the entries lie closer in memory, column by column.
 template <class C>
 struct EntryBatch {
   using Index = typename C::Index;
@@ -57,7 +58,7 @@ struct EntryBatch {
   struct Geometry {
     Keys<C> keys;
     ScatterLayout<C> layout;
-    Divisor packs;
+    Divisor inner;  // The count of whichever runs faster.
   };
 
   typename C::Source::template Loaded<C::kWidth> values[C::kDepth];
@@ -69,14 +70,15 @@ struct EntryBatch {
   template <class Visit>
   DEVICE static void for_each(const Geometry& g, const Addresses<C>& a, const Visit& visit) {
     constexpr Index kBatch = C::kThreads * C::kDepth;
-    const Index size = Index(g.layout.entries.size * g.packs.value);
+    const Index size = Index(g.layout.entries.size * g.layout.packs.size);
     for (Index first = blockIdx.x * kBatch; first < size; first += gridDim.x * kBatch) {
       EntryBatch batch;
       Index entries[C::kDepth];
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         const Index wanted = first + i * C::kThreads + threadIdx.x, pack = lesser(wanted, size - 1);
-        const auto at = g.layout.packs.locate(g.packs.remainder(pack), g.layout.start);
-        entries[i] = g.packs.quotient(pack);
+        const Index inner = g.inner.remainder(pack), outer = g.inner.quotient(pack);
+        const auto at = g.layout.packs.locate(C::kCrosswise ? outer : inner, g.layout.start);
+        entries[i] = C::kCrosswise ? inner : outer;
         batch.exists[i] = wanted < size;
         batch.targets[i] = a.address[C::kTo] + at[kTarget];
         batch.values[i] = C::Source::template load<C::kWidth>(

@@ -131,7 +131,7 @@ struct ScatterSorted {
                                   int strip, Key first, int count) {
     using Target = typename C::Target;
     char* const rows =
-        a.address[kTargetAddress] + g.layout.start[kTarget] + g.layout.cells.locate(first)[0];
+        a.address[C::kTo] + g.layout.start[kTarget] + g.layout.cells.locate(first)[0];
     const int bytes = count * int(g.layout.cells.stride[0][0]);
     const int step = int(g.strips) * C::kThreads * kVectorBytes;
     const auto is_due = [&](int at) {

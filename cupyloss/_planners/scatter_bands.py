@@ -1,0 +1,180 @@
+"""Plan the sorted sums of `getitem_backward` for arrays whose columns lie far apart.
+
+Taken in the order of the keys, each of their elements would cost a whole sector. So a band of
+columns at a time is transposed into rows in the workspace, or out of them.
+"""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import NamedTuple
+
+from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET
+from cupyloss._layout import (
+    SECTOR_BYTES,
+    Axis,
+    DType,
+    Layout,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    floor_power_of_two,
+    merge_axes,
+    round_up,
+    sort_axes,
+)
+from cupyloss._planners import scatter_sort
+from cupyloss._planners.packing import index_type, operand, scalar_access, space
+from cupyloss._planners.scatter_builder import ScatterBuilder, Sides
+from cupyloss._planners.scatter_segments import Segments
+
+MIN_WIDTH = 4
+# The whole target passes through the workspace, which does not pay if most keys have no entry.
+MAX_KEYS_PER_ENTRY = 4
+# The buffers may take this much for each entry and for each cell of the target.
+ENTRY_BYTES, CELL_BYTES = SECTOR_BYTES, 4
+# For each multiprocessor: the elements that make a band worth its launches, and the bytes past
+# which a wider one gains nothing.
+MIN_ELEMENTS, AMPLE_BYTES = 8192, 2**21
+MAX_BANDS = 256
+ROWS_FIRST = True
+# A tile's elements for each thread, and the most columns among them.
+TILE_DEPTH, TILE_COLUMNS = 16, 64
+
+
+class Bands(NamedTuple):
+    steps: int
+    """What a band takes of the slowest axis of columns. It takes the others whole."""
+    buffers: dict[int, Layout]
+    """For the source, the target or both: a band's rows, one after another."""
+
+    @property
+    def buffer_sizes(self) -> dict[str, int]:
+        names = {SOURCE: "band of grad_output", TARGET: "band of the result"}
+        return {names[side]: buffer.nbytes for side, buffer in self.buffers.items()}
+
+
+def choose(builder: ScatterBuilder) -> Bands | None:
+    """Return None where this regime does not pay."""
+    problem, multiprocessors = builder.problem, builder.device.multiprocessors
+    entries, keys = problem.entry_count, problem.key_count
+    sides: dict[int, tuple[int, DType]] = {}
+    if builder.sides.is_crosswise(SOURCE):
+        sides[SOURCE] = entries, problem.source.dtype
+    if builder.sides.is_crosswise(TARGET) and keys <= MAX_KEYS_PER_ENTRY * entries:
+        # What is added to the target must not be rounded before.
+        sides[TARGET] = keys, problem.real if problem.accumulate else problem.target.dtype
+    if not sides or not entries or problem.width < MIN_WIDTH:
+        return None
+
+    inner, length = count(problem.columns[:-1]), problem.columns[-1].length
+    step_bytes = inner * sum(rows * dtype.itemsize for rows, dtype in sides.values())
+    # So many steps make a band's rows whole sectors.
+    unit = SECTOR_BYTES // gcd(SECTOR_BYTES, inner * problem.source.dtype.itemsize)
+    room = ENTRY_BYTES * entries + CELL_BYTES * keys * problem.width
+    most = min(room // step_bytes, max(AMPLE_BYTES * multiprocessors // step_bytes, unit))
+    if not most:
+        return None
+    unit = unit if unit <= most < length else 1
+    bands = ceil_div(length, most // unit * unit)
+    steps = round_up(ceil_div(length, bands), unit)
+    if bands > MAX_BANDS or entries * inner * steps < MIN_ELEMENTS * multiprocessors:
+        return None
+    shapes = {side: ((rows, inner * steps), dtype) for side, (rows, dtype) in sides.items()}
+    return Bands(steps, {side: Layout.dense(*shape) for side, shape in shapes.items()})
+
+
+def plan(builder: ScatterBuilder, bands: Bands, *, zeroes: bool) -> None:
+    """`zeroes` says whether to zero the rows without an entry of a target that has no buffer."""
+    whole, items = builder.sides, scatter_sort.plan(builder)
+    sizes = zip(bands.buffers, bands.buffer_sizes.items(), strict=True)
+    offsets = {side: builder.reserve(*size) for side, size in sizes}
+    *inner, outer = whole.columns
+    for first in range(0, outer.length, bands.steps):
+        band = sums = whole._replace(
+            columns=[*inner, Axis(min(bands.steps, outer.length - first), outer.strides)],
+            starts=(
+                first * outer.strides[SOURCE],
+                whole.starts[TARGET] + first * outer.strides[TARGET],
+            ),
+        )
+        for side, buffer in bands.buffers.items():
+            sums = _in_buffer(sums, side, buffer, offsets[side])
+        if SOURCE in offsets:
+            _transpose(builder, SOURCE, band, sums)
+        segments = Segments(builder, sums._replace(columns=merge_axes(sums.columns, 2)))
+        segments.plan_sorted(items, zeroes=zeroes or TARGET in offsets)
+        if TARGET in offsets:
+            _transpose(builder, TARGET, sums, band)
+
+
+def _in_buffer(sides: Sides, side: int, buffer: Layout, offset: int) -> Sides:
+    """Put a buffer of adjacent rows in the place of one side."""
+    columns, step = [], buffer.dtype.itemsize
+    for axis in sides.columns:
+        columns.append(axis.with_stride(side, step))
+        step *= axis.length
+    rows = [Axis(buffer.shape[0], (step,))]
+    sides = sides._replace(
+        columns=columns,
+        starts=_with(sides.starts, side, offset),
+        addresses=_with(sides.addresses, side, SCRATCH),
+    )
+    if side == SOURCE:
+        return sides._replace(source=buffer, entries=rows)
+    return sides._replace(target=buffer, cells=rows, accumulate=False)
+
+
+def _with(pair: tuple[int, int], side: int, value: int) -> tuple[int, int]:
+    return (value, pair[TARGET]) if side == SOURCE else (pair[SOURCE], value)
+
+
+def _transpose(builder: ScatterBuilder, side: int, read: Sides, written: Sides) -> None:
+    """Copy one side of a band between the call's array and its buffer."""
+    array, buffer = (read, written) if side == SOURCE else (written, read)
+    rows, step = [], buffer.rows(side)[0].strides[0]
+    for axis in array.rows(side):
+        rows.append(Axis(axis.length, _with((step, step), side, axis.strides[0])))
+        step *= axis.length
+    rows = sort_axes(rows, [side])
+    pairs = zip(read.columns, written.columns, strict=True)
+    columns = [Axis(x.length, (x.strides[side], y.strides[side])) for x, y in pairs]
+    source, target = ((x.source, x.target)[side] for x in (read, written))
+
+    height, width = _tile(builder, array.width, source.dtype.itemsize)
+    extents = [(merge_axes(rows, 2), height), (merge_axes(columns, 2), width)]
+    (along, tile_along), (across, tile_across) = extents if side == SOURCE else extents[::-1]
+    tiles = [
+        Axis(ceil_div(count(along), tile_along), (tile_along, 0)),
+        Axis(ceil_div(count(across), tile_across), (0, tile_across)),
+    ]
+    # Blocks that run together should complete each other's sectors in the call's array.
+    tiles = tiles if (side == SOURCE) == ROWS_FIRST else tiles[::-1]
+    builder.launch(
+        "transpose a band " + ("into the workspace" if side == SOURCE else "out of the workspace"),
+        ("scatter_transpose", "Transpose"),
+        [read.starts[side], written.starts[side], space(along), space(across), space(tiles)],
+        count(tiles),
+        None,
+        tile_across * (tile_along * source.dtype.itemsize + max(source.dtype.itemsize, 4)),
+        Index=index_type(builder.device, count(along), count(across), count(tiles)),
+        Source=operand(source.dtype, scalar_access(source)),
+        Target=operand(target.dtype, scalar_access(target)),
+        kFrom=read.addresses[side],
+        kTo=written.addresses[side],
+        kAlongRank=len(along),
+        kAcrossRank=len(across),
+        kAlong=tile_along,
+        kAcross=tile_across,
+        kAccumulates=side == TARGET and array.accumulate,
+    )
+
+
+def _tile(builder: ScatterBuilder, columns: int, itemsize: int) -> tuple[int, int]:
+    """A tile's rows and columns. Neither may be more than a block's threads."""
+    fitting = floor_power_of_two(
+        builder.device.shared_per_block // (2 * builder.threads * itemsize)
+    )
+    depth = min(TILE_DEPTH, fitting)
+    width = min(ceil_power_of_two(columns), TILE_COLUMNS, builder.threads)
+    return min(depth * builder.threads // width, builder.threads), width
