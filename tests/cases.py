@@ -558,10 +558,12 @@ getitem("crosswise", (3000, 3), indices(3000, 7000), F32, "fortran")
 getitem("bands-of-source", (3000, 9), indices(3000, 7000), F32, "fortran", wave=32)
 getitem("bands-several", (300, 77), indices(300, (70, 61)), BF16, "fortran", wave=64)
 getitem("bands-of-target", (70, 3001), s_[:, indices(55, 2500) ** 2], F16, "fortran", wave=32)
-getitem("bands-of-both", (5, 7, 3001), s_[:, 1::2, indices(3001, 7000)], F64, device=WIDE, wave=64)
+getitem(
+    "bands-of-both", (5, 5, 3001), s_[:, 1::2, indices(3001, 12_000)], F64, device=WIDE, wave=64
+)
 getitem("bands-accumulate", (21, 3001), s_[:, indices(3001, 4000)], BF16, **ADD)
 getitem(
-    "bands-of-pairs", (12, 50, 61), s_[:, indices(50, 5000), indices(61, 5000)], np.int8, "reversed"
+    "bands-of-pairs", (12, 50, 61), s_[:, indices(50, 7000), indices(61, 7000)], np.int8, "reversed"
 )
 getitem(
     "bands-misaligned",
@@ -571,7 +573,7 @@ getitem(
     "misaligned",
     out=Random(layout="misaligned"),
 )
-getitem("bands-sparse-target", (8, 30_001), s_[:, indices(30_001, 5000)])
+getitem("bands-sparse-target", (9, 30_001), s_[:, indices(30_001, 4500)])
 getitem("across", (19, 3001), s_[:, indices(55, 2000) ** 2], wave=32)
 getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 2000)], BF16, wave=64, **ADD)
 getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 2000)], F64, device=WIDE, wave=64)
@@ -593,7 +595,6 @@ getitem(
 )
 getitem("atomic-spread", (900_000,), indices(900_000, 30_000), deterministic=False)
 getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)
-getitem("atomic-crosswise", (5, 3000), s_[:, indices(3000, 7000)], deterministic=False)
 getitem("atomic-float16", (3000, 8), indices(30, 7000), F16, deterministic=False)
 getitem(
     "atomic-wide",

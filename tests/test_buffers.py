@@ -90,6 +90,31 @@ def test_accumulate_touches_only_the_cells_addressed(backend):
         assert np.signbit(result[1::2]).all()
 
 
+def test_accumulate_along_the_last_axis_touches_only_the_cells_addressed(backend):
+    problem = draw_getitem((8, 3000), np.s_[:, 2 * indices(1500, 7000)], accumulate=True)
+    with backend.shrunk(SMALL) as device:
+        (result,) = verify(problem.but(out=np.full((8, 3000), -0.0, F32)), device)
+    assert np.signbit(result[:, 1::2]).all()
+
+
+@only(EMULATOR, GPU)
+def test_a_workspace_for_one_layout_of_getitem_serves_another(backend):
+    plain, crosswise = (
+        draw_getitem((3000, 9), indices(3000, 7000), F32, x) for x in ("", "fortran")
+    )
+    with backend.shrunk(SMALL) as device:
+        least, ample = (x.on(device).call("workspace_size") for x in (plain, crosswise))
+        assert ample >= least + crosswise.first.nbytes
+        for nbytes, regime in ((least, "sorted"), (ample, "bands")):
+            workspace = Guarded(device, (nbytes,), np.dtype("u1"), (1,), GUARD + 1)
+            placed = crosswise.on(device).but(workspace=workspace.array)
+            assert f"scatter, {regime}" in repr(placed.call("explain"))
+            assert_close(device.asnumpy(placed.call()), getitem_reference(crosswise)["value"])
+            workspace.assert_nothing_else_changed()
+        with pytest.raises(ValueError, match=f"workspace.*{ample}.*{least - 1}"):
+            placed.but(workspace=device.asarray(np.zeros(least - 1, "u1"))).call()
+
+
 def can_be_overwritten(case):
     problem = case.problem()
     loss = LOSSES.get(problem.operator)

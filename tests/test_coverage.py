@@ -92,6 +92,7 @@ def test_every_switch_of_every_kernel_both_ways():
                 seen["any" if is_pooled else skeleton, name].add(value)
     # These are constants of their planners.
     del seen["RowsTiled", "kLeaps"], seen["ScatterLocal", "kSortsValues"]
+    del seen["AtomicAdd", "kCrosswise"]
     del seen["RowsSpread", "kDifferentiates"], seen["RowsSpread", "kKeepsStates"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 

@@ -1,6 +1,7 @@
 """Random problems that fill a real GPU, whose plans the small generated ones never reach."""
 
 import os
+from math import prod
 
 import numpy as np
 import pytest
@@ -90,4 +91,19 @@ def test_getitem(backend, seed):
     problem = draw_getitem(
         shape, (*[slice(None)] * axis, index), dtype, layout, seed=seed, **options
     )
+    check(problem, backend, VALUE, seed)
+
+
+@every_seed
+def test_getitem_across_memory(backend, seed):
+    """The indexed axis is the fastest of the gradient, of the result or of both."""
+    rng = np.random.default_rng(seed)
+    dtype, elements = pick(rng, [BF16, F16, F32, F64]), 3 * ELEMENTS[backend.name]
+    columns = random_shape(rng, int(2 ** rng.uniform(3, 8)))[:2]
+    count = elements // prod(columns)
+    shape = (*columns, max(int(count * 2 ** rng.uniform(-5, 1)), 1))
+    index = (shape[-1] * rng.random(count) ** pick(rng, [1, 6])).astype(np.int64)
+    layout, out = pick(rng, [("", ""), ("", "fortran"), ("fortran", ""), ("reversed", "stepped")])
+    options = {"accumulate": bool(rng.random() < 0.3), "out": Random(layout=out)}
+    problem = draw_getitem(shape, (..., index), dtype, layout, seed=seed, **options)
     check(problem, backend, VALUE, seed)

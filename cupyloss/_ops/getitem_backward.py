@@ -37,10 +37,12 @@ def _with_methods(function: Callable[P, Array]) -> GetitemBackward[P]:
     def workspace_size(*args: Any, **kwargs: Any) -> int:
         """Return the bytes of `workspace` that `getitem_backward` needs for these arguments.
 
-        The size serves any `out` and `accumulate`. It is 0 for NumPy arrays.
+        The size serves any strides, `out` and `accumulate`, and those given here at full speed.
+        It is 0 for NumPy arrays.
         """
-        call = call_of(args, kwargs)._replace(workspace=None, accumulate=False)
-        with examine(call) as (problem, runtime):
+        call = call_of(args, kwargs)
+        adds = call.out is not None and bool(call.accumulate)
+        with examine(call._replace(workspace=None, accumulate=adds)) as (problem, runtime):
             return workspace_nbytes(problem, runtime)
 
     def explain(*args: Any, **kwargs: Any) -> Explanation:

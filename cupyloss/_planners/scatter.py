@@ -152,11 +152,12 @@ def _assign(
     )
 
 
-def _entry_batch(builder: ScatterBuilder, sides: Sides, packed: Packed) -> tuple[Words, Config]:
+def _entry_batch(
+    builder: ScatterBuilder, sides: Sides, packed: Packed, *, is_crosswise: bool = False
+) -> tuple[Words, Config]:
     """The geometry of `EntryBatch`, and its members of a Config."""
     (keys, config), (layout, ranks) = builder.keys, sides.layout(packed.axes)
     entries, packs = builder.problem.entry_count, count(packed.axes)
-    is_crosswise = all(sides.is_crosswise(side) for side in (SOURCE, TARGET))
     config |= {"Index": index_type(builder.device, entries * packs), "kCrosswise": is_crosswise}
     return [
         keys,
@@ -167,7 +168,8 @@ def _entry_batch(builder: ScatterBuilder, sides: Sides, packed: Packed) -> tuple
 
 def _assign_rows(builder: ScatterBuilder) -> None:
     packed = builder.sides.packed()
-    geometry, config = _entry_batch(builder, builder.sides, packed)
+    is_crosswise = all(map(builder.sides.is_crosswise, (SOURCE, TARGET)))
+    geometry, config = _entry_batch(builder, builder.sides, packed, is_crosswise=is_crosswise)
     builder.launch(
         "copy each row to its place",
         ("scatter_simple", "AssignRows"),

@@ -13,7 +13,6 @@ from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET
 from cupyloss._layout import (
     SECTOR_BYTES,
     Axis,
-    DType,
     Layout,
     ceil_div,
     ceil_power_of_two,
@@ -30,12 +29,12 @@ from cupyloss._planners.scatter_segments import Segments
 
 MIN_WIDTH = 4
 # The whole target passes through the workspace, which does not pay if most keys have no entry.
-MAX_KEYS_PER_ENTRY = 4
+MAX_KEYS_PER_ENTRY = 16
 # The buffers may take this much for each entry and for each cell of the target.
 ENTRY_BYTES, CELL_BYTES = SECTOR_BYTES, 4
-# For each multiprocessor: the elements that make a band worth its launches, and the bytes past
-# which a wider one gains nothing.
-MIN_ELEMENTS, AMPLE_BYTES = 8192, 2**21
+# For each multiprocessor: the elements that make a lone band and one of several worth its launches,
+# and the bytes past which a wider one gains nothing.
+MIN_ELEMENTS, AMPLE_BYTES = (8192, 16384), 2**21
 MAX_BANDS = 256
 ROWS_FIRST = True
 # A tile's elements for each thread, and the most columns among them.
@@ -58,13 +57,12 @@ def choose(builder: ScatterBuilder) -> Bands | None:
     """Return None where this regime does not pay."""
     problem, multiprocessors = builder.problem, builder.device.multiprocessors
     entries, keys = problem.entry_count, problem.key_count
-    sides: dict[int, tuple[int, DType]] = {}
-    if builder.sides.is_crosswise(SOURCE):
-        sides[SOURCE] = entries, problem.source.dtype
-    if builder.sides.is_crosswise(TARGET) and keys <= MAX_KEYS_PER_ENTRY * entries:
-        # What is added to the target must not be rounded before.
-        sides[TARGET] = keys, problem.real if problem.accumulate else problem.target.dtype
-    if not sides or not entries or problem.width < MIN_WIDTH:
+    # What is added to the target must not be rounded before.
+    sums = problem.real if problem.accumulate else problem.target.dtype
+    sides = {SOURCE: (entries, problem.source.dtype), TARGET: (keys, sums)}
+    sides = {side: rows for side, rows in sides.items() if builder.sides.is_crosswise(side)}
+    is_sparse = TARGET in sides and keys > MAX_KEYS_PER_ENTRY * entries
+    if not sides or is_sparse or entries < builder.threads or problem.width < MIN_WIDTH:
         return None
 
     inner, length = count(problem.columns[:-1]), problem.columns[-1].length
@@ -78,7 +76,8 @@ def choose(builder: ScatterBuilder) -> Bands | None:
     unit = unit if unit <= most < length else 1
     bands = ceil_div(length, most // unit * unit)
     steps = round_up(ceil_div(length, bands), unit)
-    if bands > MAX_BANDS or entries * inner * steps < MIN_ELEMENTS * multiprocessors:
+    least = MIN_ELEMENTS[bands > 1] * multiprocessors
+    if bands > MAX_BANDS or entries * inner * steps < least:
         return None
     shapes = {side: ((rows, inner * steps), dtype) for side, (rows, dtype) in sides.items()}
     return Bands(steps, {side: Layout.dense(*shape) for side, shape in shapes.items()})

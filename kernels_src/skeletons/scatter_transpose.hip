@@ -25,26 +25,25 @@ struct Transpose {
     NO_UNROLL for (Index task = blockIdx.x; task < Index(g.tiles.size); task += gridDim.x) {
       const auto corner = g.tiles.locate(task);
       const Index along = Index(corner[0]), across = Index(corner[1]);
-      const auto reads = for_own_cells<kSource, C::kAlong>(g, a, g.along, along, g.across, across);
-      const auto writes =
-          for_own_cells<kTarget, C::kAcross>(g, a, g.across, across, g.along, along);
-
+      const Share<kSource, C::kAlong, C::kAcrossRank> in(g, a, g.along, along, g.across, across);
       typename Source::Type values[kDepth] = {};
-      reads([&](int i, int, int, char* at) { values[i] = Source::read(at); });
-      reads([&](int i, int lane, int run, char*) { tile[run][lane] = values[i]; });
+      in.for_each([&](int i, const char* at) { values[i] = Source::read(at); });
+      UNROLL for (int i = 0; i < kDepth; ++i) tile[in.run(i)][in.lane()] = values[i];
       __syncthreads();
+
+      const Share<kTarget, C::kAcross, C::kAlongRank> out(g, a, g.across, across, g.along, along);
+      UNROLL for (int i = 0; i < kDepth; ++i) values[i] = tile[out.lane()][out.run(i)];
       if constexpr (C::kAccumulates) {
         // A cell that no entry addresses has a sum of 0, and must not be touched.
         typename Target::Type old[kDepth] = {};
-        writes([&](int i, int lane, int run, char* at) {
-          values[i] = tile[lane][run];
+        out.for_each([&](int i, const char* at) {
           if (values[i] != 0) old[i] = Target::read(at);
         });
-        writes([&](int i, int, int, char* at) {
+        out.for_each([&](int i, char* at) {
           if (values[i] != 0) Target::put(at, values[i] + widen<typename C::Real>(old[i]));
         });
       } else {
-        writes([&](int, int lane, int run, char* at) { Target::write(at, tile[lane][run]); });
+        out.for_each([&](int i, char* at) { Target::write(at, values[i]); });
       }
       __syncthreads();
     }
@@ -56,22 +55,43 @@ struct Transpose {
   // The padding keeps the elements of a column on different banks.
   using Tile = typename Source::Type[C::kAcross][C::kAlong + (3 + Source::kBytes) / Source::kBytes];
 
-  // On either side a tile is runs of kLanes neighbours. The result calls
-  // `visit(i, lane, run, address)` for those of this thread's kDepth elements that there are.
-  template <Side kSide, int kLanes, class Fast, class Slow>
-  DEVICE static auto for_own_cells(const Geometry& g, const Arguments& a, const Fast& fast,
-                                   Index first_lane, const Slow& slow, Index first_run) {
-    const int lane = threadIdx.x % kLanes, own_run = threadIdx.x / kLanes;
-    const Index left = first_lane + lane < Index(fast.size) ? Index(slow.size) - first_run : 0;
-    char* const start = a.address[kSide == kSource ? C::kFrom : C::kTo] +
-                        fast.locate(first_lane + lane, g.start)[kSide];
-    return [=, &slow](const auto& visit) {
-      UNROLL for (int i = 0; i < kDepth; ++i) {
-        const int run = own_run + i * (C::kThreads / kLanes);
-        if (run < left) visit(i, lane, run, start + slow.locate(first_run + run)[kSide]);
+  // On either side a tile is runs of kLanes neighbours. A thread takes one lane of kDepth runs.
+  template <Side kSide, int kLanes, int kRank>
+  struct Share {
+    static constexpr int kApart = C::kThreads / kLanes;
+
+    const Space<kRank, 2>& runs;
+    const Index first;
+    char* const start;
+    const Index count;  // Of this thread's runs. It may be more than kDepth.
+
+    template <class Lanes>
+    DEVICE Share(const Geometry& g, const Arguments& a, const Lanes& lanes, Index first_lane,
+                 const Space<kRank, 2>& runs, Index first_run)
+        : runs(runs),
+          first(first_run + run(0)),
+          start(a.address[kSide == kSource ? C::kFrom : C::kTo] +
+                lanes.locate(first_lane + lane(), g.start)[kSide]),
+          count(first_lane + lane() < Index(lanes.size)
+                    ? (Index(runs.size) - first + kApart - 1) / kApart
+                    : 0) {}
+
+    DEVICE static int lane() { return threadIdx.x % kLanes; }
+    DEVICE static int run(int i) { return threadIdx.x / kLanes + i * kApart; }
+
+    // Calls `visit(i, address)` for those of its elements that there are.
+    template <class Visit>
+    DEVICE void for_each(const Visit& visit) const {
+      if constexpr (kRank == 1) {
+        const i64 step = kApart * runs.stride[0][kSide];
+        for_each_place<kDepth>(start + runs.locate(first)[kSide], step, keep(count), visit);
+      } else {
+        UNROLL for (int i = 0; i < kDepth; ++i) {
+          if (i < count) visit(i, start + runs.locate(first + i * kApart)[kSide]);
+        }
       }
-    };
-  }
+    }
+  };
 };
 
 }  // namespace cupyloss
