@@ -110,12 +110,14 @@ _NARROW_GETITEMS = """
 _GETITEM_OPTIONS = """
     getitem 50257x768 bf16 c 65536
     getitem 50257x768 bf16 o 65536
+    getitem 50257x768 bf16 t 65536
     getitem 400000x300 bf16 zipf 65536
     getitem 64x2048x256 f32 c 2048 along=1
     getitem 4096x8192 f32 c 8192 along=1
     getitem 4096x8192 f32 zipf 8192 along=1
     getitem 4096x8192 bf16 c 8192 along=1
     getitem 500000x100 f32 c 50 along=1
+    getitem 1024x16384 f32 c 65536 along=1
 """
 
 ROW_LENGTHS = (

@@ -25,6 +25,8 @@ SMALL_CELLS = 4096
 # Untouched rows are zeroed one by one, unless they are so narrow or so many that a fill is faster.
 MIN_ZEROED_ROW_BYTES = 64
 MAX_KEYS_PER_ENTRY = 8
+# Past this many, a thread for each key beats bands even if it cannot stage the source.
+SPARSE_KEYS_PER_ENTRY = 3
 # Atomics win on rows this narrow, given enough cells for each thread of a block to spread over.
 MAX_ATOMIC_WIDTH = 16
 MIN_ATOMIC_CELLS = 1
@@ -96,11 +98,15 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
 
 
 def _bands(builder: ScatterBuilder) -> scatter_bands.Bands | None:
-    across = scatter_across.choose(builder)
-    is_served = (
-        builder.problem.has_unique_keys or _uses_atomics(builder) or (across and across.strips)
-    )
-    return None if is_served else scatter_bands.choose(builder)
+    problem, across = builder.problem, scatter_across.choose(builder)
+    is_sparse = problem.key_count > SPARSE_KEYS_PER_ENTRY * problem.entry_count
+    if (
+        problem.has_unique_keys
+        or _uses_atomics(builder)
+        or (across and (across.strips or is_sparse))
+    ):
+        return None
+    return scatter_bands.choose(builder)
 
 
 def workspace_bound(problem: ScatterProblem, device: Device, *, least: bool = False) -> Workspace:

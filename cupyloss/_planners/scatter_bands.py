@@ -36,7 +36,6 @@ ENTRY_BYTES, CELL_BYTES = SECTOR_BYTES, 4
 # and the bytes past which a wider one gains nothing.
 MIN_ELEMENTS, AMPLE_BYTES = (8192, 16384), 2**21
 MAX_BANDS = 256
-ROWS_FIRST = True
 # A tile's elements for each thread, and the most columns among them.
 TILE_DEPTH, TILE_COLUMNS = 16, 64
 
@@ -147,8 +146,6 @@ def _transpose(builder: ScatterBuilder, side: int, read: Sides, written: Sides) 
         Axis(ceil_div(count(along), tile_along), (tile_along, 0)),
         Axis(ceil_div(count(across), tile_across), (0, tile_across)),
     ]
-    # Blocks that run together should complete each other's sectors in the call's array.
-    tiles = tiles if (side == SOURCE) == ROWS_FIRST else tiles[::-1]
     builder.launch(
         "transpose a band " + ("into the workspace" if side == SOURCE else "out of the workspace"),
         ("scatter_transpose", "Transpose"),
