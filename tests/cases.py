@@ -481,6 +481,8 @@ getitem("everything", (301,), s_[...], F64, out=Random(layout="reversed"))
 getitem("scalar", (), ())
 getitem("slices-accumulate", (20, 30), s_[1::2, 3:], F16, "fortran", **ADD)
 getitem("slices-broadcast", (20, 30), s_[:, 4:20], grad_shape=(16,))
+getitem("slices-transposed", (3, 141, 70), s_[:, ::-2, 1:], BF16, "fortran")
+getitem("slices-transposed-short", (2000, 9), s_[1:], F64, "fortran")
 getitem("slices-wide", (20, 30), s_[::3, 1:], device=WIDE)
 for dtype in FLOATS:
     getitem(f"small-{dtype}", (50, 24), indices(50, 90), dtype, device={})

@@ -15,15 +15,12 @@ from cupyloss._layout import (
     Axis,
     Layout,
     ceil_div,
-    ceil_power_of_two,
     count,
-    floor_power_of_two,
     merge_axes,
     round_up,
     sort_axes,
 )
-from cupyloss._planners import scatter_sort
-from cupyloss._planners.packing import index_type, operand, scalar_access, space
+from cupyloss._planners import scatter_sort, scatter_transpose
 from cupyloss._planners.scatter_builder import ScatterBuilder, Sides
 from cupyloss._planners.scatter_segments import Segments
 
@@ -36,8 +33,6 @@ ENTRY_BYTES, CELL_BYTES = SECTOR_BYTES, 4
 # and the bytes past which a wider one gains nothing.
 MIN_ELEMENTS, AMPLE_BYTES = (8192, 16384), 2**21
 MAX_BANDS = 256
-# A tile's elements for each thread, and the most columns among them.
-TILE_DEPTH, TILE_COLUMNS = 16, 64
 
 
 class Bands(NamedTuple):
@@ -137,40 +132,16 @@ def _transpose(builder: ScatterBuilder, side: int, read: Sides, written: Sides) 
     rows = sort_axes(rows, [side])
     pairs = zip(read.columns, written.columns, strict=True)
     columns = [Axis(x.length, (x.strides[side], y.strides[side])) for x, y in pairs]
-    source, target = ((x.source, x.target)[side] for x in (read, written))
-
-    height, width = _tile(builder, array.width, source.dtype.itemsize)
-    extents = [(merge_axes(rows, 2), height), (merge_axes(columns, 2), width)]
-    (along, tile_along), (across, tile_across) = extents if side == SOURCE else extents[::-1]
-    tiles = [
-        Axis(ceil_div(count(along), tile_along), (tile_along, 0)),
-        Axis(ceil_div(count(across), tile_across), (0, tile_across)),
-    ]
-    builder.launch(
-        "transpose a band " + ("into the workspace" if side == SOURCE else "out of the workspace"),
-        ("scatter_transpose", "Transpose"),
-        [read.starts[side], written.starts[side], space(along), space(across), space(tiles)],
-        count(tiles),
-        None,
-        tile_across * (tile_along * source.dtype.itemsize + max(source.dtype.itemsize, 4)),
-        Index=index_type(builder.device, count(along), count(across), count(tiles)),
-        Source=operand(source.dtype, scalar_access(source)),
-        Target=operand(target.dtype, scalar_access(target)),
-        kFrom=read.addresses[side],
-        kTo=written.addresses[side],
-        kAlongRank=len(along),
-        kAcrossRank=len(across),
-        kAlong=tile_along,
-        kAcross=tile_across,
-        kAccumulates=side == TARGET and array.accumulate,
+    lines = (merge_axes(rows, 2), merge_axes(columns, 2))
+    along, across = lines if side == SOURCE else lines[::-1]
+    scatter_transpose.plan(
+        builder,
+        f"transpose a band {'into' if side == SOURCE else 'out of'} the workspace",
+        along,
+        across,
+        read.array(side),
+        written.array(side),
+        (read.starts[side], written.starts[side]),
+        (read.addresses[side], written.addresses[side]),
+        accumulate=side == TARGET and array.accumulate,
     )
-
-
-def _tile(builder: ScatterBuilder, columns: int, itemsize: int) -> tuple[int, int]:
-    """A tile's rows and columns. Neither may be more than a block's threads."""
-    fitting = floor_power_of_two(
-        builder.device.shared_per_block // (2 * builder.threads * itemsize)
-    )
-    depth = min(TILE_DEPTH, fitting)
-    width = min(ceil_power_of_two(columns), TILE_COLUMNS, builder.threads)
-    return min(depth * builder.threads // width, builder.threads), width

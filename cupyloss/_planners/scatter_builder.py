@@ -102,6 +102,9 @@ class Sides(NamedTuple):
     def config(self) -> Config:
         return {"kFrom": self.addresses[SOURCE], "kTo": self.addresses[TARGET]}
 
+    def array(self, side: int) -> Layout:
+        return self.source if side == SOURCE else self.target
+
     def rows(self, side: int) -> Sequence[Axis]:
         return self.entries if side == SOURCE else self.cells
 

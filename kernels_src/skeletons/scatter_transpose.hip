@@ -1,5 +1,5 @@
-// Copies a band of columns between an array in which they lie far apart and rows in the workspace.
-// A tile passes through shared memory, so that both its loads and its stores coalesce.
+// target = source, or += it, where the two disagree on the fast axis. A tile passes through shared
+// memory, so that both its loads and its stores coalesce.
 #pragma once
 
 #include "skeletons/scatter.hip"

@@ -40,6 +40,13 @@ def _embedding(shape, dtype, backend):
     cl.getitem_backward(new((lookups, width), dtype), (rows, width), new((lookups,), np.int64))
 
 
+def _last_axis(shape, dtype, backend):
+    rows, lookups, length = shape
+    new = backend.array_type
+    index = (..., new((lookups,), np.int64))
+    cl.getitem_backward(new((rows, lookups), dtype), (rows, length), index)
+
+
 def _add(name, run, *problems):
     for shape, dtype in problems:
         WORKLOADS[f"{name}-{dtype}-{'x'.join(map(str, shape))}"] = partial(run, shape, dtype)
@@ -81,3 +88,4 @@ _add(
     ((10_000_000, 1_000_000, 1), F32),
     ((2**26, 2**26, 256), F16),
 )
+_add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))

@@ -1,0 +1,101 @@
+"""Plan `getitem_backward` with float atomics, which `deterministic=False` permits."""
+
+from __future__ import annotations
+
+from cupyloss._dtypes import FLOAT32, arithmetic
+from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET
+from cupyloss._layout import Axis, Layout, ceil_div, count, merge_axes
+from cupyloss._planners import scatter_assign
+from cupyloss._planners.scatter_builder import ScatterBuilder, Sides
+
+# Atomics win on rows this narrow, given enough cells for each thread of a block to spread over.
+MAX_WIDTH = 16
+MIN_CELLS = 1
+# Cells that a block sums in shared memory, for each thread, and blocks for each multiprocessor.
+SLOTS, BLOCKS = 8, 4
+# Elements in flight for each thread, and the fewest packs.
+DEPTH, MIN_DEPTH = 4, 2
+# A block's first packs may claim slots. After this many for each, few slots are left.
+CLAIMS_PER_SLOT = 2
+# Cells that repeat in a block's first batch, from which on it keeps its slots.
+LEAST_REPEATS = 4
+
+
+def _suits_sizes(builder: ScatterBuilder) -> bool:
+    problem = builder.problem
+    return (
+        not problem.deterministic
+        and problem.width <= MAX_WIDTH
+        and problem.key_count * problem.width >= MIN_CELLS * builder.threads
+    )
+
+
+def suits(builder: ScatterBuilder) -> bool:
+    problem = builder.problem
+    if not _suits_sizes(builder):
+        return False
+    if problem.target.dtype == arithmetic(problem.target.dtype):
+        return problem.target.is_aligned
+    # A 16-bit target is summed in the workspace and then written whole.
+    return not problem.accumulate
+
+
+def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
+    """The most that `plan` reserves, whatever the target."""
+    problem = builder.problem
+    has_sums = _suits_sizes(builder) and problem.source.dtype.itemsize == 2
+    return {"sums": problem.key_count * problem.width * problem.real.itemsize * has_sums}
+
+
+def plan(builder: ScatterBuilder) -> None:
+    problem = builder.problem
+    if problem.target.dtype == problem.real:
+        scatter_assign.clear(builder)
+        _atomic_add(builder, builder.sides)
+        return
+
+    sums = Layout.dense((problem.key_count * problem.width,), problem.real)
+    start = builder.reserve("sums", sums.nbytes)
+    whole = [Axis(sums.size, (0, sums.dtype.itemsize))]
+    scatter_assign.assign(
+        builder, "clear the sums", whole, None, sums, (0, start), (SOURCE, SCRATCH)
+    )
+    columns, copied, step = [], [], sums.dtype.itemsize
+    for axis in problem.columns:
+        columns.append(axis.with_stride(TARGET, step))
+        copied.append(axis.with_stride(SOURCE, step))
+        step *= axis.length
+    cells = [Axis(problem.key_count, (step,))]
+    sides = builder.sides._replace(target=sums, columns=columns, cells=cells)
+    _atomic_add(builder, sides._replace(starts=(0, start), addresses=(SOURCE, SCRATCH)))
+    for axis in problem.cells:
+        copied.append(Axis(axis.length, (step, axis.strides[0])))
+        step *= axis.length
+    if not problem.reaches_all:
+        scatter_assign.clear(builder)
+    starts, addresses = (start, problem.start), (SCRATCH, TARGET)
+    scatter_assign.assign(
+        builder, "round", merge_axes(copied, 2), sums, problem.target, starts, addresses
+    )
+
+
+def _atomic_add(builder: ScatterBuilder, sides: Sides) -> None:
+    problem, device = builder.problem, builder.device
+    # Where a pack takes several atomics, neighbouring threads should have neighbouring cells.
+    packed = sides.packed(device.atomic_floats if problem.real == FLOAT32 else 1)
+    geometry, config = scatter_assign.entry_batch(builder, sides, packed)
+    size = problem.entry_count * count(packed.axes)
+    slots = SLOTS * builder.threads // min(packed.width, 2)
+    depth = max(DEPTH // packed.width, MIN_DEPTH)
+    builder.launch(
+        "add with atomics",
+        ("scatter_simple", "AtomicAdd"),
+        [geometry, ceil_div(CLAIMS_PER_SLOT * slots, depth * builder.threads)],
+        min(ceil_div(size, builder.threads * depth), BLOCKS * device.multiprocessors),
+        None,
+        slots * (8 + packed.width * problem.real.itemsize),
+        **config,
+        kSlots=slots,
+        kLeastRepeats=LEAST_REPEATS,
+        kDepth=depth,
+    )
