@@ -103,7 +103,7 @@ class Triplet(_Operator):
 
 
 class Getitem(_Operator):
-    params = (("149x128", "1000000x4", "1000000x64", "50257x768"), _DTYPES, ("c", "zipf"))
+    params = (("149x128", "1000000x4", "1000000x64", "50257x768"), _DTYPES, ("c", "zipf", "t"))
     param_names = ("shape", "dtype", "layout")
 
     @classmethod
