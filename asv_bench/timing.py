@@ -64,9 +64,9 @@ def call_times(loops: Sequence[Loop], effort: Effort) -> list[float]:
 
     Whatever else the host does only adds time, and it comes in bursts. So the loops take turns.
     """
-    for loop in loops:
-        loop.run(1)
-    best = [loop.run(1) for loop in loops]
+    # A slow loop gets no rounds, so one stall of the host must not make a quick one seem slow.
+    first = [loop.run(1) for loop in loops]
+    best = [min(once, loop.run(1)) for once, loop in zip(first, loops, strict=True)]
     quick = [i for i, once in enumerate(best) if once <= effort.seconds * effort.rounds]
     counts = {i: math.ceil(effort.seconds / best[i]) for i in quick}
     for _ in range(effort.rounds):

@@ -103,9 +103,11 @@ class Runtime:
                 for kernel in missing():
                     provide(kernel)
                 return
-            # CuPy's first compilation probes the compiler, which each thread would do again.
+            # CuPy's first compilation probes the compiler, which each thread would do again. An
+            # empty module has that done soonest.
             if not self._functions:
-                provide(missing()[0])
+                options = compile_options(self.device(device_id).wave)
+                self.cupy.RawModule(code="", options=options).compile()
             with ThreadPoolExecutor(initializer=self.on_device(device_id).use) as threads:
                 list(threads.map(provide, missing()))
 

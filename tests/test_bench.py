@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,6 +94,13 @@ def test_a_profile_is_divided_among_cases_and_calls() -> None:
     three_calls = [event for us in (5, 90, 6) for event in (("a", us), ("b", 1), ("b", 2))]
     spans = timing.split_at_marks([("stale", 9), mark, *three_calls, mark, ("c", 6), mark])
     assert [timing.per_call(span, 3) for span in spans] == [{"a": 6, "b": 3}, {"c": 2}]
+
+
+@pytest.mark.parametrize("stalled", range(3))
+def test_one_stall_of_the_host_does_not_count(stalled):
+    runs = itertools.count()
+    loop = SimpleNamespace(run=lambda count: count * 2e-5 + (next(runs) == stalled))
+    assert timing.call_times([loop], timing.QUICK) == [pytest.approx(20)]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ class Driver:
         return pointer
 
     def RawModule(self, *, code: str, options: Sequence[str]) -> SimpleNamespace:
-        return SimpleNamespace(get_function=lambda name: self._raw_kernel(code, name, options))
+        return SimpleNamespace(
+            compile=lambda: None, get_function=lambda name: self._raw_kernel(code, name, options)
+        )
 
     def _launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra) -> None:
         assert (gy, gz, bz, stream, extra) == (1, 1, 1, 0, 0)
