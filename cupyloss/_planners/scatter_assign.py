@@ -81,11 +81,8 @@ def entry_batch(
     (keys, config), (layout, ranks) = builder.keys, sides.layout(packed.axes)
     entries, packs = builder.problem.entry_count, count(packed.axes)
     config |= {"Index": index_type(builder.device, entries * packs), "kCrosswise": is_crosswise}
-    return [
-        keys,
-        layout,
-        divisor(entries if is_crosswise else packs),
-    ], config | ranks | packed.config
+    inner = divisor(entries if is_crosswise else packs)
+    return [keys, layout, inner], config | ranks | packed.config
 
 
 def assign_rows(builder: ScatterBuilder) -> None:

@@ -54,20 +54,17 @@ def plan(builder: ScatterBuilder) -> None:
         _atomic_add(builder, builder.sides)
         return
 
-    sums = Layout.dense((problem.key_count * problem.width,), problem.real)
+    sums = Layout.dense((problem.key_count, problem.width), problem.real)
     start = builder.reserve("sums", sums.nbytes)
     whole = [Axis(sums.size, (0, sums.dtype.itemsize))]
     scatter_assign.assign(
         builder, "clear the sums", whole, None, sums, (0, start), (SOURCE, SCRATCH)
     )
-    columns, copied, step = [], [], sums.dtype.itemsize
-    for axis in problem.columns:
-        columns.append(axis.with_stride(TARGET, step))
-        copied.append(axis.with_stride(SOURCE, step))
-        step *= axis.length
-    cells = [Axis(problem.key_count, (step,))]
-    sides = builder.sides._replace(target=sums, columns=columns, cells=cells)
-    _atomic_add(builder, sides._replace(starts=(0, start), addresses=(SOURCE, SCRATCH)))
+    sides = builder.sides.in_buffer(TARGET, sums, start)
+    _atomic_add(builder, sides)
+    pairs = zip(problem.columns, sides.columns, strict=True)
+    copied = [axis.with_stride(SOURCE, buffered.strides[TARGET]) for axis, buffered in pairs]
+    step = sums.strides[0]
     for axis in problem.cells:
         copied.append(Axis(axis.length, (step, axis.strides[0])))
         step *= axis.length

@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
-from cupyloss._getitem.problem import SCRATCH, SOURCE, TARGET
+from cupyloss._getitem.problem import SOURCE, TARGET
 from cupyloss._layout import (
     SECTOR_BYTES,
     Axis,
@@ -92,7 +92,7 @@ def plan(builder: ScatterBuilder, bands: Bands, *, zeroes: bool) -> None:
             ),
         )
         for side, buffer in bands.buffers.items():
-            sums = _in_buffer(sums, side, buffer, offsets[side])
+            sums = sums.in_buffer(side, buffer, offsets[side])
         if SOURCE in offsets:
             _transpose(builder, SOURCE, band, sums)
         segments = Segments(builder, sums._replace(columns=merge_axes(sums.columns, 2)))
@@ -101,33 +101,12 @@ def plan(builder: ScatterBuilder, bands: Bands, *, zeroes: bool) -> None:
             _transpose(builder, TARGET, sums, band)
 
 
-def _in_buffer(sides: Sides, side: int, buffer: Layout, offset: int) -> Sides:
-    """Put a buffer of adjacent rows in the place of one side."""
-    columns, step = [], buffer.dtype.itemsize
-    for axis in sides.columns:
-        columns.append(axis.with_stride(side, step))
-        step *= axis.length
-    rows = [Axis(buffer.shape[0], (step,))]
-    sides = sides._replace(
-        columns=columns,
-        starts=_with(sides.starts, side, offset),
-        addresses=_with(sides.addresses, side, SCRATCH),
-    )
-    if side == SOURCE:
-        return sides._replace(source=buffer, entries=rows)
-    return sides._replace(target=buffer, cells=rows, accumulate=False)
-
-
-def _with(pair: tuple[int, int], side: int, value: int) -> tuple[int, int]:
-    return (value, pair[TARGET]) if side == SOURCE else (pair[SOURCE], value)
-
-
 def _transpose(builder: ScatterBuilder, side: int, read: Sides, written: Sides) -> None:
     """Copy one side of a band between the call's array and its buffer."""
     array, buffer = (read, written) if side == SOURCE else (written, read)
     rows, step = [], buffer.rows(side)[0].strides[0]
     for axis in array.rows(side):
-        rows.append(Axis(axis.length, _with((step, step), side, axis.strides[0])))
+        rows.append(Axis(axis.length, (step, step)).with_stride(side, axis.strides[0]))
         step *= axis.length
     rows = sort_axes(rows, [side])
     pairs = zip(read.columns, written.columns, strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cupyloss._dtypes import arithmetic, device_name
-from cupyloss._getitem.problem import FIRST_INDEX, SOURCE, TARGET, ScatterProblem
+from cupyloss._getitem.problem import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem
 from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, Layout, count
 from cupyloss._plan import Device, Launch, Plan
 from cupyloss._planners.packing import (
@@ -98,10 +98,6 @@ class Sides(NamedTuple):
     def width(self) -> int:
         return count(self.columns)
 
-    @property
-    def config(self) -> Config:
-        return {"kFrom": self.addresses[SOURCE], "kTo": self.addresses[TARGET]}
-
     def array(self, side: int) -> Layout:
         return self.source if side == SOURCE else self.target
 
@@ -112,6 +108,21 @@ class Sides(NamedTuple):
         """Whether neighbouring rows share sectors there, more than neighbouring columns do."""
         near = min(abs(self.columns[0].strides[side]), SECTOR_BYTES)
         return any(0 < abs(axis.strides[0]) < near for axis in self.rows(side))
+
+    def in_buffer(self, side: int, buffer: Layout, offset: int) -> Sides:
+        """Put a buffer of adjacent rows, at `offset` in the workspace, in the place of one side."""
+        columns, step = [], buffer.dtype.itemsize
+        for axis in self.columns:
+            columns.append(axis.with_stride(side, step))
+            step *= axis.length
+        rows = [Axis(buffer.shape[0], (step,))]
+        if side == SOURCE:
+            moved = self._replace(source=buffer, entries=rows)
+            starts, addresses = (offset, self.starts[TARGET]), (SCRATCH, self.addresses[TARGET])
+        else:
+            moved = self._replace(target=buffer, cells=rows, accumulate=False)
+            starts, addresses = (self.starts[SOURCE], offset), (self.addresses[SOURCE], SCRATCH)
+        return moved._replace(columns=columns, starts=starts, addresses=addresses)
 
     def packed(self, most: int = VECTOR_BYTES) -> Packed:
         row_starts = [
@@ -125,7 +136,8 @@ class Sides(NamedTuple):
         """The struct `ScatterLayout`, and its members of a Config."""
         spaces = (packs, self.entries, self.cells)
         ranks = zip(("kColumnRank", "kEntryRank", "kCellRank"), map(len, spaces), strict=True)
-        return [self.starts, *map(space, spaces)], dict(ranks) | self.config
+        addresses = {"kFrom": self.addresses[SOURCE], "kTo": self.addresses[TARGET]}
+        return [self.starts, *map(space, spaces)], dict(ranks) | addresses
 
 
 class ScatterBuilder:
