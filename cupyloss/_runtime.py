@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from cupyloss._launcher import Launcher, Program
-from cupyloss._layout import Layout
+from cupyloss._layout import VECTOR_BYTES, Layout
 from cupyloss._plan import STATIC_SHARED, Device, Plan
 from cupyloss._source import Kernel, assemble, compile_options
 from cupyloss._workspace import align
@@ -159,9 +159,10 @@ class Runtime:
         return np.ndarray(array.shape, array.dtype, span, -low, array.strides)
 
     def snapshot(self, array: Any) -> Any:
-        """Return a copy of `array` with the same strides."""
+        """Return a copy of `array` with the same strides and alignment, which a plan relies on."""
         low, high = Layout.of(array, array.data.ptr).extent
-        memory = self.scratch(high - low)[0]
+        memory = self.scratch(high - low + VECTOR_BYTES - 1)[0]
+        memory = memory + (array.data.ptr + low - memory.ptr) % VECTOR_BYTES
         memory.copy_from_device_async(array.data + low, high - low)
         return self.array_type(array.shape, array.dtype, memory + -low, array.strides)
 

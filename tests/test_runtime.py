@@ -216,7 +216,7 @@ def test_a_missing_driver_says_what_to_install(
 
 @pytest.mark.emulator
 @pytest.mark.parametrize("index", [np.s_[::-1, 1::2], np.s_[1, 2, ...], np.s_[:0]])
-def test_a_snapshot_is_a_copy_with_the_same_strides(index):
+def test_a_snapshot_is_a_copy_with_the_same_strides_and_alignment(index):
     emulator.require()
     gpu = emulator.Emulator()
     host = np.arange(24, dtype=F32).reshape(4, 6).T
@@ -224,6 +224,7 @@ def test_a_snapshot_is_a_copy_with_the_same_strides(index):
     copy = gpu.runtime.snapshot(array)
     array[...] = -1
     assert copy.strides == array.strides
+    assert (copy.data.ptr - array.data.ptr) % 16 == 0
     assert_array_equal(gpu.runtime.download(copy), host[index], strict=True)
 
 
