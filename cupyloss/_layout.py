@@ -140,6 +140,12 @@ def sort_axes(axes: Sequence[Axis], priority: Sequence[int]) -> list[Axis]:
     return result
 
 
+def pack_axes(axes: Sequence[Axis], width: int) -> list[Axis]:
+    """The same axes, with the first counted in packs of `width` elements."""
+    inner, *others = axes
+    return [Axis(inner.length // width, tuple(s * width for s in inner.strides)), *others]
+
+
 def merge_axes(axes: Sequence[Axis], operands: int) -> list[Axis]:
     """Join neighbours (fastest first) that every operand walks as one. One axis always remains."""
     if any(axis.length == 0 for axis in axes):

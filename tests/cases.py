@@ -34,6 +34,8 @@ WIDE = SMALL | {"narrow_limit": 16}
 VECTOR_ATOMICS = SMALL | {"atomic_floats": 4}
 CRAMPED = SMALL | {"shared_per_block": 6 * 1024}
 """Has room for no tile of whole rows."""
+UNBUCKETED = SMALL | {"shared_per_multiprocessor": 16 * 1024}
+"""Has no room for a bucket of getitem's entries, so that short rows take a whole sort."""
 TINY_BLOCKS = SMALL | {"multiprocessors": 64, "max_threads": 64}
 """Gives so many partial sums that adding them takes more than one block."""
 
@@ -197,6 +199,18 @@ case(
     BF16,
     positive=Random((6, 1, 16)),
     negative=Random((1, 5, 16)),
+)
+case("fold-packs-of-two", TRIPLET, (70, 30), F16, "offset", anchor=Random((1, 30)), swap=True)
+case("fold-across-rows", TRIPLET, (24, 64), anchor=Random((24, 1)), axis=0)
+case(
+    "fold-weighted-packs",
+    FOCAL,
+    (600, 16),
+    F16,
+    targets=Random((16,)),
+    sample_weight=Random((600, 1)),
+    wrt=BOTH,
+    reduction="none",
 )
 case("fold-wide", BINARY, (7, 300, 5), targets=Random((7, 1, 5)), wrt=BOTH, device=WIDE)
 
@@ -486,7 +500,7 @@ getitem("slices-transposed-short", (2000, 9), s_[1:], F64, "fortran")
 getitem("slices-wide", (20, 30), s_[::3, 1:], device=WIDE)
 for dtype in FLOATS:
     getitem(f"small-{dtype}", (50, 24), indices(50, 90), dtype, device={})
-    getitem(f"large-{dtype}", (3000, 8), indices(3000, 7000), dtype)
+    getitem(f"large-{dtype}", (3000, 8), indices(3000, 7000), dtype, device=UNBUCKETED)
 getitem("list", (5, 24), [0, 4, -1, 0], wave=32)
 getitem("uploaded", (50, 24), OnHost(indices(50, 90, np.int16, low=-50)))
 getitem("no-indices", (50, 24), indices(50, 0), wave=32)
@@ -530,9 +544,14 @@ getitem(
 )
 getitem("large-scalars-bytes", (70_000,), indices(70_000, 13_000), np.int8, "reversed")
 getitem("large-hot", (8,), indices(2, 40_000), F16)
-getitem("large-hot-rows", (3000, 16), indices(3, 9000), BF16, **ADD)
+getitem("large-hot-rows", (3000, 16), indices(3, 9000), BF16, device=UNBUCKETED, **ADD)
 getitem(
-    "large-odd-rows", (2, 3000, 3), s_[:, indices(3000, 7000, layout="stepped")], F32, "reversed"
+    "large-odd-rows",
+    (2, 3000, 3),
+    s_[:, indices(3000, 7000, layout="stepped")],
+    F32,
+    "reversed",
+    device=UNBUCKETED,
 )
 getitem(
     "large-pairs",
@@ -552,6 +571,21 @@ getitem(
     out=Random(layout="offset"),
 )
 getitem("large-sparse-wide-rows", (900, 9000), indices(30, 120, low=-30) * 7, wave=32)
+getitem("buckets", (3000, 16), indices(3000, 7000), wave=32)
+getitem("buckets-hot", (5001, 32), indices(17, 20_000) ** 3, BF16, wave=64)
+getitem("buckets-one-key", (1100, 2), indices(1100, 40_000, low=1099), F64, wave=32)
+getitem("buckets-in-order", (4096, 3), np.sort(indices(4096, 8192)), F16, "reversed", wave=64)
+getitem("buckets-odd-rows", (3001, 33), indices(7, 12_000) ** 4, F16, out=Random(layout="offset"))
+getitem("buckets-strips", (1100, 128), indices(5, 25_000) ** 4, F64, wave=32)
+getitem("buckets-widening", (2000, 24), indices(6, 13_000) ** 4, BF16, out=Random(dtype=F32))
+getitem("buckets-accumulate", (2000, 8), indices(6, 13_000) ** 4, BF16, wave=64, **ADD)
+getitem(
+    "buckets-of-pairs",
+    (50, 2, 61, 16),
+    s_[indices(3, (130, 1)) ** 3, :, indices(61, 100, np.int8, low=-61), ::2],
+    np.int16,
+)
+getitem("buckets-many-tiles", (60_000,), indices(244, 200_000) ** 2, device=TINY_BLOCKS, wave=64)
 getitem("many-tiles", (600_000,), indices(600_000, 70_000), wave=32)
 getitem("three-passes", (70_000,), indices(70_000, 140_000), F16, device=TINY_BLOCKS, wave=64)
 getitem("many-tiles-wide", (600,), indices(600, 40_000), device=WIDE)

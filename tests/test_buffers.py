@@ -5,7 +5,7 @@ import pytest
 
 from tests.arrays import F32, FLOATS, arrange, extent
 from tests.backends import EMULATOR, GPU, only
-from tests.cases import CASES, SMALL, indices
+from tests.cases import CASES, SMALL, UNBUCKETED, indices
 from tests.checks import assert_close, assert_same_bits, download, verify
 from tests.operators import FOCAL, LOSSES, TRIPLET, draw_getitem
 from tests.oracles import getitem_reference, loss_reference
@@ -97,22 +97,37 @@ def test_accumulate_along_the_last_axis_touches_only_the_cells_addressed(backend
     assert np.signbit(result[:, 1::2]).all()
 
 
+def check_in_workspace(problem, device, nbytes, regime):
+    workspace = Guarded(device, (nbytes,), np.dtype("u1"), (1,), GUARD + 1)
+    placed = problem.on(device).but(workspace=workspace.array)
+    assert f"scatter, {regime}" in repr(placed.call("explain"))
+    assert_close(device.asnumpy(placed.call()), getitem_reference(problem)["value"])
+    workspace.assert_nothing_else_changed()
+
+
+@only(EMULATOR, GPU)
+def test_a_workspace_for_a_whole_sort_serves_in_place_of_buckets(backend):
+    problem = draw_getitem((6000, 32), indices(6000, 7000))
+    with backend.shrunk(UNBUCKETED) as device:
+        least = problem.on(device).call("workspace_size")
+    with backend.shrunk(SMALL) as device:
+        ample = problem.on(device).call("workspace_size")
+        for nbytes, regime in ((least, "sorted"), (ample, "buckets")):
+            check_in_workspace(problem, device, nbytes, regime)
+
+
 @only(EMULATOR, GPU)
 def test_a_workspace_for_one_layout_of_getitem_serves_another(backend):
     plain, crosswise = (
         draw_getitem((3000, 9), indices(3000, 7000), F32, x) for x in ("", "fortran")
     )
-    with backend.shrunk(SMALL) as device:
+    with backend.shrunk(UNBUCKETED) as device:
         least, ample = (x.on(device).call("workspace_size") for x in (plain, crosswise))
         assert ample >= least + crosswise.first.nbytes
         for nbytes, regime in ((least, "sorted"), (ample, "bands")):
-            workspace = Guarded(device, (nbytes,), np.dtype("u1"), (1,), GUARD + 1)
-            placed = crosswise.on(device).but(workspace=workspace.array)
-            assert f"scatter, {regime}" in repr(placed.call("explain"))
-            assert_close(device.asnumpy(placed.call()), getitem_reference(crosswise)["value"])
-            workspace.assert_nothing_else_changed()
+            check_in_workspace(crosswise, device, nbytes, regime)
         with pytest.raises(ValueError, match=f"workspace.*{ample}.*{least - 1}"):
-            placed.but(workspace=device.asarray(np.zeros(least - 1, "u1"))).call()
+            crosswise.on(device).but(workspace=device.asarray(np.zeros(least - 1, "u1"))).call()
 
 
 def can_be_overwritten(case):
@@ -234,7 +249,7 @@ def needing_a_workspace(operator):
 @pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
 def test_a_workspace_that_is_short_or_overlaps_is_refused(backend, operator):
     problem = needing_a_workspace(operator)
-    with backend.shrunk(SMALL) as device:
+    with backend.shrunk(UNBUCKETED) as device:
         placed = problem.on(device)
         nbytes = placed.call("workspace_size")
         padded = np.concatenate([problem.first.ravel().view("u1"), np.zeros(nbytes, "u1")])

@@ -31,7 +31,7 @@ REGIMES = {
     "rows, streamed tiles",
     "mask",
     *(f"scatter, {name}" for name in ("nothing", "assign", "unique", "atomics")),
-    *(f"scatter, {name}" for name in ("local", "sorted", "across", "bands")),
+    *(f"scatter, {name}" for name in ("local", "buckets", "sorted", "across", "bands")),
 }
 # Every kernel of a loss is handed these switches, and most have no use for them.
 HANDED_TO_ALL = {"kMeanByWeight", "kPositive"}
@@ -93,6 +93,8 @@ def test_every_switch_of_every_kernel_both_ways():
     # These are constants of their planners.
     del seen["RowsTiled", "kLeaps"], seen["ScatterLocal", "kSortsValues"]
     del seen["AtomicAdd", "kCrosswise"]
+    del seen["BucketSums", "kSortsValues"], seen["BucketMerge", "kSortsValues"]
+    del seen["BucketTiles", "Index"], seen["BucketSums", "Index"], seen["BucketMerge", "Index"]
     del seen["RowsSpread", "kDifferentiates"], seen["RowsSpread", "kKeepsStates"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
@@ -112,6 +114,7 @@ def test_every_way_to_reach_an_operand(skeleton):
         ("RowsTiled", "kRowsPerTeam", 3),
         ("RowsTiled", "kLanes", 4),
         ("Fold", "kSource", 3),
+        ("Fold", "kWidth", 4),
         ("ScatterLocal", "kGroups", 2),
         ("ScatterSorted", "kGroups", 4),
         ("ScatterSorted", "kDenseLanes", 3),

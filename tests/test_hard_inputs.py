@@ -379,6 +379,20 @@ def test_a_hot_destination(backend):
     expect(problem.results(backend), [0, 0, 0, 0, 0, 10**6, 0, 0], rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "count"),
+    [(2, 16, 8000), (2, 128, 40_000), (1100, 128, 40_000)],
+    ids=["local", "sorted", "buckets"],
+)
+def test_equal_terms_do_not_drift(backend, rows, width, count):
+    """Added one by one in float32, 500 tenths are off by 4e-6."""
+    index = np.arange(count) % 11 // 10
+    problem = getitem(np.full((count, width), 0.1, F32), (rows, width), index)
+    exact = np.bincount(index, minlength=rows)[:, None].repeat(width, 1) * float(F32.type(0.1))
+    with backend.shrunk(SMALL) as device:
+        expect(problem.results(device), exact, rtol=1e-6)
+
+
 def test_duplicates_give_the_same_bits_every_time(backend):
     problem = draw_getitem((50, 8), indices(50, 6000))
     first = verify(problem, backend)

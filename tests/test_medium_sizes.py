@@ -95,6 +95,21 @@ def test_getitem(backend, seed):
 
 
 @every_seed
+def test_getitem_of_short_rows(backend, seed):
+    """However the indices are spread, over the rows and over their own positions."""
+    rng = np.random.default_rng(seed)
+    width = int(2 ** rng.uniform(0, 7 if backend.name == "gpu" else 4))
+    count = 2 * ELEMENTS[backend.name] // width
+    rows = max(int(count * 2 ** rng.uniform(-6, 1)), 1100)
+    index = (rows * rng.random(count) ** pick(rng, [1, 2, 6, 50])).astype(np.int64)
+    step = pick(rng, [1, 1, 32, 1024])
+    index = pick(rng, [np.asarray, np.sort, rng.permutation(rows).take])(index // step * step)
+    options = {"accumulate": True, "out": Random()} if rng.random() < 0.3 else {}
+    dtype = pick(rng, [BF16, F16, F32, F32, F64])
+    check(draw_getitem((rows, width), index, dtype, seed=seed, **options), backend, VALUE, seed)
+
+
+@every_seed
 def test_getitem_across_memory(backend, seed):
     """The indexed axis is the fastest of the gradient, of the result or of both."""
     rng = np.random.default_rng(seed)

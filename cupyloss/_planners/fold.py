@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from math import gcd
+from typing import NamedTuple
 
-from cupyloss._layout import Axis, ceil_div, ceil_power_of_two, count, merge_axes, sort_axes
+from cupyloss._layout import (
+    VECTOR_BYTES,
+    Axis,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    merge_axes,
+    pack_axes,
+    sort_axes,
+)
 from cupyloss._planners.builder import BLOCK_THREADS, Builder
-from cupyloss._planners.packing import divisor, index_type, space
+from cupyloss._planners.packing import Access, divisor, index_type, pack_access, space
 from cupyloss._spec import WORKSPACE, gradient_slot
 
 MAX_PARTS = 1 << 17
 """Partial sums in the workspace, over all cells of the result."""
 THREADS_PER_MULTIPROCESSOR = 2048
 MIN_TERMS_PER_LANE = 8
+MAX_WIDTH = 8
+# Packs in flight for each lane, as far as they hold no more terms than this.
+DEPTH, FLIGHT_TERMS = 4, 16
+# Lanes make up for the threads that packs of cells save. With more, a wave reads parts of lines.
+LANES_FOR_PACKED_CELLS = 4
 
 _FROM_ELEMENTS, _FROM_ROWS, _FROM_PARTS = range(3)
 
@@ -29,6 +45,17 @@ def plan_rows(builder: Builder, slot: int, state_strides: Sequence[int]) -> None
     _plan(builder, slot, axes, builder.inputs, _FROM_ROWS)
 
 
+class _Sum(NamedTuple):
+    """The axes of one launch. The fastest is counted in packs."""
+
+    kept: Sequence[Axis]
+    summed: Sequence[Axis]
+    access: Mapping[int, Access]
+    step: Sequence[int]
+    width: int = 1
+    sums_packs: bool = False
+
+
 def _plan(
     builder: Builder, slot: int, axes: Sequence[Axis], read: Sequence[int], source: int
 ) -> None:
@@ -39,14 +66,19 @@ def _plan(
     summed = [axis for axis, n in zip(axes, own, strict=True) if n != axis.length]
     is_sum_fastest = any(axis in summed for axis in sort_axes(axes, priority)[:1])
     kept, summed = (merge_axes(sort_axes(part, priority), operands) for part in (kept, summed))
-    cells, terms = count(kept), count(summed)
+    cells = count(kept)
     if not cells:
         return
 
-    lanes = _lanes(builder, terms) if is_sum_fastest else 1
-    wanted = THREADS_PER_MULTIPROCESSOR * builder.device.multiprocessors // (cells * lanes)
+    packed = _in_packs(builder, read, kept, summed, sums_packs=is_sum_fastest)
+    terms = count(packed.summed)
+    lanes = _lanes(builder, terms)
+    if not is_sum_fastest:
+        lanes = min(lanes, LANES_FOR_PACKED_CELLS if packed.width > 1 else 1)
+    threads = THREADS_PER_MULTIPROCESSOR * builder.device.multiprocessors
+    wanted = threads // (count(packed.kept) * lanes)
     parts = max(min(wanted, MAX_PARTS // cells, terms // (lanes * MIN_TERMS_PER_LANE)), 1)
-    _launch(builder, slot, kept, summed, read, source, lanes, parts)
+    _launch(builder, slot, packed, source, lanes, parts)
     if parts > 1:
         step = builder.problem.real.itemsize
         builder.reserve("partials", cells * parts * step)
@@ -54,7 +86,32 @@ def _plan(
             kept[i] = axis.with_stride(WORKSPACE, step)
             step *= axis.length
         across = Axis(parts, (0,) * operands).with_stride(WORKSPACE, step)
-        _launch(builder, slot, kept, [across], (), _FROM_PARTS, _lanes(builder, parts), 1)
+        of_parts = _Sum(kept, [across], {}, across.strides)
+        _launch(builder, slot, of_parts, _FROM_PARTS, _lanes(builder, parts), 1)
+
+
+def _in_packs(
+    builder: Builder,
+    read: Sequence[int],
+    kept: Sequence[Axis],
+    summed: Sequence[Axis],
+    *,
+    sums_packs: bool,
+) -> _Sum:
+    fastest, *others = [*summed, *kept] if sums_packs else [*kept, *summed]
+    layouts = {slot: builder.layouts[slot] for slot in read if slot in builder.layouts}
+    most = min(MAX_WIDTH, VECTOR_BYTES // max(x.dtype.itemsize for x in layouts.values()))
+    # Each row has a state of its own, so packs stay within rows.
+    width = 1 if fastest.strides[WORKSPACE] else gcd(fastest.length, most)
+    access = {
+        slot: pack_access(
+            layout, width, fastest.strides[slot], [layout.phase, *(x.strides[slot] for x in others)]
+        )
+        for slot, layout in layouts.items()
+    }
+    if sums_packs:
+        return _Sum(kept, pack_axes(summed, width), access, fastest.strides, width, width > 1)
+    return _Sum(pack_axes(kept, width), summed, access, fastest.strides, width)
 
 
 def _lanes(builder: Builder, terms: int) -> int:
@@ -62,29 +119,26 @@ def _lanes(builder: Builder, terms: int) -> int:
     return min(ceil_power_of_two(terms // MIN_TERMS_PER_LANE), most)
 
 
-def _launch(
-    builder: Builder,
-    slot: int,
-    kept: Sequence[Axis],
-    summed: Sequence[Axis],
-    read: Sequence[int],
-    source: int,
-    lanes: int,
-    parts: int,
-) -> None:
-    cells, terms = count(kept), count(summed)
+def _launch(builder: Builder, slot: int, what: _Sum, source: int, lanes: int, parts: int) -> None:
+    cells, terms = count(what.kept), count(what.summed)
     teams = min(BLOCK_THREADS, builder.device.max_threads) // lanes
     name = builder.problem.names[slot]
     builder.launch(
         f"add the parts of {name}'s gradient" if source == _FROM_PARTS else f"fold into {name}",
         ("fold", "Fold"),
-        builder.scalar_access(*read, gradient_slot(slot)),
-        [space(kept), space(summed), divisor(cells), parts, ceil_div(terms, parts)],
+        {**what.access, **builder.scalar_access(gradient_slot(slot))},
+        [
+            *(space(what.kept), space(what.summed), what.step),
+            *(divisor(cells), parts, ceil_div(terms, parts)),
+        ],
         builder.blocks(ceil_div(cells * parts, teams), sums=False),
         (lanes, teams),
         Index=index_type(builder.device, cells * parts, terms),
         kSource=source,
         kFolded=builder.problem.spec.streams.index(slot),
-        kKeptRank=len(kept),
-        kSummedRank=len(summed),
+        kKeptRank=len(what.kept),
+        kSummedRank=len(what.summed),
+        kWidth=what.width,
+        kSumsPacks=what.sums_packs,
+        kDepth=min(DEPTH, FLIGHT_TERMS // what.width),
     )

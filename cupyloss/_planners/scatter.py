@@ -9,6 +9,7 @@ from cupyloss._planners import (
     scatter_assign,
     scatter_atomics,
     scatter_bands,
+    scatter_buckets,
     scatter_carries,
     scatter_segments,
     scatter_sort,
@@ -74,6 +75,9 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         return builder.plan("scatter, bands")
     if not zeroes:
         scatter_assign.clear(builder)
+    if has_room and (buckets := scatter_buckets.choose(builder)):
+        scatter_buckets.plan(builder, buckets, zeroes=zeroes)
+        return builder.plan("scatter, buckets")
     sorts_values = scatter_sort.can_sort_values(builder)
     items = scatter_sort.plan(builder, sorts_values=sorts_values)
     segments.plan_sorted(items, zeroes=zeroes, sorts_values=sorts_values)
@@ -93,7 +97,7 @@ def _bands(builder: ScatterBuilder) -> scatter_bands.Bands | None:
 
 
 def workspace_bound(problem: ScatterProblem, device: Device, *, least: bool = False) -> Workspace:
-    """The `least` looks at sizes alone, and serves any layout, but without the speed of bands."""
+    """The `least` looks at sizes alone, and serves any layout, but without bands or buckets."""
     if not problem.indices or not problem.width:
         return Workspace({})
     builder = ScatterBuilder(problem, device)
@@ -104,4 +108,8 @@ def workspace_bound(problem: ScatterProblem, device: Device, *, least: bool = Fa
     sizes |= scatter_carries.buffer_sizes(builder, chunks, problem.width)
     sizes |= scatter_across.buffer_sizes(builder)
     sizes |= scatter_atomics.buffer_sizes(builder)
-    return Workspace(sizes)
+    bound = Workspace(sizes)
+    if not least and (buckets := scatter_buckets.choose(builder)):
+        own = Workspace(scatter_buckets.buffer_sizes(builder, buckets))
+        return own if own.nbytes > bound.nbytes else bound
+    return bound

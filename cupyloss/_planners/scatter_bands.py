@@ -27,8 +27,6 @@ from cupyloss._planners.scatter_segments import Segments
 MIN_WIDTH = 4
 # The whole target passes through the workspace, which does not pay if most keys have no entry.
 MAX_KEYS_PER_ENTRY = 16
-# The buffers may take this much for each entry and for each cell of the target.
-ENTRY_BYTES, CELL_BYTES = SECTOR_BYTES, 4
 # For each multiprocessor: the elements that make a lone band and one of several worth its launches,
 # and the bytes past which a wider one gains nothing.
 MIN_ELEMENTS, AMPLE_BYTES = (8192, 16384), 2**21
@@ -63,8 +61,8 @@ def choose(builder: ScatterBuilder) -> Bands | None:
     step_bytes = inner * sum(rows * dtype.itemsize for rows, dtype in sides.values())
     # So many steps make a band's rows whole sectors.
     unit = SECTOR_BYTES // gcd(SECTOR_BYTES, inner * problem.source.dtype.itemsize)
-    room = ENTRY_BYTES * entries + CELL_BYTES * keys * problem.width
-    most = min(room // step_bytes, max(AMPLE_BYTES * multiprocessors // step_bytes, unit))
+    ample = max(AMPLE_BYTES * multiprocessors // step_bytes, unit)
+    most = min(builder.allowance // step_bytes, ample)
     if not most:
         return None
     unit = unit if unit <= most < length else 1

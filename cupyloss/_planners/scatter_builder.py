@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cupyloss._dtypes import arithmetic, device_name
 from cupyloss._getitem.problem import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem
-from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, Layout, count
+from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, Layout, count, pack_axes
 from cupyloss._plan import Device, Launch, Plan
 from cupyloss._planners.packing import (
     MAX_BLOCKS,
@@ -25,6 +25,8 @@ from cupyloss._workspace import Workspace
 THREADS = 256
 # A lane's sums of one row. Each thread keeps two of them in shared memory.
 MAX_SUM_BYTES = 32
+# What a faster regime may take of the workspace, for each entry and for each cell of the target.
+ENTRY_BYTES, CELL_BYTES = SECTOR_BYTES, 4
 
 Config = dict[str, Any]
 """Members of a kernel's Config, as `Kernel.config` takes them."""
@@ -70,13 +72,12 @@ def in_packs(
         side: operand(layout.dtype, Access.VECTOR if width > 1 else scalar_access(layout))
         for side, layout in sides.items()
     }
-    axes = [Axis(inner.length // width, tuple(s * width for s in inner.strides)), *columns[1:]]
     config: Config = {
         "Source": operands.get(SOURCE, "Absent"),
         "Target": operands[TARGET],
         "kWidth": width,
     }
-    return Packed(axes, width, config)
+    return Packed(pack_axes(columns, width), width, config)
 
 
 class Sides(NamedTuple):
@@ -150,6 +151,8 @@ class ScatterBuilder:
             4 if name == "i32" else 8 for name in (self.key_type, self.index_type)
         )
         self.item_bytes = 2 * self.index_bytes
+        cells = problem.key_count * problem.width
+        self.allowance = ENTRY_BYTES * problem.entry_count + CELL_BYTES * cells
         arrays, axes = (problem.source, problem.target), (problem.entries, problem.cells)
         self.sides = Sides(*arrays, problem.columns, *axes, (0, problem.start), problem.accumulate)
         self._sizes: dict[str, int] = {}

@@ -33,6 +33,8 @@ GROUPS, STRIDED_GROUPS = (1, 2, 3, 4, 5, 8), 4
 LANE_COST, GROUP_COST, STRIP_COST = 2, 4, 8
 # Rows in flight for each lane, as far as they fit in these registers.
 DEPTH, FLIGHT_WORDS = 4, 24
+# Larger packs fill most of the sectors that they are stored to as it is.
+MAX_STAGGERED_BYTES = 4
 # Entries in a team's share, and for each thread of a block.
 MIN_SPAN, MAX_SPAN, BLOCK_ENTRIES_PER_THREAD = 7, 63, 4
 # The keys of a group, which is zeroed as a whole if it has no entry.
@@ -48,7 +50,7 @@ LOCAL_READS_PER_THREAD = 128
 LOCAL_WORST_BYTES = 512 * 1024
 
 
-class _Walk(NamedTuple):
+class Walk(NamedTuple):
     """How teams cover the columns."""
 
     lanes: int
@@ -61,7 +63,7 @@ class _Walk(NamedTuple):
 
 
 class Local(NamedTuple):
-    walk: _Walk
+    walk: Walk
     block_keys: int
     list_start: int
     """The bytes of shared memory before a block's list."""
@@ -100,25 +102,29 @@ class Segments:
         widths = [1 << bits for bits in reversed(range(MAX_LANES.bit_length()))]
         return min(product(widths, [groups for groups in GROUPS if groups <= most]), key=work)
 
-    def _walk(self, lanes: int) -> _Walk:
+    def walk(self, lanes: int, flight_words: int = FLIGHT_WORDS) -> Walk:
         problem, sides, builder = self.problem, self.sides, self.builder
         elements = self.groups * self.packed.width
         pack_bytes = self.packed.width * sides.source.dtype.itemsize
+        dense_lanes = lanes if self.is_dense and self.groups > 1 else 0
+        has_small_packs = self.packed.width * sides.target.dtype.itemsize <= MAX_STAGGERED_BYTES
         layout, ranks = sides.layout(self.packed.axes)
-        return _Walk(
+        return Walk(
             lanes=lanes,
             teams=builder.threads // lanes,
             strips=ceil_div(self.packs, lanes * self.groups),
             strip_bytes=lanes * elements * sides.target.dtype.itemsize,
-            edge_bytes=2 * builder.threads * (elements * problem.real.itemsize + builder.key_bytes),
+            edge_bytes=edge_bytes(builder, elements * problem.real.itemsize),
             layout=layout,
             config={
                 **self.packed.config,
                 **ranks,
                 "kAccumulates": sides.accumulate,
                 "kGroups": self.groups,
-                "kDenseLanes": lanes if self.is_dense and self.groups > 1 else 0,
-                "kDepth": min(DEPTH, FLIGHT_WORDS // (self.groups * ceil_div(pack_bytes, 4))),
+                "kDenseLanes": dense_lanes,
+                "kStaggers": dense_lanes > 1 and has_small_packs and not sides.accumulate,
+                "kSortsValues": False,
+                "kDepth": min(DEPTH, flight_words // (self.groups * ceil_div(pack_bytes, 4))),
             },
         )
 
@@ -127,9 +133,9 @@ class Segments:
         builder, entries = self.builder, self.problem.entry_count
         if entries > LOCAL_ENTRIES_PER_THREAD * builder.threads:
             return None
-        walk = self._walk(self.lanes)
+        walk = self.walk(self.lanes)
         while entries * walk.strip_bytes > LOCAL_WORST_BYTES // 4 and walk.strip_bytes > 64:
-            walk = self._walk(walk.lanes // 2)
+            walk = self.walk(walk.lanes // 2)
         spread = ceil_div(self.problem.key_count * walk.strips, self.device.multiprocessors)
         block_keys = min(ceil_power_of_two(spread), builder.threads)
         blocks = ceil_div(self.problem.key_count, block_keys) * walk.strips
@@ -155,12 +161,12 @@ class Segments:
             ceil_div(self.problem.key_count, block_keys) * walk.strips,
             walk.lanes,
             list_start + 4 * self.problem.entry_count,
-            **config | walk.config | {"kZeroes": zeroes, "kSortsValues": False},
+            **config | walk.config | {"kZeroes": zeroes},
         )
 
     def plan_sorted(self, items: int, *, zeroes: bool, sorts_values: bool = False) -> None:
         """`items` is where the sort has left them in the workspace."""
-        builder, problem, walk = self.builder, self.problem, self._walk(self.lanes)
+        builder, problem, walk = self.builder, self.problem, self.walk(self.lanes)
         span = self._span(walk)
         chunks = ceil_div(problem.entry_count, span * walk.teams)
         block_keys, group_bits = self._zeroing(walk)
@@ -179,17 +185,16 @@ class Segments:
             count(tasks),
             walk.lanes,
             walk.edge_bytes + (span * walk.teams + 1) * builder.item_bytes,
-            is_lean=self._is_lean(),
-            **walk.config,
+            is_lean=self.is_lean(),
+            **walk.config | {"kSortsValues": sorts_values},
             kZeroes=zeroes,
             kZeroesVectors=zeroes and self._may_zero_vectors(),
             kSearches=SEARCHES_PER_THREAD,
-            kSortsValues=sorts_values,
         )
         if chunks > 1:
             scatter_carries.plan(builder, self.sides, chunks, carries)
 
-    def _is_lean(self) -> bool:
+    def is_lean(self) -> bool:
         """Whether the sums can do with the registers that let a thousand threads run at once."""
         return self.is_dense and not self.sides.accumulate and self.builder.index_bytes == 4
 
@@ -205,14 +210,14 @@ class Segments:
             and self.row_bytes <= MAX_FILLED_ROW_BYTES
         )
 
-    def _zeroing(self, walk: _Walk) -> tuple[int, int]:
+    def _zeroing(self, walk: Walk) -> tuple[int, int]:
         """The keys of a block that zeroes, and the bits of those of a group."""
         group = min(floor_power_of_two(MAX_GROUP_BYTES // self.row_bytes), MAX_GROUP_KEYS)
         groups = ceil_div(ZEROED_BYTES_PER_BLOCK, walk.strip_bytes * group)
         most = SEARCHES_PER_THREAD * self.builder.threads
         return min(groups, most) * group, group.bit_length() - 1
 
-    def _span(self, walk: _Walk) -> int:
+    def _span(self, walk: Walk) -> int:
         """A team's share. It is odd, which keeps the teams on different banks."""
         builder, shares = self.builder, self.problem.entry_count * walk.strips
         room = (self.device.shared_per_block - walk.edge_bytes) // builder.item_bytes - 1
@@ -222,6 +227,11 @@ class Segments:
         slots = resident_tasks(self.device, walk.lanes)
         waves = ceil_div(shares, longest * slots)
         return max(ceil_div(shares, waves * slots) | 1, MIN_SPAN)
+
+
+def edge_bytes(builder: ScatterBuilder, sum_bytes: int) -> int:
+    """The size of `Segments::Edges`, given that of a lane's sums."""
+    return 2 * builder.threads * (sum_bytes + builder.key_bytes)
 
 
 def most_chunks(builder: ScatterBuilder) -> int:

@@ -11,7 +11,7 @@ RANK_SORT_ENTRIES = 24
 RANK_SORT_LANES = 16
 # Entries of a radix tile for each thread: more give longer runs to write, fewer more blocks.
 DEPTHS = (16, 8, 4)
-# `RadixMove::Word` holds no more.
+# `DigitCounters::Word` holds no more.
 MAX_DIGITS_PER_THREAD = 4
 SCAN_LANES, SCAN_DEPTH = 8, 16
 # Up to this many counts for each thread of a block, every block adds them up for itself.
@@ -30,7 +30,7 @@ def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     }
 
 
-def _needs_radix(builder: ScatterBuilder) -> bool:
+def needs_radix(builder: ScatterBuilder) -> bool:
     entries = builder.problem.entry_count
     return (
         entries > RANK_SORT_ENTRIES * builder.threads
@@ -42,14 +42,14 @@ def can_sort_values(builder: ScatterBuilder) -> bool:
     """Whether an entry's whole row can take the place of its number."""
     problem = builder.problem
     fits = problem.width == 1 and problem.source.dtype.itemsize <= builder.index_bytes
-    return fits and _needs_radix(builder)
+    return fits and needs_radix(builder)
 
 
 def plan(builder: ScatterBuilder, *, sorts_values: bool = False) -> int:
     """Return the offset in the workspace of the sorted items."""
     entries, sizes = builder.problem.entry_count, iter(buffer_sizes(builder).items())
     result = builder.reserve(*next(sizes))
-    if _needs_radix(builder):
+    if needs_radix(builder):
         others = (builder.reserve(*size) for size in sizes)
         _Radix(builder).plan(result, *others, sorts_values=sorts_values)
         return result
@@ -67,23 +67,51 @@ def plan(builder: ScatterBuilder, *, sorts_values: bool = False) -> int:
     return result
 
 
+def most_digits(builder: ScatterBuilder) -> int:
+    return MAX_DIGITS_PER_THREAD * builder.threads
+
+
+def counter_bytes(builder: ScatterBuilder, digits: int) -> int:
+    """The size of `DigitCounters`."""
+    return 2 * digits * (builder.threads // builder.device.wave)
+
+
+def tile_depth(builder: ScatterBuilder) -> int:
+    """The deepest tile that gives every multiprocessor one."""
+    spread = builder.problem.entry_count / (builder.device.multiprocessors * builder.threads)
+    return next((depth for depth in DEPTHS if depth <= spread), DEPTHS[-1])
+
+
+def plan_scan(
+    builder: ScatterBuilder, purpose: str, tiles: int, digits: int, counts: int, totals: int
+) -> None:
+    """`counts` and `totals` are offsets in the workspace."""
+    builder.launch(
+        purpose,
+        ("scatter_sort", "RadixScan"),
+        [tiles, digits, counts, totals],
+        digits // SCAN_LANES,
+        SCAN_LANES,
+        kLanes=SCAN_LANES,
+        kDepth=SCAN_DEPTH,
+    )
+
+
 class _Radix:
     def __init__(self, builder: ScatterBuilder) -> None:
         self.builder, device, threads = builder, builder.device, builder.threads
         key_bits = max(builder.problem.key_count - 1, 1).bit_length()
-        self.passes = ceil_div(key_bits, (MAX_DIGITS_PER_THREAD * threads).bit_length() - 1)
+        self.passes = ceil_div(key_bits, most_digits(builder).bit_length() - 1)
         self.bits = ceil_div(key_bits, self.passes)
         self.digits = max(1 << self.bits, threads)
         # `RadixMove::Shared`, but for its items.
-        self.table_bytes = self.digits * (builder.index_bytes + 2 * (threads // device.wave))
+        self.table_bytes = self.digits * builder.index_bytes + counter_bytes(builder, self.digits)
 
-        entries = builder.problem.entry_count
-        spread = entries / (device.multiprocessors * threads)
         room = (device.shared_per_block - self.table_bytes) // (threads * builder.item_bytes)
         # Wide items take twice the registers.
         most = min(floor_power_of_two(room), DEPTHS[0] * 4 // builder.index_bytes)
-        self.depth = min(next((depth for depth in DEPTHS if depth <= spread), DEPTHS[-1]), most)
-        self.tiles = ceil_div(entries, self.depth * threads)
+        self.depth = min(tile_depth(builder), most)
+        self.tiles = ceil_div(builder.problem.entry_count, self.depth * threads)
 
     def plan(
         self, result: int, spare: int, counts: int, totals: int, *, sorts_values: bool
@@ -119,15 +147,7 @@ class _Radix:
                 **variant,
             )
             if is_scanned:
-                builder.launch(
-                    f"{step}: scan the counts",
-                    ("scatter_sort", "RadixScan"),
-                    [tiles, self.digits, counts, totals],
-                    self.digits // SCAN_LANES,
-                    SCAN_LANES,
-                    kLanes=SCAN_LANES,
-                    kDepth=SCAN_DEPTH,
-                )
+                plan_scan(builder, f"{step}: scan the counts", tiles, self.digits, counts, totals)
             variant["kSortsValues"] = sorts_values and not number
             if variant["kSortsValues"]:
                 variant["Source"] = operand(source.dtype, scalar_access(source))

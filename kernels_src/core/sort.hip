@@ -1,4 +1,4 @@
-// A stable counting sort by one digit, within a block, and a search of what is sorted.
+// Stable counting sorts by one digit, within a block, and a search of what is sorted.
 #pragma once
 
 #include "core/team.hip"
@@ -18,6 +18,74 @@ DEVICE u32 count_in_turn(Counter* counters, int digit, bool takes_part = true) {
   wave_barrier();
   return before + earlier;
 }
+
+// Shared memory for a sort of fewer than 2^16 items that are all in registers. Each wave has a
+// consecutive share of them, and each thread looks after kOwn consecutive digits.
+template <int kThreads, int kDigits>
+struct DigitCounters {
+  static constexpr int kOwn = kDigits / kThreads;
+
+  struct Ranges {
+    Pack<u16, kOwn> starts, ends;
+  };
+
+  // The number of this thread's item `i`, where each has `depth`.
+  DEVICE static int position(int i, int depth) {
+    const u32 thread = thread_in_block(), lane = thread % kWave;
+    return int((thread - lane) * depth + lane) + i * kWave;
+  }
+
+  // A barrier must come between any two of these steps.
+  DEVICE void clear() { UNROLL for (auto& of_wave : words) of_wave[thread_in_block()] = 0; }
+
+  // How many earlier items of the wave have this digit.
+  DEVICE u32 rank(int digit) { return count_in_turn<kDigits>(own_wave(), digit); }
+
+  // Returns where the items of this thread's digits go.
+  DEVICE Ranges scan() {
+    constexpr Word kOnes = Word(0x0001000100010001ull);
+    Word counts = 0;
+    UNROLL for (const auto& of_wave : words) counts += of_wave[thread_in_block()];
+    const Word ends = counts * kOnes;
+    u32 total;
+    const Word starts = ends - counts + block_prefix(u32(ends >> 16 * (kOwn - 1)), total) * kOnes;
+    Word next = starts;
+    UNROLL for (auto& of_wave : words) {
+      const Word count = of_wave[thread_in_block()];
+      of_wave[thread_in_block()] = next;
+      next += count;
+    }
+    return {bit_cast<Pack<u16, kOwn>>(starts), bit_cast<Pack<u16, kOwn>>(next)};
+  }
+
+  DEVICE u32 slot(int digit, u32 rank) { return own_wave()[digit] + rank; }
+
+  // The steps after `clear`, for the first `depth` of each thread's kDepth items. It calls
+  // `place(i, slot)` for each, and ends with a barrier.
+  template <int kDepth, class Digit, class Place>
+  DEVICE Ranges sort(int depth, const Digit& digit_of, const Place& place) {
+    i32 tickets[kDepth];  // A rank above a digit, which saves a register for each item.
+    UNROLL for (int i = 0; i < kDepth; ++i) {
+      if (i < depth) tickets[i] = keep(i32(rank(digit_of(i)) * kDigits + digit_of(i)));
+    }
+    __syncthreads();
+    const Ranges ranges = scan();
+    __syncthreads();
+    UNROLL for (int i = 0; i < kDepth; ++i) {
+      if (i < depth) place(i, slot(u32(tickets[i]) % kDigits, u32(tickets[i]) / kDigits));
+    }
+    __syncthreads();
+    return ranges;
+  }
+
+ private:
+  // A thread's 16-bit counters of one wave, as one number. They cannot carry into each other.
+  using Word = Unsigned<kOwn * sizeof(u16)>;
+
+  Word words[kThreads / kWave][kThreads];
+
+  DEVICE u16* own_wave() { return reinterpret_cast<u16*>(words[u32(thread_in_block()) / kWave]); }
+};
 
 // The block has one thread for each of the kDigits digits, and kCounterBytes of shared memory.
 // Up to kDepth items a thread are fetched once; more are fetched for counting, and again to move.

@@ -2,7 +2,8 @@
 //
 // The terms are computed again as they are summed, so the gradient never exists at full size. A
 // team of blockDim.x lanes takes one cell of the result, or one part of its sum; parts go to the
-// workspace, and a second launch folds those.
+// workspace, and a second launch folds those. The fastest axis goes in packs of kWidth, which are
+// terms of one sum with kSumsPacks, and else as many cells.
 #pragma once
 
 #include "skeletons/elements.hip"
@@ -19,12 +20,14 @@ struct Fold {
   using Real = typename C::Real;
   using Index = typename C::Index;
   using Place = Offsets<L::kSlots>;
-  static constexpr int kDepth = 4, kResult = kGradient<C::kFolded>;
+  static constexpr int kWidth = C::kWidth, kCells = C::kSumsPacks ? 1 : kWidth;
+  static constexpr int kDepth = C::kDepth, kResult = kGradient<C::kFolded>;
 
   struct Geometry {
     Buffers buffers;
     Space<C::kKeptRank, L::kSlots> kept;
     Space<C::kSummedRank, L::kSlots> summed;
+    Place step;  // Within a pack.
     Divisor cells;
     i64 parts, part_terms;
   };
@@ -37,46 +40,63 @@ struct Fold {
       const Place cell = g.kept.locate(g.cells.remainder(task));
       const Index begin = g.cells.quotient(task) * Index(g.part_terms);
       const Index end = lesser(begin + Index(g.part_terms), Index(g.summed.size));
-      double total = 0;
+      double totals[kCells] = {};
       for (Index n = begin + threadIdx.x; n < end; n += kDepth * lanes) {
-        Real sum = 0;
+        Real sums[kCells] = {};
         UNROLL for (int i = 0; i < kDepth; ++i) {
-          // Repeating the last term, and dropping it, keeps branches from between the loads.
-          const Real value =
-              term(g, a, scales, g.summed.locate(lesser(n + i * lanes, end - 1), cell));
-          sum += n + i * lanes < end ? value : Real(0);
+          // Repeating the last terms, and dropping them, keeps branches from between the loads.
+          Real values[kWidth];
+          compute(g, a, scales, g.summed.locate(lesser(n + i * lanes, end - 1), cell), values);
+          UNROLL for (int k = 0; k < kWidth; ++k) {
+            sums[k % kCells] += n + i * lanes < end ? values[k] : Real(0);
+          }
         }
-        total += sum;
+        UNROLL for (int k = 0; k < kCells; ++k) totals[k] += sums[k];
       }
-      total = team_reduce(total, lanes, [](double x, double y) { return x + y; });
+      UNROLL for (double& total : totals) {
+        total = team_reduce(total, lanes, [](double x, double y) { return x + y; });
+      }
       if (threadIdx.x != 0 || first + Index(threadIdx.y) >= tasks) continue;
-      if (g.parts > 1) {
-        a.template buffer<Real>(g.buffers.partials)[task] = Real(total);
-      } else {
-        L::template Array<kResult>::put(a.address[kResult] + cell[kResult], Real(total));
+      UNROLL for (int k = 0; k < kCells; ++k) {
+        if (g.parts > 1) {
+          a.template buffer<Real>(g.buffers.partials)[task * kCells + k] = Real(totals[k]);
+        } else {
+          char* const at = a.address[kResult] + cell[kResult] + k * g.step[kResult];
+          L::template Array<kResult>::put(at, Real(totals[k]));
+        }
       }
     }
   }
 
  private:
-  DEVICE static Real term(const Geometry& g, const Arguments& a, const typename L::Scales& scales,
-                          const Place& at) {
+  DEVICE static void compute(const Geometry& g, const Arguments& a,
+                             const typename L::Scales& scales, const Place& at,
+                             Real (&terms)[kWidth]) {
     if constexpr (C::kSource == kFromParts) {
-      return *a.template buffer<Real>(g.buffers.partials + at[kWorkspace]);
+      terms[0] = *a.template buffer<Real>(g.buffers.partials + at[kWorkspace]);
     } else {
-      // Only a loss without labels has several predictions, so no column is special.
-      Entry<Real, C::kInputs> entry{};
-      static_for<C::kInputs>([&](auto k) {
-        constexpr int kSlot = kInput<decltype(k)::kValue>;
-        entry.x[decltype(k)::kValue] = a.template get<kSlot>(at[kSlot]);
+      Packs<C, kWidth> in;
+      Elements<C>::for_each_read([&](auto slot) {
+        constexpr int kSlot = decltype(slot)::kValue;
+        in.template of<kSlot>() = L::template Array<kSlot>::template load<kWidth>(
+            a.address[kSlot] + at[kSlot], g.step[kSlot]);
       });
-      if constexpr (C::kSource == kFromRows) {
-        const auto slopes = Rows<C>::kept(g.buffers, a, at).slopes;
-        return a.op.differentiate(slopes, entry).gradient[C::kFolded];
-      } else {
-        return a.op(entry.x).gradient[C::kFolded] *
-               (scales.gradient * a.template get<kSampleWeight>(at[kSampleWeight]) *
-                a.template get<kUpstream>(at[kUpstream]));
+      UNROLL for (int i = 0; i < kWidth; ++i) {
+        // Only a loss without labels has several predictions, so no column is special.
+        Entry<Real, C::kInputs> entry{};
+        static_for<C::kInputs>([&](auto k) {
+          entry.x[decltype(k)::kValue] =
+              widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
+        });
+        if constexpr (C::kSource == kFromRows) {
+          // A pack lies within a row.
+          const auto slopes = Rows<C>::kept(g.buffers, a, at).slopes;
+          terms[i] = a.op.differentiate(slopes, entry).gradient[C::kFolded];
+        } else {
+          terms[i] = a.op(entry.x).gradient[C::kFolded] *
+                     (scales.gradient * widen<Real>(in.template of<kSampleWeight>().get(i)) *
+                      widen<Real>(in.template of<kUpstream>().get(i)));
+        }
       }
     }
   }

@@ -24,6 +24,8 @@ struct ScatterLocal {
   };
 
   struct SortedList {
+    static constexpr bool kHasLongShares = true;
+
     Key first_key;
     u32* items;  // The key less the first, above 16 bits of entry.
 

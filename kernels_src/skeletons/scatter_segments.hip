@@ -11,7 +11,8 @@
 namespace cupyloss {
 
 // The sorted list of a block has `key(i)` and `entry(i)`, and `pass(key, next)`, which is told of
-// every step from one key to another inside a share.
+// every step from one key to another inside a share. With its kHasLongShares, a share may be so
+// long that a running sum would drift.
 template <class C>
 struct Segments {
   using Arguments = Addresses<C>;
@@ -46,7 +47,9 @@ struct Segments {
       const auto at = g.packs.locate(has(j) ? pack_number(j) : 0, g.start);
       columns[j][kSource] = a.address[C::kFrom] + at[kSource];
       columns[j][kTarget] = a.address[C::kTo] + at[kTarget];
+      own_packs |= has(j) << j;
     }
+    own_packs = keep(own_packs);
   }
 
   // Sums the block's `count` entries, `span` to a team.
@@ -79,11 +82,12 @@ struct Segments {
   DEVICE void zero(Key key) const { write(key, Sums{}, Old{}); }
 
  private:
-  static constexpr int kPiece = 16;
+  static constexpr int kPiece = 16, kStretch = 8;
 
   const ScatterLayout<C>& g;
   const Index first_pack;
   char* columns[kGroups][2];
+  i32 own_packs = 0;  // A bit for each.
 
   // Where rows are contiguous and a lane has several packs, kDenseLanes is blockDim.x. The packs
   // then lie at constant distances, and share one address in registers.
@@ -111,8 +115,29 @@ struct Segments {
   }
 
   DEVICE void write(Key key, const Sums& sums, const Old& old) const {
-    for_each_pack<kTarget>(g.cells.locate(key)[0],
-                           [&](int j, char* at) { store_sums<C>(at, sums[j], old[j]); });
+    const i64 offset = g.cells.locate(key)[0];
+    if constexpr (C::kStaggers) {
+      write_staggered(columns[0][kTarget] + offset, sums);
+    } else {
+      for_each_pack<kTarget>(offset, [&](int j, char* at) { store_sums<C>(at, sums[j], old[j]); });
+    }
+  }
+
+  // A store to part of a sector costs several whole ones, and rows of small packs begin anywhere.
+  // So the lanes past an aligned boundary store each pack a turn late, beside those that follow it.
+  DEVICE void write_staggered(char* first, const Sums& sums) const {
+    constexpr int kPackBytes = kWidth * Target::kBytes, kTeamBytes = C::kDenseLanes * kPackBytes;
+    const bool is_late = u32(reinterpret_cast<u64>(first)) % kTeamBytes < threadIdx.x * kPackBytes;
+    first = keep(first - is_late * kTeamBytes);
+    const i32 turns = keep(own_packs << is_late);
+    UNROLL for (int j = 0; j <= kGroups; ++j) {
+      Real own[kWidth];
+      UNROLL for (int k = 0; k < kWidth; ++k) {
+        own[k] = is_late ? sums[greater(j - 1, 0)][k] : sums[lesser(j, kGroups - 1)][k];
+      }
+      const auto pack = narrow<typename Target::Type>(own);
+      if (turns >> j & 1) Target::store(first + j * kTeamBytes, 0, pack);
+    }
   }
 
   template <class Body>
@@ -133,6 +158,7 @@ struct Segments {
 
     typename Source::template Loaded<kWidth> values[kDepth][kGroups] = {};
     Old old[kDepth] = {};
+    int streak = 0;
     NO_UNROLL for (int first = begin; first < end; first += kDepth) {
       const auto key = [&](int i) { return list.key(lesser(first + i, end - 1)); };
       UNROLL for (int i = 0; i < kDepth; ++i) {
@@ -147,6 +173,9 @@ struct Segments {
         }
         if (C::kAccumulates && key(i) != key(i + 1) && key(i) != first_key)
           read_old(key(i), old[i]);
+      }
+      if constexpr (SortedList::kHasLongShares) {
+        set_aside(sums, edges, streak, first + kDepth < end && key(0) == key(kDepth));
       }
       UNROLL for (int i = 0; i < kDepth; ++i) {
         if (first + i >= end) break;
@@ -163,6 +192,19 @@ struct Segments {
       }
     }
     for_each_element([&](int j, int k) { edges.sums[1][j][k][thread] = sums[j][k]; });
+  }
+
+  // Sums a long run in two levels. `streak` counts the batches that it has outlasted, and the sum
+  // of its whole stretches waits in the last edge until the batch in which it ends.
+  DEVICE static void set_aside(Sums& sums, Edges& edges, int& streak, bool outlasts_batch) {
+    const bool has_aside = streak >= kStretch;
+    streak = outlasts_batch ? streak + 1 : 0;
+    if (outlasts_batch ? streak % kStretch != 0 : !has_aside) return;
+    for_each_element([&](int j, int k) {
+      Real& aside = edges.sums[1][j][k][thread_in_block()];
+      aside = has_aside ? aside + sums[j][k] : sums[j][k];
+      sums[j][k] = outlasts_batch ? Real(0) : aside;
+    });
   }
 
   DEVICE static int next_piece(int edge) { return edge - edge % kPiece + kPiece; }

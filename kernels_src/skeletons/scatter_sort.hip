@@ -52,8 +52,8 @@ struct RadixPass {
   using Key = typename C::Key;
   using Index = typename C::Index;
 
-  static constexpr int kTile = C::kDepth * C::kThreads;
-  static constexpr int kOwn = C::kDigits / C::kThreads;  // Consecutive digits for each thread.
+  using Counters = DigitCounters<C::kThreads, C::kDigits>;
+  static constexpr int kTile = C::kDepth * C::kThreads, kOwn = Counters::kOwn;
   using Counts = Pack<Index, kOwn>;
 
   struct Geometry {
@@ -69,8 +69,7 @@ struct RadixPass {
   }
 
   DEVICE static Index position(int i) {
-    const Index lane = threadIdx.x % kWave;
-    return Index(blockIdx.x) * kTile + (threadIdx.x - lane) * C::kDepth + lane + i * kWave;
+    return Index(blockIdx.x) * kTile + Counters::position(0, C::kDepth) + i * kWave;
   }
 
   DEVICE static bool has(const Geometry& g, int i) {
@@ -158,38 +157,36 @@ struct RadixMove : RadixPass<C> {
   using Index = typename C::Index;
   using Geometry = typename P::Geometry;
   using Arguments = typename P::Arguments;
-  static constexpr int kWaves = C::kThreads / kWave, kOwn = P::kOwn;
-
-  // A thread's 16-bit counters of one wave, as one number. They cannot carry into each other.
-  using Word = Unsigned<kOwn * sizeof(u16)>;
+  static constexpr int kOwn = P::kOwn;
 
   struct Shared {
     Item<C> sorted[P::kTile];
     Index destination[C::kDigits];  // Of the digit's entries, less their place in `sorted`.
-    Word counters[kWaves][C::kThreads];
+    typename P::Counters counters;
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     Shared& shared = *as<Shared>(dynamic_shared());
-    u16* const counters = reinterpret_cast<u16*>(shared.counters[threadIdx.x / kWave]);
+    Index* const destination = shared.destination + threadIdx.x * kOwn;
     typename C::Key keys[C::kDepth];
     P::fetch(g, a, keys);
-    UNROLL for (auto& of_wave : shared.counters) of_wave[threadIdx.x] = 0;
-    find_destinations(g, a, shared.destination + threadIdx.x * kOwn);
+    shared.counters.clear();
+    find_destinations(g, a, destination);
 
     // There are too few registers for the ranks as well, so they wait where the items will go.
     u32* const ranks = reinterpret_cast<u32*>(shared.sorted) + threadIdx.x;
     UNROLL for (int i = 0; i < C::kDepth; ++i) {
-      ranks[i * C::kThreads] = count_in_turn<C::kDigits>(counters, P::digit_of(g, keys[i]));
+      ranks[i * C::kThreads] = shared.counters.rank(P::digit_of(g, keys[i]));
     }
     __syncthreads();
-    scan_counters(shared);
+    const auto starts = shared.counters.scan().starts;
+    UNROLL for (int j = 0; j < kOwn; ++j) destination[j] -= starts.get(j);
     __syncthreads();
     u32 slots[C::kDepth];
     Index entries[C::kDepth];
     UNROLL for (int i = 0; i < C::kDepth; ++i) {
       entries[i] = entry(g, a, i);
-      slots[i] = counters[P::digit_of(g, keys[i])] + ranks[i * C::kThreads];
+      slots[i] = shared.counters.slot(P::digit_of(g, keys[i]), ranks[i * C::kThreads]);
     }
     __syncthreads();
     UNROLL for (int i = 0; i < C::kDepth; ++i) shared.sorted[slots[i]] = {keys[i], entries[i]};
@@ -236,24 +233,6 @@ struct RadixMove : RadixPass<C> {
     UNROLL for (int j = 0; j < kOwn; ++j) {
       destination[j] = start + earlier[j];
       start += all[j];
-    }
-  }
-
-  // Turns each wave's count of a digit into the place of its first such item.
-  DEVICE static void scan_counters(Shared& shared) {
-    constexpr Word kOnes = Word(0x0001000100010001ull);
-    Word counts = 0;
-    UNROLL for (const auto& of_wave : shared.counters) counts += of_wave[threadIdx.x];
-    const Word ends = counts * kOnes;
-    u32 total;
-    Word next = ends - counts + block_prefix(u32(ends >> 16 * (kOwn - 1)), total) * kOnes;
-    UNROLL for (int j = 0; j < kOwn; ++j) {
-      shared.destination[threadIdx.x * kOwn + j] -= u16(next >> 16 * j);
-    }
-    UNROLL for (auto& of_wave : shared.counters) {
-      const Word count = of_wave[threadIdx.x];
-      of_wave[threadIdx.x] = next;
-      next += count;
     }
   }
 };

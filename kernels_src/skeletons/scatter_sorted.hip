@@ -45,6 +45,8 @@ struct ScatterSorted {
   static constexpr int kStaged = 4;
 
   struct SortedList {
+    static constexpr bool kHasLongShares = false;
+
     const S& segments;
     const Item<C>* items;
     int group_bits;
