@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cupyloss._getitem.problem import SOURCE, TARGET
 from cupyloss._layout import (
+    SECTOR_BYTES,
     VECTOR_BYTES,
     Layout,
     ceil_div,
@@ -167,6 +168,7 @@ def _sum(
         kDigits=scatter_sort.most_digits(builder),
         kListDepth=LIST_DEPTH,
         kZeroes=zeroes,
+        kZeroesPairs=zeroes and buckets.group > 1 and segments.row_bytes % SECTOR_BYTES != 0,
     )
 
 

@@ -89,14 +89,12 @@ struct Buckets {
     return {items, bucket.number << g.group_bits, int(g.group_mask), int(g.bucket_mask)};
   }
 
+  DEVICE static int span(int count) { return (count + blockDim.y - 1) / blockDim.y | 1; }
+
   // The edges take the start of shared memory.
-  template <class Config>
-  DEVICE static void sum(const ScatterLayout<Config>& g, const Addresses<C>& a, int strip,
-                         const SortedList& list, int count) {
-    using S = Segments<Config>;
-    const S segments(g, bit_cast<Addresses<Config>>(a), strip);
-    const int span = (count + blockDim.y - 1) / blockDim.y;
-    segments.sum(list, count, span | 1, *as<typename S::Edges>(dynamic_shared()), {});
+  template <class S, class List>
+  DEVICE static void sum(const S& segments, const List& list, int count) {
+    segments.sum(list, count, span(count), *as<typename S::Edges>(dynamic_shared()), {});
   }
 };
 
@@ -190,27 +188,60 @@ struct BucketSums {
     u32* const items = as<u32>(dynamic_shared() + g.list_start);
     gather_sorted(table, a, begin, count, items, touched);
 
+    const Segments<C> whole(g.whole, a, strip);
     const auto list = B::list_of(table, bucket, items);
-    const int digits = int(table.bucket_keys);
-    if (C::kZeroes && part == 0) {
-      // Of a hot bucket this may be too many, which BucketMerge then overwrites.
-      const Segments<C> segments(g.whole, a, strip);
-      NO_UNROLL for (int digit = threadIdx.y; digit < digits; digit += blockDim.y) {
-        const int key = list.key_of(digit);
-        if (!touched[digit] && key < int(g.whole.cells.size)) segments.zero(key);
+    if (parts == 1) {
+      if constexpr (C::kZeroesPairs) {
+        sum_and_zero_partners(g, whole, list, count);
+      } else {
+        B::sum(whole, list, count);
       }
+      return zero_untouched<C::kZeroesPairs>(g, whole, list, touched);
     }
-    if (parts == 1) return B::sum(g.whole, a, strip, list, count);
-
-    const int first_row = bucket.first_row(table, part);
+    // Some of these rows are touched by other parts. BucketMerge will overwrite them.
+    if (part == 0) zero_untouched<false>(g, whole, list, touched);
+    const int first_row = bucket.first_row(table, part), digits = int(table.bucket_keys);
     NO_UNROLL for (int digit = thread_in_block(); !strip && digit < digits; digit += C::kThreads) {
       a.template buffer<bool>(table.touched)[first_row + digit] = touched[digit];
     }
-    B::sum(g.parts, a, strip, {items, first_row, 0, 0}, count);
+    const Segments<ToParts> segments(g.parts, bit_cast<Addresses<ToParts>>(a), strip);
+    B::sum(segments, SortedList{items, first_row, 0, 0}, count);
   }
 
  private:
   static constexpr int kDepth = C::kListDepth, kBatch = 4;
+
+  using SortedList = typename B::SortedList;
+
+  struct ZeroingList : SortedList {
+    const Segments<C>& segments;
+
+    DEVICE void pass(int key, int next) const { segments.zero_beside(key, next, 1); }
+  };
+
+  // Rows that are no whole sectors share one with each neighbour. So keys go in pairs, and whoever
+  // sums one of a pair zeroes the other, if that has no entry, while the sector is in the cache.
+  DEVICE static void sum_and_zero_partners(const Geometry& g, const Segments<C>& segments,
+                                           const SortedList& sorted, int count) {
+    const ZeroingList list{sorted, segments};
+    B::sum(segments, list, count);
+    const int first = threadIdx.y * B::span(count), end = lesser(first + B::span(count), count);
+    if (first >= end) return;
+    if (first == 0) list.pass(-1, list.key(0));
+    const int last = list.key(end - 1), next_pair = lesser((last | 1) + 1, int(g.whole.cells.size));
+    list.pass(last, end < count ? list.key(end) : next_pair);
+  }
+
+  template <bool kWholePairs>
+  DEVICE static void zero_untouched(const Geometry& g, const Segments<C>& segments,
+                                    const SortedList& list, const bool* touched) {
+    const int digits = C::kZeroes ? int(g.table.bucket_keys) : 0;
+    NO_UNROLL for (int digit = threadIdx.y; digit < digits; digit += blockDim.y) {
+      const int key = list.key_of(digit);
+      const bool is_done = touched[digit] | touched[digit ^ kWholePairs];
+      if (!is_done && key < int(g.whole.cells.size)) segments.zero(key);
+    }
+  }
 
   // The entries of all tiles before some tile.
   struct alignas(8) Tally {
@@ -318,7 +349,7 @@ struct BucketMerge {
     }
     __syncthreads();
     const int strip = g.strips.remainder(int(blockIdx.x));
-    B::sum(g.layout, a, strip, B::list_of(table, bucket, items), count);
+    B::sum(Segments<C>(g.layout, a, strip), B::list_of(table, bucket, items), count);
   }
 };
 

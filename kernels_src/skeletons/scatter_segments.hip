@@ -81,6 +81,14 @@ struct Segments {
 
   DEVICE void zero(Key key) const { write(key, Sums{}, Old{}); }
 
+  // Zeroes the keys between these two that share an aligned group of 2^bits with either.
+  DEVICE void zero_beside(Key key, Key next, int bits) const {
+    NO_UNROLL while (++key < next) {
+      if (key == key >> bits << bits) key = next >> bits << bits;
+      if (key < next) zero(key);
+    }
+  }
+
  private:
   static constexpr int kPiece = 16, kStretch = 8;
 

@@ -54,15 +54,9 @@ struct ScatterSorted {
     DEVICE Key key(int i) const { return items[i].key; }
     DEVICE Index entry(int i) const { return items[i].entry; }
 
-    // Zeroes the keys in between that share a group with either.
     DEVICE void pass(Key key, Key next) const {
-      NO_UNROLL while (C::kZeroes && ++key < next) {
-        if (key == group_start(key)) key = group_start(next);
-        if (key < next) segments.zero(key);
-      }
+      if constexpr (C::kZeroes) segments.zero_beside(key, next, group_bits);
     }
-
-    DEVICE Key group_start(Key key) const { return key >> group_bits << group_bits; }
   };
 
   DEVICE static void sum(const Geometry& g, const Arguments& a, const S& segments, Index chunk) {
