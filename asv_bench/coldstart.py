@@ -30,6 +30,7 @@ CASES = [
         "triplet 4096x512 f32 c mean both",
         "getitem 3234x4 f32 c 16 bwd",
         "getitem 50000x32 f32 c 100000 bwd",
+        "getitem 50000x33 bf16 c 100000 bwd",
     )
 ]
 
