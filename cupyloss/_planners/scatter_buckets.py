@@ -12,12 +12,11 @@ from cupyloss._layout import (
     ceil_div,
     ceil_power_of_two,
     floor_power_of_two,
-    pack_axes,
     round_up,
 )
 from cupyloss._planners import scatter_sort
 from cupyloss._planners.occupancy import resident_tasks, spare_shared
-from cupyloss._planners.packing import Access, Words, divisor, operand
+from cupyloss._planners.packing import Words, divisor
 from cupyloss._planners.scatter_builder import MAX_SUM_BYTES, ScatterBuilder
 from cupyloss._planners.scatter_segments import Segments, edge_bytes
 
@@ -153,18 +152,15 @@ def _sum(
 ) -> None:
     segments = Segments(builder, builder.sides)
     walk = segments.walk(segments.lanes, FLIGHT_WORDS)
-    parts = builder.sides.in_buffer(TARGET, buckets.sums, sums)
-    layout, _ = parts.layout(pack_axes(parts.columns, segments.packed.width))
     builder.launch(
         "sort and sum each bucket",
         ("scatter_buckets", "BucketSums"),
-        [table, walk.layout, layout, divisor(walk.strips), buckets.marks, buckets.list_start],
+        [table, walk.layout, divisor(walk.strips), buckets.marks, sums, buckets.list_start],
         (buckets.marks + buckets.number) * walk.strips,
         walk.lanes,
         buckets.list_start + round_up(buckets.capacity, builder.threads) * _ITEM_BYTES,
         is_lean=segments.is_lean(),
         **walk.config,
-        Parts=operand(buckets.sums.dtype, Access.VECTOR),
         kDigits=scatter_sort.most_digits(builder),
         kListDepth=LIST_DEPTH,
         kZeroes=zeroes,

@@ -93,8 +93,9 @@ struct Buckets {
 
   // The edges take the start of shared memory.
   template <class S, class List>
-  DEVICE static void sum(const S& segments, const List& list, int count) {
-    segments.sum(list, count, span(count), *as<typename S::Edges>(dynamic_shared()), {});
+  DEVICE static void sum(const S& segments, const List& list, int count,
+                         const typename S::Carry& carry) {
+    segments.sum(list, count, span(count), *as<typename S::Edges>(dynamic_shared()), carry);
   }
 };
 
@@ -154,18 +155,12 @@ struct BucketSums {
   using B = Buckets<C>;
   using Table = typename B::Table;
 
-  struct ToParts : C {
-    using Target = typename C::Parts;
-    static constexpr int kTo = kScratchAddress, kCellRank = 1;
-    static constexpr bool kAccumulates = false;
-  };
-
   struct Geometry {
     Table table;
-    ScatterLayout<C> whole;
-    ScatterLayout<ToParts> parts;
+    ScatterLayout<C> layout;
     Divisor strips;
     i64 marks;
+    i64 sums;        // Of parts, in the workspace.
     i64 list_start;  // In shared memory. What the sort needs lies before it.
   };
 
@@ -188,58 +183,68 @@ struct BucketSums {
     u32* const items = as<u32>(dynamic_shared() + g.list_start);
     gather_sorted(table, a, begin, count, items, touched);
 
-    const Segments<C> whole(g.whole, a, strip);
-    const auto list = B::list_of(table, bucket, items);
-    if (parts == 1) {
-      if constexpr (C::kZeroesPairs) {
-        sum_and_zero_partners(g, whole, list, count);
-      } else {
-        B::sum(whole, list, count);
-      }
-      return zero_untouched<C::kZeroesPairs>(g, whole, list, touched);
+    const bool is_hot = parts > 1;
+    const int first_row = bucket.first_row(table, part);
+    if (is_hot && strip == 0) save_touched(table, a, touched, first_row);
+
+    const S segments(g.layout, a, strip);
+    const SortedList by_key = B::list_of(table, bucket, items), by_row{items, first_row, 0, 0};
+    auto* const rows = a.template buffer<Pack<typename C::Real, C::kWidth>>(g.sums);
+    const auto sum = [&](bool to_rows) {
+      const ZeroingList list{to_rows ? by_row : by_key, segments, C::kZeroesPairs && !to_rows};
+      B::sum(segments, list, count, {nullptr, rows, to_rows});
+      list.pass_ends(count, int(g.layout.cells.size));
+      // Other parts of a hot bucket may touch these rows. BucketMerge then overwrites them.
+      if (C::kZeroes && part == 0) zero_untouched(g, segments, by_key, touched, list.zeroes_pairs);
+    };
+    // A loop for each case is faster where lanes take one pack. With more, it only compiles longer.
+    if constexpr (C::kGroups == 1) {
+      is_hot ? sum(true) : sum(false);
+    } else {
+      sum(is_hot);
     }
-    // Some of these rows are touched by other parts. BucketMerge will overwrite them.
-    if (part == 0) zero_untouched<false>(g, whole, list, touched);
-    const int first_row = bucket.first_row(table, part), digits = int(table.bucket_keys);
-    NO_UNROLL for (int digit = thread_in_block(); !strip && digit < digits; digit += C::kThreads) {
-      a.template buffer<bool>(table.touched)[first_row + digit] = touched[digit];
-    }
-    const Segments<ToParts> segments(g.parts, bit_cast<Addresses<ToParts>>(a), strip);
-    B::sum(segments, SortedList{items, first_row, 0, 0}, count);
   }
 
  private:
   static constexpr int kDepth = C::kListDepth, kBatch = 4;
 
+  using S = Segments<C>;
   using SortedList = typename B::SortedList;
-
-  struct ZeroingList : SortedList {
-    const Segments<C>& segments;
-
-    DEVICE void pass(int key, int next) const { segments.zero_beside(key, next, 1); }
-  };
 
   // Rows that are no whole sectors share one with each neighbour. So keys go in pairs, and whoever
   // sums one of a pair zeroes the other, if that has no entry, while the sector is in the cache.
-  DEVICE static void sum_and_zero_partners(const Geometry& g, const Segments<C>& segments,
-                                           const SortedList& sorted, int count) {
-    const ZeroingList list{sorted, segments};
-    B::sum(segments, list, count);
-    const int first = threadIdx.y * B::span(count), end = lesser(first + B::span(count), count);
-    if (first >= end) return;
-    if (first == 0) list.pass(-1, list.key(0));
-    const int last = list.key(end - 1), next_pair = lesser((last | 1) + 1, int(g.whole.cells.size));
-    list.pass(last, end < count ? list.key(end) : next_pair);
+  struct ZeroingList : SortedList {
+    const S& segments;
+    bool zeroes_pairs;
+
+    DEVICE void pass(int key, int next) const {
+      if (zeroes_pairs) segments.zero_beside(key, next, 1);
+    }
+
+    // The steps that lie inside no team's share.
+    DEVICE void pass_ends(int count, int key_count) const {
+      const int first = threadIdx.y * B::span(count), end = lesser(first + B::span(count), count);
+      if (first >= end) return;
+      if (first == 0) pass(-1, this->key(0));
+      const int last = this->key(end - 1);
+      pass(last, end < count ? this->key(end) : lesser((last | 1) + 1, key_count));
+    }
+  };
+
+  DEVICE static void save_touched(const Table& g, const Arguments& a, const bool* touched,
+                                  int first_row) {
+    NO_UNROLL for (int digit = thread_in_block(); digit < int(g.bucket_keys);
+                   digit += C::kThreads) {
+      a.template buffer<bool>(g.touched)[first_row + digit] = touched[digit];
+    }
   }
 
-  template <bool kWholePairs>
-  DEVICE static void zero_untouched(const Geometry& g, const Segments<C>& segments,
-                                    const SortedList& list, const bool* touched) {
-    const int digits = C::kZeroes ? int(g.table.bucket_keys) : 0;
-    NO_UNROLL for (int digit = threadIdx.y; digit < digits; digit += blockDim.y) {
+  DEVICE static void zero_untouched(const Geometry& g, const S& segments, const SortedList& list,
+                                    const bool* touched, bool whole_pairs) {
+    NO_UNROLL for (int digit = threadIdx.y; digit < int(g.table.bucket_keys); digit += blockDim.y) {
       const int key = list.key_of(digit);
-      const bool is_done = touched[digit] | touched[digit ^ kWholePairs];
-      if (!is_done && key < int(g.whole.cells.size)) segments.zero(key);
+      const bool is_done = touched[digit] | touched[digit ^ whole_pairs];
+      if (!is_done && key < int(g.layout.cells.size)) segments.zero(key);
     }
   }
 
@@ -349,7 +354,7 @@ struct BucketMerge {
     }
     __syncthreads();
     const int strip = g.strips.remainder(int(blockIdx.x));
-    B::sum(Segments<C>(g.layout, a, strip), B::list_of(table, bucket, items), count);
+    B::sum(Segments<C>(g.layout, a, strip), B::list_of(table, bucket, items), count, {});
   }
 };
 

@@ -38,6 +38,7 @@ struct Segments {
   struct Carry {
     Key* keys;  // Null if the block has all entries.
     Pack<Real, kWidth>* rows;
+    bool takes_all = false;  // If so, every run goes to the row that its key numbers.
   };
 
   // `strip` says which blockDim.x * kGroups packs of every row this block takes.
@@ -57,7 +58,7 @@ struct Segments {
   DEVICE void sum(const SortedList& list, int count, int span, Edges& edges,
                   const Carry& carry) const {
     const int begin = threadIdx.y * span, end = lesser(begin + span, count);
-    if (begin < end) sum_share(list, begin, end, edges);
+    if (begin < end) sum_share(list, begin, end, edges, carry);
     const int edge_count = 2 * ((count + span - 1) / span);
     const auto for_own_edges = [&](const auto& visit) {
       __syncthreads();
@@ -148,13 +149,21 @@ struct Segments {
     }
   }
 
+  DEVICE void leave(const Carry& carry, Key row, const Sums& sums) const {
+    auto* const packs = carry.rows + row * g.packs.size + first_pack;
+    UNROLL for (int j = 0; j < kGroups; ++j) {
+      if (has(j)) packs[j * lanes()] = narrow<Real>(sums[j]);
+    }
+  }
+
   template <class Body>
   DEVICE static void for_each_element(const Body& body) {
     UNROLL for (int j = 0; j < kGroups; ++j) { UNROLL for (int k = 0; k < kWidth; ++k) body(j, k); }
   }
 
   template <class SortedList>
-  DEVICE void sum_share(const SortedList& list, int begin, int end, Edges& edges) const {
+  DEVICE void sum_share(const SortedList& list, int begin, int end, Edges& edges,
+                        const Carry& carry) const {
     const Key first_key = list.key(begin);
     const int thread = thread_in_block();
     if (threadIdx.x == 0) {
@@ -179,7 +188,7 @@ struct Segments {
             values[i][j] = Source::template load<kWidth>(at, 0);
           });
         }
-        if (C::kAccumulates && key(i) != key(i + 1) && key(i) != first_key)
+        if (C::kAccumulates && !carry.takes_all && key(i) != key(i + 1) && key(i) != first_key)
           read_old(key(i), old[i]);
       }
       if constexpr (SortedList::kHasLongShares) {
@@ -192,6 +201,8 @@ struct Segments {
         if (own == next) continue;
         if (own == first_key) {
           for_each_element([&](int j, int k) { edges.sums[0][j][k][thread] = sums[j][k]; });
+        } else if (carry.takes_all) {
+          leave(carry, own, sums);
         } else {
           write(own, sums, old[i]);
         }
@@ -233,6 +244,7 @@ struct Segments {
     Sums sums;
     for_each_element([&](int j, int k) { sums[j][k] = edge_sum(edges, first, j, k); });
     add_edges(sums, edges, next_piece(first), count, kPiece, key);
+    if (carry.takes_all) return leave(carry, key, sums);
     const bool is_first = first == 0, is_last = key == edges.keys[count - 1];
     if (!carry.keys || !(is_first || is_last)) {
       Old old = {};
@@ -242,10 +254,7 @@ struct Segments {
     }
     if (is_first && first_pack == 0) carry.keys[0] = key;
     if (is_last && first_pack == 0) carry.keys[1] = key;
-    auto* const row = carry.rows + (is_first ? 0 : g.packs.size);
-    UNROLL for (int j = 0; j < kGroups; ++j) {
-      if (has(j)) row[pack_number(j)] = narrow<Real>(sums[j]);
-    }
+    leave(carry, is_first ? 0 : 1, sums);
   }
 };
 
