@@ -6,6 +6,8 @@ import subprocess
 import sys
 import sysconfig
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from tests.toolchain import CHECKOUT, cached_build, unavailable
@@ -44,10 +46,12 @@ class Compiler(ABC):
 
     def compile(self, code: str, arch: str, options: tuple[str, ...]) -> Path:
         """Return the code object. A warning is an error."""
+        return self._build(code, partial(self.command, arch, options))
 
+    def _build(self, code: str, command: Callable[[Path | str], list]) -> Path:
         def build(path: Path) -> None:
             result = subprocess.run(
-                self.command(arch, options, path),
+                command(path),
                 input=code,
                 env=os.environ | self.environment(),
                 capture_output=True,
@@ -58,7 +62,7 @@ class Compiler(ABC):
                 raise CompileError(result.stderr or f"exit status {result.returncode}")
 
         version = _find(self.needs[0]).stat().st_mtime
-        return cached_build("compilers", (version, self.command(arch, options, ""), code), build)
+        return cached_build("compilers", (version, command(""), code), build)
 
 
 class Hiprtc(Compiler):
@@ -81,12 +85,19 @@ class Clang(Compiler):
     needs = ("clang-22", "ld.lld-22", _headers, _libraries, READELF, OBJDUMP)
 
     def command(self, arch, options, output):
+        # hiprtc reads these two before any source. They take longer than a kernel, so once must do.
+        includes = ("-include", "__clang_hip_runtime_wrapper.h", "-include", "hip/hip_runtime.h")
+        precompile = partial(
+            self._command, arch, (*options, *includes, "-S", "-Xclang", "-emit-pch")
+        )
+        headers = ("-Xclang", "-include-pch", "-Xclang", self._build("", precompile))
+        return self._command(arch, (*options, *headers), output)
+
+    def _command(self, arch, options, output):
         return [
             *("clang-22", "-xhip", "-O3", "-Wall", *options, _FLUSH_ON_AMD),
             *(f"--offload-arch={arch}", "--offload-device-only", "--no-gpu-bundle-output"),
             *("-nogpuinc", f"-isystem{self._headers}", f"--rocm-device-lib-path={self._libraries}"),
-            # hiprtc reads these two before any source.
-            *("-include", "__clang_hip_runtime_wrapper.h", "-include", "hip/hip_runtime.h"),
             *("-", "-o", output),
         ]
 
