@@ -5,18 +5,21 @@ from __future__ import annotations
 from cupyloss._layout import Axis, ceil_div, ceil_power_of_two, count, floor_power_of_two, round_up
 from cupyloss._planners import row_strands, tiles
 from cupyloss._planners.row_layout import Regime, RowLayout
-from cupyloss._planners.rows_tiled import ROWS_PER_TEAM, THREADS, TILE_BYTES, Teams, regime
+from cupyloss._planners.rows_tiled import ROWS_PER_TEAM, THREADS, TILE_BYTES, regime
+from cupyloss._planners.tile_teams import MIN_LANE_COLUMNS, Teams
 
 # Where one slab takes more than an ordinary tile.
 MAX_TILE_BYTES, MAX_THREADS = 100 * 1024, 512
 # Beside a longer fast axis, an ordinary tile has runs that are long enough.
 MAX_SLAB_ROWS = 255
-# A team's lanes each take at least this many columns. They lie a slab's rows apart, so they may
-# well share a bank of shared memory, which costs little up to this many.
-MIN_LANE_COLUMNS, MAX_CONFLICTS = 4, 2
+# A team's lanes lie a slab's rows apart, so they may well share a bank of shared memory, which
+# costs little up to this many.
+MAX_CONFLICTS = 2
 # That may leave a large tile few threads. Past this much for each, rows that form whole strands are
 # done sooner straight across.
 MAX_THREAD_BYTES = 600
+# A block may grow by this factor to leave fewer teams idle. It costs as much as so many of them.
+MAX_GROWTH, BLOCK_COST = 1.5, 8
 
 
 def choose(layout: RowLayout) -> Regime | None:
@@ -34,18 +37,24 @@ def choose(layout: RowLayout) -> Regime | None:
     threads = min(threads, MAX_THREADS, device.max_threads)
     # With multiprocessors to spare, smaller tiles are done sooner.
     spread = min(count([slabs, *outer]) // device.multiprocessors, slabs.length)
-    height = max(min(TILE_BYTES // slab_bytes, spread), 1)
-    is_few = spread <= height
-    each = min(floor_power_of_two(height * rows.length // threads), ROWS_PER_TEAM)
-    lanes = _lanes(layout, threads // (height * rows.length))
-    if each == ROWS_PER_TEAM:
-        height = max(threads * each // rows.length, 1)
-    teams = round_up(ceil_div(height * rows.length, each), device.wave // lanes)
+    most = max(min(TILE_BYTES // slab_bytes, spread), 1)
+    is_few = spread <= most
+    lanes = _lanes(layout, threads // (most * rows.length))
+    fitting = TILE_BYTES // (THREADS * layout.length * layout.column_bytes)
+    each = floor_power_of_two(min(fitting, spread * rows.length // threads, spread, ROWS_PER_TEAM))
+
+    def teams_for(gap: int) -> int:
+        return round_up(gap * rows.length, device.wave // lanes)
+
+    # The teams take `gap` slabs at a time, which should fill their last wave.
+    widest = max(int(MAX_GROWTH * threads) // rows.length, 1)
+    widest = min(widest, spread // each if each > 1 else most)
+    gap = min(range(1, widest + 1), key=lambda gap: (teams_for(gap) + BLOCK_COST) / gap)
+    teams, height = teams_for(gap), gap * each
 
     elements = Axis(rows.length * layout.length, rows.strides)
-    room = height if each == 1 else ceil_div(teams * each, rows.length)
     shape = tiles.TileShape(
-        slabs, elements, outer, height, elements.length, room, teams * lanes, rows.length
+        slabs, elements, outer, height, elements.length, height, teams * lanes, rows.length
     )
     tiled = regime(layout, shape, Teams(lanes, teams, each, is_few), layout.length, rows)
     fits = teams * lanes <= device.max_threads and tiled.shared <= device.shared_per_block

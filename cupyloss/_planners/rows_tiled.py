@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from cupyloss._layout import (
     SECTOR_BYTES,
@@ -14,9 +14,10 @@ from cupyloss._layout import (
     count,
     floor_power_of_two,
 )
-from cupyloss._planners import rows_across, rows_direct, tiles
-from cupyloss._planners.packing import divisor, space
+from cupyloss._planners import rows_across, rows_direct, tile_teams, tiles
+from cupyloss._planners.packing import Words, divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
+from cupyloss._planners.tile_teams import Teams
 from cupyloss._spec import LABELS
 
 THREADS, MAX_THREADS, MAX_SKEWED_THREADS = 128, 256, 512
@@ -45,15 +46,6 @@ WRITING_GROWTH = 2
 # Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
 OVERLAPPING_BLOCKS, SKEWED_BLOCKS = 4, 2
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
-
-
-class Teams(NamedTuple):
-    lanes: int
-    number: int
-    rows: int
-    """Of each team."""
-    is_few: bool
-    """Whether the rows are so few that the lanes would change with the batch size."""
 
 
 def choose(layout: RowLayout) -> Regime | None:
@@ -149,9 +141,9 @@ class _Tiler:
             spread = floor_power_of_two(layout.rows // device.multiprocessors)
             height = min(height, max(spread, least_height, tiles.MIN_SIDE))
         while height >= least_height:
-            tiled = self._regime(threads, height, layout.length, layout.length)
-            if tiled.shared <= min(2 * budget, device.shared_per_block):
-                return tiled
+            for tiled in self._resident_tiles(threads, height):
+                if tiled.shared <= min(2 * budget, device.shared_per_block):
+                    return tiled
             height //= 2
         return None
 
@@ -174,23 +166,41 @@ class _Tiler:
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:
             part_columns = width if is_second_pass else layout.part_columns(parts, width)
-            tiled = self._regime(threads, height, width, part_columns)
+            tiled = self._regime(self._teams(threads, height, width), height, width, part_columns)
             if tiled.shared <= device.shared_per_block:
                 return replace(tiled, is_second_pass=is_second_pass)
             width //= 2
         return None
 
-    def _regime(self, threads: int, height: int, width: int, part_columns: int) -> Regime:
-        layout, wave = self.layout, self.device.wave
-        # A team has no more lanes than it can give a few columns each, nor than a wave has.
-        lanes = max(min(threads // height, wave, floor_power_of_two(width // 4)), 1)
-        teams = max(min(threads // lanes, height), wave // lanes)
-        each = ceil_div(height, teams)
+    def _teams(self, threads: int, height: int, width: int) -> Teams:
+        is_few = self.layout.rows < 2 * height * self.device.multiprocessors
+        is_few = is_few or self.builder.is_one_block
+        return tile_teams.share_out(self.device, threads, height, width, is_few=is_few)
+
+    def _resident_tiles(self, threads: int, height: int) -> Iterator[Regime]:
+        """Of about this height, best first."""
+        length = self.layout.length
+        teams = self._teams(threads, height, length)
+        # Many rows on a single axis leave only the last tile short.
+        if self.outer and not teams.is_few:
+            fitted = tile_teams.fitted(self.device, teams, self.rows.length, self.itemsize)
+            if fitted:
+                yield self._regime(fitted, fitted.height, length, length)
+        yield self._regime(teams, height, length, length)
+
+    def _regime(self, teams: Teams, height: int, width: int, part_columns: int) -> Regime:
+        layout, lanes = self.layout, teams.lanes
         shape = tiles.TileShape(
-            self.rows, layout.columns, self.outer, height, width, teams * each, teams * lanes, lanes
+            self.rows,
+            layout.columns,
+            self.outer,
+            height,
+            width,
+            teams.height,
+            teams.number * lanes,
+            lanes,
         )
-        is_few = layout.rows < 2 * height * self.device.multiprocessors or self.builder.is_one_block
-        return regime(layout, shape, Teams(lanes, teams, each, is_few), part_columns)
+        return regime(layout, shape, teams, part_columns)
 
 
 def regime(
@@ -205,6 +215,8 @@ def regime(
     bands = [tiles.in_steps(shape.rows, shape.height), *shape.outer]
     width = layout.length if slab_rows else shape.width
     is_resident = width >= layout.length
+    gap = shape.height // teams.rows
+    slabs: Words = (divisor(slab_rows.length), slab_rows.strides, gap) if slab_rows else ()
     kind = "slabs" if slab_rows else "tiles" if is_resident else "streamed tiles"
     return Regime(
         name=f"rows, {kind}",
@@ -213,7 +225,7 @@ def regime(
         geometry=[
             *(space(bands), shape.rows.strides, shape.rows.length, shape.height, width),
             tiling.words,
-            (divisor(slab_rows.length), slab_rows.strides) if slab_rows else (),
+            slabs,
         ],
         groups=count(bands),
         groups_per_block=1,

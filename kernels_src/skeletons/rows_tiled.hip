@@ -6,7 +6,8 @@
 // read again, last tile first, for the gradient.
 //
 // With kSlabs, a few rows lie side by side in a slab, one column after another. A tile then takes
-// several slabs whole, each of which it sees as a single row.
+// several slabs whole, each of which it sees as a single row. A team takes the same row of every
+// slab_gap-th slab, so that its addresses cost one division in all.
 #pragma once
 
 #include "skeletons/rows.hip"
@@ -34,6 +35,7 @@ struct RowsTiled {
   struct SlabGeometry : PlainGeometry {
     Divisor slab_rows;
     Place stride_in_slab;
+    i64 slab_gap;
   };
 
   using Geometry = At<C::kSlabs, List<PlainGeometry, SlabGeometry>>;
@@ -60,6 +62,7 @@ struct RowsTiled {
     const Arguments& a;
     // A constant makes addresses cheaper. Where it would change with the batch size, kLanes is 0.
     const int lanes = C::kLanes ? C::kLanes : blockDim.x, lane = kOneLane ? 0 : threadIdx.x;
+    const int top = find_top();  // In the tile, of the team's first row.
     Place at;
     int rows;  // Of the tile.
     Index part = 0, begin = 0, end;
@@ -137,12 +140,12 @@ struct RowsTiled {
       }
     }
 
-    // Teams of one lane have their rows a constant apart, which costs no arithmetic.
-    DEVICE int row_gap() const { return kOneLane ? kWave : blockDim.y; }
-
-    DEVICE int row(int i) const {
-      const int team = threadIdx.y;
-      return (kOneLane ? team / kWave * kWave * (kRows - 1) : 0) + team + i * row_gap();
+    // A team's rows lie so many rows of the tile apart. A constant costs no arithmetic.
+    DEVICE int row_gap() const {
+      if constexpr (C::kSlabs)
+        return int(g.slab_gap);
+      else
+        return kOneLane ? kWave : blockDim.y;
     }
 
     DEVICE int slab_rows() const {
@@ -152,17 +155,19 @@ struct RowsTiled {
         return 1;
     }
 
-    // Row i lies in this row of the tile, where its columns are slab_rows apart from `across` on.
-    DEVICE int down(int i) const {
+    DEVICE int find_top() const {
+      const int team = threadIdx.y;
       if constexpr (C::kSlabs)
-        return g.slab_rows.quotient(row(i));
+        return keep(g.slab_rows.quotient(team));
       else
-        return row(i);
+        return (kOneLane ? team / kWave * kWave * (kRows - 1) : 0) + team;
     }
 
-    DEVICE int across(int i) const { return row(i) - down(i) * slab_rows(); }
+    // Row i lies in this row of the tile, where its columns are slab_rows apart from `across` on.
+    DEVICE int down(int i) const { return top + i * row_gap(); }
+    DEVICE int across() const { return C::kSlabs ? threadIdx.y - top * slab_rows() : 0; }
 
-    DEVICE bool exists(int i) const { return row(i) < rows * slab_rows(); }
+    DEVICE bool exists(int i) const { return down(i) < rows && (!C::kSlabs || top < row_gap()); }
     // Room for a team that has no row at all could cost a whole slab.
     DEVICE bool is_idle() const { return C::kSlabs && !exists(0); }
 
@@ -170,7 +175,7 @@ struct RowsTiled {
     DEVICE Place place(int i) const {
       const Place slab = at.advanced(exists(i) ? down(i) : 0, g.row_stride);
       if constexpr (C::kSlabs)
-        return slab.advanced(across(i), g.stride_in_slab);
+        return slab.advanced(across(), g.stride_in_slab);
       else
         return slab;
     }
@@ -199,13 +204,12 @@ struct RowsTiled {
     }
 
     DEVICE Cursor find(const Tiles<C>& tile, int i, int column) const {
-      return moved(tile, tile.cursor(down(0), across(0)), i, column);
+      return moved(tile, tile.cursor(top, across()), i, column);
     }
 
     // From a cell of the team's first row to one of its row i, `columns` further on.
     DEVICE Cursor moved(const Tiles<C>& tile, const Cursor& at, int i, int columns) const {
-      return tile.moved(at, C::kSlabs ? down(i) - down(0) : i * row_gap(),
-                        across(i) - across(0) + columns * slab_rows());
+      return tile.moved(at, i * row_gap(), columns * slab_rows());
     }
 
     // Calls `visit(i, column, columns, cells)` on this lane's share of each of its rows in the tile
@@ -218,7 +222,7 @@ struct RowsTiled {
       if (is_idle()) return;
       const Tiles<C> tile = tiles(first);
       const int width = count_columns(first);
-      Cursor at = tile.cursor(down(0), across(0) + lane * slab_rows());
+      Cursor at = tile.cursor(top, across() + lane * slab_rows());
       int column = lane;
       const auto take = [&](auto count) {
         constexpr int kCount = decltype(count)::kValue;
