@@ -36,6 +36,8 @@ CRAMPED = SMALL | {"shared_per_block": 6 * 1024}
 """Has room for no tile of whole rows."""
 UNBUCKETED = SMALL | {"shared_per_multiprocessor": 16 * 1024}
 """Has no room for a bucket of getitem's entries, so that short rows take a whole sort."""
+UNSTAGED = SMALL | {"shared_per_block": 24 * 1024}
+"""Has no room for a long column of getitem's entries, so that the last axis takes bands."""
 TINY_BLOCKS = SMALL | {"multiprocessors": 64, "max_threads": 64}
 """Gives so many partial sums that adding them takes more than one block."""
 
@@ -350,6 +352,8 @@ case("rows-shifted-narrow", MULTI_MARGIN, (2, 3001, 9), F16, "offset", axis=1, w
 case("rows-shifted-padded", CROSS_ENTROPY, (2, 700, 70), F16, "ragged", axis=1, **EITHER, **SMOOTH)
 case("rows-shifted-wide", MULTI_MARGIN, (3001, 27), BF16, axis=0, p=2, device=WIDE, **EITHER)
 case("rows-shifted-triplet", TRIPLET, (900, 75), F16, axis=0, positive=Random(layout="offset"))
+case("rows-tiles-fitted", CROSS_ENTROPY, (4, 7, 530), BF16, axis=1, ignore_index=3, wave=32)
+case("rows-tiles-fitted-teams", MULTI_MARGIN, (4, 90, 270), F16, "ragged", axis=1, wave=64)
 case("rows-slabs", CROSS_ENTROPY, (300, 5, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
 case("rows-slabs-long", MULTI_MARGIN, (9, 201, 7), F16, "offset", axis=1, wave=64)
 case("rows-slabs-apart", TRIPLET, (3, 41, 6, 25), F32, axis=2, anchor=Random((1, 1, 6, 25)), p=3)
@@ -560,8 +564,9 @@ getitem(
     grad_shape=(),
 )
 getitem("large-wide", (3000, 4), indices(3000, 7000), device=WIDE)
-getitem("large-sparse", (9001, 33), indices(9001, 4500, low=40), BF16)
-getitem("large-sparse-hot", (9002, 50), indices(90, 4500) ** 2, wave=64)
+getitem("large-sparse", (5601, 33), indices(5601, 4500, low=40), BF16)
+getitem("large-sparse-hot", (5602, 50), indices(74, 4500) ** 2, wave=64)
+getitem("large-filled", (5701, 197), indices(5701, 4500), BF16, wave=32)
 getitem("large-misaligned-rows", (3000, 255), indices(3000, 4500), F16, "offset", wave=32)
 getitem(
     "large-sparse-odd-strips",
@@ -570,7 +575,7 @@ getitem(
     F16,
     out=Random(layout="offset"),
 )
-getitem("large-sparse-wide-rows", (900, 9000), indices(30, 120, low=-30) * 7, wave=32)
+getitem("large-sparse-wide-rows", (240, 9000), indices(30, 120, low=-30) * 7, wave=32)
 getitem("buckets", (3000, 16), indices(3000, 7000), wave=32)
 getitem("buckets-hot", (5001, 32), indices(17, 20_000) ** 3, BF16, wave=64)
 getitem("buckets-one-key", (1100, 2), indices(1100, 40_000, low=1099), F64, wave=32)
@@ -597,24 +602,34 @@ getitem("bands-of-target", (70, 3001), s_[:, indices(55, 2500) ** 2], F16, "fort
 getitem(
     "bands-of-both", (5, 5, 3001), s_[:, 1::2, indices(3001, 12_000)], F64, device=WIDE, wave=64
 )
-getitem("bands-accumulate", (21, 3001), s_[:, indices(3001, 4000)], BF16, **ADD)
+getitem("bands-accumulate", (9, 3001), s_[:, indices(3001, 12_500)], BF16, device=UNSTAGED, **ADD)
 getitem(
-    "bands-of-pairs", (12, 50, 61), s_[:, indices(50, 7000), indices(61, 7000)], np.int8, "reversed"
+    "bands-of-pairs",
+    (5, 50, 61),
+    s_[:, indices(50, 25_000), indices(61, 25_000)],
+    np.int8,
+    "reversed",
+    device=UNSTAGED,
 )
 getitem(
     "bands-misaligned",
     (10, 3001),
-    s_[:, indices(3001, 5000)],
+    s_[:, indices(3001, 6200)],
     F32,
     "misaligned",
+    device=UNSTAGED,
     out=Random(layout="misaligned"),
 )
-getitem("bands-sparse-target", (9, 30_001), s_[:, indices(30_001, 4500)])
+getitem("bands-sparse-target", (9, 30_001), s_[:, indices(30_001, 6200)], device=UNSTAGED)
 getitem("across", (19, 3001), s_[:, indices(55, 2000) ** 2], wave=32)
 getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 2000)], BF16, wave=64, **ADD)
 getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 2000)], F64, device=WIDE, wave=64)
 getitem("across-many-hot", (700, 130), s_[:, indices(8, 500) ** 2], wave=32)
 getitem("across-many-strips", (700, 130), s_[:, indices(130, 90)], F16, wave=64)
+getitem("across-key-pairs", (19, 3000), s_[:, indices(55, 2002) ** 2], F16, wave=64)
+getitem("across-sparse", (25, 6000), s_[:, indices(30, 1000) ** 2 * 7], BF16, wave=32)
+getitem("across-of-pairs", (12, 50, 60), s_[:, indices(50, 3000), indices(60, 3000)], np.int8)
+getitem("across-long", (5, 2001), s_[:, indices(3, 9001) ** 6], F32, "offset", wave=32)
 getitem("across-unstaged", (19, 3001), s_[:, indices(20, 700) ** 2], F32, "fortran")
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
 getitem("atomic-many-cells", (40_000,), indices(200, 40_000) ** 2, deterministic=False)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.arrays import F32, FLOATS, arrange, extent
 from tests.backends import EMULATOR, GPU, only
-from tests.cases import CASES, SMALL, UNBUCKETED, indices
+from tests.cases import CASES, SMALL, UNBUCKETED, UNSTAGED, indices
 from tests.checks import assert_close, assert_same_bits, download, verify
 from tests.operators import FOCAL, LOSSES, TRIPLET, draw_getitem
 from tests.oracles import getitem_reference, loss_reference
@@ -113,6 +113,17 @@ def test_a_workspace_for_a_whole_sort_serves_in_place_of_buckets(backend):
     with backend.shrunk(SMALL) as device:
         ample = problem.on(device).call("workspace_size")
         for nbytes, regime in ((least, "sorted"), (ample, "buckets")):
+            check_in_workspace(problem, device, nbytes, regime)
+
+
+@only(EMULATOR, GPU)
+def test_a_workspace_for_a_whole_sort_serves_many_indices_on_the_last_axis(backend):
+    problem = draw_getitem((5, 2001), np.s_[:, indices(2001, 9001)])
+    with backend.shrunk(UNSTAGED) as device:
+        in_bands = problem.on(device).call("workspace_size")
+    with backend.shrunk(SMALL) as device:
+        ample = problem.on(device).call("workspace_size")
+        for nbytes, regime in ((ample - 1, "sorted"), (ample, "across"), (in_bands, "across")):
             check_in_workspace(problem, device, nbytes, regime)
 
 

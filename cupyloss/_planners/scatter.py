@@ -20,8 +20,9 @@ from cupyloss._workspace import Workspace
 # For each multiprocessor. Up to here, one launch beats three whose stores coalesce.
 SMALL_CELLS = 4096
 # Untouched rows are zeroed one by one, unless they are so narrow or so many that a fill is faster.
+# Rows that are no whole vectors cost more each, and a bucket has its own at hand.
 MIN_ZEROED_ROW_BYTES = 64
-MAX_KEYS_PER_ENTRY = 8
+MAX_KEYS_PER_ENTRY, MAX_ODD_KEYS_PER_ENTRY = 2, 1.25
 # Past this many, a thread for each key beats bands even if it cannot stage the source.
 SPARSE_KEYS_PER_ENTRY = 3
 
@@ -39,7 +40,9 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
 
     segments = scatter_segments.Segments(builder, builder.sides)
     zeroes = problem.reaches_all and not problem.accumulate
-    across = scatter_across.choose(builder)
+    room = problem.room
+    has_room = room is None or room >= workspace_bound(problem, device).caller_nbytes
+    across = scatter_across.choose(builder, has_room=has_room)
     is_small = problem.width * problem.key_count <= SMALL_CELLS * device.multiprocessors
     if (is_small or not across) and (local := segments.local()):
         if not zeroes:
@@ -53,21 +56,14 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
     if scatter_atomics.suits(builder):
         scatter_atomics.plan(builder)
         return builder.plan("scatter, atomics")
-    room = problem.room
-    has_room = room is None or room >= workspace_bound(problem, device).caller_nbytes
     bands = _bands(builder) if has_room else None
     if across and not bands:
         if not zeroes:
             scatter_assign.clear(builder)
         scatter_across.plan(builder, across)
         return builder.plan("scatter, across")
-    row = problem.columns[0]
-    zeroes = (
-        zeroes
-        and row.strides[TARGET] == problem.target.dtype.itemsize
-        and row.length * row.strides[TARGET] >= MIN_ZEROED_ROW_BYTES
-        and problem.key_count <= MAX_KEYS_PER_ENTRY * problem.entry_count
-    )
+    buckets = scatter_buckets.choose(builder) if has_room and not bands else None
+    zeroes = zeroes and _zeroes_rows(segments, has_buckets=buckets is not None)
     if bands:
         if not (problem.reaches_all if TARGET in bands.buffers else zeroes):
             scatter_assign.clear(builder)
@@ -75,13 +71,25 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         return builder.plan("scatter, bands")
     if not zeroes:
         scatter_assign.clear(builder)
-    if has_room and (buckets := scatter_buckets.choose(builder)):
+    if buckets:
         scatter_buckets.plan(builder, buckets, zeroes=zeroes)
         return builder.plan("scatter, buckets")
     sorts_values = scatter_sort.can_sort_values(builder)
     items = scatter_sort.plan(builder, sorts_values=sorts_values)
     segments.plan_sorted(items, zeroes=zeroes, sorts_values=sorts_values)
     return builder.plan("scatter, sorted")
+
+
+def _zeroes_rows(segments: scatter_segments.Segments, *, has_buckets: bool) -> bool:
+    """Whether the sums should zero the untouched rows, or else follow a fill of all."""
+    problem = segments.problem
+    row, itemsize = problem.columns[0], problem.target.dtype.itemsize
+    most = MAX_KEYS_PER_ENTRY if segments.has_vectors() else MAX_ODD_KEYS_PER_ENTRY
+    return (
+        row.strides[TARGET] == itemsize
+        and row.length * itemsize >= MIN_ZEROED_ROW_BYTES
+        and (has_buckets or problem.key_count <= most * problem.entry_count)
+    )
 
 
 def _bands(builder: ScatterBuilder) -> scatter_bands.Bands | None:
@@ -97,7 +105,7 @@ def _bands(builder: ScatterBuilder) -> scatter_bands.Bands | None:
 
 
 def workspace_bound(problem: ScatterProblem, device: Device, *, least: bool = False) -> Workspace:
-    """The `least` looks at sizes alone, and serves any layout, but without bands or buckets."""
+    """The `least` looks at sizes alone, and serves any layout, but not in every regime."""
     if not problem.indices or not problem.width:
         return Workspace({})
     builder = ScatterBuilder(problem, device)
@@ -106,7 +114,10 @@ def workspace_bound(problem: ScatterProblem, device: Device, *, least: bool = Fa
         sizes |= bands.buffer_sizes
     chunks = scatter_segments.most_chunks(builder)
     sizes |= scatter_carries.buffer_sizes(builder, chunks, problem.width)
-    sizes |= scatter_across.buffer_sizes(builder)
+    if scatter_across.is_in_least_workspace(builder) or (
+        not least and scatter_across.choose(builder)
+    ):
+        sizes |= scatter_across.buffer_sizes(builder)
     sizes |= scatter_atomics.buffer_sizes(builder)
     bound = Workspace(sizes)
     if not least and (buckets := scatter_buckets.choose(builder)):

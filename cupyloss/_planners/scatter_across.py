@@ -5,23 +5,30 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupyloss._getitem.problem import SOURCE, TARGET
-from cupyloss._layout import VECTOR_BYTES, ceil_div, floor_power_of_two
+from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, ceil_power_of_two, floor_power_of_two
 from cupyloss._plan import STATIC_SHARED
 from cupyloss._planners import scatter_sort
-from cupyloss._planners.occupancy import RESIDENT_THREADS
-from cupyloss._planners.packing import divisor, index_type, operand, scalar_access
-from cupyloss._planners.scatter_builder import ScatterBuilder
+from cupyloss._planners.occupancy import RESIDENT_THREADS, resident_tasks
+from cupyloss._planners.packing import divisor, index_type
+from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs
 
 GROUPS = 8
 # Blocks that stage should be this many to a multiprocessor, so that loads and stores overlap.
 STAGING_BLOCKS = 3
+# From this many keys to an entry on, the stores take the time. A block then has all the room for
+# its strip, and its threads take packs of keys. With longer runs those are too uneven.
+SPARSE_RATIO = 2
 # Where the entries are few, a block stages strips until it has this much.
 MIN_STAGED_BYTES = 16 * 1024
-STAGING_LOADS, MAX_STAGING_DEPTH = 16, 8
+# Of a block that stages: the neighbouring entries or keys of a pack, and the least that it stores.
+MAX_WIDTH, MIN_STORED_BYTES = 4, 4
+# What a thread has in flight, as it stages or sums a hot run: registers, and at most entries.
+FLIGHT_WORDS, MAX_DEPTH = 16, 8
 # Keys that a thread takes at once, if its block stages no strip, one, or several.
 TURNS = (1, 8, 2)
 MIN_COLUMNS_PER_MULTIPROCESSOR = 1
-# One wave may have to sum all entries, so they are few: for each thread of a block, or each column.
+# One wave may have to sum all entries. Unless they are staged they must therefore be few: for each
+# thread of a block, or each column.
 ENTRIES_PER_THREAD, ENTRIES_PER_COLUMN = 8, 2
 # With more entries to a key a thread's loop is long, and with more keys to an entry most are idle.
 # In shared memory either costs less.
@@ -36,14 +43,14 @@ class Staging(NamedTuple):
     threads: int
 
 
-def choose(builder: ScatterBuilder) -> Staging | None:
-    """Return None where this regime does not pay."""
+def choose(builder: ScatterBuilder, *, has_room: bool = True) -> Staging | None:
+    """Return None where this regime does not pay, or needs a larger workspace than the least."""
     problem = builder.problem
     if abs(problem.cells[0].strides[0]) >= abs(problem.columns[0].strides[TARGET]):
         return None
     staging = _staging(builder)
     suits = _suits_sizes(builder, MAX_STAGED_RATIO if staging.strips else MAX_RATIO)
-    return staging if suits else None
+    return staging if suits and ((staging.strips and has_room) or _is_short(builder)) else None
 
 
 def _staging(builder: ScatterBuilder) -> Staging:
@@ -51,33 +58,44 @@ def _staging(builder: ScatterBuilder) -> Staging:
     itemsize = problem.source.dtype.itemsize
     column_bytes = problem.entry_count * itemsize
     is_fast = 0 < abs(problem.entries[0].strides[0]) < abs(problem.columns[0].strides[SOURCE])
+    if not is_fast or column_bytes > device.shared_per_block:
+        return Staging(GROUPS, 0, builder.threads)
     # The most columns that a block can stage, and leave enough blocks to fill the GPU.
     spread = problem.width // (STAGING_BLOCKS * device.multiprocessors)
-    if not is_fast or column_bytes > device.shared_per_block or not spread:
-        return Staging(GROUPS, 0, builder.threads)
-    room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
+    sharing = 1 if _is_sparse(builder) else STAGING_BLOCKS
+    room = min(device.shared_per_multiprocessor // sharing, device.shared_per_block)
     fitting = floor_power_of_two(min(room // column_bytes, spread))
     groups = min(fitting, VECTOR_BYTES // itemsize, GROUPS)
     strips = max(min(min(MIN_STAGED_BYTES, room) // column_bytes, spread) // groups, 1)
     # Where shared memory holds few blocks, they are large enough to hide their waits.
     blocks = device.shared_per_multiprocessor // (strips * groups * column_bytes + STATIC_SHARED)
-    is_crowded = blocks * builder.threads < RESIDENT_THREADS
-    return Staging(groups, strips, min(builder.threads * (1 + is_crowded), device.max_threads))
+    threads = max(ceil_power_of_two(ceil_div(RESIDENT_THREADS, max(blocks, 1))), builder.threads)
+    return Staging(groups, strips, min(threads, device.max_threads))
 
 
 def _suits_sizes(builder: ScatterBuilder, ratio: int) -> bool:
     problem = builder.problem
-    entries, keys = problem.entry_count, problem.key_count
-    return (
-        problem.width >= MIN_COLUMNS_PER_MULTIPROCESSOR * builder.device.multiprocessors
-        and entries <= max(ENTRIES_PER_THREAD * builder.threads, ENTRIES_PER_COLUMN * problem.width)
-        and max(entries, keys) <= ratio * min(entries, keys)
-    )
+    fewer, more = sorted((problem.entry_count, problem.key_count))
+    is_wide = problem.width >= MIN_COLUMNS_PER_MULTIPROCESSOR * builder.device.multiprocessors
+    return is_wide and more <= ratio * fewer
+
+
+def _is_short(builder: ScatterBuilder) -> bool:
+    most = max(ENTRIES_PER_THREAD * builder.threads, ENTRIES_PER_COLUMN * builder.problem.width)
+    return builder.problem.entry_count <= most
+
+
+def _is_sparse(builder: ScatterBuilder) -> bool:
+    return builder.problem.key_count >= SPARSE_RATIO * builder.problem.entry_count
+
+
+def is_in_least_workspace(builder: ScatterBuilder) -> bool:
+    return _suits_sizes(builder, MAX_STAGED_RATIO) and _is_short(builder)
 
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
-    """The most that `plan` reserves, besides the sort's buffers."""
-    problem, size = builder.problem, builder.index_bytes * _suits_sizes(builder, MAX_STAGED_RATIO)
+    """What `plan` reserves, besides the sort's buffers."""
+    problem, size = builder.problem, builder.index_bytes
     return {
         "run starts": (problem.key_count + 1) * size,
         "probes": _probes(builder) * size,
@@ -89,38 +107,64 @@ def _probes(builder: ScatterBuilder) -> int:
     return ceil_div(builder.problem.entry_count, builder.device.wave)
 
 
+def _in_packs(builder: ScatterBuilder, side: int, most: int) -> Packed:
+    """Count the source's entries or the target's keys in packs. Either comes back as a Target."""
+    sides = builder.sides
+    rows = [Axis(axis.length, (0, axis.strides[0])) for axis in sides.rows(side)]
+    starts = [Axis(axis.length, (0, axis.strides[side])) for axis in sides.columns]
+    return in_packs(
+        rows, None, sides.array(side), [Axis(1, (0, sides.starts[side])), *starts], most
+    )
+
+
 def plan(builder: ScatterBuilder, staging: Staging) -> None:
     problem, items = builder.problem, scatter_sort.plan(builder)
-    keys, entries, probes = problem.key_count, problem.entry_count, _probes(builder)
-    groups, staged, threads = staging
     buffers = [items, *(builder.reserve(*size) for size in buffer_sizes(builder).items())]
     builder.launch(
         "find where each key's run starts",
         ("scatter_across", "RunStarts"),
-        [entries, keys, buffers],
-        ceil_div(max(keys + 1, entries), builder.threads),
-        kStages=staged > 0,
+        [problem.entry_count, problem.key_count, buffers],
+        ceil_div(max(problem.key_count + 1, problem.entry_count), builder.threads),
+        kStages=staging.strips > 0,
     )
+    _sum(builder, staging, buffers)
+
+
+def _sum(builder: ScatterBuilder, staging: Staging, buffers: list[int]) -> None:
+    problem, (groups, staged, threads) = builder.problem, staging
+    keys, entries, probes = problem.key_count, problem.entry_count, _probes(builder)
+    itemsize, most = problem.source.dtype.itemsize, MAX_WIDTH if staged else 1
+    source = _in_packs(builder, SOURCE, most)
+    if not _is_sparse(builder):
+        most = min(most, ceil_div(MIN_STORED_BYTES, problem.target.dtype.itemsize))
+    # When adding, a cell that no entry addresses must not be touched.
+    target = _in_packs(builder, TARGET, 1 if problem.accumulate else most)
+    counts = (keys // target.width, entries // source.width, probes)
+    loads = ceil_div(FLIGHT_WORDS, groups * ceil_div(source.width * itemsize, 4))
+    hot_depth = min(FLIGHT_WORDS // ceil_div(groups * itemsize, 4), MAX_DEPTH) if staged else 1
+
     layout, ranks = builder.sides.layout(problem.columns)
-    strips = ceil_div(problem.width, groups)
+    strips, resident = ceil_div(problem.width, groups), resident_tasks(builder.device, threads)
     builder.launch(
         "sum each key's run",
         ("scatter_across", "ScatterAcross"),
-        [layout, divisor(keys), divisor(entries), divisor(probes), strips, staged, buffers],
+        [layout, *map(divisor, counts), strips, staged, resident, buffers],
         ceil_div(strips, staged) if staged else ceil_div(keys * strips, threads),
         None,
-        staged * groups * entries * problem.source.dtype.itemsize,
+        staged * groups * entries * itemsize,
         is_lean=True,
         threads=threads,
         **ranks,
         Task=index_type(builder.device, max(keys, probes) * strips),
-        Source=operand(problem.source.dtype, scalar_access(problem.source)),
-        Target=operand(problem.target.dtype, scalar_access(problem.target)),
-        kWidth=1,
+        Source=source.config["Target"],
+        Target=target.config["Target"],
+        kEntryWidth=source.width,
+        kWidth=target.width,
         kGroups=groups,
         kStages=staged > 0,
         kOneStrip=staged == 1,
-        kTurns=TURNS[min(staged, 2)],
-        kDepth=min(STAGING_LOADS // groups, MAX_STAGING_DEPTH),
+        kTurns=ceil_div(TURNS[min(staged, 2)], target.width),
+        kDepth=min(loads, MAX_DEPTH // source.width),
+        kHotDepth=hot_depth,
         kAccumulates=problem.accumulate,
     )

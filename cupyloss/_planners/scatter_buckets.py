@@ -26,8 +26,11 @@ MAX_WIDTH, MAX_KEYS_PER_ENTRY = 128, 4
 ONE_ROUND_BYTES = 2**20
 # Of a group of keys. Memory takes writes of this size as fast as a stream.
 GROUP_BYTES = 1024
-# A block's capacity, in average buckets, and at most for each thread.
-SLACK, LIST_DEPTH = 3, 16
+# A block's capacity, in average buckets. A single round of blocks takes as long as its fullest, so
+# it gets the first for whose parts the workspace has room.
+SLACK, ONE_ROUND_SLACKS = 3, (2, 3)
+# The most entries of a block, for each thread.
+LIST_DEPTH = 16
 # Fewer than the other sums take, since keys need registers to be worked out.
 FLIGHT_WORDS = 20
 MERGING_SHARES = 2
@@ -84,17 +87,19 @@ def choose(builder: ScatterBuilder) -> Buckets | None:
     share = ceil_div(key_count, number)
     group = min(ceil_power_of_two(ceil_div(GROUP_BYTES, row_bytes)), floor_power_of_two(share))
     keys = round_up(share, group)
-    # A part of a few entries is not worth a block.
-    capacity = min(max(SLACK * entries // number, threads // 4), most)
-    marks = ceil_div(entries, capacity)
-    sums = Layout.dense((2 * marks * keys, problem.width), problem.real)
-    buckets = Buckets(number, keys, group, capacity, marks, tile, tiles, sums, list_start)
-    fits = (
-        max(keys, marks) <= digits
-        and _merged_rows(buckets) <= most
-        and sum(buffer_sizes(builder, buckets).values()) <= builder.allowance
-    )
-    return buckets if fits else None
+    for slack in ONE_ROUND_SLACKS if number <= resident else (SLACK,):
+        # A part of a few entries is not worth a block.
+        capacity = min(max(slack * entries // number, threads // 4), most)
+        marks = ceil_div(entries, capacity)
+        sums = Layout.dense((2 * marks * keys, problem.width), problem.real)
+        buckets = Buckets(number, keys, group, capacity, marks, tile, tiles, sums, list_start)
+        if (
+            max(keys, marks) <= digits
+            and _merged_rows(buckets) <= most
+            and sum(buffer_sizes(builder, buckets).values()) <= builder.allowance
+        ):
+            return buckets
+    return None
 
 
 def buffer_sizes(builder: ScatterBuilder, buckets: Buckets) -> dict[str, int]:

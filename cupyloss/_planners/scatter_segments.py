@@ -27,7 +27,7 @@ from cupyloss._planners.scatter_builder import (
 
 MAX_LANES = 32
 # A lane takes several packs of a row where they are small: fewer if each needs its own address.
-GROUPS, STRIDED_GROUPS = (1, 2, 3, 4, 5, 8), 4
+GROUPS, STRIDED_GROUPS = range(1, 9), 4
 # In units of one lane's pack: an entry's key and address in each lane, a sector that the team's
 # pack straddles, and a cache line that a strip does.
 LANE_COST, GROUP_COST, STRIP_COST = 2, 4, 8
@@ -35,12 +35,14 @@ LANE_COST, GROUP_COST, STRIP_COST = 2, 4, 8
 DEPTH, FLIGHT_WORDS = 4, 24
 # Larger packs fill most of the sectors that they are stored to as it is.
 MAX_STAGGERED_BYTES = 4
-# Entries in a team's share, and for each thread of a block.
+# Entries in a team's share, whose running sum must not drift, and for each thread of a block.
 MIN_SPAN, MAX_SPAN, BLOCK_ENTRIES_PER_THREAD = 7, 63, 4
 # The keys of a group, which is zeroed as a whole if it has no entry.
 MAX_GROUP_KEYS, MAX_GROUP_BYTES = 4, 2048
 ZEROED_BYTES_PER_BLOCK = 256 * 1024
 SEARCHES_PER_THREAD = 4
+# Of the blocks that run at once. Up to this many that zero are counted among them.
+MAX_ZEROING_SHARE = 0.6
 # Of rows that are zeroed by the vector. It keeps a block's share of them within 32 bits.
 MAX_FILLED_ROW_BYTES = 16 * 1024
 
@@ -48,6 +50,9 @@ MAX_FILLED_ROW_BYTES = 16 * 1024
 LOCAL_ENTRIES_PER_THREAD = 48
 LOCAL_READS_PER_THREAD = 128
 LOCAL_WORST_BYTES = 512 * 1024
+# Past both of these a sort is sooner done: entries for each thread, and the source's bytes for each
+# multiprocessor.
+LOCAL_FEW_ENTRIES, LOCAL_FEW_BYTES = 8, 128 * 1024
 
 
 class Walk(NamedTuple):
@@ -131,7 +136,10 @@ class Segments:
     def local(self) -> Local | None:
         """Return how to do it in one launch, if that pays."""
         builder, entries = self.builder, self.problem.entry_count
-        if entries > LOCAL_ENTRIES_PER_THREAD * builder.threads:
+        source_bytes = entries * self.sides.width * self.sides.source.dtype.itemsize
+        is_large = source_bytes > LOCAL_FEW_BYTES * self.device.multiprocessors
+        most = LOCAL_FEW_ENTRIES if is_large else LOCAL_ENTRIES_PER_THREAD
+        if entries > most * builder.threads:
             return None
         walk = self.walk(self.lanes)
         while entries * walk.strip_bytes > LOCAL_WORST_BYTES // 4 and walk.strip_bytes > 64:
@@ -167,10 +175,10 @@ class Segments:
     def plan_sorted(self, items: int, *, zeroes: bool, sorts_values: bool = False) -> None:
         """`items` is where the sort has left them in the workspace."""
         builder, problem, walk = self.builder, self.problem, self.walk(self.lanes)
-        span = self._span(walk)
-        chunks = ceil_div(problem.entry_count, span * walk.teams)
         block_keys, group_bits = self._zeroing(walk)
         zeroing = ceil_div(problem.key_count, block_keys) if zeroes else 0
+        span = self._span(walk, zeroing * walk.strips)
+        chunks = ceil_div(problem.entry_count, span * walk.teams)
         # Blocks that run together should share the source's cache lines.
         tasks = [Axis(walk.strips, (1, 0)), Axis(zeroing + chunks, (0, 1))]
         tasks = tasks[::-1] if self.is_crosswise else tasks
@@ -194,6 +202,10 @@ class Segments:
         if chunks > 1:
             scatter_carries.plan(builder, self.sides, chunks, carries)
 
+    def has_vectors(self) -> bool:
+        """Whether the target's packs are whole vectors."""
+        return self.packed.width * self.sides.target.dtype.itemsize >= VECTOR_BYTES
+
     def is_lean(self) -> bool:
         """Whether the sums can do with the registers that let a thousand threads run at once."""
         return self.is_dense and not self.sides.accumulate and self.builder.index_bytes == 4
@@ -203,7 +215,7 @@ class Segments:
         sides, target = self.sides, self.sides.target
         steps = [axis.strides[0] for axis in sides.cells]
         return (
-            self.packed.width * target.dtype.itemsize < VECTOR_BYTES
+            not self.has_vectors()
             and len(sides.columns) == 1
             and steps == [self.row_bytes]
             and target.is_aligned
@@ -217,16 +229,19 @@ class Segments:
         most = SEARCHES_PER_THREAD * self.builder.threads
         return min(groups, most) * group, group.bit_length() - 1
 
-    def _span(self, walk: Walk) -> int:
+    def _span(self, walk: Walk, zeroing_blocks: int) -> int:
         """A team's share. It is odd, which keeps the teams on different banks."""
-        builder, shares = self.builder, self.problem.entry_count * walk.strips
+        builder, entries = self.builder, self.problem.entry_count
         room = (self.device.shared_per_block - walk.edge_bytes) // builder.item_bytes - 1
         longest = min(min(BLOCK_ENTRIES_PER_THREAD * builder.threads, room) // walk.teams, MAX_SPAN)
         longest = max(longest - 1 | 1, MIN_SPAN)
-        # A grid that is a multiple of the blocks that run at once ends evenly.
-        slots = resident_tasks(self.device, walk.lanes)
-        waves = ceil_div(shares, longest * slots)
-        return max(ceil_div(shares, waves * slots) | 1, MIN_SPAN)
+        # A grid that is a multiple of the blocks that run at once ends evenly. A block that zeroes
+        # may have little to do, but one that waited for its place would end late by its search.
+        slots = resident_tasks(self.device, builder.threads)
+        taken = zeroing_blocks if zeroing_blocks <= MAX_ZEROING_SHARE * slots else 0
+        fewest = ceil_div(entries, longest * walk.teams) * walk.strips
+        chunks = (round_up(fewest + taken, slots) - taken) // walk.strips
+        return max(ceil_div(entries, chunks * walk.teams) | 1, MIN_SPAN)
 
 
 def edge_bytes(builder: ScatterBuilder, sum_bytes: int) -> int:

@@ -91,11 +91,10 @@ struct Keys {
 };
 
 // Writes sums to a pack of the target, on top of `old` if the call accumulates.
-template <class C>
-DEVICE void store_sums(char* at, const typename C::Real (&sums)[C::kWidth],
-                       const typename C::Target::template Loaded<C::kWidth>& old) {
-  typename C::Real results[C::kWidth];
-  UNROLL for (int i = 0; i < C::kWidth; ++i) {
+template <class C, int N, class Old>
+DEVICE void store_sums(char* at, const typename C::Real (&sums)[N], const Old& old) {
+  typename C::Real results[N];
+  UNROLL for (int i = 0; i < N; ++i) {
     results[i] = C::kAccumulates ? sums[i] + widen<typename C::Real>(old.get(i)) : sums[i];
   }
   C::Target::store(at, 0, narrow<typename C::Target::Type>(results));

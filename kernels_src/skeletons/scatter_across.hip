@@ -2,6 +2,7 @@
 // so that their stores coalesce, and each sums its key's sorted entries in a strip of kGroups
 // columns. With kStages the loads coalesce too: a block first copies its strips of the source into
 // shared memory, in sorted order. With kOneStrip it takes one, whose addresses it works out once.
+// A block that stages loads packs of kEntryWidth entries, and stores packs of kWidth keys.
 #pragma once
 
 #include "core/sort.hip"
@@ -48,13 +49,16 @@ struct ScatterAcross {
   using Real = typename C::Real;
   using Index = typename C::Index;
   using Task = typename C::Task;
-  static constexpr int kGroups = C::kGroups, kTurns = C::kTurns;
+  static constexpr int kGroups = C::kGroups, kTurns = C::kTurns, kHotDepth = C::kHotDepth;
+  static constexpr int kWidth = C::kWidth, kEntryWidth = C::kEntryWidth;
+  static_assert(kWidth == 1 || (C::kStages && !C::kAccumulates));
 
   struct Geometry {
     ScatterLayout<C> layout;
-    Divisor keys, entries, probe_count;
+    Divisor key_packs, entry_packs, probe_count;
     i64 strips;                        // A strip has every strips-th column.
     i64 staged_strips;                 // Of a block.
+    i64 resident;                      // The blocks that run at once.
     i64 items, starts, probes, ranks;  // Offsets in the workspace.
   };
 
@@ -64,6 +68,7 @@ struct ScatterAcross {
       for (Index first = blockIdx.x * most; first < Index(g.strips); first += gridDim.x * most) {
         const int count = C::kOneStrip ? 1 : int(lesser(most, Index(g.strips) - first));
         stage(g, a, first, count);
+        if constexpr (C::kOneStrip) prefetch_strip(g, a, first + Index(g.resident));
         __syncthreads();
         Share{g, a, first, count, Task(threadIdx.x), C::kThreads}.sum();
         __syncthreads();
@@ -82,7 +87,12 @@ struct ScatterAcross {
   struct Sums {
     Number of[kGroups];
 
-    DEVICE Sums& operator+=(const Sums& other) {
+    DEVICE void add(const Staged& pack) {
+      UNROLL for (int j = 0; j < kGroups; ++j) of[j] += widen<Real>(pack.get(j));
+    }
+
+    template <class Other>
+    DEVICE Sums& operator+=(const Sums<Other>& other) {
       UNROLL for (int j = 0; j < kGroups; ++j) of[j] += other.of[j];
       return *this;
     }
@@ -110,70 +120,107 @@ struct ScatterAcross {
   };
 
   DEVICE static void stage(const Geometry& g, const Arguments& a, Index first_strip, int strips) {
-    const int size = strips * int(g.entries.value);
+    using Ranks = Pack<Index, kEntryWidth>;
+    const int size = strips * int(g.entry_packs.value);
     NO_UNROLL for (int first = threadIdx.x; first < size; first += C::kDepth * C::kThreads) {
-      typename Source::template Loaded<1> values[C::kDepth][kGroups];
-      int places[C::kDepth];
+      typename Source::template Loaded<kEntryWidth> values[C::kDepth][kGroups];
+      Ranks ranks[C::kDepth];
+      Staged* starts[C::kDepth];
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         const int number = lesser(first + i * C::kThreads, size - 1);
-        const int entry = C::kOneStrip ? number : g.entries.remainder(number);
-        const Strip strip{g, first_strip + (C::kOneStrip ? 0 : g.entries.quotient(number))};
-        places[i] = number - entry + int(a.template buffer<Index>(g.ranks)[entry]);
+        const int own = C::kOneStrip ? number : g.entry_packs.remainder(number);
+        const Strip strip{g, first_strip + (C::kOneStrip ? 0 : g.entry_packs.quotient(number))};
+        starts[i] = as<Staged>(dynamic_shared()) + (number - own) * kEntryWidth;
+        ranks[i] = a.template buffer<Ranks>(g.ranks)[own];
         UNROLL for (int j = 0; j < kGroups; ++j) {
-          values[i][j] = Source::template load<1>(strip.find(a, entry, j), 0);
+          values[i][j] = Source::template load<kEntryWidth>(strip.find(a, own * kEntryWidth, j), 0);
         }
       }
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        Staged pack;
-        UNROLL for (int j = 0; j < kGroups; ++j) pack.set(j, values[i][j].get(0));
-        if (first + i * C::kThreads < size) as<Staged>(dynamic_shared())[places[i]] = pack;
+        UNROLL for (int k = 0; k < kEntryWidth; ++k) {
+          Staged pack;
+          UNROLL for (int j = 0; j < kGroups; ++j) pack.set(j, values[i][j].get(k));
+          if (first + i * C::kThreads < size) starts[i][int(ranks[i].get(k))] = pack;
+        }
       }
     }
   }
 
-  // The entries of one key, in one strip.
-  struct Run {
-    Index key, strip, begin, end;
+  // Memory would idle while a block sums, so that asks for the strip of the block that follows it.
+  DEVICE static void prefetch_strip(const Geometry& g, const Arguments& a, Index number) {
+    constexpr int kLine = 128 / Source::kBytes;  // The entries of a cache line.
+    if (number >= Index(g.strips)) return;
+    NO_UNROLL for (int entry = threadIdx.x * kLine; entry < int(g.layout.entries.size);
+                   entry += C::kThreads * kLine) {
+      UNROLL for (int j = 0; j < kGroups; ++j) prefetch(Strip{g, number}.find(a, entry, j));
+    }
+  }
+
+  // The entries of N neighbouring keys, in one strip.
+  template <int N>
+  struct Runs {
+    Index key, strip, bounds[N + 1];
     int staged;  // Where the strip begins in shared memory.
 
-    Run() = default;
+    Runs() = default;
 
-    DEVICE Run(const Geometry& g, const Arguments& a, Index first_strip, Index later, Index key)
-        : key(key),
+    DEVICE Runs(const Geometry& g, const Arguments& a, Index first_strip, Index later, Index pack)
+        : key(pack * N),
           strip(first_strip + later),
-          begin(a.template buffer<Index>(g.starts)[key]),
-          end(a.template buffer<Index>(g.starts)[key + 1]),
-          staged(C::kStages ? int(later) * int(g.entries.value) : 0) {}
+          staged(C::kStages ? int(later) * int(g.layout.entries.size) : 0) {
+      const auto starts = a.template buffer<Pack<Index, N>>(g.starts)[pack];
+      UNROLL for (int k = 0; k < N; ++k) bounds[k] = starts.get(k);
+      bounds[N] = a.template buffer<Index>(g.starts)[key + N];
+    }
 
-    template <class Number>
-    DEVICE Sums<Number> sum(const Geometry& g, const Arguments& a, Index first, int step) const {
-      Sums<Number> sums{};
-      NO_UNROLL for (Index rank = begin + first; rank < end; rank += step) {
-        Staged pack;
-        if constexpr (C::kStages) {
-          pack = as<Staged>(dynamic_shared())[staged + int(rank)];
-        } else {
-          const Index entry = a.template buffer<Item<C>>(g.items)[rank].entry;
-          UNROLL for (int j = 0; j < kGroups; ++j) {
-            pack.set(j, Source::read(Strip{g, strip}.find(a, entry, j)));
-          }
-        }
-        UNROLL for (int j = 0; j < kGroups; ++j) sums.of[j] += widen<Real>(pack.get(j));
+    DEVICE Index length(int k) const { return bounds[k + 1] - bounds[k]; }
+
+    DEVICE Staged load(const Geometry& g, const Arguments& a, Index rank) const {
+      if constexpr (C::kStages) return as<Staged>(dynamic_shared())[staged + int(rank)];
+      const Index entry = a.template buffer<Item<C>>(g.items)[rank].entry;
+      Staged pack;
+      UNROLL for (int j = 0; j < kGroups; ++j) {
+        pack.set(j, Source::read(Strip{g, strip}.find(a, entry, j)));
       }
+      return pack;
+    }
+
+    // It gives 0 for a hot run.
+    DEVICE Sums<Real> sum_short(const Geometry& g, const Arguments& a, int k) const {
+      const Index end = length(k) > kWave ? 0 : bounds[k + 1];
+      Sums<Real> sums{};
+      NO_UNROLL for (Index rank = bounds[k]; rank < end; ++rank) sums.add(load(g, a, rank));
       return sums;
     }
 
+    // A lane's share of a hot run, which may be long enough for floats to drift.
+    DEVICE Sums<double> sum_hot(const Geometry& g, const Arguments& a, int lane) const {
+      Sums<double> totals{};
+      NO_UNROLL for (Index first = bounds[0] + lane; first < bounds[1];
+                     first += kHotDepth * kWave) {
+        Staged packs[kHotDepth] = {};
+        UNROLL for (int i = 0; i < kHotDepth; ++i) {
+          if (first + i * kWave < bounds[1]) packs[i] = load(g, a, first + i * kWave);
+        }
+        Sums<Real> sums{};
+        UNROLL for (const Staged& pack : packs) sums.add(pack);
+        totals += sums;
+      }
+      return totals;
+    }
+
     template <class Number>
-    DEVICE void write(const Geometry& g, const Arguments& a, const Sums<Number>& sums,
+    DEVICE void write(const Geometry& g, const Arguments& a, const Sums<Number> (&sums)[N],
                       const Offsets<kGroups>& targets) const {
       char* const row = keep(a.address[kTargetAddress] + g.layout.cells.locate(key)[0]);
-      typename C::Target::template Loaded<1> old[kGroups] = {};
+      typename C::Target::template Loaded<N> old[kGroups] = {};
       UNROLL for (int j = 0; j < kGroups && C::kAccumulates; ++j) {
-        old[j] = C::Target::template load<1>(row + targets[j], 0);
+        old[j] = C::Target::template load<N>(row + targets[j], 0);
       }
       UNROLL for (int j = 0; j < kGroups; ++j) {
-        const Real sum[1] = {Real(sums.of[j])};
-        store_sums<C>(row + targets[j], sum, old[j]);
+        Real pack[N];
+        UNROLL for (int k = 0; k < N; ++k) pack[k] = Real(sums[k].of[j]);
+        store_sums<C>(row + targets[j], pack, old[j]);
       }
     }
   };
@@ -186,29 +233,35 @@ struct ScatterAcross {
     const Task thread, threads;
 
     DEVICE void sum() const {
-      sum_hot_runs();
       sum_short_runs();
+      // A pack has left 0 in the place of each hot key.
+      if constexpr (kWidth > 1) __syncthreads();
+      sum_hot_runs();
     }
 
-    // A thread takes kTurns keys at once, so that the loads of their bounds overlap.
+    // A thread takes kTurns packs at once, so that the loads of their bounds overlap.
     DEVICE void sum_short_runs() const {
-      const Task tasks = strips * Task(g.keys.value);
+      const Task tasks = strips * Task(g.key_packs.value);
       const auto targets = Strip{g, first_strip}.targets();
       for (Task first = thread; first < tasks; first += kTurns * threads) {
-        Run runs[kTurns];
+        Runs<kWidth> runs[kTurns];
         UNROLL for (int i = 0; i < kTurns; ++i) {
           const Task task = lesser(first + i * threads, tasks - 1);
-          runs[i] = Run(g, a, first_strip, strip_of(task, g.keys), within_strip(task, g.keys));
+          runs[i] = {g, a, first_strip, strip_of(task, g.key_packs),
+                     within_strip(task, g.key_packs)};
         }
         UNROLL for (int i = 0; i < kTurns; ++i) {
-          const Index length = runs[i].end - runs[i].begin;
-          const bool is_own = first + i * threads < tasks && length <= kWave;
-          if (is_own && (length > 0 || !C::kAccumulates)) {
-            runs[i].write(g, a, runs[i].template sum<Real>(g, a, 0, 1),
-                          C::kOneStrip ? targets : Strip{g, runs[i].strip}.targets());
-          }
+          if (first + i * threads >= tasks) break;
+          finish_short(runs[i], C::kOneStrip ? targets : Strip{g, runs[i].strip}.targets());
         }
       }
+    }
+
+    DEVICE void finish_short(const Runs<kWidth>& runs, const Offsets<kGroups>& targets) const {
+      if (kWidth == 1 && (runs.length(0) > kWave || (C::kAccumulates && !runs.length(0)))) return;
+      Sums<Real> sums[kWidth];
+      UNROLL for (int k = 0; k < kWidth; ++k) sums[k] = runs.sum_short(g, a, k);
+      runs.write(g, a, sums, targets);
     }
 
     // A whole wave takes each. Hot keys tend to be neighbours, so its probes lie far apart.
@@ -222,11 +275,10 @@ struct ScatterAcross {
         const Task own = first + lane * waves;
         for (LaneMask hot = ballot(own < tasks && key_of(own) >= 0); hot; hot &= hot - 1) {
           const Task task = first + first_lane(hot) * waves;
-          const Run run(g, a, first_strip, strip_of(task, g.probe_count), key_of(task));
-          // It may be long enough for floats to drift.
-          const auto sums =
-              wave_reduce(run.template sum<double>(g, a, lane, kWave), kWave,
-                          [](Sums<double> x, const Sums<double>& y) { return x += y; });
+          const Runs<1> run(g, a, first_strip, strip_of(task, g.probe_count), key_of(task));
+          const Sums<double> sums[1] = {
+              wave_reduce(run.sum_hot(g, a, lane), kWave,
+                          [](Sums<double> x, const Sums<double>& y) { return x += y; })};
           if (lane == 0) run.write(g, a, sums, Strip{g, run.strip}.targets());
         }
       }
