@@ -357,6 +357,7 @@ case("rows-tiles-fitted-teams", MULTI_MARGIN, (4, 90, 270), F16, "ragged", axis=
 case("rows-slabs", CROSS_ENTROPY, (300, 5, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
 case("rows-slabs-long", MULTI_MARGIN, (9, 201, 7), F16, "offset", axis=1, wave=64)
 case("rows-slabs-apart", TRIPLET, (3, 41, 6, 25), F32, axis=2, anchor=Random((1, 1, 6, 25)), p=3)
+case("rows-slabs-ragged", TRIPLET, (9, 7, 301), axis=1, device=CLUSTERS | {"max_threads": 512})
 case("rows-slabs-wide", CROSS_ENTROPY, (7, 9, 150), axis=1, device=WIDE, **SMOOTH)
 case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=FORTRAN, wave=32)
 case(

@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from cupyloss._layout import Axis, ceil_div, ceil_power_of_two, count, floor_power_of_two, round_up
+from cupyloss._layout import (
+    SECTOR_BYTES,
+    Axis,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    floor_power_of_two,
+    round_up,
+)
 from cupyloss._planners import row_strands, tiles
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._planners.rows_tiled import ROWS_PER_TEAM, THREADS, TILE_BYTES, regime
@@ -10,8 +18,9 @@ from cupyloss._planners.tile_teams import MIN_LANE_COLUMNS, Teams
 
 # Where one slab takes more than an ordinary tile.
 MAX_TILE_BYTES, MAX_THREADS = 100 * 1024, 512
-# Beside a longer fast axis, an ordinary tile has runs that are long enough.
-MAX_SLAB_ROWS = 255
+# Beside a longer fast axis, an ordinary tile has runs that are long enough. The second is for slabs
+# that it would have to cut into runs that end inside sectors.
+MAX_SLAB_ROWS, MAX_RAGGED_SLAB_ROWS = 255, 511
 # A team's lanes lie a slab's rows apart, so they may well share a bank of shared memory, which
 # costs little up to this many.
 MAX_CONFLICTS = 2
@@ -30,7 +39,9 @@ def choose(layout: RowLayout) -> Regime | None:
     rows, slabs, *outer = layout.axes
     slab_bytes = rows.length * layout.length * layout.column_bytes
     is_dense = all(map(layout.is_dense, layout.streams))
-    if not is_dense or rows.length > MAX_SLAB_ROWS or slab_bytes > MAX_TILE_BYTES:
+    is_ragged = rows.length * layout.itemsize(layout.streams[0]) % SECTOR_BYTES != 0
+    most_rows = MAX_RAGGED_SLAB_ROWS if is_ragged and slab_bytes > TILE_BYTES else MAX_SLAB_ROWS
+    if not is_dense or rows.length > most_rows or slab_bytes > MAX_TILE_BYTES:
         return None
 
     threads = THREADS * ceil_power_of_two(ceil_div(slab_bytes, TILE_BYTES))

@@ -20,9 +20,9 @@ from cupyloss._workspace import Workspace
 # For each multiprocessor. Up to here, one launch beats three whose stores coalesce.
 SMALL_CELLS = 4096
 # Untouched rows are zeroed one by one, unless they are so narrow or so many that a fill is faster.
-# Rows that are no whole vectors cost more each, and a bucket has its own at hand.
+# Rows that are no whole vectors cost more each, and those of buckets less, as none is searched for.
 MIN_ZEROED_ROW_BYTES = 64
-MAX_KEYS_PER_ENTRY, MAX_ODD_KEYS_PER_ENTRY = 2, 1.25
+MAX_KEYS_PER_ENTRY, MAX_ODD_KEYS_PER_ENTRY, BUCKET_FACTOR = 2, 1.25, 2
 # Past this many, a thread for each key beats bands even if it cannot stage the source.
 SPARSE_KEYS_PER_ENTRY = 3
 
@@ -85,10 +85,11 @@ def _zeroes_rows(segments: scatter_segments.Segments, *, has_buckets: bool) -> b
     problem = segments.problem
     row, itemsize = problem.columns[0], problem.target.dtype.itemsize
     most = MAX_KEYS_PER_ENTRY if segments.has_vectors() else MAX_ODD_KEYS_PER_ENTRY
+    most *= BUCKET_FACTOR if has_buckets else 1
     return (
         row.strides[TARGET] == itemsize
         and row.length * itemsize >= MIN_ZEROED_ROW_BYTES
-        and (has_buckets or problem.key_count <= most * problem.entry_count)
+        and problem.key_count <= most * problem.entry_count
     )
 
 

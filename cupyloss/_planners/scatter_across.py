@@ -14,9 +14,10 @@ from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs
 
 GROUPS = 8
 # Blocks that stage should be this many to a multiprocessor, so that loads and stores overlap.
-STAGING_BLOCKS = 3
-# From this many keys to an entry on, the stores take the time. A block then has all the room for
-# its strip, and its threads take packs of keys. With longer runs those are too uneven.
+# But a strip's columns share the work on each entry and key, so it matters more to have this many.
+STAGING_BLOCKS, MIN_GROUPS = 3, 4
+# From this many keys to an entry on, a thread takes a whole pack. With longer runs, that would
+# leave its wave's work too uneven.
 SPARSE_RATIO = 2
 # Where the entries are few, a block stages strips until it has this much.
 MIN_STAGED_BYTES = 16 * 1024
@@ -62,9 +63,10 @@ def _staging(builder: ScatterBuilder) -> Staging:
         return Staging(GROUPS, 0, builder.threads)
     # The most columns that a block can stage, and leave enough blocks to fill the GPU.
     spread = problem.width // (STAGING_BLOCKS * device.multiprocessors)
-    sharing = 1 if _is_sparse(builder) else STAGING_BLOCKS
-    room = min(device.shared_per_multiprocessor // sharing, device.shared_per_block)
-    fitting = floor_power_of_two(min(room // column_bytes, spread))
+    room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
+    shared = min(room // column_bytes, spread)
+    alone = min(device.shared_per_block // column_bytes, problem.width // device.multiprocessors)
+    fitting = floor_power_of_two(max(shared, min(alone, MIN_GROUPS)))
     groups = min(fitting, VECTOR_BYTES // itemsize, GROUPS)
     strips = max(min(min(MIN_STAGED_BYTES, room) // column_bytes, spread) // groups, 1)
     # Where shared memory holds few blocks, they are large enough to hide their waits.
@@ -83,10 +85,6 @@ def _suits_sizes(builder: ScatterBuilder, ratio: int) -> bool:
 def _is_short(builder: ScatterBuilder) -> bool:
     most = max(ENTRIES_PER_THREAD * builder.threads, ENTRIES_PER_COLUMN * builder.problem.width)
     return builder.problem.entry_count <= most
-
-
-def _is_sparse(builder: ScatterBuilder) -> bool:
-    return builder.problem.key_count >= SPARSE_RATIO * builder.problem.entry_count
 
 
 def is_in_least_workspace(builder: ScatterBuilder) -> bool:
@@ -135,7 +133,7 @@ def _sum(builder: ScatterBuilder, staging: Staging, buffers: list[int]) -> None:
     keys, entries, probes = problem.key_count, problem.entry_count, _probes(builder)
     itemsize, most = problem.source.dtype.itemsize, MAX_WIDTH if staged else 1
     source = _in_packs(builder, SOURCE, most)
-    if not _is_sparse(builder):
+    if keys < SPARSE_RATIO * entries:
         most = min(most, ceil_div(MIN_STORED_BYTES, problem.target.dtype.itemsize))
     # When adding, a cell that no entry addresses must not be touched.
     target = _in_packs(builder, TARGET, 1 if problem.accumulate else most)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import product
 from typing import NamedTuple
 
-from cupyloss._getitem.problem import SOURCE
+from cupyloss._getitem.problem import SOURCE, TARGET
 from cupyloss._layout import (
     VECTOR_BYTES,
     Axis,
@@ -50,9 +50,9 @@ MAX_FILLED_ROW_BYTES = 16 * 1024
 LOCAL_ENTRIES_PER_THREAD = 48
 LOCAL_READS_PER_THREAD = 128
 LOCAL_WORST_BYTES = 512 * 1024
-# Past both of these a sort is sooner done: entries for each thread, and the source's bytes for each
-# multiprocessor.
-LOCAL_FEW_ENTRIES, LOCAL_FEW_BYTES = 8, 128 * 1024
+# More entries make strips too narrow to move much at speed. So past these bytes for each
+# multiprocessor, of the source and of the target, there may be only so many for each thread.
+LOCAL_LIMITS = {SOURCE: (128 * 1024, 8), TARGET: (384 * 1024, 1)}
 
 
 class Walk(NamedTuple):
@@ -136,10 +136,7 @@ class Segments:
     def local(self) -> Local | None:
         """Return how to do it in one launch, if that pays."""
         builder, entries = self.builder, self.problem.entry_count
-        source_bytes = entries * self.sides.width * self.sides.source.dtype.itemsize
-        is_large = source_bytes > LOCAL_FEW_BYTES * self.device.multiprocessors
-        most = LOCAL_FEW_ENTRIES if is_large else LOCAL_ENTRIES_PER_THREAD
-        if entries > most * builder.threads:
+        if entries > self._local_entries_per_thread() * builder.threads:
             return None
         walk = self.walk(self.lanes)
         while entries * walk.strip_bytes > LOCAL_WORST_BYTES // 4 and walk.strip_bytes > 64:
@@ -158,6 +155,14 @@ class Segments:
         ):
             return None
         return Local(walk, block_keys, list_start)
+
+    def _local_entries_per_thread(self) -> int:
+        sides, most = self.sides, LOCAL_ENTRIES_PER_THREAD
+        for side, (limit, fewer) in LOCAL_LIMITS.items():
+            nbytes = count(sides.rows(side)) * sides.width * sides.array(side).dtype.itemsize
+            if nbytes > limit * self.device.multiprocessors:
+                most = min(most, fewer)
+        return most
 
     def plan_local(self, local: Local, *, zeroes: bool) -> None:
         walk, block_keys, list_start = local
