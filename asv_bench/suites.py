@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 
+from asv_bench import drawn
 from asv_bench.cases import Case
 
 ADD = "add 1000 f32 c none fwd"
@@ -76,6 +77,7 @@ _LOSS_OPTIONS = """
     ce 64x1000x777 bf16 c mean axis=1
     ce 270x100x4632 bf16 c mean axis=1
     ce 200000x21x25 bf16 c mean axis=1
+    ce 4509x21x528 bf16 c mean axis=1
     ce 4096x32000 bf16 t mean
     ce 32768x1000 f64 c mean
     ce 3000000x10 f64 c mean
@@ -117,6 +119,7 @@ _GETITEM_OPTIONS = """
     getitem 4096x8192 f32 zipf 8192 along=1
     getitem 4096x8192 bf16 c 8192 along=1
     getitem 500000x100 f32 c 50 along=1
+    getitem 2048x10000 f32 c 30000 along=1
     getitem 1024x16384 f32 c 65536 along=1
 """
 
@@ -176,6 +179,10 @@ def scatter() -> list[Case]:
     return cases
 
 
+def random() -> list[Case]:
+    return drawn.cases()
+
+
 def growth() -> list[Case]:
     """Each operator at a usual size, and then at ten times that."""
     losses = """
@@ -221,7 +228,8 @@ def cpu() -> list[Case]:
 
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
-    suite.__name__: suite for suite in (headline, options, narrow, rows, scatter, growth, cpu)
+    suite.__name__: suite
+    for suite in (headline, options, narrow, rows, scatter, random, growth, cpu)
 }
 
 

@@ -55,20 +55,20 @@ def memory_allowance(case: Case) -> int:
 
 
 def _against_floor(rows: Sequence[Row]) -> Iterator[Verdict]:
-    for suite in ("headline", "options", "rows"):
+    for suite in ("headline", "options", "rows", "random"):
         large = [row for row in ours_in(rows, suite) if row.is_large and row.parsed.is_loss]
         shares = {row.case: row.share for row in large}
         what = f"Large losses (`{suite}`), share of floor speed"
         yield _mean(what, shares, 0.8, _fine_percent)
         yield _each(what, shares, 0.6, _fine_percent)
-    wide = {
-        row.case: row.share
-        for row in ours_in(rows, "headline", "options", "scatter")
-        if row.is_large and row.parsed.op == "getitem" and row.parsed.row_length >= WIDE
-    }
-    yield _each(
-        f"Large getitem, rows of {WIDE} or more, share of floor speed", wide, 0.5, _fine_percent
-    )
+    for label, names in (("", ("headline", "options", "scatter")), (" (`random`)", ("random",))):
+        wide = {
+            row.case: row.share
+            for row in ours_in(rows, *names)
+            if row.is_large and row.parsed.op == "getitem" and row.parsed.row_length >= WIDE
+        }
+        what = f"Large getitem{label}, rows of {WIDE} or more, share of floor speed"
+        yield _each(what, wide, 0.5, _fine_percent)
 
 
 def _against_peers(rows: Sequence[Row]) -> Iterator[Verdict]:

@@ -16,7 +16,7 @@ import pytest
 
 from asv_bench import agreement, floor, miopen, suites, targets, timing
 from asv_bench.__main__ import main
-from asv_bench.cases import Case
+from asv_bench.cases import LARGE_US, LAYOUTS, Case
 from asv_bench.devices import get_device, has_gpu
 from asv_bench.inputs import make_inputs
 from asv_bench.peers import PEERS, is_installed
@@ -34,6 +34,13 @@ def test_every_case_is_given_back_by_its_name() -> None:
     cases = [*suites.select(suites.SUITES), *miopen.published()]
     assert all(Case.parse(str(case)) == case for case in cases)
     assert len(miopen.published()) == 1482
+
+
+def test_random_cases_are_large_and_the_same_each_time() -> None:
+    cases = suites.random()
+    assert cases == suites.random()
+    assert {case.layout for case in cases} == set(LAYOUTS)
+    assert min(case.floor_us(4.3e12) for case in cases) >= LARGE_US * 0.8
 
 
 @pytest.mark.parametrize(
