@@ -230,3 +230,9 @@ def test_any_rank_whose_axes_merge(backend, operator):
     pairs = zip(tall.results(backend, method), problem.results(backend, method), strict=True)
     for result, expected in pairs:
         assert_close(result.reshape(expected.shape), expected)
+
+
+def test_numpy_keeps_its_settings():
+    before = np.getbufsize(), np.geterr()
+    cupyloss.multi_margin_loss.value_and_grad(np.ones((3, 1001)), [0, 1, 2])
+    assert (np.getbufsize(), np.geterr()) == before

@@ -26,6 +26,9 @@ from cupyloss._spec import (
 
 # NumPy pays for each run of adjacent elements, so transposing gains if short runs become long.
 _SHORT_RUN, _LONG_RUN = 12, 64
+# To join rows that are shorter than its buffer, NumPy copies out what they broadcast. From this
+# length on that costs more than it saves. A buffer's size must be a multiple of the second.
+_UNBUFFERED_ROW, _BUFFER_UNIT = 768, 16
 
 Factor = NDArray | float
 _Results = dict[int, tuple[NDArray, Factor]]
@@ -97,6 +100,9 @@ def run(
     for slot in problem.fresh:
         shape, strides, dtype, _ = problem.layouts[slot]
         operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
+    if _UNBUFFERED_ROW <= (length := plan_of(problem).row_length) < np.getbufsize():
+        # Leaving `errstate` restores it.
+        np.setbufsize(length - length % _BUFFER_UNIT)
     _Pass(problem, operands, numbers, scale, upstream).run()
 
 
