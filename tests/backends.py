@@ -11,7 +11,6 @@ import pytest
 from cupyloss import _runtime
 from cupyloss._cache import PLANS
 from tests.arrays import extent, image
-from tests.cases import CLUSTERS
 
 NUMPY = pytest.param("numpy")
 EMULATOR = pytest.param("emulator", marks=pytest.mark.emulator)
@@ -67,8 +66,6 @@ class EmulatorBackend(DeviceBackend):
 
     @contextmanager
     def shrunk(self, figures, wave=32):
-        if figures is CLUSTERS:
-            pytest.skip("the emulator has no clusters, and runs their large cases in one test only")
         yield EmulatorBackend(wave, **figures)
 
 
