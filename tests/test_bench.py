@@ -40,7 +40,7 @@ def test_random_cases_are_large_and_the_same_each_time() -> None:
     cases = suites.random()
     assert cases == suites.random()
     assert {case.layout for case in cases} == set(LAYOUTS)
-    assert min(case.floor_us(4.3e12) for case in cases) >= LARGE_US * 0.8
+    assert min(case.floor_us(4.3e12) for case in cases) >= LARGE_US
 
 
 @pytest.mark.parametrize(
