@@ -71,6 +71,7 @@ _LOSS_OPTIONS = """
     ce 4000000x10 f32 o mean
     ce 65536x1000 f32 t mean
     ce 16x21x512x512 bf16 c mean axis=1 ignore_index=0
+    ce 4x3x128x128x128 bf16 c mean axis=1
     ce 8x150x256x256 f32 c mean axis=1
     ce 8x150x257x257 f32 c mean axis=1
     ce 16x4096x1024 f32 c mean axis=1

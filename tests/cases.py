@@ -230,7 +230,7 @@ case("rows-uneven", CROSS_ENTROPY, (1500, 72), BF16, methods=(VALUE,))
 case("rows-uneven-long", MULTI_MARGIN, (1500, 136), F16, methods=(VALUE,))
 case("rows-stretched", CROSS_ENTROPY, (700, 150), BF16, ignore_index=3)
 case("rows-stretched-further", MULTI_MARGIN, (150, 380))
-case("rows-odd-vectors", CROSS_ENTROPY, (700, 28), reduction="mean")
+case("rows-odd-vectors", CROSS_ENTROPY, (500, 28), reduction="mean")
 case("rows-sub-wave-margin", MULTI_MARGIN, (700, 32), p=2, weight=Random(), margin=0.7)
 case("rows-sub-wave-triplet", TRIPLET, (300, 64), F16, swap=True, reduction="none")
 case("rows-wave", CROSS_ENTROPY, (70, 1024), F16, **EITHER, **SMOOTH)
@@ -285,7 +285,7 @@ case(
 case(
     "rows-short-odd", CROSS_ENTROPY, (1500, 5), BF16, labels=Random(dtype=np.uint8), reduction="sum"
 )
-case("rows-short-odd-margin", MULTI_MARGIN, (1500, 11), **EITHER)
+case("rows-short-odd-margin", MULTI_MARGIN, (1500, 19), **EITHER)
 case("rows-short-odd-triplet", TRIPLET, (700, 3), p=INF, swap=True, eps=0.25)
 case("rows-short-gaps", CROSS_ENTROPY, (1500, 5), BF16, "ragged offset", **EITHER)
 case("rows-one-feature", TRIPLET, (5000, 1), F16, p=3, swap=True, **EITHER)
@@ -352,9 +352,15 @@ case("rows-shifted-narrow", MULTI_MARGIN, (2, 3001, 9), F16, "offset", axis=1, w
 case("rows-shifted-padded", CROSS_ENTROPY, (2, 700, 70), F16, "ragged", axis=1, **EITHER, **SMOOTH)
 case("rows-shifted-wide", MULTI_MARGIN, (3001, 27), BF16, axis=0, p=2, device=WIDE, **EITHER)
 case("rows-shifted-triplet", TRIPLET, (900, 75), F16, axis=0, positive=Random(layout="offset"))
-case("rows-tiles-fitted", CROSS_ENTROPY, (4, 7, 530), BF16, axis=1, ignore_index=3, wave=32)
+case("rows-held-one-feature", TRIPLET, (9000, 1), F16, reduction="none", grad_output=Random())
+case("rows-held-odd", MULTI_MARGIN, (1501, 7), BF16, reduction="none", weight=Random(), wave=32)
+case("rows-held-vectors", CROSS_ENTROPY, (701, 24), BF16, ignore_index=3, wave=64, **SMOOTH)
+case("rows-held-offset", CROSS_ENTROPY, (3001, 3), F32, "offset", methods=(HESSIAN,))
+case("rows-held-mixed", TRIPLET, (3001, 3), F16, anchor=FORTRAN, negative=Random((1, 3)), swap=True)
+case("rows-held-pairs", MULTI_MARGIN, (501, 3, 6), F64, axis=1, methods=(VALUE,), device=WIDE)
+case("rows-tiles-fitted", CROSS_ENTROPY, (4, 7, 530), axis=1, ignore_index=3, wave=32)
 case("rows-tiles-fitted-teams", MULTI_MARGIN, (4, 90, 270), F16, "ragged", axis=1, wave=64)
-case("rows-slabs", CROSS_ENTROPY, (300, 5, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
+case("rows-slabs", CROSS_ENTROPY, (35, 19, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
 case("rows-slabs-long", MULTI_MARGIN, (9, 201, 7), F16, "offset", axis=1, wave=64)
 case("rows-slabs-apart", TRIPLET, (3, 41, 6, 25), F32, axis=2, anchor=Random((1, 1, 6, 25)), p=3)
 case("rows-slabs-ragged", TRIPLET, (9, 7, 301), axis=1, device=CLUSTERS | {"max_threads": 512})
@@ -415,7 +421,7 @@ case(
     **SMOOTH,
 )
 case("rows-clustered-triplet", TRIPLET, (12, 9001), F64, margin=1e4, swap=True, device=CLUSTERS)
-case("rows-clustered-across", CROSS_ENTROPY, (1901, 376), BF16, axis=0, device=CLUSTERS, **SMOOTH)
+case("rows-clustered-across", CROSS_ENTROPY, (1901, 384), BF16, axis=0, device=CLUSTERS, **SMOOTH)
 case(
     "rows-clustered-across-void",
     CROSS_ENTROPY,
@@ -489,7 +495,7 @@ case("rows-wide-long", MULTI_MARGIN, (9, 10_001), device=WIDE)
 case("rows-wide-tile", CROSS_ENTROPY, (3, 7, 90), axis=1, device=WIDE)
 case("rows-wide-split", TRIPLET, (1, 60_000), margin=1e4, device=WIDE)
 case("rows-hessian", CROSS_ENTROPY, (30, 100), F64, methods=(HESSIAN,), ignore_index=0, **SMOOTH)
-case("rows-hessian-tile", CROSS_ENTROPY, (700, 3), sample_weight=Random(), methods=(HESSIAN,))
+case("rows-hessian-tile", CROSS_ENTROPY, (500, 3), sample_weight=Random(), methods=(HESSIAN,))
 
 # Scatter: the gradient of indexing.
 s_ = np.s_

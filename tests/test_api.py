@@ -171,6 +171,16 @@ def test_a_new_batch_size_or_option_value_compiles_nothing(backend, loss, option
 
 
 @only(EMULATOR, GPU)
+def test_short_rows_of_neighbouring_lengths_share_a_kernel(backend):
+    compiled = []
+    with backend.shrunk(SMALL) as device:
+        for shape in ((700, 2), (801, 3), (900, 4)):
+            verify(CROSS_ENTROPY.draw(shape, reduction="none"), device, VALUE)
+            compiled.append(len(device.runtime._functions))
+    assert len(set(compiled)) == 1
+
+
+@only(EMULATOR, GPU)
 def test_a_new_number_of_indices_compiles_nothing(backend):
     compiled = []
     for count in (90, 91, 101):

@@ -26,6 +26,7 @@ REGIMES = {
     *(f"rows, {team}{edges}" for team in ("wave", "block", "long") for edges in ("", ", peeled")),
     *(f"rows, {name}, split" for name in ("long", "long, peeled", "across", "streamed tiles")),
     "rows, across",
+    "rows, short",
     "rows, slabs",
     "rows, tiles",
     "rows, streamed tiles",
@@ -110,6 +111,10 @@ def test_every_way_to_reach_an_operand(skeleton):
     [
         ("RowsDirect", "kPhase", 3),
         ("RowsDirect", "kEdges", 2),
+        ("RowsShort", "kWidth", 3),
+        ("RowsShort", "kRun", 3),
+        ("RowsShort", "kDepth", 3),
+        ("RowsShort", "kGatheredSlots", 3),
         ("RowsTiled", "kPhase", 3),
         ("RowsTiled", "kRowsPerTeam", 4),
         ("RowsTiled", "kLanes", 4),
@@ -134,6 +139,7 @@ def test_every_phase_and_form(skeleton, name, count):
     [
         "Map Sum",
         "RowsDirect Sum",
+        "RowsShort Sum",
         "RowsTiled Sum",
         "RowWeights Sum",
         "RadixMove RadixCount",

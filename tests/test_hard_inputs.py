@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.arrays import BF16, F16, F32, F64, arrange
+from tests.backends import EMULATOR, GPU, only
 from tests.cases import SMALL, indices
 from tests.checks import assert_close, assert_same_bits, verify
 from tests.operators import (
@@ -369,6 +370,29 @@ def test_a_norm_of_denormal_doubles(gpu):
     value, _, positive, _ = posed(TRIPLET, *rows, p=3, margin=0).results(gpu, FUSED)
     root = 2 ** (1 / 3)
     expect([value, positive], 2e-310 * root, [[root / 2, root / 2, 0]])
+
+
+# The same among so many rows that each thread takes whole ones.
+
+
+@pytest.mark.parametrize("layout", ["", "fortran"])
+@pytest.mark.parametrize("loss", [CROSS_ENTROPY, MULTI_MARGIN, TRIPLET], ids=str)
+@only(EMULATOR, GPU)
+def test_hard_rows_give_among_many_what_they_give_alone(backend, loss, layout):
+    rows = np.array(
+        [[0, -INF, 1], [-INF, -INF, 2], [NAN, 0, 1], [200, 0, -200], [3e7, 3e7, 3e7], [1, 0, 0]],
+        F32,
+    )
+    others = [rows[::-1], rows[:, ::-1]] if loss is TRIPLET else [np.array([1, 2, 1, 0, 2, 0])]
+    expected = posed(loss, rows, *others).results(backend, FUSED)
+
+    def repeated(x):
+        return np.concatenate([x] * 100)
+
+    many = posed(loss, *(arrange(repeated(x), layout) for x in (rows, *others)))
+    with backend.shrunk(SMALL) as device:
+        assert "rows, short" in repr(many.on(device).call("explain"))
+        expect(many.results(device, FUSED), *map(repeated, expected))
 
 
 # Many terms for one cell.

@@ -73,6 +73,23 @@ def test_losses(backend, seed):
 
 
 @every_seed
+def test_losses_of_few_classes(backend, seed):
+    rng = np.random.default_rng(seed)
+    loss = pick(rng, [loss for loss in LOSSES.values() if loss.has_axis])
+    dtype, length = pick(rng, [BF16, BF16, F16, F32, F32, F64]), int(50 ** rng.random())
+    rows = ELEMENTS[backend.name] // min(length, 30)
+    inner = pick(rng, [1, 1, int(2 ** rng.uniform(1, 10))]) * pick(rng, [1, 1, 4])
+    shape = (max(rows // inner, 1), length, inner)
+    layout = random_placement(rng, 3, dtype) if rng.random() < 0.3 else ""
+    options = {name: pick(rng, values) for name, values in loss.options.items()}
+    options |= {"reduction": pick(rng, ["none", "mean"]), "axis": 1}
+    if rng.random() < 0.3:
+        options["sample_weight"] = Random()
+    problem = loss.draw(shape, dtype, layout, seed=seed, **options)
+    check(problem, backend, pick(rng, [VALUE, FUSED, FUSED]), seed)
+
+
+@every_seed
 def test_getitem(backend, seed):
     rng = np.random.default_rng(seed)
     dtype, shape = pick(rng, [BF16, F32, F32, F64]), random_shape(rng, ELEMENTS[backend.name])

@@ -7,7 +7,16 @@ from copy import copy
 from dataclasses import dataclass, field
 from math import prod
 
-from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, round_up, sort_axes
+from cupyloss._layout import (
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Axis,
+    ceil_div,
+    count,
+    merge_axes,
+    round_up,
+    sort_axes,
+)
 from cupyloss._planners.builder import Builder
 from cupyloss._planners.packing import Access, Words, pack_access
 from cupyloss._problem import Problem
@@ -130,6 +139,12 @@ class RowLayout:
     def is_dense(self, slot: int) -> bool:
         """Whether each of an operand's columns begins where the first axis ends the one before."""
         return self.columns.strides[slot] == self.axes[0].length * self.axes[0].strides[slot]
+
+    def is_skewed(self, slot: int) -> bool:
+        """Whether some of an operand's runs begin inside a sector."""
+        strides = sorted(abs(axis.strides[slot]) for axis in (self.columns, *self.axes))
+        starts = (self.builder.layouts[slot].phase, *strides[1:])
+        return any(start % SECTOR_BYTES for start in starts)
 
     def pack_access(
         self, slot: int, width: int, along: Axis, others: Sequence[Axis], aligned: int | None = None

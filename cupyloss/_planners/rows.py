@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cupyloss._layout import ceil_div, ceil_power_of_two, round_up
 from cupyloss._plan import Plan
-from cupyloss._planners import fold, rows_across, rows_direct, rows_slabs, rows_tiled
+from cupyloss._planners import fold, rows_across, rows_direct, rows_short, rows_slabs, rows_tiled
 from cupyloss._planners.builder import ARRIVALS_BYTES, BLOCK_THREADS, TOTALS_BYTES, Builder
 from cupyloss._planners.packing import Access, Words, divisor, index_type, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes, states_bytes
@@ -38,7 +38,8 @@ def plan(builder: Builder) -> Plan:
 
 def _choose(layout: RowLayout) -> Regime:
     return (
-        rows_slabs.choose(layout)
+        rows_short.choose(layout)
+        or rows_slabs.choose(layout)
         or rows_tiled.choose(layout)
         or rows_across.choose(layout)
         or rows_direct.choose(layout)

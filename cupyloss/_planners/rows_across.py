@@ -44,11 +44,12 @@ WRITING_THREADS, THREAD_COLUMNS = 256, 32
 SMALL_BLOCKS = ((128, 256, 1, 0.75), (128, 256, 2, 0.75), (128, 256, 4, 0.75))
 KEEPING_BLOCKS = {
     SECTOR_BYTES: (*SMALL_BLOCKS, (128, 256, 8, 0.75), (128, 512, 1, 0.9)),
-    SECTOR_BYTES // 2: ((256, 256, 1, 1.0), *SMALL_BLOCKS, (128, 512, 1, 1.0)),
+    SECTOR_BYTES // 2: ((256, 256, 1, 1.0), *SMALL_BLOCKS[:2], (128, 512, 1, 1.0)),
     1: ((256, 256, 1, 0.75), (256, 512, 1, 0.5)),
 }
-# Rows stay whole in one pass. So its tasks must be this small, or keep this share of the GPU busy.
-SMALL_TASK_BYTES, MIN_EVENNESS = 48 * 1024, 0.75
+# Rows stay whole in one pass. So its tasks must be this small, or keep this share of the GPU busy
+# with packs of this size, since a second pass has whole packs whatever the rows.
+SMALL_TASK_BYTES, MIN_EVENNESS, MIN_PACK_BYTES = 48 * 1024, 0.75, 4
 
 # In shared memory: room for a functor's sums, and for a state, which is a record and a label.
 _SUMS_REALS, _STATE_REALS = 6, RECORD_REALS + 2
@@ -170,7 +171,8 @@ class _Planner:
         kept = (self._stashed(block) + self.depth) * block.sharers
         is_small = block.lanes * self.width * columns * self.layout.column_bytes <= SMALL_TASK_BYTES
         is_even = tasks >= MIN_EVENNESS * round_up(tasks, self.device.multiprocessors)
-        return kept >= share * columns and (is_even or is_small)
+        is_quick = is_even and self.pack_bytes >= MIN_PACK_BYTES
+        return kept >= share * columns and (is_quick or is_small)
 
     def _starts(self, block: _Block) -> tuple[int, int]:
         """In shared memory: of the rows' states, and of the stash."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from cupyloss._layout import (
-    SECTOR_BYTES,
     Axis,
     ceil_div,
     ceil_power_of_two,
@@ -11,21 +10,21 @@ from cupyloss._layout import (
     floor_power_of_two,
     round_up,
 )
-from cupyloss._planners import row_strands, tiles
+from cupyloss._planners import tiles
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._planners.rows_tiled import ROWS_PER_TEAM, THREADS, TILE_BYTES, regime
 from cupyloss._planners.tile_teams import MIN_LANE_COLUMNS, Teams
 
-# Where one slab takes more than an ordinary tile.
-MAX_TILE_BYTES, MAX_THREADS = 100 * 1024, 512
+# Where one slab takes more than an ordinary tile. Without a gradient, it saves no second read.
+MAX_TILE_BYTES, MAX_READ_BYTES, MAX_THREADS = 100 * 1024, 48 * 1024, 512
 # Beside a longer fast axis, an ordinary tile has runs that are long enough. The second is for slabs
 # that it would have to cut into runs that end inside sectors.
 MAX_SLAB_ROWS, MAX_RAGGED_SLAB_ROWS = 255, 511
 # A team's lanes lie a slab's rows apart, so they may well share a bank of shared memory, which
 # costs little up to this many.
 MAX_CONFLICTS = 2
-# That may leave a large tile few threads. Past this much for each, rows that form whole strands are
-# done sooner straight across.
+# That may leave a large tile few threads. Past this much for each, rows that go in pairs are done
+# sooner straight across.
 MAX_THREAD_BYTES = 600
 # A block may grow by this factor to leave fewer teams idle. It costs as much as so many of them.
 MAX_GROWTH, BLOCK_COST = 1.5, 8
@@ -39,9 +38,10 @@ def choose(layout: RowLayout) -> Regime | None:
     rows, slabs, *outer = layout.axes
     slab_bytes = rows.length * layout.length * layout.column_bytes
     is_dense = all(map(layout.is_dense, layout.streams))
-    is_ragged = rows.length * layout.itemsize(layout.streams[0]) % SECTOR_BYTES != 0
-    most_rows = MAX_RAGGED_SLAB_ROWS if is_ragged and slab_bytes > TILE_BYTES else MAX_SLAB_ROWS
-    if not is_dense or rows.length > most_rows or slab_bytes > MAX_TILE_BYTES:
+    is_ragged = layout.is_skewed(layout.streams[0]) and slab_bytes > TILE_BYTES
+    most_rows = MAX_RAGGED_SLAB_ROWS if is_ragged else MAX_SLAB_ROWS
+    most_bytes = MAX_TILE_BYTES if layout.outputs else MAX_READ_BYTES
+    if not is_dense or rows.length > most_rows or slab_bytes > most_bytes:
         return None
 
     threads = THREADS * ceil_power_of_two(ceil_div(slab_bytes, TILE_BYTES))
@@ -70,7 +70,7 @@ def choose(layout: RowLayout) -> Regime | None:
     tiled = regime(layout, shape, Teams(lanes, teams, each, is_few), layout.length, rows)
     fits = teams * lanes <= device.max_threads and tiled.shared <= device.shared_per_block
     is_starved = tiled.shared > MAX_THREAD_BYTES * teams * lanes
-    return tiled if fits and not (is_starved and rows.length % row_strands.WIDTH == 0) else None
+    return tiled if fits and not (is_starved and rows.length % 2 == 0) else None
 
 
 def _lanes(layout: RowLayout, spare: int) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cupyloss._layout import (
-    SECTOR_BYTES,
     VECTOR_BYTES,
     Axis,
     ceil_div,
@@ -18,7 +17,6 @@ from cupyloss._planners import rows_across, rows_direct, tile_teams, tiles
 from cupyloss._planners.packing import Words, divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._planners.tile_teams import Teams
-from cupyloss._spec import LABELS
 
 THREADS, MAX_THREADS, MAX_SKEWED_THREADS = 128, 256, 512
 TILE_BYTES = 24 * 1024
@@ -30,8 +28,7 @@ MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 512
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
 # In float64 a row gains more from having one lane, which merges nothing.
 MAX_DOUBLE_ROW_BYTES = 640
-# A team takes more rows where they are tiny, and more again where there is nothing else to hold.
-ROWS_PER_TEAM, TINY_ROW_BYTES = 4, 8
+ROWS_PER_TEAM = 4
 # What a tile takes of each column when the class axis is strided: by preference, and at least.
 RUN_BYTES, MIN_RUN_BYTES = 128, 64
 ACROSS_GROWTH = 2
@@ -84,18 +81,12 @@ def _is_short(layout: RowLayout) -> bool:
     return layout.length * layout.column_bytes < MIN_DIRECT_ROW_BYTES
 
 
-def _is_skewed(layout: RowLayout, slot: int) -> bool:
-    """Whether some of an operand's runs begin inside a sector."""
-    strides = sorted(abs(axis.strides[slot]) for axis in (layout.columns, *layout.axes))
-    return any(start % SECTOR_BYTES for start in (layout.builder.layouts[slot].phase, *strides[1:]))
-
-
 class _Tiler:
     def __init__(self, layout: RowLayout, axis: int, itemsize: int) -> None:
         self.layout, self.builder, self.device = layout, layout.builder, layout.builder.device
         self.itemsize, self.rows = itemsize, layout.axes[axis]
         self.outer = [other for i, other in enumerate(layout.axes) if i != axis]
-        self.is_skewed = any(_is_skewed(layout, slot) for slot in layout.outputs)
+        self.is_skewed = any(map(layout.is_skewed, layout.outputs))
 
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
@@ -124,17 +115,10 @@ class _Tiler:
         least_height = min(least_height, ceil_power_of_two(self.rows.length))
         row_bytes = layout.length * layout.column_bytes
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
-        is_tiny = layout.length * self.itemsize <= TINY_ROW_BYTES
-        has_room = device.shared_per_multiprocessor >= 2 * TILE_BYTES * OVERLAPPING_BLOCKS
-        # Arithmetic bounds these, and larger tiles spread the cost of their many copies.
-        is_busy = is_tiny and has_room and self.itemsize == 2 and len(layout.outputs) > 1
-        growth = max(growth, 2) if is_busy else growth
         most = MAX_SKEWED_THREADS if self.is_skewed else MAX_THREADS
         threads = self.builder.threads(min(THREADS * growth, most))
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
-        is_bare = layout.length == 1 and LABELS not in layout.per_row
-        each = ROWS_PER_TEAM * (4 if is_bare and (is_busy or not layout.outputs) else 1 + is_tiny)
-        height = min(floor_power_of_two(budget // row_bytes), threads * each)
+        height = min(floor_power_of_two(budget // row_bytes), threads * ROWS_PER_TEAM)
         height = min(height, ceil_power_of_two(self.rows.length))
         if not self.builder.is_one_block:
             # With multiprocessors to spare, smaller tiles are done sooner.

@@ -98,6 +98,14 @@ struct Rows {
             a.template get<kUpstream>(at[kUpstream])};
   }
 
+  // That of row i, where neighbouring rows were fetched as packs.
+  template <int N>
+  DEVICE static Header header(const Packs<C, N>& in, int i) {
+    return {widen<i64>(in.template of<kLabels>().get(i)),
+            widen<Real>(in.template of<kSampleWeight>().get(i)),
+            widen<Real>(in.template of<kUpstream>().get(i))};
+  }
+
   // Checks the label in 64 bits. `score(label)` reads the first input there.
   template <class Score>
   DEVICE static Row resolve(const Layout& g, const Arguments& a, const Header& header,
@@ -152,10 +160,24 @@ struct Rows {
                                const typename L::Scales& scales, const Place& at,
                                const Header& header, const Row& row, const Sums& sums, bool reports,
                                Tally& tally) {
+    Real value;
+    const State state = settle(a, scales, header, row, sums, value);
+    if (reports) {
+      if constexpr (!C::kReduces) {
+        L::template Array<kValue>::put(a.address[kValue] + at[kValue], value);
+      }
+      record(g, a, at, row, value, state, tally);
+    }
+    return state;
+  }
+
+  // This and `record` are `conclude` without its store, for a thread that packs several losses.
+  DEVICE static State settle(const Arguments& a, const typename L::Scales& scales,
+                             const Header& header, const Row& row, const Sums& sums, Real& value) {
     State state{};
     state.label = row.label;
     const Real upstream = scales.gradient * header.weight * header.upstream;
-    Real value = a.op.finish(sums, row.sample, upstream, state.slopes) * header.weight;
+    value = a.op.finish(sums, row.sample, upstream, state.slopes) * header.weight;
     if constexpr (kHasLabels) {
       const Column own{{row.sample.score}, row.sample.class_weight, row.sample.per_class, true};
       const auto terms = a.op.differentiate(state.slopes, own);
@@ -165,16 +187,14 @@ struct Rows {
     }
     if constexpr (!C::kReduces) value *= scales.value;
     if (row.label < 0) value = filler(row.label);
-    if (reports) {
-      if constexpr (C::kReduces) {
-        tally.value += value;
-        if constexpr (C::kMeanByWeight) tally.weight += row.sample.class_weight;
-      } else {
-        L::template Array<kValue>::put(a.address[kValue] + at[kValue], value);
-      }
-      if constexpr (C::kKeepsStates) save(g.buffers, a, at, state);
-    }
     return state;
+  }
+
+  DEVICE static void record(const Layout& g, const Arguments& a, const Place& at, const Row& row,
+                            Real value, const State& state, Tally& tally) {
+    if constexpr (C::kReduces) tally.value += value;
+    if constexpr (C::kReduces && C::kMeanByWeight) tally.weight += row.sample.class_weight;
+    if constexpr (C::kKeepsStates) save(g.buffers, a, at, state);
   }
 
   // Hands each output for N columns to `store(Constant<slot>, results)`. A skeleton may mark no

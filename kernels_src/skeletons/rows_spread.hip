@@ -82,11 +82,18 @@ struct RowsSpread {
     }
 
     DEVICE void write(Index laps) const {
-      NO_UNROLL for (Index first = 0; first < laps; first += kDepth) {
-        Packs<C, N> batch[kDepth] = {};
+      Packs<C, N> batch[kDepth] = {};
+      const auto load_batch = [&](Index first) {
         static_for<C::kInputs>(
             [&](auto k) { load<kInput<decltype(k)::kValue>>(batch, first, laps); });
+      };
+      // Inside the loop, these loads would wait for those of the states.
+      load_batch(0);
+      NO_UNROLL for (Index first = 0;;) {
         write(batch, first, laps);
+        first += kDepth;
+        if (first >= laps) break;
+        load_batch(first);
       }
     }
 

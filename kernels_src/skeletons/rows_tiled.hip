@@ -243,11 +243,9 @@ struct RowsTiled {
         column += kCount * lanes;
         at = moved(tile, at, 0, kCount * lanes);
       };
-      if constexpr (!C::Pass::kOneColumn) {
-        NO_UNROLL while (column + (kWidth - 1) * lanes < width) take(Constant<kWidth>{});
-        if (column + lanes < width) take(Constant<2>{});
-      }
-      if (C::Pass::kOneColumn || column < width) take(Constant<1>{});
+      NO_UNROLL while (column + (kWidth - 1) * lanes < width) take(Constant<kWidth>{});
+      if (column + lanes < width) take(Constant<2>{});
+      if (column < width) take(Constant<1>{});
     }
 
     DEVICE static auto writer(const Cursor* cells) {
@@ -262,11 +260,9 @@ struct RowsTiled {
 
     DEVICE void write(Index first, const typename R::State (&states)[kRows]) const {
       const Tiles<C> tile = tiles(first);
-      if constexpr (!(C::Pass::kOneColumn && R::kHasLabels)) {
-        walk(first, [&](int i, int, const auto& columns, const Cursor* cells) {
-          R::differentiate(a, states[i], columns, writer(cells));
-        });
-      }
+      walk(first, [&](int i, int, const auto& columns, const Cursor* cells) {
+        R::differentiate(a, states[i], columns, writer(cells));
+      });
       if (R::kHasLabels && !is_idle()) {
         UNROLL for (int i = 0; i < kRows; ++i) correct(first, i, states[i]);
       }
