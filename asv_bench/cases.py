@@ -42,7 +42,7 @@ LARGE_US = 15.0
 
 _ZIPF_SKEW = 1.2
 # These options shape the inputs; all others go to the operator as they are.
-_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew", "along")
+_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew", "along", "start")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Case:
     """What to time. Its name, such as ``ce 8192x1000 bf16 c mean both axis=0``, says it all.
 
     For getitem, `shape` is that of the result and `reduction` the number of indices, which
-    are on axis 0 unless the option ``along`` names another.
+    are on axis 0 unless the option ``along`` names another. With ``start`` they are a slice.
     """
 
     op: str
@@ -152,10 +152,8 @@ class Case:
         if self.op == "getitem":
             count, axis = int(self.reduction), self.option("along", 0)
             index = Operand("index", (count,), "i64", "c", "index", self.shape[axis], self.skew)
-            return [
-                replace(first, shape=(*self.shape[:axis], count, *self.shape[axis + 1 :])),
-                index,
-            ]
+            rows = replace(first, shape=(*self.shape[:axis], count, *self.shape[axis + 1 :]))
+            return [rows, index] if self.option("start") is None else [rows]
         if self.op == YARDSTICK:
             return [first, replace(other, name="y")]
         return [first, Operand("labels", self.loss_shape, "i64", "c", "index", self.row_length)]

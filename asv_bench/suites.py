@@ -122,6 +122,8 @@ _GETITEM_OPTIONS = """
     getitem 500000x100 f32 c 50 along=1
     getitem 2048x10000 f32 c 30000 along=1
     getitem 1024x16384 f32 c 65536 along=1
+    getitem 8x512x32000 bf16 c 511 along=1 start=0
+    getitem 60000x1024 bf16 c 1023 along=1 start=1
 """
 
 ROW_LENGTHS = (

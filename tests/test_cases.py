@@ -60,7 +60,7 @@ def test_case_on_a_grid_too_small_for_its_tasks(case, backend, monkeypatch):
 
     def launch_few(self, purpose, skeleton, geometry, blocks, *more, **config):
         # The other kernels of getitem take one task a block, and never have that many.
-        if skeleton[0] in ("scatter_simple", "scatter_sorted", "scatter_carries", "scatter_across"):
+        if skeleton[0].removeprefix("scatter_") in ("simple", "pad", "sorted", "carries", "across"):
             blocks = min(blocks, 3)
         launch(self, purpose, skeleton, geometry, blocks, *more, **config)
 

@@ -31,7 +31,7 @@ REGIMES = {
     "rows, tiles",
     "rows, streamed tiles",
     "mask",
-    *(f"scatter, {name}" for name in ("nothing", "assign", "unique", "atomics")),
+    *(f"scatter, {name}" for name in ("nothing", "assign", "pad", "unique", "atomics")),
     *(f"scatter, {name}" for name in ("local", "buckets", "sorted", "across", "bands")),
 }
 # Every kernel of a loss is handed these switches, and most have no use for them.

@@ -112,6 +112,23 @@ def test_getitem(backend, seed):
 
 
 @every_seed
+def test_getitem_of_slices(backend, seed):
+    rng = np.random.default_rng(seed)
+    dtype, shape = pick(rng, [BF16, F16, F32, F64]), random_shape(rng, ELEMENTS[backend.name])
+
+    def random_item(length):
+        first, last = (min(pick(rng, [0, 0, 1, 8, length // 3]), length // 3) for _ in range(2))
+        forwards = slice(first, length - last, pick(rng, [1, 1, 1, 2, 7]))
+        backwards = slice(length - 1 - last, first or None, pick(rng, [-1, -3]))
+        return pick(rng, [slice(None), slice(None), forwards, forwards, forwards, backwards, first])
+
+    index, out = tuple(map(random_item, shape)), random_placement(rng, len(shape), dtype)
+    options = {"out": Random(layout=out if rng.random() < 0.3 else "")}
+    layout = pick(rng, ["", "", "offset", "fortran"])
+    check(draw_getitem(shape, index, dtype, layout, seed=seed, **options), backend, VALUE, seed)
+
+
+@every_seed
 def test_getitem_of_short_rows(backend, seed):
     """However the indices are spread, over the rows and over their own positions."""
     rng = np.random.default_rng(seed)

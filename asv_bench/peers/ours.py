@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import cupyloss
 from asv_bench.cases import OPERATORS, YARDSTICK, Case
@@ -23,7 +24,8 @@ def bind(case: Case, inputs: Inputs) -> Call:
     operator = getattr(cupyloss, OPERATORS[case.op])
     keywords = {**case.keywords, **arrays}
     if case.op == "getitem":
-        rows, index = positional
+        rows, start = positional[0], case.option("start")
+        index: Any = positional[1] if start is None else slice(start, start + int(case.reduction))
         if axis := case.option("along", 0):
             index = (*[slice(None)] * axis, index)
         return partial(operator, rows, case.shape, index, **keywords)

@@ -11,6 +11,7 @@ from cupyloss._planners import (
     scatter_bands,
     scatter_buckets,
     scatter_carries,
+    scatter_pad,
     scatter_segments,
     scatter_sort,
 )
@@ -33,6 +34,9 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         scatter_assign.clear(builder)
         return builder.plan("scatter, nothing")
     if not problem.indices:
+        if scatter_pad.suits(builder):
+            scatter_pad.plan(builder)
+            return builder.plan("scatter, pad")
         if not problem.reaches_all:
             scatter_assign.clear(builder)
         scatter_assign.copy(builder)
@@ -56,7 +60,7 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
     if scatter_atomics.suits(builder):
         scatter_atomics.plan(builder)
         return builder.plan("scatter, atomics")
-    bands = _bands(builder) if has_room else None
+    bands = _bands(builder, across) if has_room else None
     if across and not bands:
         if not zeroes:
             scatter_assign.clear(builder)
@@ -93,8 +97,10 @@ def _zeroes_rows(segments: scatter_segments.Segments, *, has_buckets: bool) -> b
     )
 
 
-def _bands(builder: ScatterBuilder) -> scatter_bands.Bands | None:
-    problem, across = builder.problem, scatter_across.choose(builder)
+def _bands(
+    builder: ScatterBuilder, across: scatter_across.Staging | None
+) -> scatter_bands.Bands | None:
+    problem = builder.problem
     is_sparse = problem.key_count > SPARSE_KEYS_PER_ENTRY * problem.entry_count
     if (
         problem.has_unique_keys
@@ -111,13 +117,12 @@ def workspace_bound(problem: ScatterProblem, device: Device, *, least: bool = Fa
         return Workspace({})
     builder = ScatterBuilder(problem, device)
     sizes = scatter_sort.buffer_sizes(builder)
-    if not least and (bands := _bands(builder)):
+    across = None if least else scatter_across.choose(builder)
+    if not least and (bands := _bands(builder, across)):
         sizes |= bands.buffer_sizes
     chunks = scatter_segments.most_chunks(builder)
     sizes |= scatter_carries.buffer_sizes(builder, chunks, problem.width)
-    if scatter_across.is_in_least_workspace(builder) or (
-        not least and scatter_across.choose(builder)
-    ):
+    if across or scatter_across.is_in_least_workspace(builder):
         sizes |= scatter_across.buffer_sizes(builder)
     sizes |= scatter_atomics.buffer_sizes(builder)
     bound = Workspace(sizes)

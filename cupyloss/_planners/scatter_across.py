@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from math import gcd
 from typing import NamedTuple
 
 from cupyloss._getitem.problem import SOURCE, TARGET
-from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, ceil_power_of_two, floor_power_of_two
+from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, floor_power_of_two
 from cupyloss._plan import STATIC_SHARED
 from cupyloss._planners import scatter_sort
 from cupyloss._planners.occupancy import RESIDENT_THREADS, resident_tasks
-from cupyloss._planners.packing import divisor, index_type
-from cupyloss._planners.scatter_builder import Packed, ScatterBuilder, in_packs
+from cupyloss._planners.packing import Access, divisor, index_type, operand, pack_access
+from cupyloss._planners.scatter_builder import ScatterBuilder, Sides
 
 GROUPS = 8
 # Blocks that stage should be this many to a multiprocessor, so that loads and stores overlap.
@@ -105,14 +106,15 @@ def _probes(builder: ScatterBuilder) -> int:
     return ceil_div(builder.problem.entry_count, builder.device.wave)
 
 
-def _in_packs(builder: ScatterBuilder, side: int, most: int) -> Packed:
-    """Count the source's entries or the target's keys in packs. Either comes back as a Target."""
-    sides = builder.sides
-    rows = [Axis(axis.length, (0, axis.strides[0])) for axis in sides.rows(side)]
-    starts = [Axis(axis.length, (0, axis.strides[side])) for axis in sides.columns]
-    return in_packs(
-        rows, None, sides.array(side), [Axis(1, (0, sides.starts[side])), *starts], most
-    )
+def _widest_pack(sides: Sides, side: int, most: int) -> tuple[int, str]:
+    """The neighbouring entries of the source or keys of the target in a pack, and its Operand."""
+    array, (fast, *slow) = sides.array(side), sides.rows(side)
+    steps = [*(axis.strides[0] for axis in slow), *(axis.strides[side] for axis in sides.columns)]
+    starts = [array.phase, sides.starts[side], *steps]
+    width = min(gcd(most, fast.length), VECTOR_BYTES // array.dtype.itemsize)
+    while width > 1 and pack_access(array, width, fast.strides[0], starts) != Access.VECTOR:
+        width //= 2
+    return width, operand(array.dtype, pack_access(array, width, fast.strides[0], starts))
 
 
 def plan(builder: ScatterBuilder, staging: Staging) -> None:
@@ -132,13 +134,13 @@ def _sum(builder: ScatterBuilder, staging: Staging, buffers: list[int]) -> None:
     problem, (groups, staged, threads) = builder.problem, staging
     keys, entries, probes = problem.key_count, problem.entry_count, _probes(builder)
     itemsize, most = problem.source.dtype.itemsize, MAX_WIDTH if staged else 1
-    source = _in_packs(builder, SOURCE, most)
+    entry_width, source = _widest_pack(builder.sides, SOURCE, most)
     if keys < SPARSE_RATIO * entries:
         most = min(most, ceil_div(MIN_STORED_BYTES, problem.target.dtype.itemsize))
     # When adding, a cell that no entry addresses must not be touched.
-    target = _in_packs(builder, TARGET, 1 if problem.accumulate else most)
-    counts = (keys // target.width, entries // source.width, probes)
-    loads = ceil_div(FLIGHT_WORDS, groups * ceil_div(source.width * itemsize, 4))
+    width, target = _widest_pack(builder.sides, TARGET, 1 if problem.accumulate else most)
+    counts = (keys // width, entries // entry_width, probes)
+    loads = ceil_div(FLIGHT_WORDS, groups * ceil_div(entry_width * itemsize, 4))
     hot_depth = min(FLIGHT_WORDS // ceil_div(groups * itemsize, 4), MAX_DEPTH) if staged else 1
 
     layout, ranks = builder.sides.layout(problem.columns)
@@ -154,15 +156,15 @@ def _sum(builder: ScatterBuilder, staging: Staging, buffers: list[int]) -> None:
         threads=threads,
         **ranks,
         Task=index_type(builder.device, max(keys, probes) * strips),
-        Source=source.config["Target"],
-        Target=target.config["Target"],
-        kEntryWidth=source.width,
-        kWidth=target.width,
+        Source=source,
+        Target=target,
+        kEntryWidth=entry_width,
+        kWidth=width,
         kGroups=groups,
         kStages=staged > 0,
         kOneStrip=staged == 1,
-        kTurns=ceil_div(TURNS[min(staged, 2)], target.width),
-        kDepth=min(loads, MAX_DEPTH // source.width),
+        kTurns=ceil_div(TURNS[min(staged, 2)], width),
+        kDepth=min(loads, MAX_DEPTH // entry_width),
         kHotDepth=hot_depth,
         kAccumulates=problem.accumulate,
     )

@@ -23,9 +23,11 @@ struct Assign {
   struct Geometry {
     Offsets<2> start;
     Space<C::kRank, 2> packs;
+    i64 head, ends;  // Of a contiguous array: the elements before its packs, and on both sides.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
+    if (C::kRank == 1 && blockIdx.x == 0 && threadIdx.x < g.ends) assign_end(g, a);
     const Index packs = Index(g.packs.size), step = blockDim.x, batch = step * C::kDepth;
     for (Index first = blockIdx.x * batch + threadIdx.x; first < packs;
          first += gridDim.x * batch) {
@@ -46,6 +48,21 @@ struct Assign {
         if (first + i * step < packs) store_values<C>(targets[i], values[i], old[i]);
       }
     }
+  }
+
+ private:
+  DEVICE static void assign_end(const Geometry& g, const Arguments& a) {
+    const i64 ahead = threadIdx.x - g.head,
+              own = ahead < 0 ? ahead : ahead + g.packs.size * C::kWidth;
+    char* const to = a.address[C::kTo] + g.start[kTarget] + own * Target::kBytes;
+    typename C::Real sum[1] = {};
+    if constexpr (Source::kPresent) {
+      const char* const from = a.address[C::kFrom] + g.start[kSource] + own * Source::kBytes;
+      sum[0] = Source::template get<typename C::Real>(from);
+    }
+    typename Target::template Loaded<1> old{};
+    if constexpr (C::kAccumulates) old = Target::template load<1>(to, 0);
+    store_sums<C>(to, sum, old);
   }
 };
 

@@ -1,0 +1,120 @@
+"""Plan the gradient of an index without arrays as one launch, which writes the zeros too."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cupyloss._getitem.problem import ScatterProblem
+from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, ceil_div
+from cupyloss._planners import scatter_assign
+from cupyloss._planners.packing import (
+    Access,
+    divisor,
+    index_type,
+    operand,
+    pack_access,
+    scalar_access,
+)
+from cupyloss._planners.scatter_builder import ScatterBuilder, in_packs
+
+# Packs of a thread: twice as many if they are less than vectors.
+DEPTH = 4
+MAX_RANK = 6
+# Where the source's elements reach at most one of this many sectors, a plain fill and a copy are
+# done sooner. But up to these cells for each multiprocessor, a second launch costs more.
+SPARSE_SECTORS, SMALL_CELLS = 4, 4096
+
+
+class Cut(NamedTuple):
+    """An axis of the target, of which the source has `taken` places, `step` apart from `low` on."""
+
+    length: int
+    low: int
+    taken: int
+    step: int
+    source_stride: int
+    target_stride: int
+
+
+def suits(builder: ScatterBuilder) -> bool:
+    problem, target = builder.problem, builder.problem.target
+    is_sparse = SPARSE_SECTORS * SECTOR_BYTES * problem.width <= target.nbytes
+    return (
+        not (problem.reaches_all or problem.accumulate)
+        and (not is_sparse or target.size <= SMALL_CELLS * builder.device.multiprocessors)
+        and scatter_assign.crosswise_axis(builder) is None
+        and len(_cuts(problem)[0]) <= MAX_RANK
+    )
+
+
+def plan(builder: ScatterBuilder) -> None:
+    source, target = builder.problem.source, builder.problem.target
+    cuts, start = _cuts(builder.problem)
+    packed = in_packs([Axis(cut.length, (0, cut.target_stride)) for cut in cuts], None, target, [])
+    width, (inner, *outer) = packed.width, cuts
+
+    starts = [source.phase + start, *(cut.source_stride for cut in outer)]
+    access = pack_access(source, width, inner.source_stride, starts)
+    is_whole = access == Access.VECTOR and inner.step == 1
+    is_whole = is_whole and inner.low % width == inner.taken % width == 0
+    unit = width if is_whole else 1
+    inner = Cut(
+        *(inner.length // width, inner.low // unit, inner.taken // unit, inner.step),
+        *(inner.source_stride * unit, inner.target_stride * width),
+    )
+    axes = [
+        [divisor(length), divisor(step), low, taken, strides]
+        for length, low, taken, step, *strides in (inner, *outer)
+    ]
+    packs = target.size // width
+    depth = DEPTH if width * target.dtype.itemsize >= VECTOR_BYTES else 2 * DEPTH
+    builder.launch(
+        "copy, and write zeros around",
+        ("scatter_pad", "Pad"),
+        [packs, start, axes],
+        ceil_div(packs, builder.threads * depth),
+        Source=operand(source.dtype, access if is_whole else scalar_access(source)),
+        Target=packed.config["Target"],
+        kWidth=width,
+        Index=index_type(builder.device, target.size),
+        kRank=len(cuts),
+        kDepth=depth,
+        kWholePacks=is_whole,
+        kSteps=inner.step > 1,
+    )
+
+
+def _cuts(problem: ScatterProblem) -> tuple[list[Cut], int]:
+    """The target's axes, merged and fastest first, and the source's offset at all their lows."""
+    selection, target = problem.selection, problem.target
+    strides = problem.source.broadcast_strides(selection.result_shape)
+    axes = zip(target.shape, selection.origin, target.strides, strict=True)
+    cuts = [Cut(length, origin, 1, 1, 0, stride) for length, origin, stride in axes]
+    start = 0
+    for (axis, taken, step), stride in zip(selection.kept, strides, strict=True):
+        if axis is None or taken == 1:
+            continue
+        cut = cuts[axis]._replace(taken=taken, step=abs(step), source_stride=stride)
+        if step < 0:
+            cut = cut._replace(low=cut.low + (taken - 1) * step, source_stride=-stride)
+            start += (taken - 1) * stride
+        cuts[axis] = cut
+
+    merged: list[Cut] = []
+    for cut in sorted((cut for cut in cuts if cut.length > 1), key=lambda c: abs(c.target_stride)):
+        if merged and _continues(inner := merged[-1], cut):
+            length, low, taken = (n * inner.length for n in (cut.length, cut.low, cut.taken))
+            merged[-1] = inner._replace(length=length, low=low, taken=taken)
+        else:
+            merged.append(cut)
+    return merged, start
+
+
+def _continues(inner: Cut, outer: Cut) -> bool:
+    """Whether the two can be walked as one axis."""
+    return (
+        inner.taken == inner.length
+        and outer.step == 1
+        and outer.target_stride == inner.length * inner.target_stride
+        and (outer.taken == 1 or outer.source_stride == inner.length * inner.source_stride)
+    )
