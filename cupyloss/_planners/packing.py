@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
+from math import gcd
 from typing import TypeAlias
 
 from cupyloss._dtypes import device_name
@@ -88,3 +89,36 @@ def pack_access(layout: Layout, width: int, step: int, starts: Sequence[int]) ->
     if layout.dtype.kind in "iu" or size != 2 or any(start % 4 for start in starts[1:]):
         return Access.ADJACENT
     return Access.SHIFTED if starts[0] % 4 else Access.PAIRED
+
+
+def pack_access_beside(
+    layouts: Mapping[int, Layout],
+    slot: int,
+    width: int,
+    along: Axis,
+    others: Sequence[Axis],
+    aligned: int | None,
+) -> Access:
+    """Where packs begin as suits the operand `aligned`, another gains only if it is in step."""
+
+    def starts(slot: int) -> list[int]:
+        return [layouts[slot].phase, *(axis.strides[slot] for axis in others)]
+
+    offsets = starts(slot)
+    if aligned is not None:
+        own, lead = (layouts[s].dtype.itemsize for s in (slot, aligned))
+        offsets = [a - b // lead * own for a, b in zip(offsets, starts(aligned), strict=True)]
+    return pack_access(layouts[slot], width, along.strides[slot], offsets)
+
+
+def widest_pack(layout: Layout, most: int, length: int, step: int, starts: Sequence[int]) -> int:
+    """The most elements that are one aligned load, along an axis of `length` that they divide."""
+    width = gcd(most, length)
+    while width > 1 and pack_access(layout, width, step, starts) != Access.VECTOR:
+        width //= 2
+    return width
+
+
+def whole_operand(layout: Layout, width: int) -> str:
+    """For packs that `widest_pack` allows."""
+    return operand(layout.dtype, Access.VECTOR if width > 1 else scalar_access(layout))

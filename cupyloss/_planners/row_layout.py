@@ -18,7 +18,7 @@ from cupyloss._layout import (
     sort_axes,
 )
 from cupyloss._planners.builder import Builder
-from cupyloss._planners.packing import Access, Words, pack_access
+from cupyloss._planners.packing import Access, Words, pack_access_beside
 from cupyloss._problem import Problem
 from cupyloss._spec import CLASS_WEIGHT, LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE, WORKSPACE, Role
 
@@ -149,17 +149,7 @@ class RowLayout:
     def pack_access(
         self, slot: int, width: int, along: Axis, others: Sequence[Axis], aligned: int | None = None
     ) -> Access:
-        """Where packs begin as suits the operand `aligned`, another gains only if it is in step."""
-        layouts = self.builder.layouts
-
-        def starts(slot: int) -> list[int]:
-            return [layouts[slot].phase, *(axis.strides[slot] for axis in others)]
-
-        offsets = starts(slot)
-        if aligned is not None:
-            own, lead = self.itemsize(slot), self.itemsize(aligned)
-            offsets = [a - b // lead * own for a, b in zip(offsets, starts(aligned), strict=True)]
-        return pack_access(layouts[slot], width, along.strides[slot], offsets)
+        return pack_access_beside(self.builder.layouts, slot, width, along, others, aligned)
 
     @property
     def width(self) -> int:

@@ -34,8 +34,8 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         scatter_assign.clear(builder)
         return builder.plan("scatter, nothing")
     if not problem.indices:
-        if scatter_pad.suits(builder):
-            scatter_pad.plan(builder)
+        if cuts := scatter_pad.choose(builder):
+            scatter_pad.plan(builder, cuts)
             return builder.plan("scatter, pad")
         if not problem.reaches_all:
             scatter_assign.clear(builder)
@@ -62,24 +62,18 @@ def plan(problem: ScatterProblem, device: Device) -> Plan:
         return builder.plan("scatter, atomics")
     bands = _bands(builder, across) if has_room else None
     if across and not bands:
-        if not zeroes:
-            scatter_assign.clear(builder)
-        scatter_across.plan(builder, across)
+        scatter_across.plan(builder, across, clears=not zeroes)
         return builder.plan("scatter, across")
     buckets = scatter_buckets.choose(builder) if has_room and not bands else None
     zeroes = zeroes and _zeroes_rows(segments, has_buckets=buckets is not None)
     if bands:
-        if not (problem.reaches_all if TARGET in bands.buffers else zeroes):
-            scatter_assign.clear(builder)
         scatter_bands.plan(builder, bands, zeroes=zeroes)
         return builder.plan("scatter, bands")
-    if not zeroes:
-        scatter_assign.clear(builder)
     if buckets:
         scatter_buckets.plan(builder, buckets, zeroes=zeroes)
         return builder.plan("scatter, buckets")
     sorts_values = scatter_sort.can_sort_values(builder)
-    items = scatter_sort.plan(builder, sorts_values=sorts_values)
+    items = scatter_sort.plan(builder, clears=not zeroes, sorts_values=sorts_values)
     segments.plan_sorted(items, zeroes=zeroes, sorts_values=sorts_values)
     return builder.plan("scatter, sorted")
 

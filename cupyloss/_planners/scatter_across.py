@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import gcd
 from typing import NamedTuple
 
 from cupyloss._getitem.problem import SOURCE, TARGET
@@ -10,7 +9,7 @@ from cupyloss._layout import VECTOR_BYTES, ceil_div, ceil_power_of_two, floor_po
 from cupyloss._plan import STATIC_SHARED
 from cupyloss._planners import scatter_sort
 from cupyloss._planners.occupancy import RESIDENT_THREADS, resident_tasks
-from cupyloss._planners.packing import Access, divisor, index_type, operand, pack_access
+from cupyloss._planners.packing import divisor, index_type, whole_operand, widest_pack
 from cupyloss._planners.scatter_builder import ScatterBuilder, Sides
 
 GROUPS = 8
@@ -110,15 +109,14 @@ def _widest_pack(sides: Sides, side: int, most: int) -> tuple[int, str]:
     """The neighbouring entries of the source or keys of the target in a pack, and its Operand."""
     array, (fast, *slow) = sides.array(side), sides.rows(side)
     steps = [*(axis.strides[0] for axis in slow), *(axis.strides[side] for axis in sides.columns)]
-    starts = [array.phase, sides.starts[side], *steps]
-    width = min(gcd(most, fast.length), VECTOR_BYTES // array.dtype.itemsize)
-    while width > 1 and pack_access(array, width, fast.strides[0], starts) != Access.VECTOR:
-        width //= 2
-    return width, operand(array.dtype, pack_access(array, width, fast.strides[0], starts))
+    starts = [array.phase + sides.starts[side], *steps]
+    most = min(most, VECTOR_BYTES // array.dtype.itemsize)
+    width = widest_pack(array, most, fast.length, fast.strides[0], starts)
+    return width, whole_operand(array, width)
 
 
-def plan(builder: ScatterBuilder, staging: Staging) -> None:
-    problem, items = builder.problem, scatter_sort.plan(builder)
+def plan(builder: ScatterBuilder, staging: Staging, *, clears: bool) -> None:
+    problem, items = builder.problem, scatter_sort.plan(builder, clears=clears)
     buffers = [items, *(builder.reserve(*size) for size in buffer_sizes(builder).items())]
     builder.launch(
         "find where each key's run starts",

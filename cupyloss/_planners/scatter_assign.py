@@ -67,7 +67,7 @@ def assign(
     strides = axes[0].strides
     axes = [Axis(axes[0].length - ends, strides), *axes[1:]]
     starts = (starts[SOURCE] + head * strides[SOURCE], starts[TARGET] + head * strides[TARGET])
-    packed = in_packs(axes, source, target, [Axis(1, starts)])
+    packed = in_packs(axes, source, target, starts)
     packs = count(packed.axes)
     builder.launch(
         purpose,

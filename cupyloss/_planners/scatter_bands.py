@@ -77,7 +77,8 @@ def choose(builder: ScatterBuilder) -> Bands | None:
 
 def plan(builder: ScatterBuilder, bands: Bands, *, zeroes: bool) -> None:
     """`zeroes` says whether to zero the rows without an entry of a target that has no buffer."""
-    whole, items = builder.sides, scatter_sort.plan(builder)
+    writes_all = builder.problem.reaches_all if TARGET in bands.buffers else zeroes
+    whole, items = builder.sides, scatter_sort.plan(builder, clears=not writes_all)
     sizes = zip(bands.buffers, bands.buffer_sizes.items(), strict=True)
     offsets = {side: builder.reserve(*size) for side, size in sizes}
     *inner, outer = whole.columns

@@ -14,7 +14,7 @@ from cupyloss._layout import (
     floor_power_of_two,
     round_up,
 )
-from cupyloss._planners import scatter_sort
+from cupyloss._planners import scatter_clearing, scatter_sort
 from cupyloss._planners.occupancy import resident_tasks, spare_shared
 from cupyloss._planners.packing import Words, divisor
 from cupyloss._planners.scatter_builder import MAX_SUM_BYTES, ScatterBuilder
@@ -120,7 +120,7 @@ def plan(builder: ScatterBuilder, buckets: Buckets, *, zeroes: bool) -> None:
         *(buckets.keys, buckets.tiles, buckets.tile, divisor(buckets.capacity)),
         *(items, ends, touched),
     ]
-    _sort_tiles(builder, buckets, table, ends)
+    _sort_tiles(builder, buckets, table, ends, clears=not zeroes)
     _sum(builder, buckets, table, sums, zeroes=zeroes)
     _merge(builder, buckets, table, sums)
 
@@ -134,19 +134,23 @@ def _merged_rows(buckets: Buckets) -> int:
     return buckets.keys + buckets.marks + 1
 
 
-def _sort_tiles(builder: ScatterBuilder, buckets: Buckets, table: Words, ends: int) -> None:
+def _sort_tiles(
+    builder: ScatterBuilder, buckets: Buckets, table: Words, ends: int, *, clears: bool
+) -> None:
     (keys, config), digits = builder.keys, scatter_sort.most_digits(builder)
+    (clearing,) = scatter_clearing.share_out(builder, 1, buckets.tiles, is_needed=clears)
     builder.launch(
-        "sort each tile by bucket",
+        clearing.describe("sort each tile by bucket"),
         ("scatter_buckets", "BucketTiles"),
-        [table, keys],
-        buckets.tiles,
+        [table, keys, clearing.geometry],
+        buckets.tiles + clearing.blocks,
         None,
         buckets.tile * _ITEM_BYTES + scatter_sort.counter_bytes(builder, digits),
         is_lean=True,
         **config,
         kDigits=digits,
         kDepth=buckets.tile // builder.threads,
+        kClears=clearing.blocks > 0,
     )
     totals = ends + buckets.tiles * _table_row_bytes(builder)
     scatter_sort.plan_scan(builder, "scan the tiles", buckets.tiles, digits, ends, totals)

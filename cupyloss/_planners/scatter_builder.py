@@ -11,13 +11,14 @@ from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, Layout, count, pa
 from cupyloss._plan import Device, Launch, Plan
 from cupyloss._planners.packing import (
     MAX_BLOCKS,
-    Access,
     Words,
     index_type,
     operand,
     pack,
     scalar_access,
     space,
+    whole_operand,
+    widest_pack,
 )
 from cupyloss._source import Kernel
 from cupyloss._workspace import Workspace
@@ -44,37 +45,24 @@ def in_packs(
     columns: Sequence[Axis],
     source: Layout | None,
     target: Layout,
-    starts: Sequence[Axis],
+    starts: tuple[int, int],
+    rows: Sequence[Axis] = (),
     most: int = VECTOR_BYTES,
 ) -> Packed:
-    """Use the widest pack that stays aligned under the strides of `columns` and `starts`."""
+    """Use the widest pack that is aligned in both arrays, from `starts` on and in all `rows`."""
     sides = {TARGET: target} if source is None else {SOURCE: source, TARGET: target}
-    inner, others = columns[0], [*columns[1:], *starts]
-
-    def fits(width: int) -> bool:
-        return inner.length % width == 0 and all(
-            inner.strides[side] == layout.dtype.itemsize
-            and not any(
-                offset % min(width * layout.dtype.itemsize, VECTOR_BYTES)
-                for offset in (layout.phase, *(axis.strides[side] for axis in others))
-            )
-            for side, layout in sides.items()
-        )
-
+    inner, others = columns[0], [*columns[1:], *rows]
     width = min(
         VECTOR_BYTES // min(layout.dtype.itemsize for layout in sides.values()),
         MAX_SUM_BYTES // arithmetic(target.dtype).itemsize,
         most,
     )
-    while width > 1 and not fits(width):
-        width //= 2
-    operands = {
-        side: operand(layout.dtype, Access.VECTOR if width > 1 else scalar_access(layout))
-        for side, layout in sides.items()
-    }
+    for side, layout in sides.items():
+        offsets = [layout.phase + starts[side], *(axis.strides[side] for axis in others)]
+        width = widest_pack(layout, width, inner.length, inner.strides[side], offsets)
     config: Config = {
-        "Source": operands.get(SOURCE, "Absent"),
-        "Target": operands[TARGET],
+        "Source": "Absent" if source is None else whole_operand(source, width),
+        "Target": whole_operand(target, width),
         "kWidth": width,
     }
     return Packed(pack_axes(columns, width), width, config)
@@ -126,12 +114,11 @@ class Sides(NamedTuple):
         return moved._replace(columns=columns, starts=starts, addresses=addresses)
 
     def packed(self, most: int = VECTOR_BYTES) -> Packed:
-        row_starts = [
-            Axis(1, self.starts),
+        rows = [
             *(Axis(axis.length, (axis.strides[0], 0)) for axis in self.entries),
             *(Axis(axis.length, (0, axis.strides[0])) for axis in self.cells),
         ]
-        return in_packs(self.columns, self.source, self.target, row_starts, most)
+        return in_packs(self.columns, self.source, self.target, self.starts, rows, most)
 
     def layout(self, packs: Sequence[Axis]) -> tuple[Words, Config]:
         """The struct `ScatterLayout`, and its members of a Config."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cupyloss._getitem.problem import ScatterProblem
-from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, ceil_div
+from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, ceil_div
 from cupyloss._planners import scatter_assign
 from cupyloss._planners.packing import (
     Access,
@@ -14,8 +14,10 @@ from cupyloss._planners.packing import (
     operand,
     pack_access,
     scalar_access,
+    whole_operand,
+    widest_pack,
 )
-from cupyloss._planners.scatter_builder import ScatterBuilder, in_packs
+from cupyloss._planners.scatter_builder import ScatterBuilder
 
 # Packs of a thread: twice as many if they are less than vectors.
 DEPTH = 4
@@ -36,22 +38,34 @@ class Cut(NamedTuple):
     target_stride: int
 
 
-def suits(builder: ScatterBuilder) -> bool:
+class Cuts(NamedTuple):
+    axes: list[Cut]
+    """Merged, and fastest first."""
+    start: int
+    """The source's offset at all their lows."""
+
+
+def choose(builder: ScatterBuilder) -> Cuts | None:
+    """Return None where this regime does not pay or fit."""
     problem, target = builder.problem, builder.problem.target
     is_sparse = SPARSE_SECTORS * SECTOR_BYTES * problem.width <= target.nbytes
-    return (
-        not (problem.reaches_all or problem.accumulate)
-        and (not is_sparse or target.size <= SMALL_CELLS * builder.device.multiprocessors)
-        and scatter_assign.crosswise_axis(builder) is None
-        and len(_cuts(problem)[0]) <= MAX_RANK
-    )
+    if (
+        problem.reaches_all
+        or problem.accumulate
+        or (is_sparse and target.size > SMALL_CELLS * builder.device.multiprocessors)
+        or scatter_assign.crosswise_axis(builder)
+    ):
+        return None
+    cuts = _cuts(problem)
+    return cuts if len(cuts.axes) <= MAX_RANK else None
 
 
-def plan(builder: ScatterBuilder) -> None:
+def plan(builder: ScatterBuilder, cuts: Cuts) -> None:
     source, target = builder.problem.source, builder.problem.target
-    cuts, start = _cuts(builder.problem)
-    packed = in_packs([Axis(cut.length, (0, cut.target_stride)) for cut in cuts], None, target, [])
-    width, (inner, *outer) = packed.width, cuts
+    (inner, *outer), start = cuts
+    steps = [target.phase, *(cut.target_stride for cut in outer)]
+    most = VECTOR_BYTES // target.dtype.itemsize
+    width = widest_pack(target, most, inner.length, inner.target_stride, steps)
 
     starts = [source.phase + start, *(cut.source_stride for cut in outer)]
     access = pack_access(source, width, inner.source_stride, starts)
@@ -74,18 +88,17 @@ def plan(builder: ScatterBuilder) -> None:
         [packs, start, axes],
         ceil_div(packs, builder.threads * depth),
         Source=operand(source.dtype, access if is_whole else scalar_access(source)),
-        Target=packed.config["Target"],
+        Target=whole_operand(target, width),
         kWidth=width,
         Index=index_type(builder.device, target.size),
-        kRank=len(cuts),
+        kRank=len(axes),
         kDepth=depth,
         kWholePacks=is_whole,
         kSteps=inner.step > 1,
     )
 
 
-def _cuts(problem: ScatterProblem) -> tuple[list[Cut], int]:
-    """The target's axes, merged and fastest first, and the source's offset at all their lows."""
+def _cuts(problem: ScatterProblem) -> Cuts:
     selection, target = problem.selection, problem.target
     strides = problem.source.broadcast_strides(selection.result_shape)
     axes = zip(target.shape, selection.origin, target.strides, strict=True)
@@ -107,7 +120,7 @@ def _cuts(problem: ScatterProblem) -> tuple[list[Cut], int]:
             merged[-1] = inner._replace(length=length, low=low, taken=taken)
         else:
             merged.append(cut)
-    return merged, start
+    return Cuts(merged, start)
 
 
 def _continues(inner: Cut, outer: Cut) -> bool:

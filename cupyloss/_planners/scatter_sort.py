@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cupyloss._layout import Axis, ceil_div, floor_power_of_two
+from cupyloss._planners import scatter_clearing
 from cupyloss._planners.packing import MAX_BLOCKS, operand, scalar_access, space
 from cupyloss._planners.scatter_builder import Config, ScatterBuilder
 
@@ -45,24 +46,27 @@ def can_sort_values(builder: ScatterBuilder) -> bool:
     return fits and needs_radix(builder)
 
 
-def plan(builder: ScatterBuilder, *, sorts_values: bool = False) -> int:
-    """Return the offset in the workspace of the sorted items."""
+def plan(builder: ScatterBuilder, *, clears: bool, sorts_values: bool = False) -> int:
+    """Return the offset in the workspace of the sorted items. With `clears`, zero the target."""
     entries, sizes = builder.problem.entry_count, iter(buffer_sizes(builder).items())
     result = builder.reserve(*next(sizes))
     if needs_radix(builder):
         others = (builder.reserve(*size) for size in sizes)
-        _Radix(builder).plan(result, *others, sorts_values=sorts_values)
+        _Radix(builder).plan(result, *others, clears=clears, sorts_values=sorts_values)
         return result
     keys, config = builder.keys
+    blocks = ceil_div(entries * RANK_SORT_LANES, builder.threads)
+    (clearing,) = scatter_clearing.share_out(builder, 1, blocks, is_needed=clears)
     builder.launch(
-        "rank the entries by key",
+        clearing.describe("rank the entries by key"),
         ("scatter_sort", "RankSort"),
-        [keys, result],
-        ceil_div(entries * RANK_SORT_LANES, builder.threads),
+        [keys, result, clearing.geometry],
+        blocks + clearing.blocks,
         RANK_SORT_LANES,
         entries * builder.key_bytes,
         **config,
         kLanes=RANK_SORT_LANES,
+        kClears=clearing.blocks > 0,
     )
     return result
 
@@ -114,7 +118,7 @@ class _Radix:
         self.tiles = ceil_div(builder.problem.entry_count, self.depth * threads)
 
     def plan(
-        self, result: int, spare: int, counts: int, totals: int, *, sorts_values: bool
+        self, result: int, spare: int, counts: int, totals: int, *, clears: bool, sorts_values: bool
     ) -> None:
         builder, tiles, tile = self.builder, self.tiles, self.depth * self.builder.threads
         if tiles > MAX_BLOCKS:
@@ -125,11 +129,13 @@ class _Radix:
         is_scanned = tiles * self.digits > UNSCANNED_COUNTS * builder.threads
         (keys, config), source = builder.keys, builder.problem.source
         entries = builder.problem.entries if sorts_values else [Axis(1, (0,))]
-        for number in range(self.passes):
+        clearings = scatter_clearing.share_out(builder, self.passes, tiles, is_needed=clears)
+        for number, clearing in enumerate(clearings):
             # The buffers take turns, such that the last pass fills the result.
             turn = (spare, result) if (self.passes - number) % 2 else (result, spare)
             digit = (number * self.bits, (1 << self.bits) - 1)
             geometry = [keys, space(entries), tiles, digit, int(is_scanned), counts, totals, turn]
+            geometry.append(clearing.geometry)
             variant: Config = config | {
                 "kEntryRank": len(entries),
                 "kDigits": self.digits,
@@ -152,12 +158,13 @@ class _Radix:
             if variant["kSortsValues"]:
                 variant["Source"] = operand(source.dtype, scalar_access(source))
             builder.launch(
-                f"{step}: move",
+                clearing.describe(f"{step}: move"),
                 ("scatter_sort", "RadixMove"),
                 geometry,
-                tiles,
+                tiles + clearing.blocks,
                 None,
                 self.table_bytes + tile * builder.item_bytes,
                 is_lean=True,
                 **variant,
+                kClears=clearing.blocks > 0,
             )

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "core/sort.hip"
+#include "skeletons/scatter_clearing.hip"
 #include "skeletons/scatter_segments.hip"
 
 namespace cupyloss {
@@ -108,6 +109,7 @@ struct BucketTiles {
   struct Geometry {
     typename B::Table table;
     Keys<C> keys;
+    Clearing<C> clearing;
   };
 
   struct Shared {
@@ -116,6 +118,7 @@ struct BucketTiles {
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
+    if (g.clearing.has_block()) return g.clearing.clear_share(a);
     Shared& shared = *as<Shared>(dynamic_shared());
     const auto& table = g.table;
     const int first = blockIdx.x * kTile, size = int(g.keys.entries.size);

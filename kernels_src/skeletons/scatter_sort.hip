@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/sort.hip"
-#include "skeletons/scatter.hip"
+#include "skeletons/scatter_clearing.hip"
 
 namespace cupyloss {
 
@@ -17,9 +17,11 @@ struct RankSort {
   struct Geometry {
     Keys<C> keys;
     i64 to;  // An offset in the workspace.
+    Clearing<C> clearing;
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
+    if (g.clearing.has_block()) return g.clearing.clear_share(a);
     Key* const keys = as<Key>(dynamic_shared());
     const int size = int(g.keys.entries.size);
     for (int first = thread_in_block(); first < size; first += kDepth * C::kThreads) {
@@ -62,6 +64,7 @@ struct RadixPass {
     i64 tiles, shift, mask;
     i64 is_scanned;                // With few tiles, each block adds up the counts for itself.
     i64 counts, totals, from, to;  // Offsets in the workspace.
+    Clearing<C> clearing;          // For RadixMove.
   };
 
   DEVICE static int digit_of(const Geometry& g, Key key) {
@@ -166,6 +169,7 @@ struct RadixMove : RadixPass<C> {
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
+    if (g.clearing.has_block()) return g.clearing.clear_share(a);
     Shared& shared = *as<Shared>(dynamic_shared());
     Index* const destination = shared.destination + threadIdx.x * kOwn;
     typename C::Key keys[C::kDepth];
