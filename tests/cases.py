@@ -87,7 +87,7 @@ def mask(shape, layout=""):
 BOTH = ("logits", "targets")
 EITHER = {"methods": (VALUE, FUSED)}
 INF = float("inf")
-FORTRAN = Random(layout="fortran")
+FORTRAN, CHANNELS_LAST = Random(layout="fortran"), Random(layout="channels-last")
 
 # Every loss with its defaults, on a device of full size: each call, and each dtype.
 for loss in LOSSES.values():
@@ -141,7 +141,7 @@ case(
 )
 case("map-tiled-two-axes", FOCAL, (5, 43, 72), BF16, "fortran", targets=Random(), wave=32)
 case("map-tiled-two-odd-axes", BINARY, (7, 45, 37), F32, "fortran", targets=Random(), wrt=BOTH)
-case("map-tiled-few-channels", FOCAL, (3, 3, 50, 41), F16, targets=Random(layout="channels-last"))
+case("map-tiled-few-channels", FOCAL, (3, 3, 13, 17), F16, targets=CHANNELS_LAST)
 case("map-patches", FOCAL, (148, 164), targets=FORTRAN, wrt=BOTH, wave=64)
 case("map-patches-sum", FOCAL, (400, 200), BF16, targets=FORTRAN, reduction="sum", methods=(VALUE,))
 case("map-patches-two-axes", FOCAL, (5, 48, 72), BF16, "fortran", targets=Random(), wave=32)
@@ -157,6 +157,20 @@ case(
     reduction="none",
 )
 case("map-patches-wide", BINARY, (200, 270), F64, targets=FORTRAN, device=WIDE)
+case("map-staged", FOCAL, (141, 645), BF16, targets=FORTRAN, reduction="mean", wave=32, **EITHER)
+case("map-staged-few-rows", BINARY, (2, 5, 3001), F16, targets=CHANNELS_LAST, device=WIDE, wave=64)
+case("map-staged-views", FOCAL, (67, 259), F32, "ragged offset", targets=FORTRAN, reduction="none")
+case(
+    "map-staged-weights",
+    BINARY,
+    (70, 383),
+    F16,
+    "offset",
+    targets=Random(dtype=bool, layout="fortran reversed"),
+    pos_weight=Random(),
+    sample_weight=Random(dtype=F32, layout="fortran"),
+    device=UNBUCKETED,
+)
 case("map-rank-8", FOCAL, (2, 3) * 4, F32, "reversed", targets=Random((2, 1) * 4), reduction="sum")
 case("map-wide", FOCAL, (9001,), F16, reduction="sum", device=WIDE)
 case("map-wide-strided", BINARY, (61, 33), F32, "stepped", reduction="none", device=WIDE)
@@ -549,6 +563,9 @@ getitem("small-wide", (50, 24), indices(50, 90), device=WIDE)
 getitem("integer-gradient", (50, 3), indices(50, 90), np.int32)
 getitem("few-of-many", (40_000, 8), indices(40_000, 500), wave=32)
 getitem("few-of-many-wide", (40_000, 3), indices(40, 500), F16, device=WIDE, wave=64)
+getitem("cleared-ends", (40_001, 3), indices(40_001, 99), F16, out=Random(layout="offset reversed"))
+getitem("cleared-in-shares", (30_001, 1), indices(30_001, 7000), out=Random(layout="misaligned"))
+getitem("cleared-but-for-gaps", (40_001, 3), indices(40_001, 99), out=Random(layout="ragged"))
 getitem("hot-chunks", (40, 64), indices(40, 7000), F64, device=TINY_BLOCKS, wave=32)
 getitem("hot-chunks-wide", (3, 128), indices(2, 4200), device=WIDE | TINY_BLOCKS, wave=64, **ADD)
 getitem("hot-beyond-a-block", (3, 32), indices(8, 70_000) // 7, device=TINY_BLOCKS, wave=32)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.emulator
 SKELETONS = Path(__file__).parent.parent / "kernels_src" / "skeletons"
 REGIMES = {
     "fold",
-    *(f"map, {name}" for name in ("packs", "scalars", "patches", "tiles")),
+    *(f"map, {name}" for name in ("packs", "scalars", "patches", "staged", "tiles")),
     *(f"map, {name} packs" for name in ("straddling", "peeled")),
     *(f"rows, {team}{edges}" for team in ("wave", "block", "long") for edges in ("", ", peeled")),
     *(f"rows, {name}, split" for name in ("long", "long, peeled", "across", "streamed tiles")),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, round_up, sort_axes
 from cupyloss._plan import Plan
-from cupyloss._planners import elements_patches, elements_tiled, fold
+from cupyloss._planners import elements_patches, elements_staged, elements_tiled, fold
 from cupyloss._planners.builder import Builder
 from cupyloss._planners.packing import Access, index_type, pack_access, scalar_access, space
 from cupyloss._planners.plane import find_plane
@@ -54,7 +54,11 @@ def plan(builder: Builder) -> Plan:
             regime = _plan_packs(builder, axes, read, written)
         else:
             arguments = (builder, plane, read, written)
-            regime = elements_patches.plan(*arguments) or elements_tiled.plan(*arguments)
+            regime = (
+                elements_patches.plan(*arguments)
+                or elements_staged.plan(*arguments)
+                or elements_tiled.plan(*arguments)
+            )
     for slot in problem.folded:
         fold.plan_elements(builder, slot, read)
     return builder.plan(regime, axes)

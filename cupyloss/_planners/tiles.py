@@ -33,6 +33,8 @@ class TileShape(NamedTuple):
     """Neighbouring threads take this many columns, and then go on to the next row."""
     sheaf: Axis | None = None
     """If the columns span two axes: the length of the first, and each operand's leap after it."""
+    spacing: int = 1
+    """From the column of one of the `lanes` to that of the next."""
 
 
 class Tiling(NamedTuple):
@@ -119,7 +121,8 @@ def _place(
     is_vector = step == size and layout.is_aligned and not is_skewed(leap)
 
     def conflicts(pitch: int) -> int:
-        return bank_conflicts(*((pitch, size) if by_rows else (size, pitch)), shape.lanes, size)
+        down, across = (pitch, size) if by_rows else (size, pitch)
+        return bank_conflicts(down, across * shape.spacing, shape.lanes, size)
 
     corners = [layout.phase, *(axis.strides[slot] for axis in shape.outer)]
     if length < along.length:
