@@ -42,7 +42,7 @@ LARGE_US = 15.0
 
 _ZIPF_SKEW = 1.2
 # These options shape the inputs; all others go to the operator as they are.
-_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew", "along", "start")
+_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew", "along", "start", "broadcast")
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Case:
 
     For getitem, `shape` is that of the result and `reduction` the number of indices, which
     are on axis 0 unless the option ``along`` names another. With ``start`` they are a slice.
+    A triplet's ``broadcast`` counts the leading inputs that have length 1 on the last axis but one.
     """
 
     op: str
@@ -148,7 +149,9 @@ class Case:
             values = "uniform" if kind == "soft" else "binary"
             return [first, replace(other, name="targets", dtype=dtype, values=values)]
         if self.op == "triplet":
-            return [first, replace(other, name="positive"), replace(other, name="negative")]
+            inputs = [first, replace(other, name="positive"), replace(other, name="negative")]
+            shared, shape = self.option("broadcast", 0), (*self.shape[:-2], 1, self.shape[-1])
+            return [replace(x, shape=shape) for x in inputs[:shared]] + inputs[shared:]
         if self.op == "getitem":
             count, axis = int(self.reduction), self.option("along", 0)
             index = Operand("index", (count,), "i64", "c", "index", self.shape[axis], self.skew)
@@ -187,7 +190,7 @@ class Case:
         if not self.is_loss:
             return whole
         loss = math.prod(self.loss_shape) * itemsize if self.reduction == "none" else 4
-        gradients = self.differentiated * whole
+        gradients = sum(operand.nbytes for operand in self.positional[: self.differentiated])
         return {"fwd": loss, "bwd": gradients, "both": loss + gradients}[self.pass_]
 
     def floor_us(self, bandwidth: float) -> float:

@@ -99,6 +99,9 @@ _LOSS_OPTIONS = """
     triplet 65536x512 bf16 m mean
     triplet 65536x512 f32 m mean
     triplet 64x128x4096 f32 c mean axis=1
+    triplet 4096x24x512 bf16 c mean broadcast=1
+    triplet 4096x24x768 bf16 c mean broadcast=2
+    triplet 4096x24x512 f32 c mean broadcast=2
 """
 _NARROW_GETITEMS = """
     getitem 4000000 f32 c 8000000

@@ -230,6 +230,22 @@ case(
 )
 case("fold-wide", BINARY, (7, 300, 5), targets=Random((7, 1, 5)), wrt=BOTH, device=WIDE)
 
+
+def grouped(name, shape, common, *array, held=("anchor", "positive"), **arguments):
+    """Triplets whose `held` inputs have the shape `common`."""
+    inputs = {x: Random(common if x in held else shape) for x in ("anchor", "positive", "negative")}
+    case(f"grouped-{name}", TRIPLET, shape, *array, **inputs | arguments)
+
+
+# Rows in groups that have inputs in common.
+grouped("negatives", (9, 13, 96), (9, 1, 96), BF16, wave=32, **EITHER)
+grouped("in-parts", (701, 77), (1, 77), reduction="none", methods=(BACKWARD,), swap=True, wave=64)
+grouped(
+    "by-waves", (30, 3, 1100), (1, 3, 1100), F16, held=["negative"], sample_weight=Random(), wave=32
+)
+grouped("alone", (3, 250, 20), (3, 1, 20), F64, held=["anchor"], wrt="anchor", device=WIDE, wave=64)
+grouped("beside-a-fold", (7, 9, 32), (7, 1, 32), negative=Random((1, 9, 32)), p=1)
+
 # Rows: the losses along an axis.
 SMOOTH = {"label_smoothing": 0.1, "weight": Random(dtype=F32)}
 case("rows-one-sample", CROSS_ENTROPY, (24,), wave=32)

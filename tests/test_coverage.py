@@ -26,6 +26,7 @@ REGIMES = {
     *(f"rows, {team}{edges}" for team in ("wave", "block", "long") for edges in ("", ", peeled")),
     *(f"rows, {name}, split" for name in ("long", "long, peeled", "across", "streamed tiles")),
     "rows, across",
+    "rows, grouped",
     "rows, short",
     "rows, slabs",
     "rows, tiles",
@@ -93,7 +94,7 @@ def test_every_switch_of_every_kernel_both_ways():
                 seen["any" if is_pooled else skeleton, name].add(value)
     # These are constants of their planners.
     del seen["RowsTiled", "kLeaps"], seen["ScatterLocal", "kSortsValues"]
-    del seen["AtomicAdd", "kCrosswise"]
+    del seen["AtomicAdd", "kCrosswise"], seen["RowsGrouped", "kIgnores"]
     del seen["BucketSums", "kSortsValues"], seen["BucketMerge", "kSortsValues"]
     del seen["BucketTiles", "Index"], seen["BucketSums", "Index"], seen["BucketMerge", "Index"]
     del seen["RowsSpread", "kDifferentiates"], seen["RowsSpread", "kKeepsStates"]
@@ -139,6 +140,8 @@ def test_every_phase_and_form(skeleton, name, count):
     [
         "Map Sum",
         "RowsDirect Sum",
+        "RowsGrouped Sum",
+        "RowsGrouped Fold",
         "RowsShort Sum",
         "RowsTiled Sum",
         "RowWeights Sum",

@@ -233,6 +233,15 @@ def test_16_bit_ones_do_not_stall(backend, dtype):
     expect(broadcast.results(backend, BACKWARD), [4096], rtol=0)
 
 
+@only(EMULATOR, GPU)
+def test_equal_terms_of_a_common_input_do_not_drift(backend):
+    """Every triplet is active, so each gives the positive the same gradient."""
+    common = Random((1, 16))
+    problem = TRIPLET.draw((40_000, 16), anchor=common, positive=common, margin=100.0)
+    with backend.shrunk(SMALL | {"multiprocessors": 1, "max_threads": 64}, 32) as device:
+        verify(problem, device, FUSED)
+
+
 # Views.
 
 

@@ -10,8 +10,8 @@ from tests.arrays import BF16, F16, F32, F64, Placement
 from tests.backends import EMULATOR, GPU
 from tests.cases import SMALL
 from tests.checks import verify
-from tests.operators import LOSSES, MULTI_MARGIN, Random, draw_getitem
-from tests.problems import FUSED, VALUE
+from tests.operators import LOSSES, MULTI_MARGIN, TRIPLET, Random, draw_getitem
+from tests.problems import BACKWARD, FUSED, VALUE
 
 ROUNDS = int(os.getenv("CUPYLOSS_TEST_ROUNDS", "1"))
 # The emulator's device is shrunk to suit its smaller problems.
@@ -87,6 +87,25 @@ def test_losses_of_few_classes(backend, seed):
         options["sample_weight"] = Random()
     problem = loss.draw(shape, dtype, layout, seed=seed, **options)
     check(problem, backend, pick(rng, [VALUE, FUSED, FUSED]), seed)
+
+
+@every_seed
+def test_triplets_with_inputs_in_common(backend, seed):
+    rng = np.random.default_rng(seed)
+    dtype, length = pick(rng, [BF16, F16, F32, F32, F64]), int(2 ** rng.uniform(4, 11))
+    length -= length % pick(rng, [1, 2, 8, 8])
+    rows = ELEMENTS[backend.name] // length
+    groups = pick(rng, [1, int(rows ** rng.random()), int(rows ** rng.random())])
+    shape = (groups, rows // groups, length)
+    common = pick(rng, [(groups, 1, length), (groups, 1, length), (1, *shape[1:])])
+    held = rng.permutation(TRIPLET.inputs)[: rng.integers(1, 3)]
+    options = {name: pick(rng, values) for name, values in TRIPLET.options.items()}
+    options["reduction"] = pick(rng, ["none", "mean"])
+    for name in TRIPLET.inputs:
+        layout = pick(rng, ["", "", "", "offset", "ragged"])
+        options[name] = Random(common if name in held else shape, layout=layout)
+    problem = TRIPLET.draw(shape, dtype, seed=seed, **options)
+    check(problem, backend, pick(rng, [VALUE, FUSED, FUSED, BACKWARD]), seed)
 
 
 @every_seed

@@ -45,6 +45,18 @@ def plan_rows(builder: Builder, slot: int, state_strides: Sequence[int]) -> None
     _plan(builder, slot, axes, builder.inputs, _FROM_ROWS)
 
 
+def plan_row_parts(
+    builder: Builder, slots: Sequence[int], columns: Axis, tasks: Sequence[Axis]
+) -> None:
+    """For each of `slots` in turn, each task left a row of sums. The first axis is to be added."""
+    if tasks[0].length == 1:
+        return
+    (columns, parts, *groups), nbytes = _in_workspace(builder, [columns, *tasks])
+    builder.reserve("partials", len(slots) * nbytes)
+    for number, slot in enumerate(slots):
+        _add_parts(builder, slot, [columns, *groups], parts, number * nbytes)
+
+
 class _Sum(NamedTuple):
     """The axes of one launch. The fastest is counted in packs."""
 
@@ -54,6 +66,8 @@ class _Sum(NamedTuple):
     step: Sequence[int]
     width: int = 1
     sums_packs: bool = False
+    start: int = 0
+    """Where its terms begin among the partial sums."""
 
 
 def _plan(
@@ -80,14 +94,25 @@ def _plan(
     parts = max(min(wanted, MAX_PARTS // cells, terms // (lanes * MIN_TERMS_PER_LANE)), 1)
     _launch(builder, slot, packed, source, lanes, parts)
     if parts > 1:
-        step = builder.problem.real.itemsize
-        builder.reserve("partials", cells * parts * step)
-        for i, axis in enumerate(kept):
-            kept[i] = axis.with_stride(WORKSPACE, step)
-            step *= axis.length
-        across = Axis(parts, (0,) * operands).with_stride(WORKSPACE, step)
-        of_parts = _Sum(kept, [across], {}, across.strides)
-        _launch(builder, slot, of_parts, _FROM_PARTS, _lanes(builder, parts), 1)
+        (*kept, across), nbytes = _in_workspace(builder, [*kept, Axis(parts, (0,) * operands)])
+        builder.reserve("partials", nbytes)
+        _add_parts(builder, slot, kept, across)
+
+
+def _in_workspace(builder: Builder, axes: Sequence[Axis]) -> tuple[list[Axis], int]:
+    """The same axes with the strides of a dense array of partial sums, and its size."""
+    dense, step = [], builder.problem.real.itemsize
+    for axis in axes:
+        dense.append(axis.with_stride(WORKSPACE, step))
+        step *= axis.length
+    return dense, step
+
+
+def _add_parts(
+    builder: Builder, slot: int, kept: Sequence[Axis], parts: Axis, start: int = 0
+) -> None:
+    of_parts = _Sum(kept, [parts], {}, parts.strides, start=start)
+    _launch(builder, slot, of_parts, _FROM_PARTS, _lanes(builder, parts.length), 1)
 
 
 def _in_packs(
@@ -129,7 +154,7 @@ def _launch(builder: Builder, slot: int, what: _Sum, source: int, lanes: int, pa
         {**what.access, **builder.scalar_access(gradient_slot(slot))},
         [
             *(space(what.kept), space(what.summed), what.step),
-            *(divisor(cells), parts, ceil_div(terms, parts)),
+            *(divisor(cells), parts, ceil_div(terms, parts), what.start),
         ],
         builder.blocks(ceil_div(cells * parts, teams), sums=False),
         (lanes, teams),

@@ -20,7 +20,16 @@ from cupyloss._layout import (
 from cupyloss._planners.builder import Builder
 from cupyloss._planners.packing import Access, Words, pack_access_beside
 from cupyloss._problem import Problem
-from cupyloss._spec import CLASS_WEIGHT, LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE, WORKSPACE, Role
+from cupyloss._spec import (
+    CLASS_WEIGHT,
+    LABELS,
+    SAMPLE_WEIGHT,
+    UPSTREAM,
+    VALUE,
+    WORKSPACE,
+    Role,
+    gradient_slot,
+)
 
 MAX_RECORDS = 24576
 """Partial sums of split rows in the workspace."""
@@ -82,6 +91,10 @@ class Regime:
     """The blocks that take the parts of a row together."""
     is_second_pass: bool = False
     """Whether it only writes the gradient, from states that an earlier launch must leave."""
+    summed: tuple[int, ...] = ()
+    """The broadcast inputs whose gradients it sums itself."""
+    summing_tasks: Sequence[Axis] = ()
+    """The parts of each such sum, and then the sums."""
     config: dict[str, str | int | bool] = field(default_factory=dict)
 
 
@@ -96,7 +109,7 @@ class RowLayout:
         self.reads = min(len(builder.inputs) + problem.weighs_columns, 3)
         """How many arrays are read along a row, as far as the planners' tables go."""
 
-        axes = builder.axes(problem.shape, self.streams)
+        axes = builder.axes(problem.shape, [*self.streams, *map(gradient_slot, problem.folded)])
         self.columns = axes.pop(problem.axis)
         if self.columns.length == 1:
             for slot in self.streams:

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from cupyloss._layout import ceil_div, ceil_power_of_two, round_up
 from cupyloss._plan import Plan
-from cupyloss._planners import fold, rows_across, rows_direct, rows_short, rows_slabs, rows_tiled
+from cupyloss._planners import (
+    fold,
+    rows_across,
+    rows_direct,
+    rows_grouped,
+    rows_short,
+    rows_slabs,
+    rows_tiled,
+)
 from cupyloss._planners.builder import ARRIVALS_BYTES, BLOCK_THREADS, TOTALS_BYTES, Builder
 from cupyloss._planners.packing import Access, Words, divisor, index_type, space
 from cupyloss._planners.row_layout import Regime, RowLayout, record_bytes, states_bytes
@@ -21,7 +29,8 @@ _WHOLE, _ACCUMULATE, _DIFFERENTIATE = range(3)
 def plan(builder: Builder) -> Plan:
     layout = RowLayout(builder)
     regime = _choose(layout)
-    stages = _Stages(layout, keeps_states=regime.is_second_pass or bool(builder.problem.folded))
+    folded = [slot for slot in builder.problem.folded if slot not in regime.summed]
+    stages = _Stages(layout, keeps_states=regime.is_second_pass or bool(folded))
     if builder.problem.mean_by_weight and builder.outputs:
         stages.weigh()
     if regime.is_second_pass:
@@ -29,7 +38,9 @@ def plan(builder: Builder) -> Plan:
         stages.walk("the gradient, part by part", regime, _DIFFERENTIATE, writes=True)
     else:
         stages.evaluate(regime, writes=bool(builder.outputs))
-    for slot in builder.problem.folded:
+    if regime.summed:
+        fold.plan_row_parts(builder, regime.summed, layout.columns, regime.summing_tasks)
+    for slot in folded:
         fold.plan_rows(builder, slot, layout.state_strides)
     is_split = regime.is_second_pass or layout.parts(regime.part_columns) > 1
     suffix = ", clustered" if regime.cluster > 1 else ", split" if is_split else ""
@@ -38,7 +49,8 @@ def plan(builder: Builder) -> Plan:
 
 def _choose(layout: RowLayout) -> Regime:
     return (
-        rows_short.choose(layout)
+        rows_grouped.choose(layout)
+        or rows_short.choose(layout)
         or rows_slabs.choose(layout)
         or rows_tiled.choose(layout)
         or rows_across.choose(layout)

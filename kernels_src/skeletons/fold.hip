@@ -30,6 +30,7 @@ struct Fold {
     Place step;  // Within a pack.
     Divisor cells;
     i64 parts, part_terms;
+    i64 start;  // With kFromParts: of its terms among the partial sums.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -73,7 +74,7 @@ struct Fold {
                              const typename L::Scales& scales, const Place& at,
                              Real (&terms)[kWidth]) {
     if constexpr (C::kSource == kFromParts) {
-      terms[0] = *a.template buffer<Real>(g.buffers.partials + at[kWorkspace]);
+      terms[0] = *a.template buffer<Real>(g.buffers.partials + g.start + at[kWorkspace]);
     } else {
       Packs<C, kWidth> in;
       Elements<C>::for_each_read([&](auto slot) {

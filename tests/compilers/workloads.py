@@ -34,6 +34,11 @@ def _triplet(shape, dtype, backend):
     _both_passes(cl.triplet_margin_loss, *inputs, axis=1)
 
 
+def _negatives(shape, dtype, backend):
+    anchor, positive = (backend.array_type((shape[0], 1, shape[2]), dtype) for _ in range(2))
+    _both_passes(cl.triplet_margin_loss, anchor, positive, backend.array_type(shape, dtype))
+
+
 def _embedding(shape, dtype, backend):
     lookups, rows, width = shape
     new = backend.array_type
@@ -82,6 +87,7 @@ _add(
     ((2048, 32_768), BF16),
     ((2**25, 1024), F16),
 )
+_add("negatives", _negatives, ((4096, 20, 768), BF16))
 _add(
     "getitem",
     _embedding,
