@@ -16,7 +16,7 @@ from tests import emulator, toolchain
 from tests.arrays import FLOATS
 from tests.compilers.__main__ import main
 from tests.compilers.binaries import AmdBinary, read_amd, read_nvidia
-from tests.compilers.covering import covering_set, operands
+from tests.compilers.covering import covering_sets, operands
 from tests.compilers.recorder import Record, record_everything
 from tests.compilers.targets import CARDS, TARGETS, Target
 from tests.compilers.toolchains import HIPRTC, NVDISASM, NVRTC_12, CompileError
@@ -37,18 +37,29 @@ def records(arch: str) -> list[Record]:
     return list(record_everything(CARDS[arch]))
 
 
+def first_calls(arch: str) -> dict[Kernel, str]:
+    calls: dict[Kernel, str] = {}
+    for each in records(arch):
+        calls.setdefault(each.launch.kernel, each.call)
+    return calls
+
+
+@cache
+def shares(*peers: Target) -> dict[Target, list[Kernel]]:
+    return dict(zip(peers, covering_sets(*(first_calls(p.arch) for p in peers)), strict=True))
+
+
 def kernels_for(target: Target) -> dict[Kernel, str]:
     """Return the kernels that `target` is to compile, each with a call that launches it."""
-    calls: dict[Kernel, str] = {}
-    for each in records(target.arch):
-        calls.setdefault(each.launch.kernel, each.call)
+    calls = first_calls(target.arch)
     if os.environ.get("CUPYLOSS_COMPILE_ALL") == "1":
         return calls
     if target == PRINCIPAL:
-        chosen = [*covering_set(calls), *(kernel for kernel in calls if calls[kernel] in WORKLOADS)]
+        large = [kernel for kernel in calls if calls[kernel] in WORKLOADS]
+        chosen = covering_sets(calls, beside=large)[0] + large
     else:
-        peers = [other for other in TARGETS if type(other.compiler) is type(target.compiler)]
-        chosen = covering_set(calls, peers.index(target), len(peers))
+        family = (other for other in TARGETS if type(other.compiler) is type(target.compiler))
+        chosen = shares(*(other for other in family if other != PRINCIPAL))[target]
     return {kernel: calls[kernel] for kernel in chosen}
 
 
@@ -133,6 +144,17 @@ def test_plans_keep_to_the_limits_of_the_card(arch):
         assert len(launch.geometry) == kernel.geometry_bytes, where
         assert argument_bytes == kernel.argument_bytes, where
         assert len(launch.geometry) + argument_bytes <= MAX_ARGUMENT_BYTES, where
+
+
+def test_targets_share_out_the_variants_and_each_sees_every_operator():
+    def kernel(operator, depth):
+        return Kernel("k", ("map.hip", operator), "Map", (("kDepth", depth),), 256, 8, 8)
+
+    common = [kernel(operator, depth) for operator in "ab" for depth in range(6)]
+    first, second = covering_sets(common, [*common, kernel("a", 6)], beside=[kernel("a", 0)])
+    assert sorted(dict(k.config)["kDepth"] for k in first + second) == [1, 2, 3, 4, 5, 6]
+    assert len(first) == len(second)
+    assert {k.files[-1] for k in first} == {k.files[-1] for k in second} == {"a", "b"}
 
 
 def test_the_principal_target_sees_every_skeleton_and_operator():

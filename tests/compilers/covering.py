@@ -1,8 +1,7 @@
 """Choose a few kernels that between them have every trait of many. Traits come from `Config`."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable
-from zlib import crc32
+from collections.abc import Hashable, Iterable
 
 from cupyloss._source import Kernel
 
@@ -14,14 +13,35 @@ def operands(text: object) -> list[tuple[str, str]]:
     return re.findall(r"Absent|Operand<(\w+), (\w+)>", str(text))
 
 
-def covering_set(kernels: Iterable[Kernel], share: int = 0, shares: int = 1) -> list[Kernel]:
-    """Cover the basic traits, and one of `shares` parts of the others."""
+def covering_sets(
+    *candidates: Iterable[Kernel], beside: Iterable[Kernel] = ()
+) -> list[list[Kernel]]:
+    """Choose from each target's candidates: all its basic traits, and a share of the others.
 
-    def traits(kernel: Kernel) -> set[Hashable]:
-        own = {t for t in _variant_traits(kernel) if crc32(repr(t).encode()) % shares == share}
-        return own | _basic_traits(kernel)
+    The targets take turns, each with the kernel that adds most. Of equals the earliest wins.
+    The variants of the kernels `beside` them count as covered.
+    """
+    uncovered = [
+        {k: _variant_traits(k) | {(target, t) for t in _basic_traits(k)} for k in kernels}
+        for target, kernels in enumerate(candidates)
+    ]
+    _strike(frozenset().union(*map(_variant_traits, beside)), uncovered)
+    chosen: list[list[Kernel]] = [[] for _ in candidates]
+    while any(uncovered):
+        for own, kernels in zip(uncovered, chosen, strict=True):
+            if own:
+                best, traits = max(own.items(), key=lambda item: len(item[1]))
+                kernels.append(best)
+                _strike(frozenset(traits), uncovered)
+    return chosen
 
-    return _cover(kernels, traits)
+
+def _strike(covered: frozenset[Hashable], uncovered: list[dict[Kernel, set[Hashable]]]) -> None:
+    for own in uncovered:
+        for traits in own.values():
+            traits -= covered
+        for spent in [kernel for kernel, traits in own.items() if not traits]:
+            del own[spent]
 
 
 def _basic_traits(kernel: Kernel) -> set[Hashable]:
@@ -50,15 +70,3 @@ def _variant_traits(kernel: Kernel) -> set[Hashable]:
         else:
             traits.add((name, value))
     return traits
-
-
-def _cover(kernels: Iterable[Kernel], traits: Callable[[Kernel], set[Hashable]]) -> list[Kernel]:
-    """Choose greedily. Of equally useful kernels the earliest wins."""
-    uncovered = {kernel: traits(kernel) for kernel in kernels}
-    chosen = []
-    while uncovered:
-        best = max(uncovered, key=lambda kernel: len(uncovered[kernel]))
-        chosen.append(best)
-        new = uncovered[best]
-        uncovered = {kernel: rest for kernel, old in uncovered.items() if (rest := old - new)}
-    return chosen
