@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -19,13 +20,15 @@ from tests.compilers.binaries import AmdBinary, read_amd, read_nvidia
 from tests.compilers.covering import covering_sets, operands
 from tests.compilers.recorder import Record, record_everything
 from tests.compilers.targets import CARDS, TARGETS, Target
-from tests.compilers.toolchains import HIPRTC, NVDISASM, NVRTC_12, CompileError
+from tests.compilers.toolchains import CLANG, HIPRTC, NVDISASM, NVRTC_12, CompileError
 from tests.compilers.workloads import WORKLOADS
 
 pytestmark = pytest.mark.compile
 
 PRINCIPAL = Target(HIPRTC, "gfx942")
 MAX_ARGUMENT_BYTES = 4096
+# Kernels in one run of a compiler.
+BATCH = 12
 SKIP, FAIL = pytest.skip.Exception, pytest.fail.Exception
 ITEMSIZE = {device_name(dtype): dtype.itemsize for dtype in FLOATS}
 
@@ -96,23 +99,42 @@ def amd_faults(kernel: Kernel, binary: AmdBinary, wave: int) -> Iterator[str]:
         yield "it has no load of 16 bytes"
 
 
-def faults(kernel: Kernel, target: Target) -> list[str]:
+def faults(target: Target, *kernels: Kernel) -> Iterator[tuple[Kernel, str]]:
     try:
-        path = target.compile(kernel)
+        path = target.compile(*kernels)
     except CompileError as error:
-        return [str(error)]
-    return list(amd_faults(kernel, read_amd(path), target.device.wave)) if target.is_amd else []
+        # Each alone shows whose fault it is. The first takes the blame if none does.
+        own = [fault for k in kernels for fault in faults(target, k)] if kernels[1:] else []
+        yield from own or [(kernels[0], str(error))]
+        return
+    if target.is_amd:
+        for kernel, binary in zip(kernels, read_amd(path), strict=True):
+            yield from ((kernel, fault) for fault in amd_faults(kernel, binary, target.device.wave))
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_kernels_compile_to_sound_code(target):
     target.compiler.require()
+    calls = kernels_for(target)
+    kernels = list(calls)
     report = [
-        f"{kernel.name} of {call}: {fault}"
-        for kernel, call in kernels_for(target).items()
-        for fault in faults(kernel, target)
+        f"{kernel.name} of {calls[kernel]}: {fault}"
+        for first in range(0, len(kernels), BATCH)
+        for kernel, fault in faults(target, *kernels[first : first + BATCH])
     ]
     assert not report, "\n".join(report)
+
+
+@pytest.mark.parametrize("target", [PRINCIPAL, Target(CLANG, "gfx950")], ids=str)
+def test_a_kernel_gets_the_same_code_beside_others_as_alone(target):
+    target.compiler.require()
+    kernels = list(kernels_for(target))[:4]
+    alone = [binary for kernel in kernels for binary in read_amd(target.compile(kernel))]
+    for together, own in zip(read_amd(target.compile(*kernels)), alone, strict=True):
+        # Labels are numbered through the whole code object.
+        assert replace(together, code=None) == replace(own, code=None)
+        assert together.code.loads == own.code.loads
+        assert len(together.code.instructions) == len(own.code.instructions) > 0
 
 
 def test_long_rows_hardly_spill_on_nvidia():
@@ -185,7 +207,10 @@ def test_the_gates_find_a_planted_fault(tmp_path, text, fault):
         }};""")
     config = (("Source", "Operand<float, kVector>"),)
     kernel = Kernel("planted", ("core/storage.hip", str(source)), "Planted", config, 256, 8, 8)
-    assert fault in "".join(faults(kernel, PRINCIPAL))
+    sound = records(PRINCIPAL.arch)[0].launch.kernel
+    found = list(faults(PRINCIPAL, sound, kernel, sound))
+    assert {blamed for blamed, _ in found} == {kernel}
+    assert any(fault in text for _, text in found)
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", SKIP), ("true", FAIL)])

@@ -52,7 +52,8 @@ def _launched(pattern: str, target: Target) -> dict[Kernel, str]:
 
 
 def _report(kernel: Kernel, target: Target, with_assembly: bool) -> None:
-    binary = (read_amd if target.is_amd else read_nvidia)(target.compile(kernel))
+    path = target.compile(kernel)
+    binary = read_amd(path)[0] if target.is_amd else read_nvidia(path)
     print(
         f"  {binary.registers} registers, {binary.scratch} bytes of scratch, "
         f"{len(binary.code.instructions)} instructions"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.compilers.toolchains import NVDISASM, OBJDUMP, READELF
 
+_AMD_FUNCTION = re.compile(r"^\w+ <(?!L\d+>)(.+)>:$", re.M)
 _AMD_LINE = re.compile(r"^(?:\w+ <(?P<label>L\d+)>:|\t(?P<instruction>.+?) *//)", re.M)
 _NVIDIA_LINE = re.compile(r"^(?:\.(?P<label>L_x_\d+):| +/\*\w+\*/ +(?P<instruction>.+?) *;)", re.M)
 _BRANCH = re.compile(r"(?:s_c?branch|\bBRA\b).*\b(L\d+|L_x_\d+)\b")
@@ -77,8 +78,16 @@ class AmdBinary(Binary):
         return self.scratch > 0 and any(map(_SCRATCH.search, self.code.instructions))
 
 
-def read_amd(path: Path) -> AmdBinary:
-    notes = _output(READELF, "--notes", path)
+def read_amd(path: Path) -> list[AmdBinary]:
+    """Return the kernels in the order of their names."""
+    _, *entries = re.split(r"^  - (?=\.)", _output(READELF, "--notes", path), flags=re.M)
+    notes = {re.search(r"^    \.name: +(\w+)", entry, re.M)[1]: entry for entry in entries}
+    _, *parts = _AMD_FUNCTION.split(_output(OBJDUMP, "-d", "--symbolize-operands", path))
+    listings = dict(zip(parts[::2], parts[1::2], strict=True))
+    return [_amd_binary(notes[name], listings[name]) for name in sorted(notes)]
+
+
+def _amd_binary(notes: str, listing: str) -> AmdBinary:
     figures = {name: int(value) for name, value in re.findall(r"\.(\w+): +(\d+)$", notes, re.M)}
     arguments = re.findall(
         r"\.offset: +(\d+)\s+\.size: +(\d+)\s+\.value_kind: +(?!hidden)\w", notes
@@ -86,7 +95,7 @@ def read_amd(path: Path) -> AmdBinary:
     return AmdBinary(
         registers=figures["vgpr_count"],
         scratch=figures["private_segment_fixed_size"],
-        code=Code.parse(_output(OBJDUMP, "-d", "--symbolize-operands", path), _AMD_LINE),
+        code=Code.parse(listing, _AMD_LINE),
         spills=figures["vgpr_spill_count"],
         wave=figures["wavefront_size"],
         max_threads=figures["max_flat_workgroup_size"],

@@ -1,6 +1,7 @@
 """The GPUs that are compiled for: each architecture with one card's figures, and a compiler."""
 
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -65,11 +66,21 @@ class Target:
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
-    def compile(self, kernel: Kernel) -> Path:
-        return self.compiler.compile(assemble(kernel), self.arch, compile_options(self.device.wave))
+    def compile(self, *kernels: Kernel) -> Path:
+        """Return one code object. Starting a compiler can take longer than a kernel does."""
+        code = "".join(map(_set_apart, kernels, count())) if kernels[1:] else assemble(*kernels)
+        return self.compiler.compile(code, self.arch, compile_options(self.device.wave))
 
     def __str__(self) -> str:
         return f"{self.compiler.name}-{self.arch}"
+
+
+def _set_apart(kernel: Kernel, number: int) -> str:
+    """Return its text, under a namespace and a name of its own. The names sort by `number`."""
+    return (
+        f"#define cupyloss cupyloss{number}\n#define {kernel.name} kernel{number:03}\n"
+        f"{assemble(kernel)}#undef cupyloss\n#undef {kernel.name}\n"
+    )
 
 
 TARGETS = [
