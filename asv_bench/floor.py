@@ -3,7 +3,7 @@
 setups = [f"import cupyloss.some_planner as p; p.THREADS = {n}" for n in (128, 256)]
 warm(cases, setups)
 for setup in setups:
-    exec(setup)
+    set_up(setup)
     measure(cases)
 """
 
@@ -59,8 +59,18 @@ def warm(
         close_all(workers)
 
 
+def set_up(setup: str) -> None:
+    """Run statements that may change a planner, and forget what was planned before."""
+    if setup:
+        # Imported late, so that asv can time commits that keep their plans elsewhere.
+        from cupyloss._cache import PLANS
+
+        exec(setup, {})
+        PLANS.clear()
+
+
 def _run_after_setup(case: Case, setup: str, kind: str) -> None:
-    exec(setup, {})
+    set_up(setup)
     run_once(case, OURS, kind)
 
 

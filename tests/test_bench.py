@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import cupyloss
 from asv_bench import agreement, floor, miopen, suites, targets, timing
 from asv_bench.__main__ import main
 from asv_bench.cases import LARGE_US, LAYOUTS, Case
@@ -23,6 +24,10 @@ from asv_bench.peers import PEERS, is_installed
 from asv_bench.report import markdown
 from asv_bench.results import OURS, Row, csv_writer, read_rows
 from asv_bench.workers import Worker, WorkerError
+from cupyloss._planners import rows_short
+from tests import emulator
+from tests.compilers.recorder import Recorder
+from tests.compilers.targets import CARDS
 
 ON_GPU = pytest.param(
     "gpu", marks=[pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="no GPU")]
@@ -167,6 +172,20 @@ def test_a_failing_case_is_recorded_and_the_rest_are_timed(kind: str, tmp_path: 
     assert not good.error
     assert good.call_us > 0
     assert (good.gpu_us > 0) == (kind == "gpu")
+
+
+@pytest.mark.emulator
+def test_a_setup_reaches_a_call_that_was_planned_before(monkeypatch: pytest.MonkeyPatch) -> None:
+    emulator.require()
+    device = Recorder(CARDS["sm_90"])
+    logits = device.array_type((100_000, 3), np.float32)
+    labels = device.array_type((100_000,), np.int64)
+    monkeypatch.setattr(rows_short, "THREADS", rows_short.THREADS)
+    with device.registered():
+        for threads in (64, 256):
+            floor.set_up(f"import cupyloss._planners.rows_short as p; p.THREADS = {threads}")
+            cupyloss.sparse_softmax_cross_entropy(logits, labels)
+    assert [launch.threads for launch, _ in device.runtime.launched] == [(64, 1), (256, 1)]
 
 
 def test_the_numpy_command(tmp_path: Path, capsys: pytest.CaptureFixture[str]) -> None:
