@@ -441,7 +441,7 @@ case(
     wave=32,
 )
 case("rows-split-triplet", TRIPLET, (1, 60_000), p=1.5, margin=1e4)
-case("rows-clustered", CROSS_ENTROPY, (27, 100_003), BF16, device=CLUSTERS, ignore_index=1)
+case("rows-clustered", CROSS_ENTROPY, (25, 66_003), BF16, device=CLUSTERS, ignore_index=1)
 case("rows-clustered-few", MULTI_MARGIN, (2, 40_000), device=CLUSTERS, methods=(BACKWARD,))
 case(
     "rows-clustered-mean",
