@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("tests.checks")
@@ -9,6 +11,9 @@ def pytest_configure(config):
     # Slow tests come in runs, and pytest-xdist would hand a whole run to one worker.
     if getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 1
+    # Workers inherit this. The idle threads of BLAS and PyTorch would spin on each other's cores.
+    if getattr(config.option, "numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(params=[NUMPY, EMULATOR, GPU])
