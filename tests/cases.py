@@ -244,6 +244,7 @@ grouped(
     "by-waves", (30, 3, 1100), (1, 3, 1100), F16, held=["negative"], sample_weight=Random(), wave=32
 )
 grouped("alone", (3, 250, 20), (3, 1, 20), F64, held=["anchor"], wrt="anchor", device=WIDE, wave=64)
+grouped("odd", (5, 11, 123), (5, 1, 123), BF16, methods=(VALUE,), reduction="none", wave=64)
 grouped("beside-a-fold", (7, 9, 32), (7, 1, 32), negative=Random((1, 9, 32)), p=1)
 
 # Rows: the losses along an axis.

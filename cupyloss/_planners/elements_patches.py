@@ -7,7 +7,14 @@ from itertools import product
 from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, round_up
 from cupyloss._planners.builder import Builder
 from cupyloss._planners.occupancy import roomy
-from cupyloss._planners.packing import Access, divisor, index_type, pack_access, space
+from cupyloss._planners.packing import (
+    Access,
+    divisor,
+    index_type,
+    pack_access_beside,
+    slot_mask,
+    space,
+)
 from cupyloss._planners.plane import Plane
 from cupyloss._spec import VALUE
 
@@ -42,9 +49,7 @@ def _access(builder: Builder, plane: Plane, slot: int, width: int, height: int) 
         along, length, others = plane.columns[0], width, [plane.rows]
     else:
         along, length, others = plane.rows, height, plane.columns
-    layout = builder.layouts[slot]
-    starts = [layout.phase, *(axis.strides[slot] for axis in (*others, *plane.outer))]
-    return pack_access(layout, length, along.strides[slot], starts)
+    return pack_access_beside(builder.layouts, slot, length, along, [*others, *plane.outer])
 
 
 def _share(length: int, wanted: int) -> int:
@@ -87,6 +92,6 @@ def _launch(
         kColumnRank=len(plane.columns),
         kWidth=width,
         kHeight=height,
-        kByRows=sum(plane.is_by_rows(slot) << slot for slot in range(len(still))),
+        kByRows=slot_mask(filter(plane.is_by_rows, range(len(still)))),
     )
     builder.finish_sum(blocks)

@@ -6,7 +6,14 @@ from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, round_up
 from cupyloss._planners import tiles
 from cupyloss._planners.builder import BLOCK_THREADS, Builder
 from cupyloss._planners.occupancy import resident_tasks, spare_shared
-from cupyloss._planners.packing import Access, divisor, index_type, pack_access_beside, space
+from cupyloss._planners.packing import (
+    Access,
+    divisor,
+    index_type,
+    pack_access_beside,
+    slot_mask,
+    space,
+)
 from cupyloss._planners.plane import Plane
 from cupyloss._spec import VALUE
 
@@ -91,7 +98,7 @@ def plan(builder: Builder, plane: Plane, read: list[int], written: list[int]) ->
         kLanes=LANES,
         kMargin=MARGIN,
         kAlignedSlot=lead,
-        kStagedSlots=sum(1 << slot for slot in staged),
+        kStagedSlots=slot_mask(staged),
     )
     builder.finish_sum(blocks)
     return "map, staged"

@@ -17,7 +17,7 @@ from cupyloss._layout import (
     sort_axes,
 )
 from cupyloss._planners.builder import BLOCK_THREADS, Builder
-from cupyloss._planners.packing import Access, divisor, index_type, pack_access, space
+from cupyloss._planners.packing import Access, divisor, index_type, pack_access_beside, space
 from cupyloss._spec import WORKSPACE, gradient_slot
 
 MAX_PARTS = 1 << 17
@@ -128,12 +128,7 @@ def _in_packs(
     most = min(MAX_WIDTH, VECTOR_BYTES // max(x.dtype.itemsize for x in layouts.values()))
     # Each row has a state of its own, so packs stay within rows.
     width = 1 if fastest.strides[WORKSPACE] else gcd(fastest.length, most)
-    access = {
-        slot: pack_access(
-            layout, width, fastest.strides[slot], [layout.phase, *(x.strides[slot] for x in others)]
-        )
-        for slot, layout in layouts.items()
-    }
+    access = {slot: pack_access_beside(layouts, slot, width, fastest, others) for slot in layouts}
     if sums_packs:
         return _Sum(kept, pack_axes(summed, width), access, fastest.strides, width, width > 1)
     return _Sum(pack_axes(kept, width), summed, access, fastest.strides, width)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from math import gcd
 from typing import TypeAlias
@@ -68,6 +68,10 @@ def operand(dtype: DType, access: Access) -> str:
     return f"Operand<{device_name(dtype)}, {access}>"
 
 
+def slot_mask(slots: Iterable[int]) -> int:
+    return sum(1 << slot for slot in slots)
+
+
 def index_type(device: Device, *counts: int) -> str:
     return "i32" if max(counts) <= device.narrow_limit else "i64"
 
@@ -97,7 +101,7 @@ def pack_access_beside(
     width: int,
     along: Axis,
     others: Sequence[Axis],
-    aligned: int | None,
+    aligned: int | None = None,
 ) -> Access:
     """Where packs begin as suits the operand `aligned`, another gains only if it is in step."""
 

@@ -8,7 +8,7 @@ from cupyloss._dtypes import FLOAT32
 from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, ceil_power_of_two, count, round_up
 from cupyloss._planners import fold
 from cupyloss._planners.occupancy import RESIDENT_THREADS, roomy
-from cupyloss._planners.packing import divisor, space, widest_pack
+from cupyloss._planners.packing import divisor, slot_mask, space, widest_pack
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._spec import gradient_slot
 
@@ -17,7 +17,8 @@ MIN_LANES, MIN_ROW_BYTES = 4, 64
 # A lane's share of a row: in the type of arithmetic if there is a gradient and if there is none,
 # and as it loads the inputs that change.
 WRITING_BYTES, READING_BYTES, LOADED_BYTES = 64, 128, 64
-MAX_DEPTH = 8
+# The most packs in that share. With a gradient, more would spill.
+WRITING_DEPTH, READING_DEPTH = 8, 16
 # A team of several waves pays for barriers in every row. To avoid one, a lane takes up to this
 # many times its share, and has as many times the registers.
 STRETCH = 2
@@ -25,7 +26,7 @@ BLOCK_THREADS = 128
 # Groups are shared out until there are teams to fill the GPU this often, or each has these rows.
 WAVES, MIN_TEAM_ROWS = 2, 4
 # With less of the GPU at work than this, reading the inputs twice is quicker.
-MIN_LOAD = 0.25
+MIN_LOAD = 0.5
 # Of a lane's running sum. Equal terms all round the same way, and 128 of them lose 1e-6 in float32.
 # Other results are coarser than their arithmetic, or allowed more of its ulps.
 MAX_FLOAT32_TERMS, MAX_TERMS = 128, 4096
@@ -89,8 +90,8 @@ def choose(layout: RowLayout) -> Regime | None:
             "kWidth": team.width,
             "kDepth": team.depth,
             "kLanes": team.lanes if team.lanes <= builder.device.wave else 0,
-            "kHeldSlots": sum(1 << slot for slot in groups.held),
-            "kSummedSlots": sum(1 << slot for slot in results),
+            "kHeldSlots": slot_mask(groups.held),
+            "kSummedSlots": slot_mask(results),
         },
     )
 
@@ -129,10 +130,12 @@ def _choose_team(layout: RowLayout, groups: _Groups) -> _Team | None:
     width = widest_pack(builder.layouts[lead], most, length, layout.itemsize(lead), starts)
 
     writes = bool(groups.summed or layout.outputs)
+    # However small a pack is, it takes a register.
+    loaded_bytes = sum(max(width * layout.itemsize(slot), 4) for slot in loaded)
     columns = min(
         (WRITING_BYTES if writes else READING_BYTES) // builder.problem.real.itemsize,
-        LOADED_BYTES // sum(map(layout.itemsize, loaded)),
-        MAX_DEPTH * width,
+        LOADED_BYTES * width // loaded_bytes,
+        (WRITING_DEPTH if writes else READING_DEPTH) * width,
     )
     lanes, max_threads = (
         max(ceil_div(length, columns), MIN_LANES),

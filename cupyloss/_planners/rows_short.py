@@ -8,7 +8,7 @@ from cupyloss._dtypes import FLOAT32
 from cupyloss._layout import VECTOR_BYTES, count, floor_power_of_two, round_up
 from cupyloss._planners import tiles
 from cupyloss._planners.occupancy import roomy
-from cupyloss._planners.packing import Access, scalar_access, space
+from cupyloss._planners.packing import Access, scalar_access, slot_mask, space
 from cupyloss._planners.row_layout import Regime, RowLayout
 
 THREADS = 128
@@ -175,6 +175,6 @@ class _Planner:
                 "kDepth": depth,
                 "kShortest": lengths[0],
                 "kLongest": lengths[-1],
-                "kGatheredSlots": sum(1 << slot for slot in gathered),
+                "kGatheredSlots": slot_mask(gathered),
             },
         )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cupyloss._layout import SECTOR_BYTES, VECTOR_BYTES, Axis, Layout, ceil_div, round_up
 from cupyloss._planners.builder import Builder
-from cupyloss._planners.packing import Access, Words, divisor, scalar_access
+from cupyloss._planners.packing import Access, Words, divisor, scalar_access, slot_mask
 
 MIN_SIDE = 16
 """An axis shorter than this makes tiles too small to pay for their barriers."""
@@ -105,7 +105,7 @@ def lay_out(
             spare.append((likeness, nbytes))
         tiles[slot] = tiles[slot]._replace(start=nbytes)
         nbytes += round_up(size, VECTOR_BYTES)
-    by_rows = sum(is_by_rows(shape.rows, shape.columns, slot) << slot for slot in access)
+    by_rows = slot_mask(s for s in access if is_by_rows(shape.rows, shape.columns, s))
     return Tiling(access, tiles, nbytes, by_rows)
 
 

@@ -123,30 +123,42 @@ struct RowsGrouped {
       if constexpr (!kHeld) batch.header = R::fetch(a, at);
     }
 
-    DEVICE void unpack(const Packs<C, kWidth>& in, typename R::Column (&columns)[kWidth]) const {
-      UNROLL for (int i = 0; i < kWidth; ++i) columns[i] = R::entry(g.layout, in, i, 1);
+    template <int N>
+    DEVICE void unpack(const Packs<C, kWidth>* in, typename R::Column (&columns)[N]) const {
+      UNROLL for (int i = 0; i < N; ++i) {
+        columns[i] = R::entry(g.layout, in[i / kWidth], i % kWidth, 1);
+      }
+    }
+
+    // A functor has a cost for each call, so it gets at once all the packs that every lane has.
+    DEVICE typename R::Sums add_up(const Batch& batch, const Sample<Real>& sample) const {
+      typename R::Sums sums;
+      if constexpr (kDepth > 1) {
+        typename R::Column columns[(kDepth - 1) * kWidth];
+        unpack(batch.packs, columns);
+        a.op.add(sums, sample, columns);
+      }
+      // Without a branch, what depends on held inputs alone can move out of the loop over rows.
+      auto more = sums;
+      typename R::Column last[kWidth];
+      unpack(batch.packs + kDepth - 1, last);
+      a.op.add(more, sample, last);
+      if (has_pack(kDepth - 1)) sums = more;
+      return sums;
     }
 
     DEVICE void evaluate(const Batch& batch, const Place& at, bool exists,
                          const typename L::Scales& scales, Totals& totals) {
       const auto row = R::resolve(g.layout, a, batch.header, at);
-      typename R::Column columns[kWidth];
-      typename R::Sums sums;
-      UNROLL for (int i = 0; i < kDepth; ++i) {
-        // Without a branch, what depends on held inputs alone can move out of the loop over rows.
-        auto more = sums;
-        unpack(batch.packs[i], columns);
-        a.op.add(more, row.sample, columns);
-        if (has_pack(i)) sums = more;
-      }
-      sums = team_reduce(sums, lanes(), R::merger(a));
+      const auto sums = team_reduce(add_up(batch, row.sample), lanes(), R::merger(a));
       if (!exists) return;
       typename R::Tally tally;
       const auto state =
           R::conclude(g.layout, a, scales, at, batch.header, row, sums, threadIdx.x == 0, tally);
       tally.add_to(totals);
       UNROLL for (int i = 0; i < kDepth; ++i) {
-        unpack(batch.packs[i], columns);
+        typename R::Column columns[kWidth];
+        unpack(batch.packs + i, columns);
         R::differentiate(a, state, columns, [&](auto slot, const auto& results) {
           constexpr int kSlot = decltype(slot)::kValue;
           if constexpr (kIsSummed<kSlot>) {

@@ -87,7 +87,7 @@ _add(
     ((2048, 32_768), BF16),
     ((2**25, 1024), F16),
 )
-_add("negatives", _negatives, ((4096, 20, 768), BF16))
+_add("negatives", _negatives, ((4096, 20, 768), BF16), ((4096, 20, 251), F32))
 _add(
     "getitem",
     _embedding,
