@@ -25,8 +25,9 @@ STRETCH = 2
 BLOCK_THREADS = 128
 # Groups are shared out until there are teams to fill the GPU this often, or each has these rows.
 WAVES, MIN_TEAM_ROWS = 2, 4
-# With less of the GPU at work than this, reading the inputs twice is quicker.
-MIN_LOAD = 0.5
+# With less of the GPU at work than this, reading the inputs twice is quicker. Teams within a wave
+# wait at no barriers, and so stay ahead down to the second.
+MIN_LOAD, MIN_WAVE_LOAD = 0.4, 0.25
 # Of a lane's running sum. Equal terms all round the same way, and 128 of them lose 1e-6 in float32.
 # Other results are coarser than their arithmetic, or allowed more of its ulps.
 MAX_FLOAT32_TERMS, MAX_TERMS = 128, 4096
@@ -172,6 +173,7 @@ def _share_out(layout: RowLayout, groups: _Groups, team: _Team) -> _Sharing | No
         if 0 < (at_once := resident // (number * sharers)) < parts:
             parts -= parts % at_once
         parts = max(parts, ceil_div(needed, sharers))
-        if parts > room or sharers * parts < MIN_LOAD * min(wanted, resident / number):
+        least_load = MIN_LOAD if team.lanes > layout.builder.device.wave else MIN_WAVE_LOAD
+        if parts > room or sharers * parts < least_load * min(wanted, resident / number):
             return None
     return _Sharing(teams, sharers, ceil_div(rows, parts))
