@@ -7,7 +7,7 @@ from tests.arrays import F32, FLOATS, arrange, extent
 from tests.backends import EMULATOR, GPU, only
 from tests.cases import CASES, SMALL, UNBUCKETED, UNSTAGED, indices
 from tests.checks import assert_close, assert_same_bits, download, verify
-from tests.operators import FOCAL, LOSSES, TRIPLET, draw_getitem
+from tests.operators import FOCAL, LOSSES, TRIPLET, Random, draw_getitem
 from tests.oracles import getitem_reference, loss_reference
 from tests.problems import BACKWARD, FUSED, GETITEM, VALUE, leaves
 
@@ -95,6 +95,17 @@ def test_accumulate_along_the_last_axis_touches_only_the_cells_addressed(backend
     with backend.shrunk(SMALL) as device:
         (result,) = verify(problem.but(out=np.full((8, 3000), -0.0, F32)), device)
     assert np.signbit(result[:, 1::2]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("held", [["anchor"], ["anchor", "positive"]], ids="-".join)
+def test_few_long_groups_stay_within_the_workspace(gpu, held):
+    """It takes a whole GPU for their partial sums to reach into the place of the rows' states."""
+    problem = TRIPLET.draw((6, 2000, 1024), **{name: Random((6, 1, 1024)) for name in held})
+    nbytes = problem.on(gpu).call("workspace_size")
+    workspace = Guarded(gpu, (nbytes,), np.dtype("u1"), (1,), GUARD + 1)
+    verify(problem.but(workspace=workspace.array), gpu, FUSED)
+    workspace.assert_nothing_else_changed()
 
 
 def check_in_workspace(problem, device, nbytes, regime):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cupyloss as cl
+from cupyloss._planners.fold import MAX_PARTS
 from tests.arrays import BF16, F32
 from tests.compilers.recorder import Recorder
 from tests.compilers.targets import CARDS
@@ -50,6 +51,24 @@ def test_ten_times_the_size(make, card):
     assert 0 < more_bytes <= (10.5 if make is getitem else 10.1) * nbytes
     # Longer keys may take the sort one more pass of three launches, and the sums one more level.
     assert 0 < more_launches <= launches + (4 if make is getitem else 0)
+
+
+@pytest.mark.parametrize("card", ["gfx942", "sm_90"])
+@pytest.mark.parametrize(
+    ("positives", "negatives", "takes_states"),
+    [((24, 1), (24, 1500), True), ((24, 1500), (1, 1500), False)],
+    ids=["all-summed", "beside-a-fold"],
+)
+def test_few_long_groups_fit_the_workspace(card, positives, negatives, takes_states):
+    """Their partial sums may take the place of the rows' states, unless a fold needs those."""
+    recorder, loss = Recorder(CARDS[card]), cl.triplet_margin_loss
+    with recorder.registered():
+        inputs = [recorder.array_type((*x, 1024), F32) for x in ((24, 1), positives, negatives)]
+        loss.value_and_grad(*inputs)
+        nbytes = loss.workspace_size(*inputs)
+    (plan,) = recorder.runtime.plans
+    assert plan.workspace.caller_nbytes <= nbytes
+    assert (plan.workspace.regions["partials"].nbytes > MAX_PARTS * F32.itemsize) == takes_states
 
 
 @pytest.mark.parametrize("card", CARDS)

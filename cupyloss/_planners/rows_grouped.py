@@ -9,7 +9,7 @@ from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, ceil_power_of_two, co
 from cupyloss._planners import fold
 from cupyloss._planners.occupancy import RESIDENT_THREADS, roomy
 from cupyloss._planners.packing import divisor, slot_mask, space, widest_pack
-from cupyloss._planners.row_layout import Regime, RowLayout
+from cupyloss._planners.row_layout import Regime, RowLayout, states_bytes
 from cupyloss._spec import gradient_slot
 
 # Narrower teams read parts of cache lines.
@@ -167,7 +167,7 @@ def _share_out(layout: RowLayout, groups: _Groups, team: _Team) -> _Sharing | No
     sharers = next((n for n in divisors if n >= needed and 2 * n > wanted), teams)
     parts = max(wanted // sharers, 1)
     if sums:
-        room = max(min(fold.MAX_PARTS // (number * layout.length), rows) // sums, 1)
+        room = max(min(_partial_sums(layout, groups) // (number * layout.length), rows) // sums, 1)
         parts = min(parts, room)
         # A last round of a few large blocks would take as long as a full one.
         if 0 < (at_once := resident // (number * sharers)) < parts:
@@ -177,3 +177,10 @@ def _share_out(layout: RowLayout, groups: _Groups, team: _Team) -> _Sharing | No
         if parts > room or sharers * parts < least_load * min(wanted, resident / number):
             return None
     return _Sharing(teams, sharers, ceil_div(rows, parts))
+
+
+def _partial_sums(layout: RowLayout, groups: _Groups) -> int:
+    """How many the workspace holds. With no gradient left to fold, the rows' states make way."""
+    problem = layout.builder.problem
+    keeps_states = len(groups.summed) < len(problem.folded)
+    return fold.MAX_PARTS + (0 if keeps_states else states_bytes(problem) // problem.real.itemsize)

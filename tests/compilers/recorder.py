@@ -43,8 +43,11 @@ class _Runtime(EmulatedRuntime):
     def __init__(self, device: Device) -> None:
         super().__init__(_Driver(device, reverse=False))
         self.launched: list[tuple[Launch, int]] = []
+        self.plans: list[Plan] = []
 
     def load(self, plan: Plan) -> Program:
+        self.plans.append(plan)
+
         def program(packed: bytes) -> None:
             self.launched += [(launch, len(packed)) for launch in plan.launches]
             # What is planned next depends on the count of a mask, so that alone is really run.
