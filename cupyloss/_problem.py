@@ -63,6 +63,7 @@ class Problem:
         self.ignore_index = self._check_labels(variant.ignore_index) if LABELS in given else None
 
         self.weighs_columns = variant.weighs_columns and CLASS_WEIGHT in given
+        self.is_separable = variant.is_separable
 
         is_own_mean = reduction == "mean" and not has_divisor
         self.mean_by_weight = (

@@ -48,6 +48,8 @@ class Variant(NamedTuple):
     ignore_index: int | None = None
     weighs_columns: bool = False
     """Whether the functor reads the class weight of every column, and not only the label's."""
+    is_separable: bool = False
+    """Whether the sums along a row affect the gradient of the label's column alone."""
 
 
 class Settings(NamedTuple):

@@ -277,6 +277,8 @@ case("rows-long-triplet", TRIPLET, (9, 6000), F64, p=INF)
 case("rows-odd", CROSS_ENTROPY, (21, 1027), F16, "offset", labels=Random(layout="stepped"))
 case("rows-twice-offset", MULTI_MARGIN, (21, 520), BF16, "twice-offset")
 case("rows-offset-long", CROSS_ENTROPY, (23, 9000), BF16, "offset", ignore_index=5)
+case("rows-offset-long-triplet", TRIPLET, (9, 9000), F16, "offset", wave=32)
+case("rows-offset-tiny", CROSS_ENTROPY, (701, 16), BF16, "offset", methods=(VALUE,))
 case("rows-odd-long", CROSS_ENTROPY, (9, 10_007), reduction="sum", **SMOOTH, wave=32)
 case("rows-odd-margin", MULTI_MARGIN, (21, 333), F64, labels=Random(dtype=np.uint16))
 case(
@@ -346,7 +348,7 @@ case("rows-across-void", CROSS_ENTROPY, (391, 80), axis=0, labels=np.arange(80) 
 case(
     "rows-across-stepped-weights",
     CROSS_ENTROPY,
-    (201, 80),
+    (401, 80),
     axis=0,
     weight=Random(layout="stepped"),
     label_smoothing=0.1,
@@ -355,8 +357,11 @@ case("rows-across-reread", MULTI_MARGIN, (499, 72), axis=0, p=2, wave=32)
 case("rows-across-broadcast", TRIPLET, (150, 72), axis=0, negative=Random((150, 1)), device=WIDE)
 case("rows-across-one-block", CROSS_ENTROPY, (501, 15), axis=0, reduction="mean")
 case("rows-across-narrow", MULTI_MARGIN, (40, 50, 4), F16, "padded", axis=1, wave=32)
-case("rows-across-split", MULTI_MARGIN, (9001, 8), axis=0, wave=32)
+case("rows-across-split", CROSS_ENTROPY, (9001, 8), axis=0, wave=32)
 case("rows-across-split-wide", CROSS_ENTROPY, (9001, 6), F16, axis=0, device=WIDE, wave=64)
+case("rows-at-once", MULTI_MARGIN, (4, 603, 192), BF16, axis=1, weight=Random(), wave=32)
+case("rows-at-once-split", MULTI_MARGIN, (2501, 70), axis=0, p=2, reduction="mean", wave=64)
+case("rows-at-once-one-block", MULTI_MARGIN, (513, 6), F64, axis=0, reduction="sum", device=WIDE)
 case("rows-spread", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
 case("rows-spread-hessian", CROSS_ENTROPY, (3, 450, 77), axis=1, methods=(VALUE, HESSIAN))
 case("rows-spread-weighted", CROSS_ENTROPY, (3001, 19), BF16, axis=0, reduction="mean", **SMOOTH)
@@ -388,6 +393,7 @@ case("rows-held-odd", MULTI_MARGIN, (1501, 7), BF16, reduction="none", weight=Ra
 case("rows-held-vectors", CROSS_ENTROPY, (701, 24), BF16, ignore_index=3, wave=64, **SMOOTH)
 case("rows-held-offset", CROSS_ENTROPY, (3001, 3), F32, "offset", methods=(HESSIAN,))
 case("rows-held-mixed", TRIPLET, (3001, 3), F16, anchor=FORTRAN, negative=Random((1, 3)), swap=True)
+case("rows-held-mixed-vectors", TRIPLET, (1003, 16), BF16, positive=FORTRAN, wave=64)
 case("rows-held-pairs", MULTI_MARGIN, (501, 3, 6), F64, axis=1, methods=(VALUE,), device=WIDE)
 case("rows-tiles-fitted", CROSS_ENTROPY, (4, 7, 530), axis=1, ignore_index=3, wave=32)
 case("rows-tiles-fitted-teams", MULTI_MARGIN, (4, 90, 270), F16, "ragged", axis=1, wave=64)
@@ -401,7 +407,7 @@ case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=FORTRAN, wave=32)
 case(
     "rows-mixed-streamed-wide",
     TRIPLET,
-    (230, 356),
+    (130, 656),
     negative=FORTRAN,
     device=WIDE,
     wave=64,
@@ -431,6 +437,7 @@ case(
     **SMOOTH,
 )
 case("rows-channels-last", CROSS_ENTROPY, (3, 24, 6, 5), F32, "channels-last", axis=1)
+case("rows-mixed-low-tiles", TRIPLET, (230, 356), negative=FORTRAN, wave=64)
 case("rows-mixed-layouts", TRIPLET, (130, 70), positive=FORTRAN)
 case("rows-split", CROSS_ENTROPY, (1, 100_000), **EITHER, reduction="mean", **SMOOTH)
 case(
@@ -465,7 +472,7 @@ case(
     reduction="mean",
 )
 case("rows-clustered-across-triplet", TRIPLET, (2, 301, 184), axis=1, device=CLUSTERS, margin=1e4)
-case("rows-clustered-across-long", MULTI_MARGIN, (3501, 88), axis=0, device=CLUSTERS)
+case("rows-clustered-across-long", CROSS_ENTROPY, (3501, 88), axis=0, device=CLUSTERS)
 case("rows-two-passes", CROSS_ENTROPY, (2500, 224), axis=0, reduction="mean", ignore_index=0)
 case("rows-skewed-runs", CROSS_ENTROPY, (2, 70, 301), BF16, axis=1)
 case(

@@ -90,6 +90,30 @@ def test_losses_of_few_classes(backend, seed):
 
 
 @every_seed
+def test_margins_of_many_classes_on_a_slow_axis(backend, seed):
+    rng = np.random.default_rng(seed)
+    dtype, length = pick(rng, [BF16, F16, F32, F32, F64]), int(512 * 20 ** rng.random())
+    rows = ELEMENTS[backend.name] // length
+    inner = -(-int(rows ** rng.uniform(0.5, 1)) // 32) * 32 + pick(rng, [0, 0, 2])
+    options = {name: pick(rng, values) for name, values in MULTI_MARGIN.options.items()}
+    options |= {"reduction": pick(rng, ["none", "mean"]), "axis": 1}
+    shape = (max(rows // inner, 1), length, inner)
+    problem = MULTI_MARGIN.draw(shape, dtype, seed=seed, **options)
+    check(problem, backend, pick(rng, [FUSED, BACKWARD]), seed)
+
+
+@every_seed
+def test_triplets_whose_layouts_disagree(backend, seed):
+    rng = np.random.default_rng(seed)
+    dtype, length = pick(rng, [BF16, F16, F32]), int(400 ** rng.random()) * pick(rng, [1, 4, 8])
+    rows = max(ELEMENTS[backend.name] // length // 16, 1) * 16 + pick(rng, [0, 0, 3])
+    swapped = rng.choice(TRIPLET.inputs, pick(rng, [1, 1, 2]), replace=False)
+    inputs = {str(name): Random(layout="fortran") for name in swapped}
+    problem = TRIPLET.draw((rows, length), dtype, seed=seed, reduction="none", **inputs)
+    check(problem, backend, pick(rng, [VALUE, FUSED, FUSED]), seed)
+
+
+@every_seed
 def test_triplets_with_inputs_in_common(backend, seed):
     rng = np.random.default_rng(seed)
     dtype, length = pick(rng, [BF16, F16, F32, F32, F64]), int(2 ** rng.uniform(4, 11))

@@ -45,7 +45,7 @@ def _settings(axis: int, p: int, margin: float) -> Settings:
     power = _options.number("p", p, -math.inf, hint=", 1 or 2")
     if power not in (1, 2):
         raise ValueError(f"p must be 1 or 2, got {p!r}")
-    variant = Variant((power == 2,), _options.integer("axis", axis))
+    variant = Variant((power == 2,), _options.integer("axis", axis), is_separable=True)
     return Settings(variant, (_options.number("margin", margin, -math.inf), power))
 
 

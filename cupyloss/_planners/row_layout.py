@@ -91,6 +91,8 @@ class Regime:
     """The blocks that take the parts of a row together."""
     is_second_pass: bool = False
     """Whether it only writes the gradient, from states that an earlier launch must leave."""
+    writes_at_once: bool = False
+    """Whether it writes the gradient of a separable loss as it reads, even in parts of a row."""
     summed: tuple[int, ...] = ()
     """The broadcast inputs whose gradients it sums itself."""
     summing_tasks: Sequence[Axis] = ()

@@ -18,6 +18,8 @@ READING_BYTES = 32
 MIN_DEPTH, MAX_DEPTH = 2, 8
 # A gradient gets the roomy kernel if its rows are long enough to hide the waits at their ends.
 MIN_ROOMY_COLUMNS = 256
+# A gradient that is written as it is read has two batches of so many bytes in registers.
+AT_ONCE_BYTES = 32
 # Three 32-bit inputs have enough in flight element by element, and no registers for a shift.
 MAX_SHIFTED_COLUMN_BYTES = 8
 # A shift costs a slab one more pack, so it must have two, or this many if they are of full size.
@@ -36,8 +38,14 @@ class Strand(NamedTuple):
     """The block that the kernel is compiled for."""
 
 
-def choose(layout: RowLayout) -> Strand:
+def choose(layout: RowLayout, *, writes_at_once: bool) -> Strand:
     device, writes = layout.builder.device, bool(layout.outputs)
+    if writes_at_once:
+        itemsize = layout.itemsize(layout.streams[0])
+        width, shifts, access = _widest_packs(layout, min(PACK_BYTES // itemsize, TIGHT_WIDTH))
+        depth = min(AT_ONCE_BYTES // (width * itemsize), MAX_DEPTH)
+        return Strand(width, depth, shifts, access, device.max_threads)
+
     is_roomy = writes and layout.length >= MIN_ROOMY_COLUMNS
     most = WIDTH if is_roomy or (layout.reads == 1 and not writes) else TIGHT_WIDTH
     width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)

@@ -90,7 +90,7 @@ class _Stages:
         elif regime.cluster > 1:
             self.walk(f"each row, in {parts} blocks at once", regime, _WHOLE, writes=writes)
         else:
-            self.walk(f"each of a row's {parts} parts", regime, _ACCUMULATE, writes=False)
+            self.walk(f"each of a row's {parts} parts", regime, _ACCUMULATE, writes=writes)
             self._merge(regime)
 
     def walk(self, purpose: str, regime: Regime, phase: int, *, writes: bool) -> None:
@@ -115,6 +115,7 @@ class _Stages:
             kPhase=phase,
             kDifferentiates=writes,
             kCluster=regime.cluster,
+            kWritesAtOnce=regime.writes_at_once,
         )
         if sums:
             builder.finish_sum(blocks)
@@ -149,14 +150,16 @@ class _Stages:
         if threads > device.max_threads:
             threads = max(min(MAX_MERGING_THREADS, device.max_threads), lanes)
         blocks = builder.blocks(ceil_div(rows * lanes, threads), sums=builder.sums)
+        mended = builder.outputs if regime.writes_at_once else ()
         builder.launch(
             "merge each row's parts",
             ("rows_stages", "RowMerge"),
-            self.header | builder.scalar_access(builder.inputs[0]),
+            self.header | builder.scalar_access(builder.inputs[0], *mended),
             [words, space(self.layout.axes)],
             blocks,
             (lanes, threads // lanes),
             **config,
+            kWritesAtOnce=regime.writes_at_once,
         )
         if builder.sums:
             builder.reserve("totals", blocks * TOTALS_BYTES)

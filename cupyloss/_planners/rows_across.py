@@ -36,6 +36,10 @@ RUN_COST = 24
 # A thread's running sum takes at most this many additions, which bounds its rounding error.
 MAX_BATCHES = 256
 
+# A separable loss's gradient is written as it is read from this length on, if the columns are
+# aligned to so many bytes, by the size of an element. Its stores want longer runs than loads do.
+MIN_AT_ONCE_COLUMNS, AT_ONCE_ALIGNMENTS, AT_ONCE_RUN_BYTES = 512, {2: 64, 4: 8, 8: 8}, 256
+
 WRITING_THREADS, THREAD_COLUMNS = 256, 32
 # The blocks that write a gradient sooner than a second pass would, best first: the bytes of a run,
 # the threads, the blocks of a cluster, and the share of a row that must stay on the chip. A store
@@ -76,11 +80,30 @@ def suits(layout: RowLayout) -> bool:
     )
 
 
+def _writes_at_once(layout: RowLayout) -> bool:
+    if not (layout.builder.problem.is_separable and layout.outputs):
+        return False
+    scores, gradient = (layout.builder.layouts[slot] for slot in layout.streams)
+    return (
+        layout.length >= MIN_AT_ONCE_COLUMNS
+        # The label's cell of the gradient holds its score for a while.
+        and gradient.dtype == scores.dtype
+        and _alignment(layout) % AT_ONCE_ALIGNMENTS[gradient.dtype.itemsize] == 0
+    )
+
+
+def _alignment(layout: RowLayout) -> int:
+    """In bytes, of the start of every column of the gradient."""
+    lead = layout.outputs[0]
+    starts = (axis.strides[lead] for axis in (layout.columns, *layout.axes[1:]))
+    return gcd(layout.builder.layouts[lead].phase, *starts)
+
+
 def choose(layout: RowLayout) -> Regime | None:
     if not suits(layout):
         return None
     planner = _Planner(layout)
-    if not layout.outputs:
+    if not planner.writes_back:
         return planner.regime(min(planner.reading_blocks(), key=planner.reading_time))
     block = next(planner.keeping_blocks(), None)
     if block is None and layout.may_take_two_passes:
@@ -91,8 +114,10 @@ def choose(layout: RowLayout) -> Regime | None:
 class _Planner:
     def __init__(self, layout: RowLayout) -> None:
         self.layout, self.builder = layout, layout.builder
-        self.strand = strand = row_strands.choose(layout)
-        self.width, self.depth, self.writes = strand.width, strand.depth, bool(layout.outputs)
+        self.writes_at_once = _writes_at_once(layout)
+        self.writes_back = bool(layout.outputs) and not self.writes_at_once
+        self.strand = strand = row_strands.choose(layout, writes_at_once=self.writes_at_once)
+        self.width, self.depth = strand.width, strand.depth
         self.pack_bytes = strand.width * layout.itemsize(layout.streams[0])
         self.device = self.builder.device
         if strand.max_threads < self.device.max_threads:
@@ -114,7 +139,8 @@ class _Planner:
 
     def reading_blocks(self) -> Iterator[_Block]:
         """Each shape of block, with rows whole and in as many parts as run at once."""
-        least = max(self._lanes(RUN_BYTES), MIN_SHIFTED_LANES * self.strand.shifts)
+        run_bytes = AT_ONCE_RUN_BYTES if self.writes_at_once else RUN_BYTES
+        least = max(self._lanes(run_bytes), MIN_SHIFTED_LANES * self.strand.shifts)
         for threads in (min(threads, self.device.max_threads) for threads in READING_THREADS):
             most = self._most_lanes(threads)
             for lanes in (most, min(least, most)):
@@ -151,9 +177,7 @@ class _Planner:
         return _Block(lanes, threads // lanes)
 
     def keeping_blocks(self) -> Iterator[_Block]:
-        layout, lead = self.layout, self.layout.outputs[0]
-        starts = (axis.strides[lead] for axis in (layout.columns, *layout.axes[1:]))
-        alignment = gcd(self.builder.layouts[lead].phase, *starts)
+        alignment = _alignment(self.layout)
         choices = next(own for unit, own in KEEPING_BLOCKS.items() if alignment % unit == 0)
         plain = self.plain_block()
         if plain.lanes >= self._lanes(choices[0][0]) and self._is_worth_keeping(plain, 1):
@@ -180,7 +204,8 @@ class _Planner:
         period = self.width if self.strand.shifts else 1
         sets = block.sharers // max(self.device.wave // (block.lanes * period), 1)
         states = round_up(sets * rows * _SUMS_REALS * real, VECTOR_BYTES)
-        return states, states + round_up(self.writes * rows * _STATE_REALS * real, VECTOR_BYTES)
+        kept = rows if self.writes_back else 0
+        return states, states + round_up(kept * _STATE_REALS * real, VECTOR_BYTES)
 
     def _stashed(self, block: _Block) -> int:
         """How many of a thread's columns wait in shared memory."""
@@ -192,12 +217,12 @@ class _Planner:
 
     def regime(self, block: _Block) -> Regime:
         layout, (lanes, sharers, parts), strand = self.layout, block, self.strand
-        cluster = parts if self.writes else 1
+        cluster = parts if self.writes_back else 1
         part_columns = (
             layout.part_columns(parts, 1) if cluster == 1 else ceil_div(layout.length, parts)
         )
         pitch, bands = layout.parts(part_columns) * sharers, self._bands(lanes)
-        stashed, starts = self._stashed(block) if self.writes else 0, self._starts(block)
+        stashed, starts = self._stashed(block) if self.writes_back else 0, self._starts(block)
         return Regime(
             name="rows, across",
             skeleton=("rows_across", "RowsAcross"),
@@ -214,6 +239,7 @@ class _Planner:
             part_columns=part_columns,
             max_threads=strand.max_threads,
             cluster=cluster,
+            writes_at_once=self.writes_at_once,
             config={
                 "kWidth": strand.width,
                 "kDepth": strand.depth,

@@ -167,8 +167,20 @@ struct Rows {
         L::template Array<kValue>::put(a.address[kValue] + at[kValue], value);
       }
       record(g, a, at, row, value, state, tally);
+      if (C::kWritesAtOnce && !is_void(state)) mend(state, a, at.advanced(row.label, g.step));
     }
     return state;
+  }
+
+  // With kWritesAtOnce, only the label's own gradient depends on the sums. The others are written
+  // as they are read, from this state, and `conclude` adds that one. Until then its cell gets the
+  // score, which in place other threads may have yet to read.
+  DEVICE static State provisional(const Arguments& a, const typename L::Scales& scales,
+                                  const Header& header, const Row& row) {
+    Real value;
+    State state = settle(a, scales, header, row, Sums{}, value);
+    state.at_label[0] = row.sample.score;
+    return for_marks(state);
   }
 
   // This and `record` are `conclude` without its store, for a thread that packs several losses.
@@ -222,6 +234,14 @@ struct Rows {
     if constexpr (kHasLabels) {
       emit<1>(store, [&](auto k, int) { return state.at_label[decltype(k)::kValue]; });
     }
+  }
+
+  // The same for a label whose column lies at `cell` in the arrays.
+  DEVICE static void mend(const State& state, const Arguments& a, const Place& cell) {
+    mend(state, [&](auto slot, const Real(&result)[1]) {
+      constexpr int kSlot = decltype(slot)::kValue;
+      L::template Array<kSlot>::put(a.address[kSlot] + cell[kSlot], result[0]);
+    });
   }
 
   // A row whose label is ignored or out of range gets `fill` for all its columns.

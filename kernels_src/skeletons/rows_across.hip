@@ -10,7 +10,7 @@
 //
 // For the gradient, a thread's first batches wait in shared memory and its last in registers. Any
 // in between are read again, last first. So that there are few of those, the kCluster blocks of a
-// cluster may take a part each, and merge their sums.
+// cluster may take a part each, and merge their sums. With kWritesAtOnce no batch has to wait.
 #pragma once
 
 #include "skeletons/rows.hip"
@@ -53,6 +53,7 @@ struct RowsAcross {
   static constexpr int kRows = C::kWidth, kDepth = C::kDepth;
   // Threads this many columns apart have the same shift.
   static constexpr int kPeriod = C::kShifts ? kRows : 1;
+  static constexpr bool kWritesBack = C::kDifferentiates && !C::kWritesAtOnce;
   static_assert(sizeof(Sums) <= C::kSumsBytes && sizeof(State) <= C::kStateBytes);
   static_assert(!(C::kShifts && C::kDifferentiates));
 
@@ -113,20 +114,33 @@ struct RowsAcross {
       Batch batch = {};
       load(batch, 0);
       prefetch_batch(kDepth);
+      State early[kRows];
       UNROLL for (int r = 0; r < kRows; ++r) {
         rows[r] = R::resolve(g.layout, a, headers[r], row(r - shift));
+        if constexpr (C::kWritesAtOnce) {
+          early[r] = renumbered(R::provisional(a, scales, headers[r], rows[r]));
+        }
         rows[r].label = own_number(rows[r].label);
       }
       Sums sums[kRows];
       Index last = 0;
       // The gradient begins with the last batch, so that one must stay even if it is whole.
-      NO_UNROLL for (; last + kDepth < count + !C::kDifferentiates; last += kDepth) {
-        if (C::kDifferentiates && last < Index(g.stashed)) stash<true>(batch, last);
+      NO_UNROLL for (; last + kDepth < count + !kWritesBack; last += kDepth) {
+        if (kWritesBack && last < Index(g.stashed)) stash<true>(batch, last);
         prefetch_batch(last + 2 * kDepth);
-        add<kDepth>(sums, rows, batch.packs, last);
-        load(batch, last + kDepth);
+        if constexpr (C::kWritesAtOnce) {
+          const Batch whole = batch;
+          load(batch, last + kDepth);
+          add<kDepth>(sums, rows, whole.packs, last);
+          has_marks(early, last) ? write<false>(early, whole, last)
+                                 : write<true>(early, whole, last);
+        } else {
+          add<kDepth>(sums, rows, batch.packs, last);
+          load(batch, last + kDepth);
+        }
       }
-      UNROLL for (int i = 0; i < kDepth - !C::kDifferentiates; ++i) {
+      if (C::kWritesAtOnce && last < count) write<false>(early, batch, last);
+      UNROLL for (int i = 0; i < kDepth - !kWritesBack; ++i) {
         if (last + i < count) add<1>(sums, rows, batch.packs + i, last + i);
       }
       // Its loads overlap with the wait for the other threads.
@@ -143,14 +157,14 @@ struct RowsAcross {
         if (is_concluding()) conclude(scales, ending, of_block(), totals);
         __syncthreads();
       }
-      if constexpr (C::kDifferentiates) write_back_from(last, batch);
+      if constexpr (kWritesBack) write_back_from(last, batch);
     }
 
     // A stash leaves room for few threads, and one input gives them too little to have in flight.
     // Neighbouring lanes share a cache line, so each asks for another column.
     DEVICE void prefetch_batch(Index first) const {
       const Index own = first + threadIdx.x % kDepth;
-      if (C::kDifferentiates && C::kInputs == 1 && own < count) {
+      if (kWritesBack && C::kInputs == 1 && own < count) {
         prefetch(find<kFirstInput>(at, column_of(own)));
       }
     }
@@ -251,7 +265,7 @@ struct RowsAcross {
         typename R::Tally tally;
         const State state = R::conclude(g.layout, a, scales, own, ending.header, ending.row, merged,
                                         part == 0, tally);
-        if constexpr (C::kDifferentiates) state_of(r) = R::for_marks(state);
+        if constexpr (kWritesBack) state_of(r) = R::for_marks(state);
         tally.add_to(totals);
       }
     }
@@ -260,11 +274,8 @@ struct RowsAcross {
       State states[kRows] = {};
       bool has_void = false;
       UNROLL for (int r = 0; r < kRows && count > 0; ++r) {
-        states[r] = state_of(r);
+        states[r] = renumbered(state_of(r));
         has_void |= R::is_void(states[r]);
-        // From here on it counts among this thread's columns. That of another lies past them.
-        const Index own = own_number(states[r].label);
-        if (!R::is_void(states[r])) states[r].label = own < 0 ? count : own;
       }
       // Unless a row is void, stashed batches go without marks, and their labels are mended after.
       const Index plain = R::kHasLabels && !ballot(has_void) ? Index(g.stashed) : 0;
@@ -285,15 +296,25 @@ struct RowsAcross {
         write<true>(states, batch, stashed);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
-        if (first > 0 && states[r].label < first) mend(states[r], r);
+        if (first > 0 && states[r].label < first) {
+          R::mend(states[r], a, row(r).advanced(column_of(states[r].label), g.layout.step));
+        }
       }
     }
 
-    DEVICE void mend(const State& state, int r) const {
-      R::mend(state, [&](auto slot, const Real(&result)[1]) {
-        constexpr int kSlot = decltype(slot)::kValue;
-        Array<kSlot>::put(find<kSlot>(row(r), column_of(state.label)), result[0]);
-      });
+    // Makes the label count among this thread's columns. That of another lies past them.
+    DEVICE State renumbered(State state) const {
+      const Index own = own_number(state.label);
+      if (!R::is_void(state)) state.label = own < 0 ? count : own;
+      return state;
+    }
+
+    DEVICE static bool has_marks(const State (&states)[kRows], Index first) {
+      bool has_any = false;
+      UNROLL for (const State& state : states) {
+        has_any |= R::is_void(state) || Unsigned<sizeof(Index)>(state.label - first) < kDepth;
+      }
+      return has_any;
     }
 
     DEVICE Index column_of(Index own) const { return begin + own * Index(g.pitch.value); }
