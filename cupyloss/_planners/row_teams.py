@@ -14,6 +14,7 @@ from cupyloss._planners.occupancy import (
     rounds,
     spare_shared,
 )
+from cupyloss._planners.packing import Access
 from cupyloss._planners.row_layout import RowLayout
 
 # Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
@@ -88,6 +89,16 @@ def _depth(layout: RowLayout, of_vectors: dict[int, int]) -> int:
     return (SCALAR_DEPTH if layout.width == 1 else of_vectors)[layout.reads]
 
 
+def _roomy_depth(layout: RowLayout) -> int:
+    """Three inputs that are shifted against their gradients would spill at the full depth."""
+    accesses = [
+        layout.pack_access(slot, layout.width, layout.columns, layout.axes, lead)
+        for slot in layout.builder.inputs
+        for lead in layout.outputs[:1]
+    ]
+    return _depth(layout, LONG_DEPTH if accesses.count(Access.SHIFTED) > 2 else ROOMY_DEPTH)
+
+
 def _spare_lanes(layout: RowLayout, packs: int) -> int:
     """With threads to spare, a row is done sooner by more of them."""
     builder = layout.builder
@@ -124,7 +135,7 @@ def _long_team(layout: RowLayout, least: int) -> Team:
     problem, packs = builder.problem, layout.length // width
     is_roomy = bool(layout.outputs) or problem.real == FLOAT64 or problem.weighs_columns
     device = roomy(builder.device) if is_roomy else builder.device
-    depth = _depth(layout, ROOMY_DEPTH if is_roomy else LONG_DEPTH)
+    depth = _roomy_depth(layout) if is_roomy else _depth(layout, LONG_DEPTH)
     lanes = min(LONG_LANES, device.max_threads)
     if not layout.outputs:
         lanes = min(_reading_lanes(layout, packs, depth, least), lanes)
@@ -146,7 +157,7 @@ def _long_team(layout: RowLayout, least: int) -> Team:
 
 def _cluster_team(layout: RowLayout) -> Team | None:
     size, width = clusters.choose_size(layout), layout.width
-    lanes, depth = roomy(layout.builder.device).max_threads, _depth(layout, ROOMY_DEPTH)
+    lanes, depth = roomy(layout.builder.device).max_threads, _roomy_depth(layout)
     part_columns = round_up(ceil_div(layout.length, size), MAX_ALIGNED_PACKS * width)
     if size == 1 or part_columns > MAX_BATCHES * lanes * depth * width:
         return None

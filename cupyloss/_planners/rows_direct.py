@@ -14,6 +14,9 @@ from cupyloss._spec import CLASS_WEIGHT, LABELS
 
 # Of the columns before and after a row's whole packs, a lane takes one of these numbers.
 EDGES = (1, 4)
+# Rows of so few packs, by the number of inputs, are read misaligned. In a tile they would lie a
+# power of two apart, and so in few banks.
+MAX_MISALIGNED_PACKS = {1: 2, 2: 2, 3: 4}
 # In a row of this many packs, nearly all batches can skip the comparisons with the label.
 RARE_LABEL_PACKS = 1024
 # From here on, a store of its own for the label's gradient beats looking for it in each column.
@@ -27,11 +30,13 @@ READING_WAVES, WRITING_WAVES = 1, 2
 
 
 def is_whole_vectors(layout: RowLayout) -> bool:
-    """Whether the leading operand's rows begin and end on the boundaries of packs."""
+    """Whether rows are whole packs, which are aligned in the leading operand or need not be."""
     width = layout.width
-    return width == 1 or (
-        layout.length % width == 0 and _access(layout, width)[_leading(layout)] == Access.VECTOR
-    )
+    packs, rest = divmod(layout.length, width)
+    if width == 1 or rest:
+        return not rest
+    is_tiny = not layout.outputs and packs <= MAX_MISALIGNED_PACKS[layout.reads]
+    return is_tiny or _access(layout, width)[_leading(layout)] == Access.VECTOR
 
 
 def _leading(layout: RowLayout) -> int:

@@ -65,10 +65,19 @@ class _Planner:
         self.width = WIDTHS[largest]
         while self.width > 1 and not self._has_strands(self.width):
             self.width //= 2
-        has_runs = self.width == 1 and all(map(self._has_aligned_rows, self.builder.inputs))
+        along = [slot for slot in self.builder.inputs if not self._lies_across(slot)]
+        self.is_mixed = 0 < len(along) < len(self.builder.inputs)
+        """Whether the inputs' layouts disagree, which a tile is slower to make up for."""
+        has_runs = self.width == 1 and along and all(map(self._has_aligned_rows, along))
         self.run = VECTOR_BYTES // largest if has_runs else 1
-        self.packs = layout.length // gcd(layout.length, self.run)
-        """Of a strand, for each operand."""
+
+    def _lies_across(self, slot: int) -> bool:
+        return tiles.fast_axis([self.layout.columns, self.rows], slot) == 1
+
+    def _packs(self, slot: int) -> int:
+        """The loads or stores of a strand."""
+        length = self.layout.length
+        return length if self._lies_across(slot) else length // gcd(length, self.run)
 
     def _across(self, slot: int, width: int) -> Access:
         others = [*self.outer, *[self.layout.columns] * (self.layout.length > 1)]
@@ -102,11 +111,12 @@ class _Planner:
 
     def _is_gathered(self, slot: int) -> bool:
         is_dense = self.rows.strides[slot] == self.layout.length * self.layout.itemsize(slot)
-        return self.packs > 1 and is_dense and not self.outer and self._has_aligned_rows(slot)
+        has_packs = self._packs(slot) > 1
+        return has_packs and is_dense and not self.outer and self._has_aligned_rows(slot)
 
     def _spacing(self, slot: int) -> tuple[int, int, int]:
         """In bytes: a pack, the step to the next lane's, and what a wave takes in one place."""
-        pack = self.width * self.layout.length // self.packs * self.layout.itemsize(slot)
+        pack = self.width * self.layout.length // self._packs(slot) * self.layout.itemsize(slot)
         step = abs(self.rows.strides[slot]) * self.width
         lanes = min(self.rows.length // self.width, self.builder.device.wave) if step <= pack else 1
         return pack, step, lanes * pack
@@ -117,26 +127,27 @@ class _Planner:
         is_wide = bool(self.layout.outputs) and self.layout.itemsize(inputs[0]) > 2
         return (
             self.words <= MAX_ROW_WORDS
-            and self.packs * len(inputs) <= (MAX_WIDE_LOADS if is_wide else MAX_LOADS)
+            and sum(map(self._packs, inputs)) <= (MAX_WIDE_LOADS if is_wide else MAX_LOADS)
             and (len(inputs) == 1 or self.builder.problem.real == FLOAT32)
         )
 
     def loads_well(self, slot: int) -> bool:
         pack, step, run = self._spacing(slot)
         # Several wide inputs reach the limit in any regime, so they gain nothing for a conflict.
-        is_light = len(self.builder.inputs) > 1 and self.layout.itemsize(slot) > 2
+        is_several = len(self.builder.inputs) > 1 and not self.is_mixed
+        is_light = is_several and self.layout.itemsize(slot) > 2
         return (
             step <= MAX_STEP_BYTES
             and step & -step <= (VECTOR_BYTES if is_light else MAX_CONFLICTS * pack)
-            and (run >= VECTOR_BYTES or self.packs <= MAX_SCATTERED_PACKS)
+            and (run >= VECTOR_BYTES or self._packs(slot) <= MAX_SCATTERED_PACKS)
         )
 
     def stores_well(self, slot: int) -> bool:
         layout, (pack, _, run) = self.layout, self._spacing(slot)
-        if layout.length <= SKEWED_LENGTH or self.packs == 1 or self._is_gathered(slot):
+        if layout.length <= SKEWED_LENGTH or self._packs(slot) == 1 or self._is_gathered(slot):
             return True
         if not layout.is_skewed(slot) and run >= MIN_RUN * layout.itemsize(slot):
-            return pack >= MIN_PACK_BYTES
+            return pack >= MIN_PACK_BYTES or self.is_mixed
         most = next((most for least, most in SKEWED_HALF_COLUMNS.items() if run >= least), 0)
         return layout.itemsize(slot) == 2 and layout.length * len(layout.outputs) <= most
 

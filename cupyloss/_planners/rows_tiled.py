@@ -18,7 +18,9 @@ from cupyloss._planners.packing import Words, divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._planners.tile_teams import Teams
 
-THREADS, MAX_THREADS, MAX_SKEWED_THREADS = 128, 256, 512
+THREADS, MAX_THREADS = 128, 256
+# For a tile whose runs are skewed, or which has a multiprocessor to itself.
+MAX_LONE_THREADS = 512
 TILE_BYTES = 24 * 1024
 # Rows that are not whole vectors are tiled up to this size, or the second if they are 16-bit and
 # only read. Longer ones have their ends peeled.
@@ -29,8 +31,8 @@ MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
 # In float64 a row gains more from having one lane, which merges nothing.
 MAX_DOUBLE_ROW_BYTES = 640
 ROWS_PER_TEAM = 4
-# What a tile takes of each column when the class axis is strided: by preference, and at least.
-RUN_BYTES, MIN_RUN_BYTES = 128, 64
+# What a tile takes of each column when the class axis is strided.
+RUN_BYTES = 128
 ACROSS_GROWTH = 2
 # Without a gradient, longer rows are read sooner straight across, and so are several 32-bit inputs.
 MAX_READ_COLUMNS, MAX_READ_COLUMN_BYTES = 80, 8
@@ -38,6 +40,9 @@ MAX_READ_COLUMNS, MAX_READ_COLUMN_BYTES = 80, 8
 SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
 RESIDENT_GROWTH = 4
+# Where operands disagree, only some have these short runs, so even they beat a second read: the
+# bytes of a run and the growth of the tile, best first.
+LOW_TILES = ((64, RESIDENT_GROWTH), (32, 2 * RESIDENT_GROWTH))
 # A streamed tile is this much larger if it is written too.
 WRITING_GROWTH = 2
 # Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
@@ -99,15 +104,15 @@ class _Tiler:
             if tiled and SKEWED_BLOCKS * tiled.shared <= self.device.shared_per_multiprocessor:
                 return tiled
         height = RUN_BYTES // self.itemsize
-        return self.resident(height, ACROSS_GROWTH) if self.rows.length >= height else None
+        growth = RESIDENT_GROWTH if layout.outputs and not self.is_skewed else ACROSS_GROWTH
+        return self.resident(height, growth) if self.rows.length >= height else None
 
     def across(self) -> Regime | None:
-        height, least = RUN_BYTES // self.itemsize, MIN_RUN_BYTES // self.itemsize
-        return (
-            self.resident(height, ACROSS_GROWTH)
-            or (self.resident(least, RESIDENT_GROWTH) if self.layout.outputs else None)
-            or self._streaming(height)
-        )
+        lower = LOW_TILES if self.layout.outputs else ()
+        for run_bytes, growth in ((RUN_BYTES, ACROSS_GROWTH), *lower):
+            if tiled := self.resident(run_bytes // self.itemsize, growth):
+                return tiled
+        return self._streaming(RUN_BYTES // self.itemsize)
 
     def resident(self, least_height: int, most_growth: int) -> Regime | None:
         """The tallest tile of whole rows that fits, or None if it has under `least_height`."""
@@ -115,7 +120,7 @@ class _Tiler:
         least_height = min(least_height, ceil_power_of_two(self.rows.length))
         row_bytes = layout.length * layout.column_bytes
         growth = min(ceil_power_of_two(ceil_div(least_height * row_bytes, TILE_BYTES)), most_growth)
-        most = MAX_SKEWED_THREADS if self.is_skewed else MAX_THREADS
+        most = MAX_LONE_THREADS if self.is_skewed or growth > RESIDENT_GROWTH else MAX_THREADS
         threads = self.builder.threads(min(THREADS * growth, most))
         budget = min(TILE_BYTES * max(threads // THREADS, growth), device.shared_per_block)
         height = min(floor_power_of_two(budget // row_bytes), threads * ROWS_PER_TEAM)

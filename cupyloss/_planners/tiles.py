@@ -16,6 +16,8 @@ MIN_SIDE = 16
 """An axis shorter than this makes tiles too small to pay for their barriers."""
 MAX_RANK = 8
 """Of merged axes, beside which the tiles must fit in a kernel's arguments."""
+MAX_HALF_CONFLICTS = 4
+"""16-bit elements take so many reads that more conflicts than this bound a kernel."""
 
 _BANKS, _BANK_BYTES = 32, 4
 
@@ -141,7 +143,10 @@ def _place(
     # Memory delivers small gaps anyway, so a load may as well take them in.
     is_dense = 0 <= run_stride - run_bytes <= (SECTOR_BYTES if is_read else 0)
     is_one_run = is_dense and is_vector and not leap and run_bytes == along.length * size
-    is_one_run = is_one_run and conflicts(run_stride) <= 2 * conflicts(pitch)
+    # One run is so much cheaper to copy that it may have twice the conflicts.
+    fewest = conflicts(pitch)
+    most = 2 * fewest if size >= _BANK_BYTES else min(2 * fewest, max(fewest, MAX_HALF_CONFLICTS))
+    is_one_run = is_one_run and conflicts(run_stride) <= most
     if is_one_run:
         corners.append(runs * run_stride if runs < across.length else 0)
         pitch, length = run_stride, length + (runs - 1) * run_stride // size
