@@ -64,11 +64,14 @@ _LOSS_OPTIONS = """
     ce 4096x32000 bf16 c mean ignore_index=0
     ce 4096x32000 bf16 c mean label_smoothing=0.1
     ce 4096x32000 bf16 c mean weight label_smoothing=0.1
+    ce 65536x1000 bf16 c mean weight label_smoothing=0.1
+    ce 500000x100 f32 c mean weight label_smoothing=0.1
     ce 4096x32000 bf16 c mean sample_weight
     ce 4096x32000 bf16 o mean
     ce 4000000x10 f32 c mean weight ignore_index=0
     ce 4000000x10 f32 c mean label_smoothing=0.1
     ce 4000000x10 f32 o mean
+    ce 4000000x16 bf16 o mean
     ce 65536x1000 f32 t mean
     ce 16x21x512x512 bf16 c mean axis=1 ignore_index=0
     ce 4x3x128x128x128 bf16 c mean axis=1
@@ -87,6 +90,7 @@ _LOSS_OPTIONS = """
     margin 65536x1000 bf16 o mean
     margin 1974532x24 f32 c mean p=2 weight sample_weight
     margin 1974532x24 f32 o mean
+    margin 8192x10000 bf16 t mean
     margin 64x100x8192 f32 c mean axis=1
     triplet 65536x512 bf16 c mean swap
     triplet 65536x512 bf16 c mean p=1
@@ -98,6 +102,8 @@ _LOSS_OPTIONS = """
     triplet 65536x512 bf16 t mean
     triplet 65536x512 bf16 m mean
     triplet 65536x512 f32 m mean
+    triplet 32768x1024 f32 m mean
+    triplet 2000000x16 bf16 m mean
     triplet 64x128x4096 f32 c mean axis=1
     triplet 4096x24x512 bf16 c mean broadcast=1
     triplet 4096x24x768 bf16 c mean broadcast=2
@@ -130,8 +136,8 @@ _GETITEM_OPTIONS = """
 """
 
 ROW_LENGTHS = (
-    *(1, 2, 3, 4, 5, 8, 10, 16, 17, 24, 32, 33, 64, 80, 127, 128, 256, 257, 512, 1000, 1025),
-    *(2048, 4096, 4099, 8192, 16384, 32000, 50257, 65536, 131072, 262147, 1_000_000),
+    *(1, 2, 3, 4, 5, 8, 10, 16, 17, 24, 32, 33, 64, 80, 100, 127, 128, 150, 256, 257, 300, 512),
+    *(1000, 1025, 2048, 4096, 4099, 8192, 16384, 32000, 50257, 65536, 131072, 262147, 1_000_000),
 )
 ROW_WIDTHS = (1, 2, 4, 8, 16, 32, 33, 64, 128, 255, 768, 1024, 4096, 16384)
 SKEWS = (0.8, 1.2, 2.0)

@@ -90,6 +90,19 @@ def test_losses_of_few_classes(backend, seed):
 
 
 @every_seed
+def test_losses_of_medium_rows(backend, seed):
+    """The device is shrunk on a GPU too, since these take a tile only if there are very many."""
+    rng = np.random.default_rng(seed)
+    loss = pick(rng, [loss for loss in LOSSES.values() if loss.has_axis])
+    dtype, length = pick(rng, [BF16, F16, F32, F64]), int(48 * 16 ** rng.random())
+    options = {name: pick(rng, values) for name, values in loss.options.items()}
+    layout = pick(rng, ["", "", "offset", "padded"])
+    problem = loss.draw((150_000 // length, length), dtype, layout, seed=seed, **options)
+    with backend.shrunk(SMALL, (32, 64)[seed % 2]) as device:
+        verify(problem, device, pick(rng, [VALUE, FUSED, FUSED]))
+
+
+@every_seed
 def test_margins_of_many_classes_on_a_slow_axis(backend, seed):
     rng = np.random.default_rng(seed)
     dtype, length = pick(rng, [BF16, F16, F32, F32, F64]), int(512 * 20 ** rng.random())

@@ -46,7 +46,10 @@ def choose(layout: RowLayout, *, writes_at_once: bool) -> Strand:
         depth = min(AT_ONCE_BYTES // (width * itemsize), MAX_DEPTH)
         return Strand(width, depth, shifts, access, device.max_threads)
 
-    is_roomy = writes and layout.length >= MIN_ROOMY_COLUMNS
+    # The more rows a thread has, the more of them share each class weight that it reads.
+    is_roomy = (
+        layout.length >= MIN_ROOMY_COLUMNS if writes else layout.builder.problem.weighs_columns
+    )
     most = WIDTH if is_roomy or (layout.reads == 1 and not writes) else TIGHT_WIDTH
     width = min(PACK_BYTES // max(map(layout.itemsize, layout.streams)), most)
     width, shifts, access = _widest_packs(layout, width)
@@ -55,7 +58,7 @@ def choose(layout: RowLayout, *, writes_at_once: bool) -> Strand:
     if writes:
         words = WRITING_WORDS[layout.reads] * (1 + is_roomy)
         depth = floor_power_of_two(words // layout.pack_words(width))
-    elif layout.reads > 1:
+    elif len(layout.builder.inputs) > 1:
         depth = READING_BYTES // (width * layout.builder.problem.real.itemsize)
     else:
         depth = MAX_DEPTH

@@ -17,20 +17,24 @@ from cupyloss._planners.occupancy import (
 from cupyloss._planners.packing import Access
 from cupyloss._planners.row_layout import RowLayout
 
-# Packs in a lane's registers, by the number of inputs. Long rows hold a second batch in flight.
+# Packs in a lane's registers, by the number of arrays that are read along a row: the second is the
+# class weights. Long rows hold a second batch in flight.
 DEPTH = {1: 4, 2: 2, 3: 2}
+# Class weights in every column make merging dear, so the lanes of a short row take twice as much,
+# and get more registers.
+WEIGHING_DEPTH = 4
 LONG_DEPTH = {1: 4, 2: 2, 3: 1}
 # For a long row's gradient, float64 or class weights in every column: these get more registers.
 ROOMY_DEPTH = {1: 4, 2: 2, 3: 2}
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
-# For the gradient of one input, a deeper batch may halve a team that would be partly idle: each
-# such depth, and the fewest lanes of a team that gains by it.
-STRETCHED_DEPTHS = {5: 8, 6: 32}
+# For a gradient, a deeper batch may halve a team that would be partly idle: each such depth, and
+# the fewest lanes of a team that gains by it.
+STRETCHED_DEPTHS = {1: {5: 8, 6: 32}, 2: {5: 8, 6: 32}, 3: {3: 8}}
 # Past these a row is streamed. A team that waits for all of it would leave memory idle meanwhile.
-MAX_SHORT_LANES = {1: 64, 2: 512, 3: 512}
+MAX_SHORT_LANES = {1: 64, 2: 256, 3: 512}
 # Without a gradient nothing need stay in registers, so past these lanes a team would rather take
 # several batches each than spend its time on merging.
-MAX_READING_LANES = {1: 4, 2: 16, 3: 16}
+MAX_READING_LANES = {1: 4, 2: 2, 3: 16}
 READING_BATCHES = {1: 4, 2: 8, 3: 8}
 # Merging and finishing cost more in float64, so its lanes take this many times as much each.
 DOUBLE_SHARE = 4
@@ -110,11 +114,13 @@ def _spare_lanes(layout: RowLayout, packs: int) -> int:
 
 def _short_team(layout: RowLayout, least: int, *, is_uneven: bool) -> Team | None:
     """A team that holds a row in one batch, unless the row is long."""
-    device, packs = layout.builder.device, layout.length // layout.width
+    is_roomy = layout.builder.problem.weighs_columns and layout.width > 1
+    device = roomy(layout.builder.device) if is_roomy else layout.builder.device
+    packs = layout.length // layout.width
     if is_uneven:
         depth, most = UNEVEN_DEPTH, UNEVEN_LANES
     else:
-        depth = _depth(layout, DEPTH)
+        depth = WEIGHING_DEPTH if is_roomy else _depth(layout, DEPTH)
         most = (MAX_SHORT_LANES if layout.outputs else MAX_READING_LANES)[layout.reads]
     if ceil_div(packs, depth) > min(most, device.max_threads):
         return None
@@ -123,11 +129,11 @@ def _short_team(layout: RowLayout, least: int, *, is_uneven: bool) -> Team | Non
     least = max(_spare_lanes(layout, packs), least)
     lanes = max(ceil_div(packs, depth), least)
     lanes = ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
-    if layout.reads == 1 and layout.outputs and lanes.bit_count() == 1:
-        for deeper, fewest in STRETCHED_DEPTHS.items():
+    if layout.outputs and lanes.bit_count() == 1:
+        for deeper, fewest in STRETCHED_DEPTHS[layout.reads].items():
             if lanes >= max(fewest, 2 * least) and depth < deeper and 2 * packs <= lanes * deeper:
-                return Team(lanes // 2, deeper, max(layout.length, 1))
-    return Team(lanes, depth, max(layout.length, 1))
+                return Team(lanes // 2, deeper, max(layout.length, 1), is_roomy=layout.reads > 1)
+    return Team(lanes, depth, max(layout.length, 1), is_roomy=is_roomy)
 
 
 def _long_team(layout: RowLayout, least: int) -> Team:
@@ -178,7 +184,7 @@ def _stashed(layout: RowLayout, lanes: int, depth: int, columns: int) -> int:
 
 def _reading_lanes(layout: RowLayout, packs: int, depth: int, least: int) -> int:
     """The lanes that a long row wants when it is only read."""
-    narrow = min(layout.reads * packs // NARROW_TEAM_PACKS, NARROW_TEAM_LANES)
+    narrow = min(len(layout.builder.inputs) * packs // NARROW_TEAM_PACKS, NARROW_TEAM_LANES)
     wanted = max(packs // (depth * READING_BATCHES[layout.reads]), narrow)
     if layout.builder.problem.real == FLOAT64 and layout.reads == 1:
         wanted //= DOUBLE_SHARE

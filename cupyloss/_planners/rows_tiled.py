@@ -23,19 +23,26 @@ THREADS, MAX_THREADS = 128, 256
 MAX_LONE_THREADS = 512
 TILE_BYTES = 24 * 1024
 # Rows that are not whole vectors are tiled up to this size, or the second if they are 16-bit and
-# only read. Longer ones have their ends peeled.
+# only read.
 MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 512
+# They are up to this size too, unless their length makes more lanes than this meet in a bank. The
+# others have their ends peeled.
+MAX_SPREAD_ROW_BYTES, MAX_CONFLICTS = 704, 2
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
-# In float64 a row gains more from having one lane, which merges nothing.
-MAX_DOUBLE_ROW_BYTES = 640
+# In float64, or with class weights in every column, merging is so dear that a row gains more from
+# a tile's few lanes. A gradient in float64 does so up to the second size.
+MAX_DEAR_ROW_BYTES, MAX_DOUBLE_GRADIENT_BYTES = 640, 4096
+# For each multiprocessor. A call that reads less is bound by the wait for a tile, unless its rows
+# are short.
+MIN_LOAD_BYTES = 128 * 1024
 ROWS_PER_TEAM = 4
 # What a tile takes of each column when the class axis is strided.
 RUN_BYTES = 128
 ACROSS_GROWTH = 2
 # Without a gradient, longer rows are read sooner straight across, and so are several 32-bit inputs.
-MAX_READ_COLUMNS, MAX_READ_COLUMN_BYTES = 80, 8
+MAX_READ_COLUMNS, MAX_READ_COLUMN_BYTES = {1: 80, 2: 80, 3: 64}, 8
 # A store to a part of a sector costs several whole ones. Runs that end in such should be longer.
 SKEWED_RUN_BYTES = (512, 256)
 # A tile that holds whole rows saves the gradient a second read, so it may be this much larger.
@@ -65,15 +72,17 @@ def choose(layout: RowLayout) -> Regime | None:
 
     lead = layout.streams[0]
     has_bands = len(layout.axes) == 1 or layout.axes[0].length >= tiles.MIN_SIDE
-    if _is_short(layout) and has_bands and layout.is_adjacent(lead):
-        return _Tiler(layout, 0, layout.itemsize(lead)).resident(1, 1)
-    return None
+    if not (has_bands and layout.is_adjacent(lead)):
+        return None
+    tiler = _Tiler(layout, 0, layout.itemsize(lead))
+    return tiler.resident(1, 1) if _is_short(layout) else tiler.of_medium_rows()
 
 
 def _is_short(layout: RowLayout) -> bool:
     itemsize, writes = layout.itemsize(layout.streams[0]), bool(layout.outputs)
     row_bytes = layout.length * itemsize
-    if itemsize == 8 and row_bytes < MAX_DOUBLE_ROW_BYTES:
+    is_dear = itemsize == 8 or (layout.builder.problem.weighs_columns and not writes)
+    if is_dear and row_bytes < MAX_DEAR_ROW_BYTES:
         return True
     if not rows_direct.is_whole_vectors(layout):
         is_read = itemsize == 2 and not writes
@@ -93,18 +102,35 @@ class _Tiler:
         self.outer = [other for i, other in enumerate(layout.axes) if i != axis]
         self.is_skewed = any(map(layout.is_skewed, layout.outputs))
 
+    def of_medium_rows(self) -> Regime | None:
+        """A tile only for many rows, on which a team of lanes would waste much."""
+        layout, row_bytes = self.layout, self.layout.length * self.itemsize
+        load = layout.rows * layout.length * layout.column_bytes
+        if load < MIN_LOAD_BYTES * self.device.multiprocessors:
+            return None
+        if self.itemsize == 8 and layout.outputs and row_bytes <= MAX_DOUBLE_GRADIENT_BYTES:
+            return self.resident(1, 1)
+        if row_bytes > MAX_SPREAD_ROW_BYTES or rows_direct.is_whole_vectors(layout):
+            return None
+        tiled = self.resident(1, 1)
+        lanes = tiled.threads[0] if tiled else 1
+        conflicts = tiles.bank_conflicts(row_bytes, self.itemsize, lanes, self.itemsize)
+        return tiled if conflicts <= MAX_CONFLICTS else None
+
     def short_across(self) -> Regime | None:
         """A tile only if it is small, and its runs are long."""
         layout = self.layout
-        is_much = layout.length > MAX_READ_COLUMNS or layout.column_bytes > MAX_READ_COLUMN_BYTES
-        if is_much and not layout.outputs:
+        is_long = layout.length > MAX_READ_COLUMNS[layout.reads]
+        if (is_long or layout.column_bytes > MAX_READ_COLUMN_BYTES) and not layout.outputs:
             return None
         for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
             tiled = self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH)
             if tiled and SKEWED_BLOCKS * tiled.shared <= self.device.shared_per_multiprocessor:
                 return tiled
         height = RUN_BYTES // self.itemsize
-        growth = RESIDENT_GROWTH if layout.outputs and not self.is_skewed else ACROSS_GROWTH
+        # Larger tiles leave fewer threads to wait for class weights.
+        is_plain = not (self.is_skewed or self.builder.problem.weighs_columns)
+        growth = RESIDENT_GROWTH if layout.outputs and is_plain else ACROSS_GROWTH
         return self.resident(height, growth) if self.rows.length >= height else None
 
     def across(self) -> Regime | None:
