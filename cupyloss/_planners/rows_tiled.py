@@ -28,6 +28,8 @@ MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 512
 # They are up to this size too, unless their length makes more lanes than this meet in a bank. The
 # others have their ends peeled.
 MAX_SPREAD_ROW_BYTES, MAX_CONFLICTS = 704, 2
+# So do those of several inputs, if their packs fill this share of a team.
+MIN_TEAM_FILL = 0.8
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
@@ -111,6 +113,9 @@ class _Tiler:
         if self.itemsize == 8 and layout.outputs and row_bytes <= MAX_DOUBLE_GRADIENT_BYTES:
             return self.resident(1, 1)
         if row_bytes > MAX_SPREAD_ROW_BYTES or rows_direct.is_whole_vectors(layout):
+            return None
+        packs = layout.length // layout.width
+        if len(self.builder.inputs) > 1 and packs >= MIN_TEAM_FILL * ceil_power_of_two(packs):
             return None
         tiled = self.resident(1, 1)
         lanes = tiled.threads[0] if tiled else 1
