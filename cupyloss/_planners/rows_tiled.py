@@ -28,7 +28,7 @@ MAX_RAGGED_ROW_BYTES, MAX_RAGGED_READ_BYTES = 192, 512
 # They are up to this size too, unless their length makes more lanes than this meet in a bank. The
 # others have their ends peeled.
 MAX_SPREAD_ROW_BYTES, MAX_CONFLICTS = 704, 2
-# So do those of several inputs, if their packs fill this share of a team.
+# Those of several inputs are peeled too if their packs fill this share of a team.
 MIN_TEAM_FILL = 0.8
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
