@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cache
 from itertools import product
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
@@ -42,12 +41,9 @@ LATER_STAGES = {"Sum", "Fold", "RowWeights", "RowMerge"}
 
 def plans_of(case):
     recorder = Recorder(replace(Emulator(case.wave).device, **case.device))
-    with (
-        recorder.registered(),
-        patch.object(recorder.runtime, "load", wraps=recorder.runtime.load) as load,
-    ):
+    with recorder.registered():
         case.run(recorder)
-    return [call.args[0] for call in load.call_args_list]
+    return recorder.runtime.plans
 
 
 @cache

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 import pytest
 
+from cupyloss._layout import round_up
 from tests.arrays import BF16, F16, F32, F64, Placement
 from tests.backends import EMULATOR, GPU
 from tests.cases import SMALL
@@ -107,7 +108,7 @@ def test_margins_of_many_classes_on_a_slow_axis(backend, seed):
     rng = np.random.default_rng(seed)
     dtype, length = pick(rng, [BF16, F16, F32, F32, F64]), int(512 * 20 ** rng.random())
     rows = ELEMENTS[backend.name] // length
-    inner = -(-int(rows ** rng.uniform(0.5, 1)) // 32) * 32 + pick(rng, [0, 0, 2])
+    inner = round_up(int(rows ** rng.uniform(0.5, 1)), 32) + pick(rng, [0, 0, 2])
     options = {name: pick(rng, values) for name, values in MULTI_MARGIN.options.items()}
     options |= {"reduction": pick(rng, ["none", "mean"]), "axis": 1}
     shape = (max(rows // inner, 1), length, inner)
