@@ -94,8 +94,6 @@ def test_every_switch_of_every_kernel_both_ways():
     del seen["BucketSums", "kSortsValues"], seen["BucketMerge", "kSortsValues"]
     del seen["BucketTiles", "Index"], seen["BucketSums", "Index"], seen["BucketMerge", "Index"]
     del seen["RowsSpread", "kDifferentiates"], seen["RowsSpread", "kKeepsStates"]
-    for skeleton in ("RowsDirect", "RowsGrouped", "RowsShort", "RowsSpread", "RowsTiled"):
-        del seen[skeleton, "kWritesAtOnce"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
 

@@ -115,7 +115,6 @@ class _Stages:
             kPhase=phase,
             kDifferentiates=writes,
             kCluster=regime.cluster,
-            kWritesAtOnce=regime.writes_at_once,
         )
         if sums:
             builder.finish_sum(blocks)

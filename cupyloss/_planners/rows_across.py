@@ -244,6 +244,7 @@ class _Planner:
                 "kWidth": strand.width,
                 "kDepth": strand.depth,
                 "kShifts": strand.shifts,
+                "kWritesAtOnce": self.writes_at_once,
                 "kSumsBytes": _SUMS_REALS * self.builder.problem.real.itemsize,
                 "kStateBytes": _STATE_REALS * self.builder.problem.real.itemsize,
             },

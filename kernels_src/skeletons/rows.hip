@@ -167,13 +167,12 @@ struct Rows {
         L::template Array<kValue>::put(a.address[kValue] + at[kValue], value);
       }
       record(g, a, at, row, value, state, tally);
-      if (C::kWritesAtOnce && !is_void(state)) mend(state, a, at.advanced(row.label, g.step));
     }
     return state;
   }
 
   // With kWritesAtOnce, only the label's own gradient depends on the sums. The others are written
-  // as they are read, from this state, and `conclude` adds that one. Until then its cell gets the
+  // as they are read, from this state, and `complete` adds that one. Until then its cell gets the
   // score, which in place other threads may have yet to read.
   DEVICE static State provisional(const Arguments& a, const typename L::Scales& scales,
                                   const Header& header, const Row& row) {
@@ -181,6 +180,11 @@ struct Rows {
     State state = settle(a, scales, header, row, Sums{}, value);
     state.at_label[0] = row.sample.score;
     return for_marks(state);
+  }
+
+  DEVICE static void complete(const Layout& g, const Arguments& a, const Place& at,
+                              const State& state) {
+    if (!is_void(state)) mend(state, a, at.advanced(state.label, g.step));
   }
 
   // This and `record` are `conclude` without its store, for a thread that packs several losses.

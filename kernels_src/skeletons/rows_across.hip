@@ -266,6 +266,7 @@ struct RowsAcross {
         const State state = R::conclude(g.layout, a, scales, own, ending.header, ending.row, merged,
                                         part == 0, tally);
         if constexpr (kWritesBack) state_of(r) = R::for_marks(state);
+        if constexpr (C::kWritesAtOnce) R::complete(g.layout, a, own, state);
         tally.add_to(totals);
       }
     }
@@ -310,11 +311,9 @@ struct RowsAcross {
     }
 
     DEVICE static bool has_marks(const State (&states)[kRows], Index first) {
-      bool has_any = false;
-      UNROLL for (const State& state : states) {
-        has_any |= R::is_void(state) || Unsigned<sizeof(Index)>(state.label - first) < kDepth;
-      }
-      return has_any;
+      u32 marks = 0;
+      UNROLL for (const State& own : states) marks |= R::marks(own.label - first, R::is_void(own));
+      return marks % (1 << kDepth);
     }
 
     DEVICE Index column_of(Index own) const { return begin + own * Index(g.pitch.value); }

@@ -63,7 +63,9 @@ struct RowMerge : RowStage<C> {
       const auto row = R::resolve(g.layout, a, header, at);
       typename R::Tally tally;
       sums = team_reduce(sums, blockDim.x, R::merger(a));
-      R::conclude(g.layout, a, scales, at, header, row, sums, is_live && threadIdx.x == 0, tally);
+      const bool reports = is_live && threadIdx.x == 0;
+      const auto state = R::conclude(g.layout, a, scales, at, header, row, sums, reports, tally);
+      if (C::kWritesAtOnce && reports) R::complete(g.layout, a, at, state);
       tally.add_to(totals);
     }
     if constexpr (L::kSums) {
