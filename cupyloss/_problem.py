@@ -63,7 +63,7 @@ class Problem:
         self.ignore_index = self._check_labels(variant.ignore_index) if LABELS in given else None
 
         self.weighs_columns = variant.weighs_columns and CLASS_WEIGHT in given
-        self.is_separable = variant.is_separable
+        self.is_separable, self.has_dear_rows = variant.is_separable, variant.has_dear_rows
 
         is_own_mean = reduction == "mean" and not has_divisor
         self.mean_by_weight = (

@@ -50,6 +50,8 @@ class Variant(NamedTuple):
     """Whether the functor reads the class weight of every column, and not only the label's."""
     is_separable: bool = False
     """Whether the sums along a row affect the gradient of the label's column alone."""
+    has_dear_rows: bool = False
+    """Whether merging and finishing a row's sums costs as much as a dozen of its columns."""
 
 
 class Settings(NamedTuple):

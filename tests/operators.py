@@ -194,7 +194,7 @@ TRIPLET = Loss(
     gradients=("anchor", "positive", "negative"),
     options={
         "margin": (1.0, 0.0, 4.0),
-        "p": (2.0, 1.0, 3.0, 1.5, float("inf")),
+        "p": (2.0, 1.0, 3.0, 4.0, 1.5, 7.0, float("inf")),
         "eps": (1e-6, 0.0, 0.25),
         "swap": (False, True),
     },

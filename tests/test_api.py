@@ -154,7 +154,7 @@ print(cl.multi_margin_loss([[0.0] * 4], [1]), cl.getitem_backward([1.0, 2.0], (2
         (FOCAL, "gamma", (0.5, 1.7, 2.3)),
         (CROSS_ENTROPY, "label_smoothing", (0.1, 0.2, 0.3)),
         (MULTI_MARGIN, "margin", (0.5, 1.7, 2.3)),
-        (TRIPLET, "p", (1.5, 2.5, 4.0)),
+        (TRIPLET, "p", (1.5, 2.5, 4.5)),
     ],
     ids=str,
 )

@@ -339,7 +339,7 @@ def test_zero_distance(backend):
     expect(results, [1], [[0.6, 0.8]], [[0, 0]], [[-0.6, -0.8]])
 
 
-@pytest.mark.parametrize("p", [0.5, 1, 2, 3, INF])
+@pytest.mark.parametrize("p", [0.5, 1, 1.5, 2, 3, 4, 8, INF])
 def test_zeros_kinks_and_ties_in_every_norm(backend, p):
     rows = [
         ([1, 1], [1, 1], [1, 1]),  # All distances are zero.
@@ -363,8 +363,8 @@ def test_a_large_p_does_not_overflow(backend):
     expect([value, positive], [3.0139111], [[0.5034778] * 2])
 
 
-@pytest.mark.parametrize("p", [2, 3, 100, 1e4])
-@pytest.mark.parametrize("scale", [1e-25, 1e25])
+@pytest.mark.parametrize("p", [1.01, 2, 3, 4, 5, 100, 1e4])
+@pytest.mark.parametrize("scale", [1e-36, 1e-25, 1e25, 3e37])
 def test_a_norm_of_very_large_or_small_numbers(backend, p, scale):
     problem = posed(TRIPLET, [[0, 0]], [[4 * scale] * 2], [[2 * scale] * 2], p=p, margin=0)
     value, _, positive, negative = problem.results(backend, FUSED)
@@ -372,12 +372,21 @@ def test_a_norm_of_very_large_or_small_numbers(backend, p, scale):
     expect([value, positive, -negative], 2 * scale * root, root / 2, root / 2, rtol=1e-5)
 
 
+@pytest.mark.parametrize("p", [1.5, 3, 4, 8])
+def test_an_infinite_distance_pulls_only_where_it_is_the_near_one(backend, p):
+    rows = [[0, 0]] * 2, [[INF, 1], [1, 2]], [[1, 2], [-INF, 1]]
+    value, anchor, positive, negative = posed(TRIPLET, *rows, p=p).results(backend, FUSED)
+    expect([value, anchor[1], positive[1], negative[1]], [INF, 0], [0, 0], [0, 0], [0, 0])
+    assert positive[0] == pytest.approx([1, 0], abs=1e-6)
+
+
 @pytest.mark.gpu
-def test_a_norm_of_denormal_doubles(gpu):
+@pytest.mark.parametrize("p", [3, 4, 5, 8])
+def test_a_norm_of_denormal_doubles(gpu, p):
     """Their reciprocal overflows. The emulator would flush them."""
     rows = np.array([[[0, 0, 0]], [[4, 4, 0]], [[2, 2, 0]]]) * 1e-310
-    value, _, positive, _ = posed(TRIPLET, *rows, p=3, margin=0).results(gpu, FUSED)
-    root = 2 ** (1 / 3)
+    value, _, positive, _ = posed(TRIPLET, *rows, p=p, margin=0).results(gpu, FUSED)
+    root = 2 ** (1 / p)
     expect([value, positive], 2e-310 * root, [[root / 2, root / 2, 0]])
 
 

@@ -13,8 +13,9 @@ from cupyloss._cpu.maths import is_within, row_max, row_sum, row_sum_of_squares
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
-# The norms that kernels_src/core/norm.hip specialises. Any other p takes the general one, 0.
-_NORM_KINDS = {1.0: 1, 2.0: 2, math.inf: 3}
+# As kernels_src/core/norm.hip numbers them.
+_ANY_NORM, _PLAIN_NORMS, _MILD_NORM = 0, {1.0: 1, 2.0: 2, 3.0: 3, 4.0: 4, math.inf: 5}, 6
+_MAX_MILD_P = 5
 
 
 class _Distance:
@@ -91,7 +92,10 @@ def _settings(axis: int, margin: float, p: float, eps: float, swap: bool) -> Set
         raise ValueError(f"p must be above 0, or inf, got {p!r}")
     margin, eps = _options.number("margin", margin, 0), _options.number("eps", eps, -math.inf)
     swap = _options.flag("swap", swap)
-    variant = Variant((_NORM_KINDS.get(p, 0), swap), _options.integer("axis", axis))
+    kind = _PLAIN_NORMS.get(p, _MILD_NORM if 1 < p <= _MAX_MILD_P else _ANY_NORM)
+    variant = Variant(
+        (kind, swap), _options.integer("axis", axis), has_dear_rows=p not in _PLAIN_NORMS
+    )
     return Settings(variant, (margin, p, eps, float(swap)))
 
 

@@ -28,6 +28,9 @@ DEVICE Real not_a_number() {
 DEVICE float magnitude(float x) { return fabsf(x); }
 DEVICE double magnitude(double x) { return fabs(x); }
 
+DEVICE float with_sign_of(float sign, float x) { return copysignf(x, sign); }
+DEVICE double with_sign_of(double sign, double x) { return copysign(x, sign); }
+
 // These four ignore a NaN operand.
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE double maximum(double a, double b) { return fmax(a, b); }
@@ -64,12 +67,15 @@ DEVICE double exponential(double x) {
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
 
+// For x >= 0. The logarithm's rounding costs up to 2e-13 in double, at the ends of its range.
 DEVICE float power(float x, float p) { return fast_exp2(p * fast_log2(x)); }
-DEVICE double power(double x, double p) { return pow(x, p); }
+DEVICE double power(double x, double p) { return exp(p * log(x)); }
 
-// These four are the library's: for once a row, where the last digits count.
+// These are the library's: for once a row, where the last digits count.
 DEVICE float square_root(float x) { return sqrtf(x); }
 DEVICE double square_root(double x) { return sqrt(x); }
+DEVICE float cube_root(float x) { return cbrtf(x); }
+DEVICE double cube_root(double x) { return cbrt(x); }
 DEVICE float exact_power(float x, float p) { return powf(x, p); }
 DEVICE double exact_power(double x, double p) { return pow(x, p); }
 

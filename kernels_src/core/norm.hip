@@ -6,12 +6,19 @@
 
 namespace cupyloss {
 
-enum NormKind { kAnyNorm, kSumNorm, kEuclideanNorm, kMaxNorm };
+// Kinds 1 to 4 have that p, which needs no logarithm. A mild p is any other between 1 and 5.
+enum NormKind { kAnyNorm, kSumNorm, kEuclideanNorm, kCubicNorm, kQuarticNorm, kMaxNorm, kMildNorm };
 
 template <class Real, int kKind>
 struct Norm {
+  static constexpr bool kIsHigher =
+      kKind == kCubicNorm || kKind == kQuarticNorm || kKind == kMildNorm;
+  // A power of two is much the cheaper to scale by. It leaves the largest entry between 2^-23 and
+  // 4, whose powers stay in range only for a small p.
+  static constexpr bool kHasBinaryUnit = kKind == kEuclideanNorm || kIsHigher;
+
   // The norm is unit * sum^(1/p). For the max norm, `sum` counts the entries that tie for it.
-  Real unit = kKind == kEuclideanNorm ? Limits<Real>::kTiny : Real(0);
+  Real unit = kHasBinaryUnit ? Limits<Real>::kTiny : Real(0);
   Real sum = 0;
 
   struct Slope {
@@ -21,6 +28,9 @@ struct Norm {
       const Real inverse = invert(unit);
       if constexpr (kKind == kEuclideanNorm) {
         return times(factor, d * inverse);
+      } else if constexpr (kIsHigher) {
+        const Real size = minimum(raised<1>(magnitude(d) * inverse, p), kSteepest);
+        return with_sign_of(d, size) * factor;
       } else {
         Real size = 1;
         if constexpr (kKind == kMaxNorm) size = Real(magnitude(d) == unit);
@@ -42,7 +52,7 @@ struct Norm {
     } else {
       Real top = unit;
       UNROLL for (int i = 0; i < N; ++i) top = larger(top, magnitude(d[i]));
-      if constexpr (kKind == kEuclideanNorm) top = power_of_two_below(top);
+      if constexpr (kHasBinaryUnit) top = power_of_two_below(top);
       const Real inverse = invert(top);
       UNROLL for (int i = 0; i < N; ++i) piece += term(magnitude(d[i]), top, inverse, p);
       sum = sum * term(unit, top, inverse, p) + piece;
@@ -63,6 +73,8 @@ struct Norm {
   DEVICE Real root(Real p) const {
     if constexpr (kKind == kSumNorm) return sum;
     if constexpr (kKind == kEuclideanNorm) return square_root(sum);
+    if constexpr (kKind == kCubicNorm) return cube_root(sum);
+    if constexpr (kKind == kQuarticNorm) return square_root(square_root(sum));
     if constexpr (kKind == kMaxNorm) return 1;
     return exact_power(sum, 1 / p);
   }
@@ -71,15 +83,18 @@ struct Norm {
 
   // The gradient times `share`. A zero norm has none.
   DEVICE Slope slope(Real root, Real share) const {
-    Real factor = 1;
+    Real factor = root * reciprocal(sum);
+    if constexpr (kKind == kSumNorm) factor = 1;
     if constexpr (kKind == kEuclideanNorm) factor = reciprocal(root);
-    if constexpr (kKind == kAnyNorm || kKind == kMaxNorm) factor = root * reciprocal(sum);
+    if (kIsHigher && sum > Limits<Real>::kHuge) factor = 1 / kSteepest;
     return {unit, share * (sum == 0 ? Real(0) : factor)};
   }
 
  private:
   using Bits = Unsigned<sizeof(Real)>;
   static constexpr Bits kLargestUnit = Limits<Real>::kExponent - 2 * Limits<Real>::kExponentUnit;
+  // No finite entry of a higher norm reaches this slope. Infinite ones are cut to it, and end as 1.
+  static constexpr Real kSteepest = 512;
 
   // Only the max norm has no sum through which a NaN would reach the result.
   DEVICE static Real larger(Real a, Real b) {
@@ -95,7 +110,7 @@ struct Norm {
   DEVICE static Real headroom(Real top) { return top > 1 ? Real(0.25) : Real(0x1p60); }
 
   DEVICE static Real invert(Real top) {
-    if constexpr (kKind == kEuclideanNorm) {
+    if constexpr (kHasBinaryUnit) {
       return bit_cast<Real>(Bits(kLargestUnit + Limits<Real>::kExponentUnit - bit_cast<Bits>(top)));
     }
     return reciprocal(top * headroom(top));
@@ -107,9 +122,17 @@ struct Norm {
     return size == top ? Real(1) : size * headroom(top) * inverse;
   }
 
+  // x^(p - kLess)
+  template <int kLess = 0>
+  DEVICE static Real raised(Real x, Real p) {
+    if constexpr (kKind == kMildNorm) return power(x, p - kLess);
+    constexpr int kPower = kKind - kLess;
+    return (x * x) * (kPower == 2 ? Real(1) : kPower == 3 ? x : x * x);
+  }
+
   // (size / top)^p
   DEVICE static Real term(Real size, Real top, Real inverse, Real p) {
-    if constexpr (kKind == kEuclideanNorm) return (size * inverse) * (size * inverse);
+    if constexpr (kHasBinaryUnit) return raised(size * inverse, p);
     if constexpr (kKind == kMaxNorm) return Real(size == top);
     return power(ratio(size, top, inverse), p);
   }

@@ -68,7 +68,10 @@ struct Focal {
     const Real excess = signed_balance * x;  // Its NaN, of 0 times infinity, is dropped below.
     const Real miss = excess > 0 ? z.likely : z.unlikely, hit = excess > 0 ? z.unlikely : z.likely;
     const Real cost = balance * z.tail + maximum(excess, Real(0));
-    const Real focus = focused(miss), bent = gamma * (minimum(cost, Limits<Real>::kHuge) * hit);
+    // The logarithm of `miss` is at hand, so its power needs none of its own.
+    const Real log_miss = excess > 0 ? -z.tail : -z.tail - z.size;
+    const Real focus = kGamma < 0 ? exponential(gamma * log_miss) : focused(miss);
+    const Real bent = gamma * (minimum(cost, Limits<Real>::kHuge) * hit);
     const Real slope = focus * (balance * miss + bent);
     terms.value = focus * cost;
     terms.gradient[0] = is_set ? -slope : slope;
