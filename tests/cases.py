@@ -406,6 +406,11 @@ case("rows-slabs-long", MULTI_MARGIN, (9, 201, 7), F16, "offset", axis=1, wave=6
 case("rows-slabs-apart", TRIPLET, (3, 41, 6, 25), F32, axis=2, anchor=Random((1, 1, 6, 25)), p=3)
 case("rows-slabs-ragged", TRIPLET, (9, 7, 301), axis=1, device=CLUSTERS | {"max_threads": 512})
 case("rows-slabs-wide", CROSS_ENTROPY, (7, 9, 150), axis=1, device=WIDE, **SMOOTH)
+case("rows-woven-short", TRIPLET, (72, 3, 50), BF16, axis=1, anchor=FORTRAN, p=4)
+case("rows-woven", TRIPLET, (24, 40, 19), axis=1, positive=FORTRAN, reduction="mean")
+case("rows-woven-spread", TRIPLET, (16, 900, 7), axis=1, anchor=FORTRAN)
+case("rows-woven-labels", CROSS_ENTROPY, (640, 4, 15), F32, "fortran", axis=1, ignore_index=3)
+case("rows-tiles-apart", CROSS_ENTROPY, (3, 70, 104), F16, "padded", axis=1, reduction="none")
 case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=FORTRAN, wave=32)
 case(
     "rows-mixed-streamed-wide",

@@ -11,7 +11,7 @@ from tests.arrays import BF16, F16, F32, F64, Placement
 from tests.backends import EMULATOR, GPU
 from tests.cases import SMALL
 from tests.checks import verify
-from tests.operators import LOSSES, MULTI_MARGIN, TRIPLET, Random, draw_getitem
+from tests.operators import CROSS_ENTROPY, LOSSES, MULTI_MARGIN, TRIPLET, Random, draw_getitem
 from tests.problems import BACKWARD, FUSED, VALUE
 
 ROUNDS = int(os.getenv("CUPYLOSS_TEST_ROUNDS", "1"))
@@ -125,6 +125,28 @@ def test_triplets_whose_layouts_disagree(backend, seed):
     inputs = {str(name): Random(layout="fortran") for name in swapped}
     problem = TRIPLET.draw((rows, length), dtype, seed=seed, reduction="none", **inputs)
     check(problem, backend, pick(rng, [VALUE, FUSED, FUSED]), seed)
+
+
+@every_seed
+def test_rows_whose_operands_disagree_on_their_order(backend, seed):
+    rng = np.random.default_rng(seed)
+    loss = pick(rng, [TRIPLET, TRIPLET, CROSS_ENTROPY, MULTI_MARGIN])
+    dtype, length = pick(rng, [BF16, F16, F32, F64]), int(2000 ** rng.random() ** 2)
+    rows = 150_000 // length
+    short = max(int(rows ** rng.uniform(0, 0.5)), 2)
+    shape = (round_up(rows // short, pick(rng, [1, 8, 32])), length, short)
+    options = {name: pick(rng, values) for name, values in loss.options.items()}
+    options |= {"reduction": pick(rng, ["none", "mean"]), "axis": 1, "sample_weight": Random()}
+    if loss is TRIPLET:
+        options["positive"] = Random(layout=random_placement(rng, 3, dtype))
+        options["negative"] = Random(layout="")
+    elif rng.random() < 0.4:
+        options["out"] = np.zeros(shape, dtype)
+    layout = pick(rng, ["fortran", "fortran", "fortran offset", "fortran ragged"])
+    problem = loss.draw(shape, dtype, layout, seed=seed, **options)
+    method = BACKWARD if "out" in options else pick(rng, [VALUE, FUSED, FUSED])
+    with backend.shrunk(SMALL, (32, 64)[seed % 2]) as device:
+        verify(problem, device, method)
 
 
 @every_seed

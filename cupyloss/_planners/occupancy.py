@@ -34,6 +34,11 @@ def spare_shared(device: Device, threads: int) -> int:
     return max(min(room, device.shared_per_block), 0)
 
 
+def overlaps(device: Device, shared: int) -> bool:
+    """Whether a block with so much shared memory leaves room for another to load meanwhile."""
+    return shared <= min(device.shared_per_multiprocessor // 2, device.shared_per_block)
+
+
 def resident_tasks(device: Device, threads: int) -> int:
     """How many tasks of so many threads the whole GPU runs at once."""
     return RESIDENT_THREADS // threads * device.multiprocessors

@@ -136,6 +136,13 @@ class RowLayout:
         self.state_strides.insert(problem.axis, 0)
         self.axes = merge_axes(ordered, problem.spec.slot_count)
         self.rows, self.length = count(self.axes), self.columns.length
+        self.is_woven = False
+        """Whether some inputs or gradients are fastest along the second axis of rows."""
+
+    def reordered(self, axes: list[Axis], *, is_woven: bool) -> RowLayout:
+        other = copy(self)
+        other.axes, other.is_woven = axes, is_woven
+        return other
 
     def without_outputs(self) -> RowLayout:
         """The same rows in the same order, for a launch that only reads them."""

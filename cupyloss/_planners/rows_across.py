@@ -25,6 +25,8 @@ from cupyloss._planners.row_layout import RECORD_REALS, Regime, RowLayout, most_
 MIN_COLUMNS = 16
 # What a block takes of each column, by preference.
 RUN_BYTES = 128
+# Woven rows lie in patches, which need as many lanes as a block of any wave can have.
+WOVEN_LANES = 32
 
 READING_THREADS = (128, 256, 512)
 # One lane of a shifting block only makes up for the shifts of the others.
@@ -100,8 +102,10 @@ def _alignment(layout: RowLayout) -> int:
 
 
 def choose(layout: RowLayout) -> Regime | None:
-    if not suits(layout):
-        return None
+    return choose_anyway(layout) if suits(layout) else None
+
+
+def choose_anyway(layout: RowLayout) -> Regime:
     planner = _Planner(layout)
     if not planner.writes_back:
         return planner.regime(min(planner.reading_blocks(), key=planner.reading_time))
@@ -128,6 +132,8 @@ class _Planner:
 
     def _lanes(self, run_bytes: int) -> int:
         """Of a block, so that it takes `run_bytes` of each column, or all that is adjacent."""
+        if self.layout.is_woven:
+            return WOVEN_LANES
         return min(run_bytes // self.pack_bytes, ceil_power_of_two(self.strands[0].length))
 
     def _most_lanes(self, threads: int) -> int:

@@ -54,6 +54,12 @@ def choose(layout: RowLayout) -> Regime | None:
     return regime if regime.shared <= builder.device.shared_per_block else None
 
 
+def choose_anyway(layout: RowLayout) -> Regime | None:
+    """Return None only if a thread cannot hold a row, however scattered a wave would be."""
+    planner = _Planner(layout)
+    return planner.regime() if layout.length <= MAX_LENGTH and planner.fits() else None
+
+
 class _Planner:
     def __init__(self, layout: RowLayout) -> None:
         self.layout, self.builder = layout, layout.builder

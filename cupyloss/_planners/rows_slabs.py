@@ -11,6 +11,7 @@ from cupyloss._layout import (
     round_up,
 )
 from cupyloss._planners import tiles
+from cupyloss._planners.occupancy import overlaps
 from cupyloss._planners.row_layout import Regime, RowLayout
 from cupyloss._planners.rows_tiled import ROWS_PER_TEAM, THREADS, TILE_BYTES, regime
 from cupyloss._planners.tile_teams import MIN_LANE_COLUMNS, Teams
@@ -68,7 +69,7 @@ def choose(layout: RowLayout) -> Regime | None:
         slabs, elements, outer, height, elements.length, height, teams * lanes, rows.length
     )
     tiled = regime(layout, shape, Teams(lanes, teams, each, is_few), layout.length, rows)
-    fits = teams * lanes <= device.max_threads and tiled.shared <= device.shared_per_block
+    fits = teams * lanes <= device.max_threads and overlaps(device, tiled.shared)
     is_starved = tiled.shared > MAX_THREAD_BYTES * teams * lanes
     return tiled if fits and not (is_starved and rows.length % 2 == 0) else None
 

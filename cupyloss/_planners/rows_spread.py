@@ -41,22 +41,25 @@ def choose(layout: RowLayout) -> Regime:
     alignment = SECTOR_BYTES // itemsize
 
     is_packed = builder.layouts[lead].is_aligned and rows.strides[lead] == itemsize
-    if is_packed and layout.is_dense(lead):
+    if is_packed and layout.is_dense(lead) and not layout.is_woven:
         starts = (builder.layouts[lead].phase, *(axis.strides[lead] for axis in slabs))
         has_tail = rows.length * layout.length % width != 0
         peels = has_tail or any(start % SECTOR_BYTES for start in starts)
     else:
         peels, alignment = False, 1
         width = gcd(width, rows.length) if is_packed else 1
+    least_packs = 1 if layout.is_woven else MIN_LAP_PACKS
     lap_columns = max(
         alignment // gcd(alignment, rows.length),
-        ceil_power_of_two(ceil_div(MIN_LAP_PACKS * width, rows.length)),
+        ceil_power_of_two(ceil_div(least_packs * width, rows.length)),
     )
     lap_packs, laps = lap_columns * rows.length // width, ceil_div(layout.length, lap_columns)
 
     depth = min(floor_power_of_two(BATCH_WORDS // layout.pack_words(width)), THREAD_LAPS)
     shares = tiles.in_steps(Axis(laps, (lap_packs, 0)), THREAD_LAPS)
-    tasks = [Axis(lap_packs, (1, 0)), shares, Axis(count(slabs), (0, 1))]
+    # Woven slabs share sectors, so a wave takes the same column of several.
+    later = [shares, Axis(count(slabs), (0, 1))]
+    tasks = [Axis(lap_packs, (1, 0)), *(later[::-1] if layout.is_woven else later)]
     threads = min(THREADS, device.max_threads)
     return Regime(
         name="rows, across",

@@ -14,6 +14,7 @@ from cupyloss._layout import (
     floor_power_of_two,
 )
 from cupyloss._planners import rows_across, rows_direct, tile_teams, tiles
+from cupyloss._planners.occupancy import overlaps
 from cupyloss._planners.packing import Words, divisor, space
 from cupyloss._planners.row_layout import Regime, RowLayout, most_parts
 from cupyloss._planners.tile_teams import Teams
@@ -33,8 +34,8 @@ MIN_TEAM_FILL = 0.8
 # Rows of whole vectors are tiled if their inputs take less than this, where a lane would have too
 # little in flight. But from the second length on, a gradient costs more to pass through a tile.
 MIN_DIRECT_ROW_BYTES, MIN_DIRECT_GRADIENT_LENGTH = 32, 8
-# In float64, or with class weights in every column, merging is so dear that a row gains more from
-# a tile's few lanes. A gradient in float64 does so up to the second size.
+# Where merging or ending a row is dear, as in float64 or with class weights in every column, it
+# gains more from a tile's few lanes. A gradient in float64 does so up to the second size.
 MAX_DEAR_ROW_BYTES, MAX_DOUBLE_GRADIENT_BYTES = 640, 4096
 # For each multiprocessor. A call that reads less is bound by the wait for a tile, unless its rows
 # are short.
@@ -54,8 +55,8 @@ RESIDENT_GROWTH = 4
 LOW_TILES = ((64, RESIDENT_GROWTH), (32, 2 * RESIDENT_GROWTH))
 # A streamed tile is this much larger if it is written too.
 WRITING_GROWTH = 2
-# Larger tiles must leave room for this many blocks on a multiprocessor, or none overlaps another.
-OVERLAPPING_BLOCKS, SKEWED_BLOCKS = 4, 2
+# It must still leave room for this many blocks on a multiprocessor.
+STREAMING_BLOCKS = 4
 MIN_BLOCKS, SPLIT_BLOCKS = 3, 8
 
 
@@ -83,7 +84,8 @@ def choose(layout: RowLayout) -> Regime | None:
 def _is_short(layout: RowLayout) -> bool:
     itemsize, writes = layout.itemsize(layout.streams[0]), bool(layout.outputs)
     row_bytes = layout.length * itemsize
-    is_dear = itemsize == 8 or (layout.builder.problem.weighs_columns and not writes)
+    problem = layout.builder.problem
+    is_dear = itemsize == 8 or ((problem.weighs_columns or problem.has_dear_rows) and not writes)
     if is_dear and row_bytes < MAX_DEAR_ROW_BYTES:
         return True
     if not rows_direct.is_whole_vectors(layout):
@@ -130,13 +132,14 @@ class _Tiler:
             return None
         for run_bytes in SKEWED_RUN_BYTES if self.is_skewed else ():
             tiled = self.resident(run_bytes // self.itemsize, RESIDENT_GROWTH)
-            if tiled and SKEWED_BLOCKS * tiled.shared <= self.device.shared_per_multiprocessor:
+            if tiled and overlaps(self.device, tiled.shared):
                 return tiled
         height = RUN_BYTES // self.itemsize
         # Larger tiles leave fewer threads to wait for class weights.
         is_plain = not (self.is_skewed or self.builder.problem.weighs_columns)
         growth = RESIDENT_GROWTH if layout.outputs and is_plain else ACROSS_GROWTH
-        return self.resident(height, growth) if self.rows.length >= height else None
+        tiled = self.resident(height, growth) if self.rows.length >= height else None
+        return tiled if tiled and overlaps(self.device, tiled.shared) else None
 
     def across(self) -> Regime | None:
         lower = LOW_TILES if self.layout.outputs else ()
@@ -161,7 +164,7 @@ class _Tiler:
             spread = floor_power_of_two(layout.rows // device.multiprocessors)
             height = min(height, max(spread, least_height, tiles.MIN_SIDE))
         while height >= least_height:
-            for tiled in self._resident_tiles(threads, height):
+            for tiled in self._resident_tiles(threads, height, least_height):
                 if tiled.shared <= min(2 * budget, device.shared_per_block):
                     return tiled
             height //= 2
@@ -182,7 +185,7 @@ class _Tiler:
         is_few = bands() < enough and not self.builder.is_one_block
         parts = ceil_div(SPLIT_BLOCKS * device.multiprocessors, bands()) if is_few else 1
         is_second_pass = bool(layout.outputs) and layout.may_take_two_passes
-        budget = min(TILE_BYTES * growth, device.shared_per_multiprocessor // OVERLAPPING_BLOCKS)
+        budget = min(TILE_BYTES * growth, device.shared_per_multiprocessor // STREAMING_BLOCKS)
         width = floor_power_of_two(budget // (height * layout.column_bytes))
         while width:
             part_columns = width if is_second_pass else layout.part_columns(parts, width)
@@ -197,14 +200,14 @@ class _Tiler:
         is_few = is_few or self.builder.is_one_block
         return tile_teams.share_out(self.device, threads, height, width, is_few=is_few)
 
-    def _resident_tiles(self, threads: int, height: int) -> Iterator[Regime]:
+    def _resident_tiles(self, threads: int, height: int, least_height: int) -> Iterator[Regime]:
         """Of about this height, best first."""
         length = self.layout.length
         teams = self._teams(threads, height, length)
         # Many rows on a single axis leave only the last tile short.
         if self.outer and not teams.is_few:
             fitted = tile_teams.fitted(self.device, teams, self.rows.length, self.itemsize)
-            if fitted:
+            if fitted and 2 * fitted.height > least_height:
                 yield self._regime(fitted, fitted.height, length, length)
         yield self._regime(teams, height, length, length)
 

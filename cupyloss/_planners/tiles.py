@@ -90,14 +90,11 @@ def lay_out(
     for slot in (*read, *written):
         layout = builder.layouts[slot]
         tiles[slot], access[slot], size = _place(layout, slot, shape, is_read=slot in read)
-        strides = [axis.strides[slot] for axis in (shape.rows, shape.columns, *shape.outer)]
-        likeness = (
-            layout.dtype.itemsize,
-            layout.phase,
-            strides,
-            tiles[slot].leap,
-            tiles[slot].pitch,
-        )
+        # Where an element lies in a tile depends on its address only modulo a vector.
+        strides = (axis.strides[slot] for axis in (shape.rows, shape.columns, *shape.outer))
+        skews = [step % VECTOR_BYTES for step in (layout.phase, tiles[slot].leap, *strides)]
+        way = (access[slot], is_by_rows(shape.rows, shape.columns, slot))
+        likeness = (layout.dtype.itemsize, way, tiles[slot].pitch, size, skews)
         twin = next((entry for entry in spare if entry[0] == likeness), None)
         if twin and slot in written:
             spare.remove(twin)

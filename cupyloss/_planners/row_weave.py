@@ -1,0 +1,85 @@
+"""Order the rows where operands disagree on which axis of rows is the fastest.
+
+One axis is cut into pieces, and the other goes between a piece and the next. Threads that run
+together then take a patch of the two, so each operand's sectors are used while they are cached.
+"""
+
+from __future__ import annotations
+
+from math import gcd, log2
+
+from cupyloss._layout import SECTOR_BYTES, Axis
+from cupyloss._planners import tiles
+from cupyloss._planners.row_layout import RowLayout
+
+# Where the inputs or their gradients disagree, a wave shares itself between both axes.
+PIECE_ROWS, PIECES = 8, range(2, 33)
+# Cutting the shorter axis leaves its pieces far apart in time. That costs as much as a piece of
+# this many times the best length.
+SHORTER_AXIS_COST = 3
+# Where only labels, weights or losses disagree, the inputs keep long runs. It pays for short rows,
+# on an axis so long that the cache would lose their sectors: this many for each multiprocessor.
+RUN_ROWS, RUNS = 128, range(16, 513)
+MAX_ROW_BYTES, MIN_AXIS_ROWS = 256, 128
+
+
+def arrange(layout: RowLayout) -> RowLayout:
+    """Return the same rows, in another order if that pays and a length has a fitting divisor."""
+    if (
+        layout.builder.is_one_block
+        or not layout.length
+        or not 1 < len(layout.axes) < tiles.MAX_RANK
+    ):
+        return layout
+    return _for_streams(layout) or _for_headers(layout) or layout
+
+
+def _for_streams(layout: RowLayout) -> RowLayout | None:
+    axes, fastest = layout.axes, {}
+    for slot in layout.streams:
+        if fast := tiles.fast_axis([layout.columns, *axes], slot):
+            fastest[slot] = fast - 1
+    pairs = (
+        (own, other)
+        for slot, own in fastest.items()
+        for other in fastest.values()
+        if _is_scattered(axes, slot, own, other)
+    )
+    if not (pair := next(pairs, None)):
+        return None
+    longer, shorter = sorted(pair, key=lambda axis: -axes[axis].length)
+    cuts = [
+        (abs(log2(piece / PIECE_ROWS)) + log2(cost), cut, other, piece)
+        for cut, other, cost in ((longer, shorter, 1), (shorter, longer, SHORTER_AXIS_COST))
+        for piece in PIECES
+        if axes[cut].length % piece == 0
+    ]
+    return layout.reordered(_woven(axes, *min(cuts)[1:]), is_woven=True) if cuts else None
+
+
+def _for_headers(layout: RowLayout) -> RowLayout | None:
+    axes = layout.axes
+    if (
+        layout.length * layout.column_bytes > MAX_ROW_BYTES
+        or axes[0].length < MIN_AXIS_ROWS * layout.builder.device.multiprocessors
+    ):
+        return None
+    runs = [run for run in RUNS if axes[0].length % run == 0]
+    for slot in layout.per_row:
+        fast = tiles.fast_axis(axes, slot)
+        if runs and fast and _is_scattered(axes, slot, fast, 0):
+            # A run keeps as much of the rows' alignment as it can.
+            run = min(runs, key=lambda run: (-gcd(run, SECTOR_BYTES), abs(log2(run / RUN_ROWS))))
+            return layout.reordered(_woven(axes, 0, fast, run), is_woven=False)
+    return None
+
+
+def _is_scattered(axes: list[Axis], slot: int, own: int, other: int) -> bool:
+    """Whether an operand's rows share sectors along its `own` axis, and not along the `other`."""
+    return abs(axes[own].strides[slot]) < SECTOR_BYTES <= abs(axes[other].strides[slot])
+
+
+def _woven(axes: list[Axis], cut: int, other: int, piece: int) -> list[Axis]:
+    rest = [axis for i, axis in enumerate(axes) if i not in (cut, other)]
+    pieces = [tiles.in_steps(axes[cut], piece)] * (piece < axes[cut].length)
+    return [Axis(piece, axes[cut].strides), axes[other], *pieces, *rest]
