@@ -106,6 +106,7 @@ def test_every_way_to_reach_an_operand(skeleton):
 @pytest.mark.parametrize(
     ("skeleton", "name", "count"),
     [
+        ("Map", "kSpan", 4),
         ("RowsDirect", "kPhase", 3),
         ("RowsDirect", "kEdges", 2),
         ("RowsShort", "kWidth", 3),

@@ -7,11 +7,20 @@ import numpy as np
 import pytest
 
 from cupyloss._layout import round_up
-from tests.arrays import BF16, F16, F32, F64, Placement
+from tests.arrays import BF16, F16, F32, F64, Placement, arrange
 from tests.backends import EMULATOR, GPU
 from tests.cases import SMALL
 from tests.checks import verify
-from tests.operators import CROSS_ENTROPY, LOSSES, MULTI_MARGIN, TRIPLET, Random, draw_getitem
+from tests.operators import (
+    BINARY,
+    CROSS_ENTROPY,
+    FOCAL,
+    LOSSES,
+    MULTI_MARGIN,
+    TRIPLET,
+    Random,
+    draw_getitem,
+)
 from tests.problems import BACKWARD, FUSED, VALUE
 
 ROUNDS = int(os.getenv("CUPYLOSS_TEST_ROUNDS", "1"))
@@ -71,6 +80,23 @@ def test_losses(backend, seed):
         shape, dtype, random_placement(rng, len(shape), dtype), seed=seed, **options
     )
     check(problem, backend, pick(rng, [VALUE, FUSED, FUSED]), seed)
+
+
+@every_seed
+def test_elementwise_losses_of_rows_that_packs_straddle(backend, seed):
+    rng = np.random.default_rng(seed)
+    loss, dtype = pick(rng, [FOCAL, BINARY]), pick(rng, [BF16, BF16, F16, F32, F64])
+    shape = (int(rng.integers(2, 30)), int(rng.integers(1, 30)), int(2 ** rng.uniform(1, 8)))
+    weights = tuple(pick(rng, [1, length]) for length in shape)
+    layouts = ["", "", "ragged", "padded offset", "stepped", "reversed"]
+    options = {
+        "targets": Random(dtype=pick(rng, [dtype, bool]), layout=pick(rng, layouts)),
+        "sample_weight": Random(weights, pick(rng, [dtype, F32])),
+    }
+    if is_backward := rng.random() < 0.3:
+        options["out"] = arrange(np.zeros(shape, dtype), pick(rng, layouts))
+    problem = loss.draw(shape, dtype, pick(rng, layouts[:4]), seed=seed, reduction="sum", **options)
+    check(problem, backend, BACKWARD if is_backward else pick(rng, [VALUE, FUSED]), seed)
 
 
 @every_seed

@@ -6,25 +6,35 @@ from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
-from cupyloss._layout import VECTOR_BYTES, Axis, ceil_div, count, merge_axes, round_up, sort_axes
+from cupyloss._layout import (
+    VECTOR_BYTES,
+    Axis,
+    ceil_div,
+    count,
+    floor_power_of_two,
+    merge_axes,
+    round_up,
+    sort_axes,
+)
 from cupyloss._plan import Plan
 from cupyloss._planners import elements_patches, elements_staged, elements_tiled, fold
 from cupyloss._planners.builder import Builder
-from cupyloss._planners.packing import Access, index_type, pack_access, scalar_access, space
+from cupyloss._planners.packing import Access, index_type, pack_access, slot_mask, space
 from cupyloss._planners.plane import find_plane
 from cupyloss._spec import SAMPLE_WEIGHT, UPSTREAM, VALUE
 
 MAX_WIDTH = 8
-# A pack that straddles rows with gaps between them works out each element's address.
-MAX_SCATTERED_WIDTH = 4
 # What each thread has in flight. With a multiprocessor's thousand threads this covers the latency.
 # Where arithmetic bounds the speed, as with 16-bit elements, more spreads the loop's own cost.
 BYTES_IN_FLIGHT, HALF_BYTES_IN_FLIGHT = 64, 96
+# Wide weights would leave such a thread a single pack, so two may take this much.
+MAX_PAIR_BYTES = 128
 # A kernel that only sums is small enough for twice the threads, which then need half each.
 SUMMING_BYTES_IN_FLIGHT = 32
 MAX_DEPTH = 4
-# Peeling costs each batch some arithmetic. It beats packs of half the width only at this depth.
-PEELED_DEPTH = 3
+# Peeling costs each batch some arithmetic. It beats a load for each element from the first depth
+# on, and packs of half the width at the second.
+MIN_PEELED_DEPTH, PEELED_DEPTH = 2, 3
 # For each multiprocessor. Tasks are all alike, so few blocks stay even, and end in fewer sums.
 # Memory alone bounds 32-bit elements, which take the next two: the second if they are stored too.
 SUMMING_BLOCKS, LOADING_BLOCKS, STORING_BLOCKS, PEELING_BLOCKS = 16, 8, 24, 8
@@ -76,22 +86,25 @@ def _choose_packs(builder: Builder, axes: list[Axis], lead: int) -> _Packs:
         return _Packs("map, scalars", 1)
     if len(axes) == 1 or columns % width == 0:
         return _Packs("map, packs", width)
+    straddling = _Packs("map, straddling packs", width, straddles=True)
+    if _is_linear(axes, lead):
+        return straddling
+    divisor = gcd(width, columns)
+    has_halves = divisor > 1 and 2 * divisor == width
     # A deeper batch would have more elements to peel than its block has threads.
     depth = min(columns // width**2, PEELED_DEPTH)
     # With wider elements, memory hides what the other ways cost.
-    if itemsize == 2 and depth >= (1 if columns % (width // 2) else PEELED_DEPTH):
+    if itemsize == 2 and depth >= (PEELED_DEPTH if has_halves else MIN_PEELED_DEPTH):
         return _Packs("map, peeled packs", width, peeled_depth=depth)
-    if _is_linear(axes, lead):
-        return _Packs("map, straddling packs", width, straddles=True)
-    if columns % 2:
-        return _Packs("map, straddling packs", min(width, MAX_SCATTERED_WIDTH), straddles=True)
-    return _Packs("map, packs", gcd(width, columns))
+    return _Packs("map, packs", divisor) if has_halves else straddling
 
 
 def _access(builder: Builder, axes: list[Axis], packs: _Packs, slot: int) -> Access:
     layout, step = builder.layouts[slot], axes[0].strides[slot]
     if packs.straddles and not _is_linear(axes, slot):
-        return scalar_access(layout)
+        # As for packs that begin at any element.
+        starts = [layout.phase, layout.dtype.itemsize]
+        return pack_access(layout, packs.width, step, starts)
     # Packs follow the flat position, so only the gaps can put them out of step.
     gaps = (axes[i].strides[slot] - count(axes[:i]) * step for i in range(1, len(axes)))
     return pack_access(layout, packs.width, step, [layout.phase, *gaps])
@@ -106,10 +119,14 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
         axes = [Axis(round_up(columns, width), axes[0].strides), *axes[1:]]
 
     access = {slot: _access(builder, axes, packs, slot) for slot in (*read, *written)}
-    moving = sum(layouts[s].dtype.itemsize for s in read if access[s] != Access.BROADCAST)
+    scattered = [slot for slot in access if packs.straddles and not _is_linear(axes, slot)]
+    held = [slot for slot in read if access[slot] != Access.BROADCAST or slot in scattered]
+    moving = sum(layouts[slot].dtype.itemsize for slot in held)
     in_flight = HALF_BYTES_IN_FLIGHT if itemsize == 2 else BYTES_IN_FLIGHT
     in_flight = in_flight if written or peels else SUMMING_BYTES_IN_FLIGHT
-    depth = max(min(in_flight // (width * max(moving, 1)), packs.peeled_depth or MAX_DEPTH), 1)
+    pack_bytes = width * max(moving, 1)
+    least = 2 if itemsize == 2 and written and 2 * pack_bytes <= MAX_PAIR_BYTES else 1
+    depth = max(min(in_flight // pack_bytes, packs.peeled_depth or MAX_DEPTH), least)
 
     threads, size = builder.threads(), count(axes)
     tasks = ceil_div(size, threads * width * depth)
@@ -128,7 +145,8 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
         kRank=len(axes),
         kWidth=width,
         kDepth=depth,
-        kStraddles=packs.straddles,
+        kScatteredSlots=slot_mask(scattered),
+        kSpan=min(floor_power_of_two(columns + 1), width) if scattered else width,
         kPeels=peels,
     )
     builder.finish_sum(blocks)

@@ -2,8 +2,9 @@
 // hide that they do not. Each thread has kDepth packs of kWidth elements in flight.
 //
 // Where rows have gaps between them and are not whole packs, a pack may reach past the end of its
-// row. With kStraddles each of its elements is located on its own. With kPeels, for long rows, such
-// packs are left out, and a block's first threads take one of their elements each.
+// row. The operands of kScatteredSlots then go element by element, in spans of kSpan that reach
+// into one more row at most. With kPeels, for long rows, such packs are left out instead, and a
+// block's first threads take one of their elements each.
 #pragma once
 
 #include "skeletons/elements.hip"
@@ -71,9 +72,48 @@ struct Map {
     return exists ? own : Index(g.space.size);
   }
 
-  // When packs straddle the ends of rows, an operand that is not dense has no single step.
-  template <class Array>
-  static constexpr bool kIsScattered = C::kStraddles && Array::kAccess >= kStrided;
+  template <int kSlot>
+  static constexpr bool kIsScattered = C::kScatteredSlots >> kSlot & 1;
+
+  // Neighbouring elements of a scattered operand. Only its two ends have to be located.
+  template <int kSlot, int N>
+  struct Span {
+    using Array = typename L::template Array<kSlot>;
+    static constexpr int kSize = lesser(N, C::kSpan);
+
+    const i64 step;
+    char *const head, *const tail;
+    const Index in_first_row;
+
+    DEVICE Span(const Geometry& g, const Arguments& a, Index first)
+        : step(Array::distance(g.space.stride[0][kSlot])),
+          head(address<kSlot>(g, a, first)),
+          tail(address<kSlot>(g, a, first + kSize - 1)),
+          in_first_row(Index(g.columns) - g.space.length[0].remainder(first)) {}
+
+    DEVICE bool follows_head(int i) const { return i == 0 || (i < kSize - 1 && i < in_first_row); }
+
+    DEVICE char* at(int i) const {
+      return (follows_head(i) ? head : tail - (kSize - 1) * step) + i * step;
+    }
+
+    DEVICE auto read(int i) const {
+      if constexpr (Array::kAccess != kBroadcast) return Array::read(at(i));
+      const auto first = Array::read(head), last = Array::read(tail);
+      return follows_head(i) ? first : last;
+    }
+  };
+
+  // Calls `visit(i, span, own)` for each element i of a pack, which is number `own` of its span.
+  template <int kSlot, int N, class Visit>
+  DEVICE static void for_each_scattered(const Geometry& g, const Arguments& a, Index first,
+                                        const Visit& visit) {
+    using Own = Span<kSlot, N>;
+    UNROLL for (int start = 0; start < N; start += Own::kSize) {
+      const Own span(g, a, first + start);
+      UNROLL for (int i = 0; i < Own::kSize; ++i) visit(start + i, span, i);
+    }
+  }
 
   template <int N>
   DEVICE static void load(const Geometry& g, const Arguments& a, Index first, Packs<C, N>& in) {
@@ -81,10 +121,9 @@ struct Map {
       constexpr int kSlot = decltype(slot)::kValue;
       using Array = typename L::template Array<kSlot>;
       auto& pack = in.template of<kSlot>();
-      if constexpr (kIsScattered<Array>) {
-        UNROLL for (int i = 0; i < N; ++i) {
-          pack.set(i, Array::read(a.address[kSlot] + g.space.locate(first + i)[kSlot]));
-        }
+      if constexpr (kIsScattered<kSlot>) {
+        for_each_scattered<kSlot, N>(
+            g, a, first, [&](int i, const auto& span, int own) { pack.set(i, span.read(own)); });
       } else {
         pack = Array::template load<N>(address<kSlot>(g, a, first), g.space.stride[0][kSlot]);
       }
@@ -98,10 +137,10 @@ struct Map {
     return Elements<C>::evaluate(in, a, scales, [&](auto slot, const auto& pack) {
       constexpr int kSlot = decltype(slot)::kValue;
       using Array = typename L::template Array<kSlot>;
-      if constexpr (kIsScattered<Array>) {
-        UNROLL for (int i = 0; i < N; ++i) {
-          Array::write(a.address[kSlot] + g.space.locate(first + i)[kSlot], pack.get(i));
-        }
+      if constexpr (kIsScattered<kSlot>) {
+        for_each_scattered<kSlot, N>(g, a, first, [&](int i, const auto& span, int own) {
+          Array::write(span.at(own), pack.get(i));
+        });
       } else {
         Array::store(address<kSlot>(g, a, first), g.space.stride[0][kSlot], pack);
       }
@@ -111,7 +150,8 @@ struct Map {
   template <int kSlot>
   DEVICE static char* address(const Geometry& g, const Arguments& a, Index position) {
     const i64 step = L::template Array<kSlot>::distance(g.space.stride[0][kSlot]);
-    if constexpr (C::kRank == 1 || C::kStraddles) return a.address[kSlot] + position * step;
+    constexpr bool kIsLinear = C::kRank == 1 || (C::kScatteredSlots && !kIsScattered<kSlot>);
+    if constexpr (kIsLinear) return a.address[kSlot] + position * step;
     // A constant step saves its multiplications.
     auto space = g.space;
     space.stride[0].bytes[kSlot] = step;
