@@ -11,7 +11,7 @@ from zlib import crc32
 
 import numpy as np
 
-from tests.arrays import BF16, F16, F32, F64, FLOATS, arrange
+from tests.arrays import BF16, F16, F32, F64, FLOATS, Placement, arrange
 from tests.operators import (
     BINARY,
     CROSS_ENTROPY,
@@ -105,6 +105,7 @@ case("map-fortran", FOCAL, (9, 7, 5), F32, "fortran", wave=32)
 case("map-integer-logits", FOCAL, (50,), np.int32, targets=Random(dtype=bool), gamma=0.5)
 case("map-strided", FOCAL, (45, 31), F16, "stepped", gamma=1.5, alpha=None)
 case("map-reversed", BINARY, (2000, 3, 5), F32, "reversed", reduction="sum", wrt=BOTH)
+case("map-mirrored", FOCAL, (45, 31), BF16, Placement(steps=(1, -1)), reduction="none")
 case("map-padded-rows", FOCAL, (45, 32), BF16, "padded", targets=Random(dtype=np.uint8), gamma=0)
 case("map-offset", FOCAL, (1027,), F16, "offset", gamma=1, alpha=-1)
 case("map-twice-offset", FOCAL, (1027,), BF16, "twice-offset", targets=Random(layout="offset"))
@@ -411,6 +412,8 @@ case("rows-woven-short", TRIPLET, (72, 3, 50), BF16, axis=1, anchor=FORTRAN, p=4
 case("rows-woven", TRIPLET, (24, 40, 19), axis=1, positive=FORTRAN, reduction="mean")
 case("rows-woven-spread", TRIPLET, (16, 900, 7), axis=1, anchor=FORTRAN)
 case("rows-woven-labels", CROSS_ENTROPY, (640, 4, 15), F32, "fortran", axis=1, ignore_index=3)
+case("rows-repeats-first", TRIPLET, (3, 5, 2100), anchor=Random((1, 5, 2100)), **EITHER)
+case("rows-tiles-repeated", TRIPLET, (701, 101), BF16, negative=Random((1, 101)), methods=(VALUE,))
 case("rows-tiles-apart", CROSS_ENTROPY, (3, 70, 104), F16, "padded", axis=1, reduction="none")
 case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=FORTRAN, wave=32)
 case(

@@ -82,7 +82,7 @@ def _is_linear(axes: Sequence[Axis], slot: int) -> bool:
 def _choose_packs(builder: Builder, axes: list[Axis], lead: int) -> _Packs:
     itemsize, columns = builder.layouts[lead].dtype.itemsize, axes[0].length
     width = min(VECTOR_BYTES // itemsize, MAX_WIDTH)
-    if count(axes) > 1 and axes[0].strides[lead] != itemsize:
+    if count(axes) > 1 and abs(axes[0].strides[lead]) != itemsize:
         return _Packs("map, scalars", 1)
     if len(axes) == 1 or columns % width == 0:
         return _Packs("map, packs", width)

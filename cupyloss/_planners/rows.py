@@ -6,7 +6,7 @@ from cupyloss._layout import ceil_div, ceil_power_of_two, round_up
 from cupyloss._plan import Plan
 from cupyloss._planners import (
     fold,
-    row_weave,
+    row_order,
     rows_across,
     rows_direct,
     rows_grouped,
@@ -28,7 +28,7 @@ _WHOLE, _ACCUMULATE, _DIFFERENTIATE = range(3)
 
 
 def plan(builder: Builder) -> Plan:
-    layout = row_weave.arrange(RowLayout(builder))
+    layout = row_order.arrange(RowLayout(builder))
     regime = _choose(layout)
     folded = [slot for slot in builder.problem.folded if slot not in regime.summed]
     stages = _Stages(layout, keeps_states=regime.is_second_pass or bool(folded))

@@ -144,12 +144,15 @@ def _place(
     fewest = conflicts(pitch)
     most = 2 * fewest if size >= _BANK_BYTES else min(2 * fewest, max(fewest, MAX_HALF_CONFLICTS))
     is_one_run = is_one_run and conflicts(run_stride) <= most
+    # Copies pass the first cache by, so those of a run that repeats would queue in the second.
+    repeats = is_read and is_vector and not (run_stride or leap)
+    is_one_run = is_one_run or repeats
     if is_one_run:
         corners.append(runs * run_stride if runs < across.length else 0)
         pitch, length = run_stride, length + (runs - 1) * run_stride // size
     else:
         corners.append(run_stride)
-    pieces, nbytes = length, held_runs * pitch
+    pieces, nbytes = length, run_bytes if repeats else held_runs * pitch
     if is_vector:
         slack = (VECTOR_BYTES - size) * is_skewed(*corners)
         pieces, nbytes = ceil_div(length * size + slack, VECTOR_BYTES), nbytes + slack

@@ -1,7 +1,7 @@
-"""Order the rows where operands disagree on which axis of rows is the fastest.
+"""Order the rows so that each operand's sectors are used while they are cached.
 
-One axis is cut into pieces, and the other goes between a piece and the next. Threads that run
-together then take a patch of the two, so each operand's sectors are used while they are cached.
+Where operands disagree on the fastest axis of rows, the two are woven: one is cut into pieces, and
+the other goes between a piece and the next. Threads that run together then take a patch of both.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ SHORTER_AXIS_COST = 3
 # on an axis so long that the cache would lose their sectors: this many for each multiprocessor.
 RUN_ROWS, RUNS = 128, range(16, 513)
 MAX_ROW_BYTES, MIN_AXIS_ROWS = 256, 128
+# Contiguous rows of this size are read as quickly in any order.
+MIN_FREE_ROW_BYTES = 1024
 
 
 def arrange(layout: RowLayout) -> RowLayout:
@@ -31,7 +33,7 @@ def arrange(layout: RowLayout) -> RowLayout:
         or not 1 < len(layout.axes) < tiles.MAX_RANK
     ):
         return layout
-    return _for_streams(layout) or _for_headers(layout) or layout
+    return _for_streams(layout) or _for_headers(layout) or _for_repeats(layout) or layout
 
 
 def _for_streams(layout: RowLayout) -> RowLayout | None:
@@ -72,6 +74,16 @@ def _for_headers(layout: RowLayout) -> RowLayout | None:
             run = min(runs, key=lambda run: (-gcd(run, SECTOR_BYTES), abs(log2(run / RUN_ROWS))))
             return layout.reordered(_woven(axes, 0, fast, run), is_woven=False)
     return None
+
+
+def _for_repeats(layout: RowLayout) -> RowLayout | None:
+    """Take rows that have an input in common together, so that it is fetched once."""
+    axes, inputs = layout.axes, layout.builder.inputs
+    is_long = layout.length * layout.itemsize(inputs[0]) >= MIN_FREE_ROW_BYTES
+    first = max(axes, key=lambda axis: sum(not axis.strides[slot] for slot in inputs))
+    if first is axes[0] or not (is_long and all(map(layout.is_adjacent, layout.streams))):
+        return None
+    return layout.reordered([first, *(axis for axis in axes if axis is not first)], is_woven=False)
 
 
 def _is_scattered(axes: list[Axis], slot: int, own: int, other: int) -> bool:
