@@ -42,7 +42,16 @@ LARGE_US = 15.0
 
 _ZIPF_SKEW = 1.2
 # These options shape the inputs; all others go to the operator as they are.
-_INPUT_OPTIONS = ("weight", "sample_weight", "targets", "skew", "along", "start", "broadcast")
+_CLASS_WEIGHTS = ("weight", "pos_weight")
+_INPUT_OPTIONS = (
+    *_CLASS_WEIGHTS,
+    "sample_weight",
+    "targets",
+    "skew",
+    "along",
+    "start",
+    "broadcast",
+)
 
 
 @dataclass(frozen=True)
@@ -165,8 +174,8 @@ class Case:
     def operands(self) -> list[Operand]:
         """The positional inputs, then the arrays that are passed by keyword."""
         operands = self.positional
-        if self.option("weight"):
-            operands.append(Operand("weight", (self.row_length,), self.dtype, "c", "uniform"))
+        for name in filter(self.option, _CLASS_WEIGHTS):
+            operands.append(Operand(name, (self.row_length,), self.dtype, "c", "uniform"))
         if self.option("sample_weight"):
             operands.append(Operand("sample_weight", self.loss_shape, self.dtype, "c", "uniform"))
         if self.is_loss and self.pass_ == "bwd" and self.reduction == "none":

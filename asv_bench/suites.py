@@ -60,6 +60,7 @@ _LOSS_OPTIONS = """
     bce 25x1000x1000 bf16 c mean
     bce 25x1000x1000 f32 c none
     bce 25000x1022 bf16 s mean
+    bce 500000x91 bf16 c mean pos_weight
     ce 4096x32000 bf16 c mean weight
     ce 4096x32000 bf16 c mean ignore_index=0
     ce 4096x32000 bf16 c mean label_smoothing=0.1
@@ -83,6 +84,7 @@ _LOSS_OPTIONS = """
     ce 200000x21x25 bf16 c mean axis=1
     ce 4509x21x528 bf16 c mean axis=1
     ce 4096x32000 bf16 t mean
+    ce 200000x4x96 bf16 t mean axis=1
     ce 32768x1000 f64 c mean
     ce 3000000x10 f64 c mean
     margin 65536x1000 bf16 c mean p=2
@@ -95,6 +97,7 @@ _LOSS_OPTIONS = """
     triplet 65536x512 bf16 c mean swap
     triplet 65536x512 bf16 c mean p=1
     triplet 65536x512 bf16 c mean p=3
+    triplet 65536x512 bf16 c mean p=1.5
     triplet 65536x512 f32 c mean p=1.5
     triplet 65536x512 bf16 c mean p=inf
     triplet 65536x512 bf16 c mean sample_weight
@@ -105,6 +108,7 @@ _LOSS_OPTIONS = """
     triplet 32768x1024 f32 m mean
     triplet 2000000x16 bf16 m mean
     triplet 64x128x4096 f32 c mean axis=1
+    triplet 400x128x320 f32 m mean axis=1
     triplet 4096x24x512 bf16 c mean broadcast=1
     triplet 4096x24x768 bf16 c mean broadcast=2
     triplet 4096x24x512 f32 c mean broadcast=2

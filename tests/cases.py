@@ -411,7 +411,16 @@ case("rows-slabs-wide", CROSS_ENTROPY, (7, 9, 150), axis=1, device=WIDE, **SMOOT
 case("rows-woven-short", TRIPLET, (72, 3, 50), BF16, axis=1, anchor=FORTRAN, p=4)
 case("rows-woven", TRIPLET, (24, 40, 19), axis=1, positive=FORTRAN, reduction="mean")
 case("rows-woven-spread", TRIPLET, (16, 900, 7), axis=1, anchor=FORTRAN)
-case("rows-woven-labels", CROSS_ENTROPY, (640, 4, 15), F32, "fortran", axis=1, ignore_index=3)
+case(
+    "rows-woven-labels",
+    CROSS_ENTROPY,
+    (640, 4, 15),
+    F32,
+    "fortran",
+    axis=1,
+    ignore_index=3,
+    reduction="mean",
+)
 case("rows-repeats-first", TRIPLET, (3, 5, 2100), anchor=Random((1, 5, 2100)), **EITHER)
 case("rows-tiles-repeated", TRIPLET, (701, 101), BF16, negative=Random((1, 101)), methods=(VALUE,))
 case("rows-tiles-apart", CROSS_ENTROPY, (3, 70, 104), F16, "padded", axis=1, reduction="none")

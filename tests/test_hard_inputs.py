@@ -339,7 +339,7 @@ def test_zero_distance(backend):
     expect(results, [1], [[0.6, 0.8]], [[0, 0]], [[-0.6, -0.8]])
 
 
-@pytest.mark.parametrize("p", [0.5, 1, 1.5, 2, 3, 4, 8, INF])
+@pytest.mark.parametrize("p", [0.5, 1, 1 + 1e-9, 1.5, 2, 3, 4, 8, INF])
 def test_zeros_kinks_and_ties_in_every_norm(backend, p):
     rows = [
         ([1, 1], [1, 1], [1, 1]),  # All distances are zero.

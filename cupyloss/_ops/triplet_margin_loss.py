@@ -15,7 +15,8 @@ from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
 # As kernels_src/core/norm.hip numbers them.
 _ANY_NORM, _PLAIN_NORMS, _MILD_NORM = 0, {1.0: 1, 2.0: 2, 3.0: 3, 4.0: 4, math.inf: 5}, 6
-_MAX_MILD_P = 5
+# Much nearer to 1, float32 would round a slope's exponent to 0.
+_MIN_MILD_P, _MAX_MILD_P = 1.001, 5
 
 
 class _Distance:
@@ -92,7 +93,7 @@ def _settings(axis: int, margin: float, p: float, eps: float, swap: bool) -> Set
         raise ValueError(f"p must be above 0, or inf, got {p!r}")
     margin, eps = _options.number("margin", margin, 0), _options.number("eps", eps, -math.inf)
     swap = _options.flag("swap", swap)
-    kind = _PLAIN_NORMS.get(p, _MILD_NORM if 1 < p <= _MAX_MILD_P else _ANY_NORM)
+    kind = _PLAIN_NORMS.get(p, _MILD_NORM if _MIN_MILD_P <= p <= _MAX_MILD_P else _ANY_NORM)
     variant = Variant(
         (kind, swap), _options.integer("axis", axis), has_dear_rows=p not in _PLAIN_NORMS
     )

@@ -6,20 +6,22 @@ the other goes between a piece and the next. Threads that run together then take
 
 from __future__ import annotations
 
+from itertools import combinations
 from math import gcd, log2
 
 from cupyloss._layout import SECTOR_BYTES, Axis
 from cupyloss._planners import tiles
 from cupyloss._planners.row_layout import RowLayout
 
-# Where the inputs or their gradients disagree, a wave shares itself between both axes.
+# The best piece, and those that will do, where a wave shares itself between two axes.
 PIECE_ROWS, PIECES = 8, range(2, 33)
 # Cutting the shorter axis leaves its pieces far apart in time. That costs as much as a piece of
 # this many times the best length.
 SHORTER_AXIS_COST = 3
-# Where only labels, weights or losses disagree, the inputs keep long runs. It pays for short rows,
-# on an axis so long that the cache would lose their sectors: this many for each multiprocessor.
+# The same where the inputs agree.
 RUN_ROWS, RUNS = 128, range(16, 513)
+# That pays for short rows, so many along an axis that the cache would lose their labels' sectors.
+# The second is for each multiprocessor.
 MAX_ROW_BYTES, MIN_AXIS_ROWS = 256, 128
 # Contiguous rows of this size are read as quickly in any order.
 MIN_FREE_ROW_BYTES = 1024
@@ -37,15 +39,15 @@ def arrange(layout: RowLayout) -> RowLayout:
 
 
 def _for_streams(layout: RowLayout) -> RowLayout | None:
+    """Weave the fast axes of two inputs or gradients, which no tile of rows could serve."""
     axes, fastest = layout.axes, {}
     for slot in layout.streams:
         if fast := tiles.fast_axis([layout.columns, *axes], slot):
             fastest[slot] = fast - 1
     pairs = (
-        (own, other)
-        for slot, own in fastest.items()
-        for other in fastest.values()
-        if _is_scattered(axes, slot, own, other)
+        (first, second)
+        for (one, first), (other, second) in combinations(fastest.items(), 2)
+        if _is_scattered(axes, one, first, second) and _is_scattered(axes, other, second, first)
     )
     if not (pair := next(pairs, None)):
         return None
@@ -60,6 +62,7 @@ def _for_streams(layout: RowLayout) -> RowLayout | None:
 
 
 def _for_headers(layout: RowLayout) -> RowLayout | None:
+    """Weave in the fast axis of labels, weights or losses, and leave the inputs long runs."""
     axes = layout.axes
     if (
         layout.length * layout.column_bytes > MAX_ROW_BYTES

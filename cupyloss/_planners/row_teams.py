@@ -29,7 +29,7 @@ ROOMY_DEPTH = {1: 4, 2: 2, 3: 2}
 SCALAR_DEPTH = {1: 8, 2: 4, 3: 4}
 # For a gradient, a deeper batch may halve a team that would be partly idle: each such depth, and
 # the fewest lanes of a team that gains by it.
-STRETCHED_DEPTHS = {1: {5: 8, 6: 32}, 2: {5: 8, 6: 64}, 3: {3: 8}}
+STRETCHED_DEPTHS = {1: {5: 8, 6: 32}, 2: {5: 8, 6: 32}, 3: {3: 8}}
 # Past these a row is streamed. A team that waits for all of it would leave memory idle meanwhile.
 MAX_SHORT_LANES = {1: 64, 2: 256, 3: 512}
 # Without a gradient nothing need stay in registers, so past these lanes a team would rather take

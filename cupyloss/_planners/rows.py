@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cupyloss._layout import ceil_div, ceil_power_of_two, round_up
+from cupyloss._layout import ceil_div, ceil_power_of_two, merge_axes, round_up, sort_axes
 from cupyloss._plan import Plan
 from cupyloss._planners import (
     fold,
@@ -130,15 +130,18 @@ class _Stages:
         tasks = 1 if is_few else ceil_div(rows, threads * WEIGHING_DEPTH)
         blocks = builder.blocks(tasks, sums=True, per_multiprocessor=WEIGHING_BLOCKS)
         words, config = self._shared(max(self.layout.length, 1))
+        # It reads nothing else, so the labels alone decide the order.
+        axes = sort_axes(builder.axes(builder.problem.loss_shape, [LABELS]), [LABELS])
+        axes = merge_axes(axes, builder.problem.spec.slot_count)
         builder.reserve("weight", builder.problem.real.itemsize)
         builder.launch(
             "sum the labels' weights",
             ("rows_stages", "RowWeights"),
             builder.scalar_access(LABELS, CLASS_WEIGHT),
-            [words, space(self.layout.axes)],
+            [words, space(axes)],
             blocks,
             (threads, 1),
-            **config | {"kKeepsStates": False, "kDepth": WEIGHING_DEPTH},
+            **config | {"kRank": len(axes), "kKeepsStates": False, "kDepth": WEIGHING_DEPTH},
         )
         builder.finish_sum(blocks, of_weights=True)
 

@@ -25,7 +25,7 @@ from cupyloss._planners.row_layout import RECORD_REALS, Regime, RowLayout, most_
 MIN_COLUMNS = 16
 # What a block takes of each column, by preference.
 RUN_BYTES = 128
-# Woven rows lie in patches, which need as many lanes as a block of any wave can have.
+# Woven rows are adjacent along two axes, so a block takes a patch of this many strands.
 WOVEN_LANES = 32
 
 READING_THREADS = (128, 256, 512)

@@ -9,7 +9,7 @@ from cupyloss._planners import clusters, row_teams
 from cupyloss._planners.occupancy import resident_blocks, resident_tasks, roomy, snug_threads
 from cupyloss._planners.packing import Access, space
 from cupyloss._planners.row_layout import Regime, RowLayout
-from cupyloss._planners.row_teams import MAX_ALIGNED_PACKS, Team
+from cupyloss._planners.row_teams import MAX_ALIGNED_PACKS, WEIGHING_DEPTH, Team
 from cupyloss._spec import CLASS_WEIGHT, LABELS
 
 # Of the columns before and after a row's whole packs, a lane takes one of these numbers.
@@ -61,10 +61,11 @@ def choose(layout: RowLayout) -> Regime:
     is_long = team.is_long or team.is_second_pass
     loads_first = is_long or bool(layout.outputs) or layout.length <= MAX_TINY_PACKS * width
     kind = "long" if is_long else "block" if lanes > device.wave else "wave"
+    access = _access(layout, width, aligned, with_weights=True)
     return Regime(
         name=f"rows, {kind}" + ("" if aligned is None else ", peeled"),
         skeleton=("rows_direct", "RowsDirect"),
-        access=_access(layout, width, aligned, with_weights=True),
+        access=access,
         geometry=[space(layout.axes), team.stashed, _alignment(lanes * edges, width)],
         groups=layout.rows,
         groups_per_block=teams,
@@ -83,6 +84,7 @@ def choose(layout: RowLayout) -> Regime:
             "kPrefetches": _prefetches(layout, team),
             "kLabelIsRare": is_rare and LABELS in builder.layouts,
             "kLoadsFirst": LABELS in builder.layouts and loads_first,
+            "kWeighsLate": _weighs_late(layout, team, access),
             "kMends": _mends(layout, lanes),
             "kEdges": edges,
             "kAlignedSlot": -1 if aligned is None else aligned,
@@ -100,6 +102,18 @@ def _prefetches(layout: RowLayout, team: Team) -> bool:
     is_weighed = team.is_roomy and not layout.outputs and layout.column_bytes == 2
     is_light = len(builder.inputs) == 1 and builder.problem.real == FLOAT32
     return is_light and (team.stashed > 0 or is_weighed)
+
+
+def _weighs_late(layout: RowLayout, team: Team, access: dict[int, Access]) -> bool:
+    """Whether class weights would crowd a batch, and are better read from the cache when used.
+
+    Beside a stash there is too little cache left for that.
+    """
+    if not layout.builder.problem.weighs_columns or (team.is_long and layout.outputs):
+        return False
+    own, lead = layout.itemsize(CLASS_WEIGHT), layout.itemsize(layout.streams[0])
+    is_deep = team.depth > WEIGHING_DEPTH
+    return layout.width > 1 and (access[CLASS_WEIGHT] == Access.ADJACENT or own > lead or is_deep)
 
 
 def _mends(layout: RowLayout, lanes: int) -> bool:

@@ -67,7 +67,7 @@ DEVICE double exponential(double x) {
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
 
-// For x >= 0. The logarithm's rounding costs up to 2e-13 in double, at the ends of its range.
+// For x >= 0. The logarithm's rounding costs about 2e-13 in double, at the ends of its range.
 DEVICE float power(float x, float p) { return fast_exp2(p * fast_log2(x)); }
 DEVICE double power(double x, double p) { return exp(p * log(x)); }
 

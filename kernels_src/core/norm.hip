@@ -6,7 +6,7 @@
 
 namespace cupyloss {
 
-// Kinds 1 to 4 have that p, which needs no logarithm. A mild p is any other between 1 and 5.
+// Kinds 1 to 4 have that p, which needs no logarithm. A mild p is any other from 1.001 to 5.
 enum NormKind { kAnyNorm, kSumNorm, kEuclideanNorm, kCubicNorm, kQuarticNorm, kMaxNorm, kMildNorm };
 
 template <class Real, int kKind>

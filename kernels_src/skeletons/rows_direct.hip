@@ -216,7 +216,7 @@ struct RowsDirect {
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         Packs<C, C::kWidth> in;
         stash<false>(in, first, i);
-        load_slot<kClassWeight>(in, column_of(first, i));
+        if constexpr (!C::kWeighsLate) load_slot<kClassWeight>(in, column_of(first, i));
         write(state, in, column_of(first, i));
       }
     }
@@ -263,7 +263,7 @@ struct RowsDirect {
     template <int N>
     DEVICE void load(Packs<C, N>& in, Index column) const {
       static_for<C::kInputs>([&](auto k) { load_slot<kInput<decltype(k)::kValue>>(in, column); });
-      load_slot<kClassWeight>(in, column);
+      if constexpr (!C::kWeighsLate) load_slot<kClassWeight>(in, column);
     }
 
     // All batches but a row's last are whole: every lane has all its packs.
@@ -291,8 +291,10 @@ struct RowsDirect {
     DEVICE void unpack(const Packs<C, N>& in, Index column, Index label,
                        typename R::Column* columns) const {
       const int labelled = kIsPlain ? N : int(lesser<Unsigned<sizeof(Index)>>(label - column, N));
+      const auto weights =
+          C::kWeighsLate ? fetch<kClassWeight, N>(column) : in.template of<kClassWeight>();
       UNROLL for (int i = 0; i < N; ++i) {
-        columns[i] = R::entry(g.layout, in, i, widen<Real>(in.template of<kClassWeight>().get(i)));
+        columns[i] = R::entry(g.layout, in, i, widen<Real>(weights.get(i)));
         columns[i].is_label = labelled == i;
       }
     }
