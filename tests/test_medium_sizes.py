@@ -59,9 +59,29 @@ def random_placement(rng, rank, dtype):
     )
 
 
-def check(problem, backend, method, seed):
-    with backend.shrunk(SMALL if backend.name == "emulator" else {}, (32, 64)[seed % 2]) as device:
-        verify(problem, device, method)
+def clear_of_the_kink(problem):
+    """Move a triplet's margin until no row is nearer to the kink than float32 can tell.
+
+    Among a million rows one often is, and either side's gradient would be right for it.
+    """
+    if problem.operator != TRIPLET.name:
+        return problem
+    options = {"margin": 1.0, "p": 2, "eps": 1e-6, "axis": -1} | problem.options
+    anchor, positive, negative = (x.astype(F64) for x in problem.inputs.values())
+    near, far, other = (
+        np.linalg.norm(x - y + options["eps"], options["p"], options["axis"])
+        for x, y in ((anchor, positive), (anchor, negative), (positive, negative))
+    )
+    far, margin = np.minimum(far, other) if options.get("swap") else far, options["margin"]
+    while np.any(abs(near - far + margin) < 2e-7 * (near + far)):
+        margin += 1e-3
+    return problem.but(margin=margin)
+
+
+def check(problem, backend, method, seed, *, shrinks_gpu=False):
+    figures = SMALL if shrinks_gpu or backend.name == "emulator" else {}
+    with backend.shrunk(figures, (32, 64)[seed % 2]) as device:
+        verify(clear_of_the_kink(problem), device, method)
 
 
 @every_seed
@@ -125,8 +145,7 @@ def test_losses_of_medium_rows(backend, seed):
     options = {name: pick(rng, values) for name, values in loss.options.items()}
     layout = pick(rng, ["", "", "offset", "padded"])
     problem = loss.draw((150_000 // length, length), dtype, layout, seed=seed, **options)
-    with backend.shrunk(SMALL, (32, 64)[seed % 2]) as device:
-        verify(problem, device, pick(rng, [VALUE, FUSED, FUSED]))
+    check(problem, backend, pick(rng, [VALUE, FUSED, FUSED]), seed, shrinks_gpu=True)
 
 
 @every_seed
@@ -157,7 +176,7 @@ def test_triplets_whose_layouts_disagree(backend, seed):
 def test_rows_whose_operands_disagree_on_their_order(backend, seed):
     rng = np.random.default_rng(seed)
     loss = pick(rng, [TRIPLET, TRIPLET, CROSS_ENTROPY, MULTI_MARGIN])
-    dtype, length = pick(rng, [BF16, F16, F32, F64]), int(2000 ** rng.random() ** 2)
+    dtype, length = pick(rng, [BF16, F16, F32, F64]), 1 + int(2000 ** rng.random() ** 2)
     rows = 150_000 // length
     short = max(int(rows ** rng.uniform(0, 0.5)), 2)
     shape = (round_up(rows // short, pick(rng, [1, 8, 32])), length, short)
@@ -171,8 +190,7 @@ def test_rows_whose_operands_disagree_on_their_order(backend, seed):
     layout = pick(rng, ["fortran", "fortran", "fortran offset", "fortran ragged"])
     problem = loss.draw(shape, dtype, layout, seed=seed, **options)
     method = BACKWARD if "out" in options else pick(rng, [VALUE, FUSED, FUSED])
-    with backend.shrunk(SMALL, (32, 64)[seed % 2]) as device:
-        verify(problem, device, method)
+    check(problem, backend, method, seed, shrinks_gpu=True)
 
 
 @every_seed
