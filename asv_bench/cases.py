@@ -41,8 +41,8 @@ LARGE_US = 15.0
 """A case is large when its floor takes this long, so that memory rather than launching rules."""
 
 _ZIPF_SKEW = 1.2
-# These options shape the inputs; all others go to the operator as they are.
 _CLASS_WEIGHTS = ("weight", "pos_weight")
+# These options shape the inputs; all others go to the operator as they are.
 _INPUT_OPTIONS = (
     *_CLASS_WEIGHTS,
     "sample_weight",

@@ -99,15 +99,16 @@ def _choose_packs(builder: Builder, axes: list[Axis], lead: int) -> _Packs:
     return _Packs("map, packs", divisor) if has_halves else straddling
 
 
-def _access(builder: Builder, axes: list[Axis], packs: _Packs, slot: int) -> Access:
+def _access(
+    builder: Builder, axes: list[Axis], width: int, slot: int, *, is_scattered: bool
+) -> Access:
     layout, step = builder.layouts[slot], axes[0].strides[slot]
-    if packs.straddles and not _is_linear(axes, slot):
+    if is_scattered:
         # As for packs that begin at any element.
-        starts = [layout.phase, layout.dtype.itemsize]
-        return pack_access(layout, packs.width, step, starts)
+        return pack_access(layout, width, step, [layout.phase, layout.dtype.itemsize])
     # Packs follow the flat position, so only the gaps can put them out of step.
     gaps = (axes[i].strides[slot] - count(axes[:i]) * step for i in range(1, len(axes)))
-    return pack_access(layout, packs.width, step, [layout.phase, *gaps])
+    return pack_access(layout, width, step, [layout.phase, *gaps])
 
 
 def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: list[int]) -> str:
@@ -118,15 +119,16 @@ def _plan_packs(builder: Builder, axes: list[Axis], read: list[int], written: li
     if peels and not _is_linear(axes, (*written, lead)[0]):
         axes = [Axis(round_up(columns, width), axes[0].strides), *axes[1:]]
 
-    access = {slot: _access(builder, axes, packs, slot) for slot in (*read, *written)}
-    scattered = [slot for slot in access if packs.straddles and not _is_linear(axes, slot)]
+    slots = (*read, *written)
+    scattered = [slot for slot in slots if packs.straddles and not _is_linear(axes, slot)]
+    access = {s: _access(builder, axes, width, s, is_scattered=s in scattered) for s in slots}
     held = [slot for slot in read if access[slot] != Access.BROADCAST or slot in scattered]
     moving = sum(layouts[slot].dtype.itemsize for slot in held)
     in_flight = HALF_BYTES_IN_FLIGHT if itemsize == 2 else BYTES_IN_FLIGHT
     in_flight = in_flight if written or peels else SUMMING_BYTES_IN_FLIGHT
     pack_bytes = width * max(moving, 1)
     least = 2 if itemsize == 2 and written and 2 * pack_bytes <= MAX_PAIR_BYTES else 1
-    depth = max(min(in_flight // pack_bytes, packs.peeled_depth or MAX_DEPTH), least)
+    depth = min(max(in_flight // pack_bytes, least), packs.peeled_depth or MAX_DEPTH)
 
     threads, size = builder.threads(), count(axes)
     tasks = ceil_div(size, threads * width * depth)

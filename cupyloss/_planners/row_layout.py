@@ -153,6 +153,10 @@ class RowLayout:
     def itemsize(self, slot: int) -> int:
         return self.builder.layouts[slot].dtype.itemsize
 
+    def held_along(self, axis: Axis) -> list[int]:
+        """The inputs that do not change along an axis of rows."""
+        return [slot for slot in self.builder.inputs if not axis.strides[slot]]
+
     def is_adjacent(self, slot: int) -> bool:
         """Whether an operand's rows are contiguous."""
         is_aligned = self.builder.layouts[slot].is_aligned

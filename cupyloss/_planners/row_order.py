@@ -18,7 +18,7 @@ PIECE_ROWS, PIECES = 8, range(2, 33)
 # Cutting the shorter axis leaves its pieces far apart in time. That costs as much as a piece of
 # this many times the best length.
 SHORTER_AXIS_COST = 3
-# The same where the inputs agree.
+# The best piece, and those that will do, where the inputs agree.
 RUN_ROWS, RUNS = 128, range(16, 513)
 # That pays for short rows, so many along an axis that the cache would lose their labels' sectors.
 # The second is for each multiprocessor.
@@ -69,21 +69,20 @@ def _for_headers(layout: RowLayout) -> RowLayout | None:
         or axes[0].length < MIN_AXIS_ROWS * layout.builder.device.multiprocessors
     ):
         return None
-    runs = [run for run in RUNS if axes[0].length % run == 0]
-    for slot in layout.per_row:
-        fast = tiles.fast_axis(axes, slot)
-        if runs and fast and _is_scattered(axes, slot, fast, 0):
-            # A run keeps as much of the rows' alignment as it can.
-            run = min(runs, key=lambda run: (-gcd(run, SECTOR_BYTES), abs(log2(run / RUN_ROWS))))
-            return layout.reordered(_woven(axes, 0, fast, run), is_woven=False)
-    return None
+    fastest = ((slot, tiles.fast_axis(axes, slot)) for slot in layout.per_row)
+    other = next((own for slot, own in fastest if own and _is_scattered(axes, slot, own, 0)), None)
+    if other is None or not (runs := [run for run in RUNS if axes[0].length % run == 0]):
+        return None
+    # A run keeps as much of the rows' alignment as it can.
+    run = min(runs, key=lambda run: (-gcd(run, SECTOR_BYTES), abs(log2(run / RUN_ROWS))))
+    return layout.reordered(_woven(axes, 0, other, run), is_woven=False)
 
 
 def _for_repeats(layout: RowLayout) -> RowLayout | None:
     """Take rows that have an input in common together, so that it is fetched once."""
-    axes, inputs = layout.axes, layout.builder.inputs
-    is_long = layout.length * layout.itemsize(inputs[0]) >= MIN_FREE_ROW_BYTES
-    first = max(axes, key=lambda axis: sum(not axis.strides[slot] for slot in inputs))
+    axes = layout.axes
+    is_long = layout.length * layout.itemsize(layout.streams[0]) >= MIN_FREE_ROW_BYTES
+    first = max(axes, key=lambda axis: len(layout.held_along(axis)))
     if first is axes[0] or not (is_long and all(map(layout.is_adjacent, layout.streams))):
         return None
     return layout.reordered([first, *(axis for axis in axes if axis is not first)], is_woven=False)

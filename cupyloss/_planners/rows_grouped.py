@@ -99,12 +99,8 @@ def choose(layout: RowLayout) -> Regime | None:
 
 def _find_groups(layout: RowLayout) -> _Groups | None:
     builder = layout.builder
-
-    def held_along(axis: Axis) -> list[int]:
-        return [slot for slot in builder.inputs if not axis.strides[slot]]
-
-    along = max(layout.axes, key=lambda axis: (len(held_along(axis)), axis.length))
-    held, others = held_along(along), [axis for axis in layout.axes if axis is not along]
+    along = max(layout.axes, key=lambda axis: (len(layout.held_along(axis)), axis.length))
+    held, others = layout.held_along(along), [axis for axis in layout.axes if axis is not along]
     if layout.rows < 2 or not 0 < len(held) < len(builder.inputs):
         return None
     if not all(layout.is_adjacent(slot) for slot in layout.streams if slot not in held):
