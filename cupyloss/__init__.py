@@ -11,7 +11,7 @@ from cupyloss._ops.sigmoid_focal_loss import sigmoid_focal_loss
 from cupyloss._ops.sparse_softmax_cross_entropy import sparse_softmax_cross_entropy
 from cupyloss._ops.triplet_margin_loss import triplet_margin_loss
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "binary_cross_entropy_with_logits",

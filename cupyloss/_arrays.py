@@ -2,42 +2,44 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from cupyloss import _dlpack
+from cupyloss._dlpack import is_instance
 from cupyloss._dtypes import check_real, native
 from cupyloss._layout import VECTOR_BYTES, Layout
 from cupyloss._runtime import Runtime, cupy_runtime, runtime_of
 from cupyloss._spec import Array
 
-# DLPack's codes for CUDA, ROCm and CUDA managed memory.
-_DLPACK_GPUS = (2, 10, 13)
-
 
 def is_dask(value: object) -> bool:
-    dask_type = getattr(sys.modules.get("dask.array"), "Array", None)
-    return dask_type is not None and isinstance(value, dask_type)
+    return is_instance(value, "dask.array", "Array")
 
 
-def as_array(name: str, value: Any) -> tuple[Array, Runtime | None]:
+def as_array(name: str, value: Any, *, is_written: bool = False) -> tuple[Array, Runtime | None]:
     """Return `value` as an array where it lives, without a copy, and its runtime if on a GPU."""
     if type(value) is np.ndarray:
         return value, None
     if runtime := runtime_of(value):
         return value, runtime
-    if getattr(value, "requires_grad", False) is True:
-        raise TypeError(
-            f"{name} is a tensor that requires a gradient, which would be lost here: "
-            f"use cupyloss.torch, or pass {name}.detach()"
-        )
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
-        runtime = cupy_runtime()
-        # The exchange makes the current stream wait for the producer's.
-        return runtime.cupy.from_dlpack(value), runtime
-    return _as_host_array(name, value), None
+    if is_instance(value, "torch", "Tensor"):
+        if value.requires_grad:
+            raise TypeError(
+                f"{name} is a tensor that requires a gradient, which would be lost here: "
+                f"use cupyloss.torch, or pass {name}.detach()"
+            )
+        # DLPack would drop the sign that PyTorch has yet to apply.
+        value = value if is_written else value.resolve_neg()
+    if not _dlpack.is_on_gpu(value):
+        return _as_host_array(name, value), None
+    runtime = cupy_runtime()
+    if is_written:
+        return _dlpack.borrow_writable(name, value, runtime), runtime
+    # The exchange makes the current stream wait for the producer's.
+    return runtime.cupy.from_dlpack(value), runtime
 
 
 def _as_host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
@@ -53,43 +55,68 @@ def _as_host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
             f"{name} is a Dask array but the first input is not: compute {name}, or make the "
             f"first input a Dask array too"
         )
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse {type(value).__name__}: pass {name}.toarray()")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be an array of numbers, and NumPy cannot make one of this "
             f"{type(value).__name__}: {error}"
         ) from error
+    if array.dtype == object and hasattr(value, "to_numpy"):
+        raise TypeError(
+            f"{name} is a {type(value).__name__} with nullable, mixed or text columns, of which "
+            f"NumPy makes objects: pass {name}.to_numpy(dtype=..., na_value=...)"
+        )
+    return array
 
 
 def place(
-    name: str, value: Any, runtime: Runtime | None, leader: str, *, upload: bool = False
+    name: str, value: Any, runtime: Runtime | None, leader: str, *, may_upload: bool = False
 ) -> Array:
-    """Return `value` as an array on the side of the input `leader`: `runtime`'s GPU or the host."""
+    """Return `value` as an array on the side of the input `leader`, or one that `upload` takes."""
     array, home = as_array(name, value)
+    if not (home is None and (may_upload or isinstance(value, int | float | np.generic))):
+        _check_side(name, home, runtime, leader)
+    return array
+
+
+def place_writable(name: str, value: Any, runtime: Runtime | None, leader: str) -> Array:
+    """As `place`, for an array that is written to and so cannot be a converted copy."""
+    array, home = as_array(name, value, is_written=True)
+    if home is None and not isinstance(value, np.ndarray):
+        kind = "NumPy" if runtime is None else "CuPy"
+        raise TypeError(f"{name} must be a {kind} array, got a {type(value).__name__}")
+    _check_side(name, home, runtime, leader)
+    if runtime is None and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only: pass a writable array, or None to allocate one")
+    return array
+
+
+def _check_side(name: str, home: Runtime | None, runtime: Runtime | None, leader: str) -> None:
     if home is runtime:
-        return array
+        return
     if runtime is None:
         raise TypeError(
             f"{name} is on the GPU but {leader} is on the host: pass cupy.asarray({leader}) to "
             f"run on the GPU, or cupy.asnumpy({name}) to run on the CPU"
         )
-    if home is None and (upload or isinstance(value, int | float | np.generic)):
-        dtype = native(array.dtype)
-        check_real(name, dtype)
-        return runtime.upload(array.astype(dtype, copy=False))
     raise TypeError(f"{name} is on the host but {leader} is on the GPU: pass cupy.asarray({name})")
 
 
-def place_writable(name: str, value: Any, runtime: Runtime | None, leader: str) -> Array:
-    """As `place`, for an array that is written to and so cannot be a converted copy."""
-    if not isinstance(value, np.ndarray) and as_array(name, value)[1] is None:
-        kind = "NumPy" if runtime is None else "CuPy"
-        raise TypeError(f"{name} must be a {kind} array, got a {type(value).__name__}")
-    array = place(name, value, runtime, leader)
-    if runtime is None and not array.flags.writeable:
-        raise ValueError(f"{name} is read-only: pass a writable array, or None to allocate one")
-    return array
+def upload(name: str, array: Array, runtime: Runtime | None) -> Array:
+    """Copy an array to `runtime`'s GPU, unless it is there."""
+    if runtime is None or not isinstance(array, np.ndarray):
+        return array
+    dtype = native(array.dtype)
+    check_real(name, dtype)
+    if array.size and runtime.is_capturing():
+        raise TypeError(
+            f"{name} is on the host, and a graph cannot capture its upload: make "
+            f"cupy.asarray({name}) before the capture, and pass that"
+        )
+    return runtime.upload(array.astype(dtype, copy=False))
 
 
 def layouts_of(

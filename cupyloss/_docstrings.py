@@ -7,7 +7,7 @@ reduction : {"none", "sum", "mean"}
     A mean over nothing is NaN, with zero gradient.
 sample_weight : array or float, optional
     Multiplies each unreduced loss, and broadcasts to that shape. It does not change the
-    divisor of the mean.
+    divisor of the mean. A sample of weight 0 has loss 0 and gradient 0, whatever it holds.
 divisor : float or 0-d array, optional
     Divides the result. With ``"mean"`` it replaces the mean's own divisor. An array on the GPU
     is read there, without a wait.
@@ -18,8 +18,9 @@ workspace : array of uint8, optional
     Scratch memory of at least ``workspace_size(...)`` bytes, at any alignment and with any
     content. By default it comes from CuPy's pool.
 check : bool
-    Wait for the GPU, and raise `IndexError` on a label that is out of range. Without it, such a
-    sample's loss and gradient are NaN. NumPy arrays are always checked.
+    Wait for the GPU, and raise `IndexError` for a label that is out of range, or `ValueError` for
+    such a target. Without it, that sample's loss and gradient are NaN. Arrays on the host are
+    always checked.
 
 Returns
 -------

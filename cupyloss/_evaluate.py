@@ -8,11 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyloss import _arrays, _options, _shortcuts
+from cupyloss import _arrays, _dlpack, _options, _shortcuts
 from cupyloss._cache import PLANS, remember
 from cupyloss._cpu import direct
 from cupyloss._cpu import losses as cpu
@@ -22,15 +23,8 @@ from cupyloss._planners.builder import numbers_format
 from cupyloss._problem import Problem
 from cupyloss._request import Request, take_apart
 from cupyloss._runtime import RUNTIMES, Runtime
-from cupyloss._spec import (
-    DIVISOR,
-    LABELS,
-    SAMPLE_WEIGHT,
-    UPSTREAM,
-    WORKSPACE,
-    Array,
-    Call,
-)
+from cupyloss._spec import DIVISOR, LABELS, SAMPLE_WEIGHT, UPSTREAM, WORKSPACE, Array, Call
+from cupyloss._values import check_values
 
 
 class Scalars(NamedTuple):
@@ -38,6 +32,7 @@ class Scalars(NamedTuple):
 
     value: float = 1.0
     upstream: float = 1.0
+    masks_all: bool = False
 
 
 _NO_SCALARS = Scalars()
@@ -47,32 +42,35 @@ def evaluate(
     request: Request, call: Call, grad_output: Array = None, trail: _shortcuts.Trail | None = None
 ) -> Any:
     """Run a call. With a `trail`, leave a shortcut for the next one like it."""
-    arrays, settings, reduction, _, divisor, _, _, check = call
-    runtime = RUNTIMES.get(type(arrays[0]))
+    first, runtime = _arrays.as_array(request.spec.leader, call.arrays[0])
+    given, scalars = _collect(request, call, grad_output)
     if runtime is None:
-        call, runtime = _locate(request, call)
-        if runtime is None:
-            return _evaluate_on_cpu(request, call, grad_output, trail)
-    device_id = call.arrays[0].data.device_id
-    if device_id != runtime.current_device():
-        with runtime.on_device(device_id):
+        return _evaluate_on_cpu(request, call, _place(request, first, given, None), scalars, trail)
+    if first.data.device_id != runtime.current_device():
+        with runtime.on_device(first.data.device_id):
             return evaluate(request, call, grad_output)
 
-    operands, scalars = _collect(request, call, grad_output)
-    head = (request, runtime, settings.variant, reduction, divisor is None)
-    key = _arrays.device_key(head, operands, runtime)
-    if key is None:
-        operands = _place(request, operands, runtime)
+    head = (runtime, *_key_head(request, call, scalars))
+    operands = placed = given
+    if (key := _arrays.device_key(head, given, runtime)) is None:
+        placed = _place(request, first, given, runtime)
+        operands = _upload(request, placed, runtime)
         key = _arrays.device_key(head, operands, runtime)
-    problem, prepared = PLANS.get(key) or remember(key, _prepare(request, call, operands, runtime))
+    problem, prepared = PLANS.get(key) or remember(
+        key, _prepare(request, call, operands, scalars, runtime)
+    )
     scale = scalars.value * _divide(1.0, problem.count)
-    numbers = (scale, scale * scalars.upstream, *settings.numbers)
-    if _options.checking(check):
-        if LABELS in operands:
-            problem.check_label_values(runtime.download(operands[LABELS]))
+    numbers = (scale, scale * scalars.upstream, *call.settings.numbers)
+    may_wait = _options.checking(call.check)
+    if may_wait or operands is not given:
+        _check_values(problem, placed, runtime, may_wait=may_wait)
     elif trail:
         _shortcuts.leave(trail, prepared.run, list(operands.values()), numbers)
-    return prepared.run(list(operands.values()), numbers)
+    results = prepared.run(list(operands.values()), numbers)
+    if operands is not given:
+        written = map(given.get, (*request.results, WORKSPACE))
+        _dlpack.give_back(runtime, given.values(), operands.values(), written)
+    return results
 
 
 @contextmanager
@@ -80,17 +78,11 @@ def examine(
     request: Request, call: Call, grad_output: Array = None
 ) -> Iterator[tuple[Problem, Runtime | None]]:
     """Check a call without running it, and make its GPU current."""
-    call, runtime = _locate(request, call)
-    with runtime.on_device(call.arrays[0].data.device_id) if runtime else nullcontext():
-        operands = _collect(request, call, grad_output)[0]
-        yield _problem(request, call, _place(request, operands, runtime), runtime), runtime
-
-
-def _locate(request: Request, call: Call) -> tuple[Call, Runtime | None]:
-    first, runtime = _arrays.as_array(next(iter(request.spec.inputs)), call.arrays[0])
-    if first is not call.arrays[0]:
-        call = call._replace(arrays=(first, *call.arrays[1:]))
-    return call, runtime
+    first, runtime = _arrays.as_array(request.spec.leader, call.arrays[0])
+    with runtime.on_device(first.data.device_id) if runtime else nullcontext():
+        given, scalars = _collect(request, call, grad_output)
+        operands = _upload(request, _place(request, first, given, runtime), runtime)
+        yield _problem(request, call, operands, scalars, runtime), runtime
 
 
 def _collect(request: Request, call: Call, grad_output: Array) -> tuple[dict[int, Array], Scalars]:
@@ -107,7 +99,7 @@ def _collect(request: Request, call: Call, grad_output: Array) -> tuple[dict[int
         weight = _number_or_operand(SAMPLE_WEIGHT, weight, operands)
         divisor = _number_or_operand(DIVISOR, divisor, operands)
         upstream = _number_or_operand(UPSTREAM, grad_output, operands)
-        scalars = Scalars(_divide(weight, divisor), upstream)
+        scalars = Scalars(_divide(weight, divisor), upstream, weight == 0)
     if out is not None:
         take_apart(request.structure, out, operands)
     if workspace is not None:
@@ -116,20 +108,45 @@ def _collect(request: Request, call: Call, grad_output: Array) -> tuple[dict[int
 
 
 def _place(
-    request: Request, operands: dict[int, Array], runtime: Runtime | None
+    request: Request, first: Array, given: dict[int, Array], runtime: Runtime | None
 ) -> dict[int, Array]:
-    """Make arrays of `operands`, all on the side of the first input."""
+    """Make arrays of what is `given`: on the side of the `first` input, or ready to upload."""
     spec, placed = request.spec, {}
-    leader = spec.names[spec.slots[0]]
-    for slot, value in operands.items():
+    for slot, value in (given | {spec.slots[0]: first}).items():
+        name = spec.names[slot]
         if slot == WORKSPACE or slot in request.results:
-            placed[slot] = _arrays.place_writable(spec.names[slot], value, runtime, leader)
+            placed[slot] = _arrays.place_writable(name, value, runtime, spec.leader)
         elif runtime is None and type(value) is np.ndarray:
             placed[slot] = value
         else:
-            upload = slot == LABELS or slot in spec.optional
-            placed[slot] = _arrays.place(spec.names[slot], value, runtime, leader, upload=upload)
+            is_small = slot == LABELS or slot in spec.optional
+            placed[slot] = _arrays.place(name, value, runtime, spec.leader, may_upload=is_small)
     return placed
+
+
+def _upload(
+    request: Request, placed: dict[int, Array], runtime: Runtime | None
+) -> dict[int, Array]:
+    return {s: _arrays.upload(request.spec.names[s], a, runtime) for s, a in placed.items()}
+
+
+def _check_values(
+    problem: Problem, placed: dict[int, Array], runtime: Runtime, *, may_wait: bool
+) -> None:
+    """Check the labels and targets that are on the host, and if the call `may_wait`, all."""
+
+    def on_host(slot: int) -> Array:
+        array = placed.get(slot)
+        return runtime.download(array) if isinstance(array, runtime.array_type) else array
+
+    for slot in problem.spec.checked:
+        if isinstance(placed[slot], np.ndarray) or (may_wait and not runtime.is_capturing()):
+            check_values(problem, slot, on_host(slot), partial(on_host, SAMPLE_WEIGHT))
+
+
+def _key_head(request: Request, call: Call, scalars: Scalars) -> tuple[object, ...]:
+    """All that a `Problem` depends on, besides the layouts."""
+    return request, call.settings.variant, call.reduction, call.divisor is None, scalars.masks_all
 
 
 def _number_or_operand(slot: int, value: Array, operands: dict[int, Array]) -> float:
@@ -149,12 +166,15 @@ def _divide(a: float, b: float) -> float:
 
 
 def _problem(
-    request: Request, call: Call, operands: dict[int, Array], runtime: Runtime | None
+    request: Request,
+    call: Call,
+    operands: dict[int, Array],
+    scalars: Scalars,
+    runtime: Runtime | None,
 ) -> Problem:
-    spec = request.spec
-    layouts = _arrays.layouts_of(operands, spec.names, spec.names[spec.slots[0]], runtime)
+    layouts = _arrays.layouts_of(operands, request.spec.names, request.spec.leader, runtime)
     variant, has_divisor = call.settings.variant, call.divisor is not None
-    problem = Problem(request, variant, call.reduction, has_divisor, layouts)
+    problem = Problem(request, variant, call.reduction, has_divisor, scalars.masks_all, layouts)
     if WORKSPACE in layouts:
         _arrays.check_workspace(layouts[WORKSPACE], workspace_nbytes(problem, runtime))
     return problem
@@ -165,9 +185,10 @@ def workspace_nbytes(problem: Problem, runtime: Runtime | None) -> int:
 
 
 def _prepare(
-    request: Request, call: Call, operands: dict[int, Array], runtime: Runtime
+    request: Request, call: Call, operands: dict[int, Array], scalars: Scalars, runtime: Runtime
 ) -> tuple[Problem, GpuCall]:
-    problem, options = _problem(request, call, operands, runtime), len(call.settings.numbers)
+    problem = _problem(request, call, operands, scalars, runtime)
+    options = len(call.settings.numbers)
     plan = planner.plan(problem, options, runtime.device(runtime.current_device()))
     described = Operands(
         slots=request.spec.slot_count,
@@ -183,33 +204,31 @@ def _prepare(
 
 
 def _prepare_on_cpu(
-    request: Request, call: Call, operands: dict[int, Array]
+    request: Request, call: Call, operands: dict[int, Array], scalars: Scalars
 ) -> tuple[Problem, direct.Run | None]:
-    problem = _problem(request, call, operands, None)
+    problem = _problem(request, call, operands, scalars, None)
     is_native = all(array.dtype.isnative for array in operands.values())
     return problem, direct.prepare(problem, list(operands)) if is_native else None
 
 
 def _evaluate_on_cpu(
-    request: Request, call: Call, grad_output: Array, trail: _shortcuts.Trail | None
+    request: Request,
+    call: Call,
+    operands: dict[int, Array],
+    scalars: Scalars,
+    trail: _shortcuts.Trail | None,
 ) -> Any:
-    operands, scalars = _collect(request, call, grad_output)
-    operands = _place(request, operands, None)
     _options.checking(call.check)
-    key = (
-        *(request, call.settings.variant, call.reduction, call.divisor is None),
-        *_arrays.host_key(operands),
+    key = (*_key_head(request, call, scalars), *_arrays.host_key(operands))
+    problem, quick = PLANS.get(key) or remember(
+        key, _prepare_on_cpu(request, call, operands, scalars)
     )
-    problem, quick = PLANS.get(key) or remember(key, _prepare_on_cpu(request, call, operands))
     scale = _divide(scalars.value, problem.count)
     if quick and trail:
         _shortcuts.leave(trail, quick, list(operands.values()), (scale, *call.settings.numbers))
+    overwritten: list[int] = []
     if problem.overlap:
         addresses = {slot: _arrays.host_address(array) for slot, array in operands.items()}
         overwritten = problem.overlap(addresses)
-        if problem.rereads_inputs:
-            operands.update({slot: operands[slot].copy() for slot in overwritten})
-    if LABELS in operands:
-        problem.check_label_values(operands[LABELS])
-    cpu.run(problem, operands, call.settings.numbers, scale, scalars.upstream)
+    cpu.run(problem, operands, overwritten, call.settings.numbers, scale, scalars.upstream)
     return request.assemble(operands)

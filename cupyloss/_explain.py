@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from cupyloss._cpu.blocks import BLOCK_ELEMENTS
 from cupyloss._getitem.problem import SOURCE, TARGET, ScatterProblem
 from cupyloss._layout import Axis, Layout, axes_of, merge_axes, sort_axes
 from cupyloss._plan import Plan
-from cupyloss._planners import losses, scatter
+from cupyloss._planners import losses, scatter, scatter_check
 from cupyloss._problem import Problem
 from cupyloss._runtime import Runtime
 from cupyloss._spec import HESSIAN, VALUE, WORKSPACE, gradient_slot
@@ -66,7 +66,9 @@ def explain_loss(problem: Problem, options: int, runtime: Runtime | None) -> Exp
     return _explain_plan(what, device.name, losses.plan(problem, options, device), operands, shown)
 
 
-def explain_getitem(problem: ScatterProblem, runtime: Runtime | None) -> Explanation:
+def explain_getitem(
+    problem: ScatterProblem, runtime: Runtime | None, *, waits: bool
+) -> Explanation:
     indices = {f"index {i}": layout for i, layout in enumerate(problem.indices)}
     operands = _operands({"grad_output": problem.source, **indices, "result": problem.target})
     what = (
@@ -77,7 +79,10 @@ def explain_getitem(problem: ScatterProblem, runtime: Runtime | None) -> Explana
     if runtime is None:
         return Explanation(f"{what}: {_ON_CPU}", [operands, _axes(problem.columns, names)])
     device = runtime.device(runtime.current_device())
-    return _explain_plan(what, device.name, scatter.plan(problem, device), operands, names)
+    plan = scatter.plan(problem, device)
+    if waits:
+        plan = replace(plan, launches=scatter_check.plan(problem, device).launches + plan.launches)
+    return _explain_plan(what, device.name, plan, operands, names)
 
 
 def _operands(layouts: Mapping[str, Layout]) -> Table:

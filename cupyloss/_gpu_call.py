@@ -53,9 +53,11 @@ class GpuCall:
         if self._overlap:
             self._guard(self._overlap, arrays, addresses)
         if self._scratch:
-            _held, address = self._runtime.scratch(self._scratch)
-            addresses.append(address)
+            scratch = self._runtime.scratch(self._scratch)
+            addresses.append(align(scratch.ptr))
         self._launch(self._pack(*self._by_slot(addresses), *numbers))
+        # A graph goes on writing to a result that the caller has no use for.
+        self._runtime.hold_for_graph(arrays)
         return self._assemble(arrays)
 
     def _guard(self, overlap: OverlapCheck, arrays: list[Array], addresses: list[int]) -> None:

@@ -17,12 +17,13 @@ import numpy as np
 from cupyloss import _options, _shortcuts
 from cupyloss._arrays import is_dask
 from cupyloss._docstrings import METHOD_DOCS, with_shared_parameters
+from cupyloss._domains import Domain
 from cupyloss._evaluate import evaluate, examine, workspace_nbytes
 from cupyloss._explain import Explanation, explain_loss
 from cupyloss._publish import publish
 from cupyloss._request import Request, Wrt, request_for
 from cupyloss._runtime import RUNTIMES
-from cupyloss._spec import Array, Call, Role, Spec
+from cupyloss._spec import Array, Call, Role, Spec, input_slot
 
 P = ParamSpec("P")
 
@@ -64,12 +65,14 @@ def loss(
     numpy: Callable[..., Any],
     *,
     mean_by_weight: bool = False,
+    domains: Mapping[str, Domain] | None = None,
 ) -> Callable[[Callable[P, Call]], Loss[P]]:
     """Make a loss of a function that has its signature and docstring and returns its `Call`."""
 
     def decorate(declare: Callable[P, Call]) -> Loss[P]:
         has_hessian = hasattr(numpy, "hessian")
-        spec = Spec(declare.__name__, functor, inputs, numpy, has_hessian, mean_by_weight)
+        by_slot = {input_slot(list(inputs).index(k)): v for k, v in (domains or {}).items()}
+        spec = Spec(declare.__name__, functor, inputs, numpy, has_hessian, mean_by_weight, by_slot)
         return cast("Loss[P]", _build(spec, declare))
 
     return decorate

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -41,11 +40,14 @@ class Problem:
         variant: Variant,
         reduction: str,
         has_divisor: bool,
+        masks_all: bool,
         given: Mapping[int, Layout],
     ) -> None:
         self.request, self.spec, self.flags = request, request.spec, variant.flags
         self.names = request.spec.names
         self.reduced = reduction != "none"
+        self.masks_all = masks_all
+        """Whether the sample weight is the number 0."""
         self.layouts = dict(given)
         """Of every operand, the results that are yet to be allocated included."""
 
@@ -144,13 +146,17 @@ class Problem:
         name, (shape, _, dtype, _) = self.names[LABELS], self.layouts[LABELS]
         hint = ""
         if shape == self.shape:
-            hint = f"; for one-hot labels pass {name}.argmax(axis={self.axis})"
+            hint = (
+                f". If they are one-hot, pass {name}.argmax(axis={self.axis}). That would change "
+                f"the loss of soft labels: for a mix of classes, add up one call for each class "
+                f"in the mix, with its share as sample_weight"
+            )
         elif len(shape) > len(self.shape) and not _dtypes.is_integer(dtype):
             hint = f"; are the arguments swapped? The order is ({self._leader}, {name})"
         elif shape != self.loss_shape and prod(shape) == prod(self.loss_shape):
             hint = f"; pass {name}.reshape({self.loss_shape})"
         if not _dtypes.is_integer(dtype):
-            hint = hint or f"; pass {name}.astype(int)"
+            hint = hint or f"; pass {name}.astype(int), or {name}.long() for a PyTorch tensor"
             raise TypeError(f"{name} must be class indices of an integer dtype, got {dtype}{hint}")
         if shape != self.loss_shape:
             raise ValueError(
@@ -199,19 +205,3 @@ class Problem:
         ]
         in_place = [(result, slot) for result in elementwise for slot in self.spec.streams]
         return OverlapCheck(given, self.names, written, in_place) if written else None
-
-    def check_label_values(self, labels: np.ndarray[Any, Any]) -> None:
-        """Raise `IndexError` for the first label that is neither a class nor ignored."""
-        assert self.axis is not None
-        classes = self.shape[self.axis]
-        if not labels.size or _dtypes.all_below(labels, classes):
-            return
-        bad = (labels < 0) | (labels >= classes)
-        if self.ignore_index is not None:
-            bad &= labels != self.ignore_index
-        if bad.any():
-            position = tuple(map(int, np.unravel_index(bad.argmax(), labels.shape)))
-            raise IndexError(
-                f"{self.names[LABELS]}{list(position)} is {int(labels[position])}, out of range "
-                f"for {classes} classes: it must be in [0, {classes})"
-            )

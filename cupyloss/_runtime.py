@@ -17,11 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from cupyloss._flag import Flag
 from cupyloss._launcher import Launcher, Program
 from cupyloss._layout import VECTOR_BYTES, Layout
+from cupyloss._lifetimes import Lifetimes
 from cupyloss._plan import STATIC_SHARED, Device, Plan
 from cupyloss._source import Kernel, assemble, compile_options
-from cupyloss._workspace import align
 
 _INSTALL = (
     'install the extra for your GPU from the project\'s folder: pip install ".[rocm]", '
@@ -45,12 +46,16 @@ class Runtime:
         self.current_device: Callable[[], int] = cupy.cuda.runtime.getDevice
         self.on_device = cupy.cuda.Device
         self._alloc = cupy.cuda.alloc
-        self._current_stream = cupy.cuda.get_current_stream
+        self.current_stream = cupy.cuda.get_current_stream
         self._launcher = Launcher(cupy.cuda)
         self._devices: dict[int, Device] = {}
         self._functions: dict[tuple[int, Kernel], Any] = {}
         self._compiling = threading.Lock()
-        self._captured: list[Any] = []
+        self._of_thread = threading.local()
+        lifetimes = Lifetimes(cupy.cuda)
+        self.is_capturing, self.scratch = lifetimes.is_capturing, lifetimes.scratch
+        self.hold_until_done = lifetimes.hold_until_done
+        self.hold_for_graph = lifetimes.hold_for_graph
 
     def device(self, device_id: int) -> Device:
         if device_id not in self._devices:
@@ -133,17 +138,15 @@ class Runtime:
             return partial(new, shape, dtype)
         return lambda: new(shape, dtype, alloc(nbytes), strides)
 
-    def scratch(self, nbytes: int) -> tuple[Any, int]:
-        """Return pool memory, to be held until the launches are queued, and its address."""
-        memory = self._alloc(nbytes)
-        stream = self._current_stream()
-        if stream.ptr and not self.is_hip and stream.is_capturing():
-            # A graph writes here at every replay, so the pool must never hand it out again.
-            self._captured.append(memory)
-        return memory, align(memory.ptr)
+    def flag(self) -> Flag:
+        flags: dict[int, Flag] = vars(self._of_thread).setdefault("flags", {})
+        device_id = self.current_device()
+        return flags.get(device_id) or flags.setdefault(device_id, Flag(self.cupy.cuda))
 
     def upload(self, array: np.ndarray[Any, Any]) -> Any:
-        array = np.asarray(array, order="C")
+        # The GPU would read pinned memory later, when the caller may have changed it. From a new
+        # array, which is pageable, the driver has taken the data by the time that `set` returns.
+        array = np.array(array, order="C")
         result = self.array_type(array.shape, array.dtype)
         if array.size:
             result.set(array)
@@ -161,7 +164,7 @@ class Runtime:
     def snapshot(self, array: Any) -> Any:
         """Return a copy of `array` with the same strides and alignment, which a plan relies on."""
         low, high = Layout.of(array, array.data.ptr).extent
-        memory = self.scratch(high - low + VECTOR_BYTES - 1)[0]
+        memory = self.scratch(high - low + VECTOR_BYTES - 1)
         memory = memory + (array.data.ptr + low - memory.ptr) % VECTOR_BYTES
         memory.copy_from_device_async(array.data + low, high - low)
         return self.array_type(array.shape, array.dtype, memory + -low, array.strides)

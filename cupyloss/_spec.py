@@ -8,6 +8,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from cupyloss._domains import Domain
+
 Array: TypeAlias = Any
 """A CuPy or NumPy array, or anything that becomes one. CuPy ships no types to name here."""
 Reduction: TypeAlias = Literal["none", "sum", "mean"]
@@ -86,6 +88,18 @@ class Spec:
     has_hessian: bool
     mean_by_weight: bool
     """Whether a mean divides by the labels' class weights, and not by the number of samples."""
+    domains: Mapping[int, Domain]
+    """By slot, for the inputs that may not hold just any number."""
+
+    @cached_property
+    def leader(self) -> str:
+        """The name of the first input, which decides where a call runs."""
+        return next(iter(self.inputs))
+
+    @cached_property
+    def checked(self) -> tuple[int, ...]:
+        """The slots of the inputs whose values can be wrong."""
+        return (*self.slots_with(Role.LABELS), *self.domains)
 
     @cached_property
     def slots(self) -> tuple[int, ...]:

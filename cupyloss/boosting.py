@@ -117,17 +117,20 @@ class _Objective:
 
     def _derivatives(self, scores: Any, labels: Any, weight: Any) -> tuple[Any, Any]:
         return self.loss.grad_and_hessian(
-            scores, labels, sample_weight=weight, positive=True, check=True, **self.options
+            scores, labels, sample_weight=weight, positive=True, **self.options
         )
 
-    def _on_gpu(self, *arrays: Any) -> tuple[NDArray, NDArray]:
+    def _on_gpu(self, scores: Any, labels: Any, weight: Any) -> tuple[NDArray, NDArray]:
         runtime = require_gpu()
 
         def upload(array: NDArray) -> Any:
             # LightGBM's scores are in Fortran order, which is kept to spare the host a transpose.
             return runtime.upload(array.T).T if np.isfortran(array) else runtime.upload(array)
 
-        gradient, hessian = self._derivatives(*(a if a is None else upload(a) for a in arrays))
+        # Classes stay on the host, where the loss checks them.
+        labels = labels if self._is_multiclass else upload(labels)
+        weight = None if weight is None else upload(weight)
+        gradient, hessian = self._derivatives(upload(scores), labels, weight)
         return runtime.download(gradient), runtime.download(hessian)
 
     def _classes(self, labels: NDArray, scores: NDArray) -> NDArray:

@@ -110,17 +110,18 @@ def _assert_follows(result, source):
         assert all(result.strides[axis] > 0 for axis in telling)
 
 
-def verify(problem, backend, method=VALUE, *, floors=(0.0, 0.0)):
+def verify(problem, backend, method=VALUE, *, floors=(0.0, 0.0), answer_of=None):
     """Make one call on `backend`, check all that is promised of it, and return its results.
 
-    `floors` go to `assert_close`: one for the value, and one for derivatives.
+    `floors` go to `assert_close`: one for the value, and one for derivatives. The oracle is asked
+    about `answer_of`, if that is given.
     """
 
     @cache
     def reference(precision):
         if problem.operator == GETITEM:
-            return oracles.getitem_reference(problem, precision)
-        return oracles.loss_reference(problem, precision, hessian=method == HESSIAN)
+            return oracles.getitem_reference(answer_of or problem, precision)
+        return oracles.loss_reference(answer_of or problem, precision, hessian=method == HESSIAN)
 
     placed = problem.on(backend)
     returned = leaves(placed.call(method))

@@ -11,18 +11,19 @@ import re
 from tests.backends import GpuBackend
 from tests.cases import CASES
 from tests.problems import leaves
-from tests.spoiling import with_bad_indices, with_bad_labels
+from tests.spoiling import with_bad_indices, with_bad_labels, with_bad_targets
 
 
 def run(backend, case):
     """Make the case's calls, and return how many."""
     problem = case.problem()
-    bad_labels = with_bad_labels(problem)
-    spoiled = bad_labels[0] if bad_labels else with_bad_indices(problem)
+    spoiled = with_bad_labels(problem) or with_bad_targets(problem) or with_bad_indices(problem)
     with backend.shrunk(case.device, case.wave) as device:
         results = case.run(device)
         if spoiled:
-            results += [spoiled.on(device).call(method) for method in case.methods]
+            results += [
+                spoiled[0].but(check=False).on(device).call(method) for method in case.methods
+            ]
         # Reading the results back waits for them, and shows initcheck any cell left unwritten.
         for array in leaves(tuple(results)):
             device.asnumpy(array)

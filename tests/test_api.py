@@ -52,7 +52,7 @@ SIGNATURES = {
     ),
     "getitem_backward": (
         "(grad_output, shape, index, *, out=None, accumulate=False, deterministic=True, "
-        "workspace=None, check=False)"
+        "workspace=None, check=True)"
     ),
 }
 

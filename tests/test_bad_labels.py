@@ -1,4 +1,4 @@
-"""Labels and indices out of range, in every kernel of the table."""
+"""Labels, targets and indices out of range, in every kernel of the table."""
 
 import numpy as np
 import pytest
@@ -7,10 +7,10 @@ from tests.backends import EMULATOR, GPU, only
 from tests.cases import CASES
 from tests.checks import assert_close, assert_same_bits
 from tests.mistakes import valid
-from tests.operators import CROSS_ENTROPY, MULTI_MARGIN
+from tests.operators import CROSS_ENTROPY, FOCAL, MULTI_MARGIN
 from tests.oracles import getitem_reference
 from tests.problems import BACKWARD, FUSED, GETITEM, VALUE
-from tests.spoiling import with_bad_indices, with_bad_labels
+from tests.spoiling import with_bad_indices, with_bad_labels, with_bad_targets
 
 
 def cases_that(spoil):
@@ -44,41 +44,59 @@ def test_a_bad_label_spoils_its_own_sample_only(backend, case):
                     assert_same_bits(result, expected)
 
 
-@only(EMULATOR, GPU)
-@cases_that(with_bad_indices)
-def test_a_bad_index_wraps_around(backend, case):
+@cases_that(with_bad_targets)
+def test_a_bad_target_is_refused_or_spoils_its_own_sample_only(backend, case):
     clean = case.problem()
+    spoiled, bad = with_bad_targets(clean)
     with backend.shrunk(case.device, case.wave) as device:
-        (result,), (expected,) = with_bad_indices(clean).results(device), clean.results(device)
-    if clean.options.get("deterministic", True):
-        assert_same_bits(result, expected)
-    else:
-        assert_close(result, getitem_reference(clean)["value"])
+        with pytest.raises(ValueError, match=r"targets must be probabilities in \[0, 1\]"):
+            spoiled.but(check=backend.has_kernels).results(device, case.methods[0])
+        for method in case.methods if backend.has_kernels else ():
+            pairs = zip(spoiled.results(device, method), clean.results(device, method), strict=True)
+            for result, expected in pairs:
+                shape = (1,) * (bad.ndim - result.ndim) + result.shape
+                hit = bad.any(tuple(i for i, n in enumerate(shape) if n == 1)).reshape(result.shape)
+                assert np.isnan(result[hit].astype(float)).all()
+                assert_same_bits(result[~hit], expected[~hit])
+
+
+@only(EMULATOR, GPU)
+@pytest.mark.parametrize("share", [0.01, 0.6, 1])
+@cases_that(with_bad_indices)
+def test_an_unchecked_bad_index_adds_to_no_cell(backend, case, share):
+    spoiled, equal = with_bad_indices(case.problem(), share) or with_bad_indices(case.problem())
+    with backend.shrunk(case.device, case.wave) as device:
+        (result,) = spoiled.but(check=False).results(device)
+    assert_close(result, getitem_reference(equal)["value"])
 
 
 @cases_that(with_bad_indices)
-def test_a_checked_index_leaves_out_untouched(backend, case):
-    problem = with_bad_indices(case.problem())
+def test_a_bad_index_raises_and_leaves_out_untouched(backend, case):
+    problem, _ = with_bad_indices(case.problem())
     before = problem.options.get("out", np.ones(problem.inputs["shape"], float))
     if "out" not in problem.options and problem.first.dtype.kind not in "iu":
         before = before.astype(problem.first.dtype)
     with backend.shrunk(case.device, case.wave) as device:
-        placed = problem.but(out=before, check=backend.has_kernels).on(device)
+        placed = problem.but(out=before).on(device)
         with pytest.raises(IndexError):
             placed.call()
         assert_same_bits(device.asnumpy(placed.options["out"]), before)
+        with pytest.raises(IndexError):
+            problem.results(device)
 
 
 @only(EMULATOR, GPU)
-@pytest.mark.parametrize("operator", [CROSS_ENTROPY.name, MULTI_MARGIN.name, GETITEM])
+@pytest.mark.parametrize("operator", [CROSS_ENTROPY.name, MULTI_MARGIN.name, FOCAL.name, GETITEM])
 def test_the_environment_turns_checks_on_for_warm_calls_too(backend, operator, monkeypatch):
-    clean, _ = valid(operator)
-    spoiled = with_bad_indices(clean) or with_bad_labels(clean)[0]
+    clean = valid(operator)[0].but(check=False)
+    spoiled, _ = with_bad_indices(clean) or with_bad_labels(clean) or with_bad_targets(clean)
     for method in (VALUE,) if operator == GETITEM else (VALUE, BACKWARD, FUSED):
         monkeypatch.setenv("CUPYLOSS_CHECK", "0")
         spoiled.results(backend, method)
         expected = clean.results(backend, method)
         monkeypatch.setenv("CUPYLOSS_CHECK", "1")
-        with pytest.raises(IndexError):
+        with pytest.raises(ValueError if operator == FOCAL.name else IndexError):
             spoiled.results(backend, method)
         assert_same_bits(clean.results(backend, method), expected)
+        monkeypatch.setenv("CUPYLOSS_CHECK", "0")
+        spoiled.results(backend, method)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cupyloss._cpu import blocks, losses, scatter
+from cupyloss._cpu import blocks
 from cupyloss._planners import builder, mask
 from cupyloss._planners.scatter_builder import ScatterBuilder
 from tests import oracles
@@ -38,11 +38,13 @@ def test_case(case, backend):
 @every_case
 @only(NUMPY)
 def test_case_in_many_blocks(case, backend, monkeypatch):
-    """Most cases would fit in one of the CPU's blocks."""
-    for module in (blocks, losses, scatter):
-        monkeypatch.setattr(module, "BLOCK_ELEMENTS", 200)
+    """Most cases would fit in one of the CPU's blocks. Here long rows take several."""
+    monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", 200)
     forget_plans()
-    verify(case.problem(), backend, case.methods[-1])
+    try:
+        verify(case.problem(), backend, case.methods[-1])
+    finally:
+        forget_plans()
 
 
 @every_case

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from dataclasses import replace
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -11,9 +10,8 @@ import pytest
 
 from cupyloss._planners.packing import Access
 from tests.cases import CASES
-from tests.compilers.recorder import Recorder, record_case
+from tests.compilers.recorder import plans_of, record_case
 from tests.compilers.targets import CARDS
-from tests.emulator import Emulator
 
 pytestmark = pytest.mark.emulator
 
@@ -31,19 +29,13 @@ REGIMES = {
     "rows, tiles",
     "rows, streamed tiles",
     "mask",
+    "check",
     *(f"scatter, {name}" for name in ("nothing", "assign", "pad", "unique", "atomics")),
     *(f"scatter, {name}" for name in ("local", "buckets", "sorted", "across", "bands")),
 }
 # Every kernel of a loss is handed these switches, and most have no use for them.
-HANDED_TO_ALL = {"kMeanByWeight", "kPositive"}
+HANDED_TO_ALL = {"kMeanByWeight", "kPositive", "kMayMask", "kWeighsColumns"}
 LATER_STAGES = {"Sum", "Fold", "RowWeights", "RowMerge"}
-
-
-def plans_of(case):
-    recorder = Recorder(replace(Emulator(case.wave).device, **case.device))
-    with recorder.registered():
-        case.run(recorder)
-    return recorder.runtime.plans
 
 
 @cache
@@ -93,6 +85,8 @@ def test_every_switch_of_every_kernel_both_ways():
     del seen["AtomicAdd", "kCrosswise"], seen["RowsGrouped", "kIgnores"]
     del seen["BucketSums", "kSortsValues"], seen["BucketMerge", "kSortsValues"]
     del seen["BucketTiles", "Index"], seen["BucketSums", "Index"], seen["BucketMerge", "Index"]
+    # `test_hard_inputs` has the number 0 as a weight.
+    seen = {key: values for key, values in seen.items() if key[1] != "kMasksAll"}
     del seen["RowsSpread", "kDifferentiates"], seen["RowsSpread", "kKeepsStates"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 

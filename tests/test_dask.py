@@ -185,6 +185,50 @@ def test_a_lazy_mask_is_counted_at_once():
     np.testing.assert_array_equal(result, cl.getitem_backward(upstream, (4, 5, 3), mask))
 
 
+@pytest.mark.parametrize("shape", [(1,), (7,), (4, 5)])
+def test_a_lazy_mask_with_empty_chunks(shape):
+    mask = normal(*shape) > -0.5 if shape != (1,) else np.array([True])
+    upstream = normal(int(mask.sum()))
+    for chunks in ([(n, 0) for n in shape], [(0, 1, 0, n - 1) for n in shape]):
+        result = cl.getitem_backward(chunked(upstream), shape, chunked(mask, tuple(chunks)))
+        np.testing.assert_array_equal(result, cl.getitem_backward(upstream, shape, mask))
+
+
+def test_the_other_byte_order():
+    logits, labels = chunked(normal(7, 5, dtype=">f4")), chunked(LABELS.astype(">i4"))
+    assert_as_whole(cl.getitem_backward, logits, (5, 5), labels)
+    assert_as_whole(SOFTMAX.value_and_grad, logits, labels)
+
+
+@pytest.mark.parametrize("shape", [(), (7, 5)])
+@pytest.mark.parametrize("name", ["sample_weight", "grad_output", "targets", "divisor", "gamma"])
+def test_arguments_in_memory_count_as_they_were_at_the_call(name, shape):
+    value = np.full(() if name in ("divisor", "gamma") else shape, 0.5)
+    arguments = {"targets": 1.0, name: value}
+    expected = FOCAL.value_and_grad(normal(7, 5), **arguments)
+    lazy = FOCAL.value_and_grad(chunked(normal(7, 5)), **arguments)
+    value[...] = 1
+    np.testing.assert_allclose(dask.compute(*lazy), expected, 1e-12)
+
+
+def test_lists_and_indices_count_as_they_were_at_the_call():
+    labels, weight, index = LABELS.tolist(), [1.0, 2, 3, 4, 5], LABELS.copy()
+
+    def both(x):
+        return SOFTMAX(x, labels, weight=weight), cl.getitem_backward(x, (5, 5), index)
+
+    expected, lazy = both(normal(7, 5)), both(chunked(normal(7, 5)))
+    labels[0] = weight[1] = index[0] = 0
+    for result, values in zip(lazy, expected, strict=True):
+        np.testing.assert_allclose(result, values, 1e-12)
+
+
+def test_a_masked_bad_label_in_a_weighted_mean():
+    labels, mask = np.where(LABELS == 1, 9, LABELS), LABELS != 1
+    options = {"weight": np.arange(1.0, 6), "sample_weight": mask, "reduction": "mean"}
+    assert_as_whole(SOFTMAX.value_and_grad, chunked(normal(7, 5)), labels, **options)
+
+
 X = chunked(normal(7, 5))
 
 

@@ -56,8 +56,6 @@ def test_examples_on_the_gpu(page, gpu):
 
 @pytest.mark.gpu
 def test_the_example_of_a_graph(gpu):
-    if gpu.runtime.is_hip:
-        pytest.skip("CuPy cannot capture graphs on ROCm")
     page = DOCS / "execution.md"
     names = run_examples(session(page), page.name)
     (example,) = blocks(page, "python")

@@ -22,7 +22,7 @@ from tests.operators import (
     draw_getitem,
 )
 from tests.oracles import loss_reference
-from tests.problems import BACKWARD, FUSED, GETITEM, HESSIAN, VALUE, Problem
+from tests.problems import BACKWARD, FUSED, GETITEM, HESSIAN, VALUE, OnHost, Problem
 
 INF, NAN = np.inf, np.nan
 every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
@@ -306,9 +306,123 @@ def test_ignore_index_is_not_cut_to_fit_the_labels(backend, label, ignore_index)
 def test_an_index_is_not_cut_to_32_bits(backend):
     problem = getitem(np.ones(1, F32), (3,), np.array([2**32 + 1]))
     with pytest.raises(IndexError, match=str(2**32 + 1)):
-        problem.but(check=backend.has_kernels).results(backend)
+        problem.results(backend)
     if backend.has_kernels:
-        expect(problem.results(backend), [0, 0, 1])
+        expect(problem.but(check=False).results(backend), [0, 0, 0])
+
+
+@pytest.mark.parametrize("bad", [4, 5, -5, -100])
+def test_an_index_just_out_of_range(backend, bad):
+    index, out = np.array([0, bad]), np.array([-0.0, 7, -0.0, -0.0], F32)
+    problem = getitem(np.array([1, 2], F32), (4,), index)
+    on_host = [problem.but(index=x, check=False) for x in (OnHost(index), index.tolist())]
+    for refused in (problem, *on_host):
+        placed = refused.but(out=out).on(backend)
+        with pytest.raises(IndexError, match=f"index {bad} at position"):
+            placed.call()
+        assert_same_bits(backend.asnumpy(placed.options["out"]), out)
+    if backend.has_kernels:
+        expect(problem.but(check=False).results(backend), [1, 0, 0, 0])
+        (added,) = problem.but(check=False, out=out, accumulate=True).results(backend)
+        assert_same_bits(added, np.array([1, 7, -0.0, -0.0], F32))
+
+
+@only(EMULATOR, GPU)
+def test_a_bad_index_does_not_spill_into_the_next_axis(backend):
+    problem = getitem(
+        np.array([1, 2, 4], F32), (2, 3), (np.array([0, 1, 2]), np.array([3, -1, -3]))
+    )
+    expect(problem.but(check=False).results(backend), [[0, 0, 0], [0, 0, 2]])
+
+
+@labelled_loss
+@pytest.mark.parametrize("labels", [OnHost(np.array([1, 4])), [1, 4]], ids=["array", "list"])
+def test_labels_on_the_host_are_checked_there(backend, loss, labels):
+    problem = posed(loss, np.zeros((2, 4), F32), [0, 0]).but(labels=labels)
+    with pytest.raises(IndexError, match=r"labels\[1\] is 4"):
+        problem.results(backend)
+    masked = problem.but(sample_weight=np.array([1, 0], F32))
+    expect(masked.results(backend), [1.3862944 if loss is CROSS_ENTROPY else 0.75, 0])
+
+
+def test_a_label_of_minus_100_points_to_ignore_index():
+    with pytest.raises(IndexError, match="ignore_index=-100"):
+        posed(CROSS_ENTROPY, [[0, 0]], [-100]).call()
+
+
+# Targets outside [0, 1].
+
+binary_loss = pytest.mark.parametrize("loss", [FOCAL, BINARY], ids=str)
+
+
+@binary_loss
+@pytest.mark.parametrize(
+    "targets",
+    [np.array([1, -1]), np.array([0, 255], np.uint8), np.array([1, 1.001], F32)],
+    ids=["signs", "mask", "float"],
+)
+def test_a_target_that_is_no_probability(backend, loss, targets):
+    problem = posed(loss, [3, -3], targets)
+    with pytest.raises(ValueError, match=r"targets\[1\] is"):
+        problem.but(check=backend.has_kernels).results(backend, FUSED)
+    with pytest.raises(ValueError, match="targets is -1"):
+        problem.but(targets=-1.0).results(backend)
+    for result in problem.results(backend, FUSED) if backend.has_kernels else ():
+        assert np.isnan(result).tolist() == [False, True]
+
+
+def test_class_labels_as_focal_targets(backend):
+    problem = posed(FOCAL, np.zeros((3, 5), F32), np.array([[0], [4], [1]]), check=True)
+    with pytest.raises(ValueError, match=r"targets\[1, 0\] is 4.*one-hot"):
+        problem.results(backend)
+
+
+@binary_loss
+@pytest.mark.parametrize(
+    ("dtype", "step"), [(BF16, 2**-7), (F16, 2**-10), (F32, 2**-22), (F64, 1e-7)], ids=str
+)
+def test_rounding_may_put_a_target_just_past_an_end(backend, loss, dtype, step):
+    logits = [INF, -INF, 30, -30, 1]
+    rounded = posed(loss, logits, np.array([1 + step, -step, 1 + step, -step, -0.0], dtype))
+    exact = posed(loss, logits, np.array([1, 0, 1, 0, 0], dtype))
+    expect(rounded.but(check=True).results(backend, FUSED), *exact.results(backend, FUSED), rtol=0)
+
+
+# Weights of 0.
+
+
+@pytest.mark.parametrize(("logit", "target"), [(-INF, 1), (0, NAN), (NAN, 0), (0, 255)])
+def test_a_weight_of_zero_masks_an_element(backend, logit, target):
+    problem = posed(BINARY, [0, logit], [1, target], sample_weight=np.array([1, 0], F32))
+    results = problem.but(reduction="mean", check=True).results(backend, FUSED)
+    expect(results, 0.34657359, [-0.25, 0])
+
+
+def test_a_weight_of_zero_masks_a_row(backend):
+    problem = posed(CROSS_ENTROPY, [[0, 0], [-INF, -INF]], [0, 1])
+    for name in ("sample_weight", "weight"):
+        results = problem.but(**{name: np.array([1, 0], F32)}).results(backend, FUSED)
+        expect(results, [0.6931472, 0], [[-0.5, 0.5], [0, 0]])
+    problem = posed(MULTI_MARGIN, [[0, 0], [NAN, INF]], [0, 1], weight=np.array([1, 0], F32))
+    expect(problem.results(backend, FUSED), [0.5, 0], [[-0.5, 0.5], [0, 0]])
+
+
+def test_a_masked_bad_label_counts_in_the_mean_as_any_masked_sample(backend):
+    problem = posed(CROSS_ENTROPY, [[0, 0]] * 3, [0, 9, -1], ignore_index=-1, reduction="mean")
+    problem = problem.but(sample_weight=np.array([1, 0, 1], F32), check=True)
+    expect(problem.results(backend, FUSED), 0.34657359, [[-0.25, 0.25], [0, 0], [0, 0]])
+
+
+def test_a_positive_of_weight_zero_is_masked(backend):
+    problem = posed(BINARY, [NAN, -INF, 0], [1, 1, 0], pos_weight=np.zeros(3, F32))
+    expect(problem.results(backend, FUSED), [0, 0, 0.6931472], [0, 0, 0.5])
+
+
+@every_loss
+def test_the_number_zero_as_a_weight_masks_all(backend, loss):
+    problem = loss.draw((6, 4), reduction="sum", sample_weight=0.0)
+    problem.first[...] = NAN
+    assert not any(result.any() for result in problem.results(backend, FUSED))
 
 
 def test_narrow_indices_reach_a_long_axis(backend):

@@ -1,15 +1,72 @@
-"""Memory stays bounded over a long run, and running out of it harms nothing."""
+"""Memory stays bounded in a large call and over a long run, and running out of it harms nothing."""
 
 import gc
 import sys
+import tracemalloc
+from functools import partial
 
+import numpy as np
 import pytest
 
+import cupyloss as cl
 from tests.backends import GPU, NUMPY, only
 from tests.cases import indices
 from tests.checks import assert_same_bits, download
 from tests.operators import LOSSES, draw_getitem, several_launches
-from tests.problems import FUSED, GETITEM, VALUE
+from tests.problems import FUSED, GETITEM, VALUE, leaves
+
+MANY = 2**23
+gb, softmax = cl.getitem_backward, cl.sparse_softmax_cross_entropy.value_and_grad
+triplet = cl.triplet_margin_loss.value_and_grad
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def in_place(function, first, *others):
+    return partial(function, first, *others, out=(None, (first, None, None)))
+
+
+LARGE_CALLS = {
+    "slice": lambda: partial(gb, ones(MANY // 64, 64), (MANY // 64 + 1, 64), np.s_[1:]),
+    "mask": lambda: partial(gb, ones(MANY), MANY, ones(MANY, dtype=bool)),
+    "accumulate": lambda: partial(
+        gb,
+        ones(MANY // 64, 64, dtype="f2"),
+        (MANY // 64, 64),
+        indices(MANY // 64, MANY // 64),
+        out=ones(MANY // 64, 64, dtype="f2"),
+        accumulate=True,
+    ),
+    "two-indices": lambda: partial(gb, 1.0, (2048, 2048), (indices(2048, MANY, "i2"),) * 2),
+    "sparse": lambda: partial(gb, ones(2**20), 2**25, indices(2**25, 2**20)),
+    "wide-rows": lambda: partial(gb, ones(2, MANY), (1, MANY), [0, 0]),
+    "common-anchor": lambda: in_place(triplet, ones(2**15, 1, 256), *[ones(2**15, 2, 256)] * 2),
+    "all-pairs": lambda: partial(triplet, *[ones(2**15, 1, 256)] * 2, ones(1, 2, 256)),
+    "common-targets": lambda: partial(
+        cl.sigmoid_focal_loss.backward, 1.0, ones(2, MANY), ones(MANY), wrt="targets"
+    ),
+    "ignored-labels": lambda: partial(
+        softmax, ones(4 * MANY, 1), -ones(4 * MANY, dtype="i1"), ignore_index=-1, reduction="mean"
+    ),
+    "long-rows": lambda: partial(softmax, ones(2, MANY), [0, 1], label_smoothing=0.1),
+    "long-triplets": lambda: partial(triplet, ones(1, MANY), ones(2, MANY), ones(2, MANY)),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_CALLS)
+def test_the_cpu_needs_no_memory_that_grows_with_its_arrays(name):
+    """Each call has arrays of 32 MB or more."""
+    call = LARGE_CALLS[name]()
+    tracemalloc.start()
+    try:
+        results = call()
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak - held < 20 * 2**20
+    assert all(isinstance(result, np.ndarray) for result in leaves(results))
 
 
 @only(NUMPY, GPU)

@@ -1,13 +1,15 @@
 """The runtime against stand-ins for CuPy on ROCm and CUDA, and the real CuPy with no driver."""
 
 import ctypes
+import gc
 import re
 import struct
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -57,10 +59,9 @@ def stand_in(properties):
     cupy.cuda.runtime.getDevice.return_value = 0
     cupy.cuda.runtime.getDeviceProperties.return_value = properties
     cupy.cuda.alloc.side_effect = lambda nbytes: Mock(ptr=4096)
-    if is_hip:
-        raw, stream = Mock(spec_set=["kernel"]), Mock(spec_set=["ptr"], ptr=1234)
-    else:
-        raw, stream = Mock(shared_size_bytes=128), Mock(ptr=1234)
+    cupy.cuda.Stream = MagicMock()
+    raw = Mock(spec_set=["kernel"]) if is_hip else Mock(shared_size_bytes=128)
+    stream = Mock(ptr=1234, _graph_host_funcargs=None, **{"is_capturing.return_value": False})
     cupy.RawModule.return_value.get_function.return_value = raw
     cupy.cuda.get_current_stream.return_value = stream
     return cupy
@@ -137,10 +138,11 @@ def test_launches_with_both_structs_by_value(hipcc):
     assert passed_structs(cupy, 8, 8) == [b"geometry", b"argument"]
 
 
+@pytest.mark.parametrize("properties", [MI300X, H200], ids=["rocm", "cuda"])
 @pytest.mark.parametrize(("per_thread", "expected"), [("0", 0), ("1", 2)])
-def test_the_null_stream_is_the_one_that_cupy_uses(monkeypatch, per_thread, expected):
+def test_the_null_stream_is_cupys(monkeypatch, hipcc, properties, per_thread, expected):
     monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", per_thread)
-    cupy = stand_in(H200)
+    cupy = stand_in(properties)
     cupy.cuda.get_current_stream().ptr, cupy.cuda.runtime.streamPerThread = 0, 2
     Runtime(cupy).load(PLAN)(b"argument")
     assert cupy.cuda.driver.launchKernel.call_args.args[8] == expected
@@ -173,18 +175,31 @@ def test_compiles_once_for_each_device_however_many_threads_ask(hipcc):
         assert cupy.RawModule.call_count == device_id + 1
 
 
-def test_scratch_on_rocm_does_not_ask_about_graph_capture():
-    memory, address = Runtime(stand_in(MI300X)).scratch(100)
-    assert address == memory.ptr
+either_vendor = pytest.mark.parametrize("properties", [MI300X, H200], ids=["rocm", "cuda"])
 
 
-@pytest.mark.parametrize("capturing", [False, True])
-def test_scratch_that_a_graph_captured_is_kept(capturing):
-    cupy = stand_in(H200)
-    cupy.cuda.get_current_stream().is_capturing.return_value = capturing
-    runtime = Runtime(cupy)
-    memory, _ = runtime.scratch(100)
-    assert (memory in runtime._captured) == capturing
+@either_vendor
+def test_scratch_belongs_to_the_graph_that_captured_it(properties):
+    cupy = stand_in(properties)
+    runtime, stream = Runtime(cupy), cupy.cuda.get_current_stream()
+    stream.is_capturing.return_value, stream._graph_host_funcargs = True, []
+    memory = weakref.ref(runtime.scratch(100))
+    gc.collect()
+    assert stream._graph_host_funcargs == [memory()]
+    stream._graph_host_funcargs = None
+    gc.collect()
+    assert memory() is None
+
+
+@either_vendor
+def test_scratch_in_a_capture_that_began_elsewhere(properties):
+    cupy = stand_in(properties)
+    cupy.cuda.get_current_stream().is_capturing.return_value = True
+    if properties is MI300X:
+        with pytest.raises(RuntimeError, match="pass workspace="):
+            Runtime(cupy).scratch(100)
+    else:
+        assert Runtime(cupy).scratch(100) is cupy.cuda.malloc_async.return_value
 
 
 def test_a_missing_cupy_says_what_to_install(monkeypatch):
@@ -272,6 +287,7 @@ def test_real_cupy_has_what_a_launch_needs(undriven):
     assert parameters == ["f", *sides, "shared_mem_bytes", "stream", "kernel_params", "extra"]
     assert hasattr(cuda.function.Function, "ptr")
     assert cuda.runtime.streamPerThread == 2
+    assert cuda.Stream.null._graph_host_funcargs is None
 
 
 def test_real_cupy_makes_arrays_of_the_planned_layout(undriven):

@@ -35,8 +35,8 @@ def copy_arrays(gpu, target, source):
             old.data.copy_from_device_async(new.data, new.nbytes)
 
 
-def delay(cupy):
-    cupy.RawKernel(DELAY, "delay")((1,), (1,), (np.int64(50_000_000),))
+def delay(cupy, cycles=50_000_000):
+    cupy.RawKernel(DELAY, "delay")((1,), (1,), (np.int64(cycles),))
 
 
 @pytest.mark.gpu
@@ -71,8 +71,6 @@ def test_every_launch_is_on_the_current_stream(gpu, operator):
 @every_operator
 def test_a_captured_graph_replays_on_new_data(gpu, operator):
     """A capture fails if anything waits for the GPU, so this shows that nothing does."""
-    if gpu.runtime.is_hip:
-        pytest.skip("CuPy cannot capture graphs on ROCm")
     problem, method = several_launches(operator, 0)
     with gpu.cupy.cuda.Stream(non_blocking=True) as stream:
         placed = problem.on(gpu)
@@ -96,8 +94,6 @@ def test_a_captured_graph_replays_on_new_data(gpu, operator):
 @pytest.mark.parametrize("captures", [False, True])
 def test_a_call_may_be_the_first_thing_that_a_thread_does(gpu, captures):
     """With its plan cached and nothing to allocate, only the launch can give it a context."""
-    if captures and gpu.runtime.is_hip:
-        pytest.skip("CuPy cannot capture graphs on ROCm")
     placed = FOCAL.draw((37, 24)).on(gpu)
     expected = download(gpu, placed.call())
     out = gpu.asarray(np.zeros((37, 24), F32))
@@ -120,8 +116,6 @@ def test_a_call_may_be_the_first_thing_that_a_thread_does(gpu, captures):
 @pytest.mark.gpu
 def test_with_a_default_stream_for_each_thread(gpu):
     """The legacy stream would wait for the side stream's delay, and CuPy's own kernels do not."""
-    if gpu.runtime.is_hip:
-        pytest.skip("CuPy has no such streams on ROCm")
     program = f"""
 import cupy, cupyloss, numpy
 x, side = cupy.zeros(100, "f4"), cupy.cuda.Stream()

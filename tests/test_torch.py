@@ -263,6 +263,16 @@ def test_the_gpu_gives_what_the_cpu_does(cuda, name):
 
 
 @pytest.mark.gpu
+def test_labels_and_targets_from_the_host_are_checked(cuda):
+    logits = normal(2, 3, device=cuda)
+    for labels in ([0, 3], torch.tensor([0, 3])):
+        with pytest.raises(IndexError, match=r"labels\[1\] is 3"):
+            ct.sparse_softmax_cross_entropy(logits, labels)
+    with pytest.raises(ValueError, match="targets is -1"):
+        ct.binary_cross_entropy_with_logits(logits, -1.0)
+
+
+@pytest.mark.gpu
 def test_bfloat16_on_a_side_stream_and_in_pytorchs_memory(gpu, cuda):
     expected = value_and_gradients(embedding_model, *embedding_inputs("cpu"))
     pool = gpu.cupy.cuda.MemoryPool()

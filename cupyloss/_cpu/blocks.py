@@ -42,6 +42,13 @@ def part(array: NDArray, block: Block) -> NDArray:
     return array[tuple(slice(None) if length == 1 else cut for cut, length in cuts)]
 
 
+def first_set(flags: NDArray, block: Block) -> Shape:
+    """Return where in the whole array the first true one of a block's `flags` lies."""
+    position = np.unravel_index(flags.argmax(), flags.shape)
+    starts = [cut.start for cut in block] or [0] * flags.ndim
+    return tuple(start + int(i) for start, i in zip(starts, position, strict=True))
+
+
 @cache
 def _warm_allocator() -> None:
     """Stop glibc from returning each block's temporaries to the system, to be faulted in again.

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from cupyloss._cpu import blocks
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.losses import plan_of
+from cupyloss._cpu.plan import plan_of
+from cupyloss._cpu.rows import Rows
 from cupyloss._problem import Problem
 from cupyloss._spec import LABELS, VALUE
+from cupyloss._values import check_values
 
 Run = Callable[[list[NDArray], tuple[float, ...]], NDArray]
 """Takes the inputs in order, and the scale followed by the functor's numbers."""
@@ -25,6 +28,7 @@ def prepare(problem: Problem, given: list[int]) -> Run | None:
         problem.request.results == (VALUE,)
         and given == [slot for slot in spec.slots if slot not in spec.optional]
         and problem.shape
+        and not problem.masks_all
         and 0 < prod(problem.shape) <= blocks.BLOCK_ELEMENTS
         and problem.axis in (None, len(problem.shape) - 1)
         and problem.ignore_index is None
@@ -35,13 +39,16 @@ def prepare(problem: Problem, given: list[int]) -> Run | None:
     ):
         return None
     absent, real, shape = [None] * len(spec.optional), problem.real, problem.loss_shape
-    labels = given.index(LABELS) if LABELS in given else None
+    checked = {slot: given.index(slot) for slot in spec.checked}
 
     @np.errstate(all="ignore")
-    def run(arrays: list[NDArray], numbers: tuple[float, ...]) -> NDArray:
-        if labels is not None:
-            problem.check_label_values(arrays[labels])
-            arrays[labels] = arrays[labels][..., None]
+    def run(arrays: list[Any], numbers: tuple[float, ...]) -> NDArray:
+        for slot, place in checked.items():
+            if not check_values(problem, slot, arrays[place], lambda: None):
+                arrays[place] = spec.domains[slot].admit(arrays[place])
+        if problem.axis is not None:
+            labels = arrays.pop(checked[LABELS])[..., None] if LABELS in checked else None
+            arrays.insert(0, Rows(problem.shape[-1], labels, 1.0))
         values: NDArray = spec.numpy(*arrays, *absent, *numbers[1:]).value()
         if problem.reduced:
             return np.array(float(np.add.reduce(values, None, np.float64)) * numbers[0], real)

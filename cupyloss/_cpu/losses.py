@@ -1,15 +1,17 @@
-"""Run a loss's NumPy maths over its operands: weights, reductions, ignored rows and rounding."""
+"""Run a loss's NumPy maths over its operands: weights, masks, reductions and rounding."""
 
 from __future__ import annotations
 
-from math import prod
-from typing import Protocol
-from weakref import WeakKeyDictionary
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import Any, Protocol
 
 import numpy as np
 
-from cupyloss._cpu.blocks import BLOCK_ELEMENTS, Block, NDArray, blocks, part
+from cupyloss._cpu.blocks import Block, NDArray, blocks, part
 from cupyloss._cpu.maths import by_columns
+from cupyloss._cpu.plan import plan_of
+from cupyloss._cpu.rows import Piece, Rows, settle
 from cupyloss._layout import Shape
 from cupyloss._problem import Problem
 from cupyloss._spec import (
@@ -20,26 +22,24 @@ from cupyloss._spec import (
     SAMPLE_WEIGHT,
     UPSTREAM,
     VALUE,
-    WORKSPACE,
     gradient_slot,
 )
+from cupyloss._values import check_values
 
-# NumPy pays for each run of adjacent elements, so transposing gains if short runs become long.
-_SHORT_RUN, _LONG_RUN = 12, 64
 # To join rows that are shorter than its buffer, NumPy copies out what they broadcast. From this
 # length on that costs more than it saves. A buffer's size must be a multiple of the second.
 _UNBUFFERED_ROW, _BUFFER_UNIT = 768, 16
 
 Factor = NDArray | float
-_Results = dict[int, tuple[NDArray, Factor]]
-"""By slot, each with the factor that it is yet to be multiplied by."""
+Views = dict[int, NDArray]
+"""By slot, the same part of each operand."""
 
 
 class Maths(Protocol):
     """One block of a loss, built from its inputs in order (None if absent), then its numbers.
 
-    A row loss has its axis last, kept at length 1 in the labels and in the value. Labels are in
-    range. The results are for a weight of 1, and the caller does not modify them.
+    A row loss gets its `Rows` first, in place of any labels. The results are for a weight of 1, and
+    the caller does not modify them.
     """
 
     def value(self) -> NDArray: ...
@@ -47,181 +47,199 @@ class Maths(Protocol):
     def hessian(self, positive: bool) -> NDArray: ...
 
 
-class _Plan:
-    """All that one problem's calls have in common."""
-
-    def __init__(self, problem: Problem) -> None:
-        spec, axis = problem.spec, problem.axis
-        strides = problem.layouts[spec.slots[0]].broadcast_strides(problem.shape)
-        order = sorted(range(len(strides)), key=lambda i: (i == axis, -abs(strides[i])))
-        self.order = tuple(order) or (0,)
-        """The axes from slowest to fastest, and the row's last."""
-        shape = tuple(problem.shape[i] for i in order) or (1,)
-        self.rows, self.row_length = (shape, 1) if axis is None else (shape[:-1], shape[-1])
-
-        whole = (CLASS_WEIGHT, DIVISOR, WORKSPACE, *([VALUE] if problem.reduced else []))
-        self.shapes = {s: _full_shape(problem, s) for s in problem.layouts if s not in whole}
-        """Of the operands that are cut into blocks."""
-        self.gradients = [
-            (gradient_slot(slot), spec.streams.index(slot))
-            for slot in problem.request.differentiated
-        ]
-        is_strided = axis is not None and any(0 < abs(s) < abs(strides[axis]) for s in strides)
-        rows_in_block = min(prod(self.rows), BLOCK_ELEMENTS // (self.row_length or 1))
-        is_short = 1 < self.row_length <= _SHORT_RUN
-        self.by_columns = rows_in_block >= _LONG_RUN and (is_strided or is_short)
-
-
-def _full_shape(problem: Problem, slot: int) -> Shape:
-    """An operand's shape, with a 1 for each axis that it lacks."""
-    shape, axis, rank = problem.layouts[slot].shape, problem.axis, len(problem.shape) or 1
-    if axis is None or slot not in (LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE):
-        return (1,) * (rank - len(shape)) + shape
-    shape = (1,) * (rank - 1 - len(shape)) + shape
-    return (*shape[:axis], 1, *shape[axis:])
-
-
-_PLANS: WeakKeyDictionary[Problem, _Plan] = WeakKeyDictionary()
-
-
-def plan_of(problem: Problem) -> _Plan:
-    return _PLANS.get(problem) or _PLANS.setdefault(problem, _Plan(problem))
-
-
 @np.errstate(all="ignore")
 def run(
     problem: Problem,
     operands: dict[int, NDArray],
+    overwritten: Sequence[int],
     numbers: tuple[float, ...],
     scale: float,
     upstream: float,
 ) -> None:
     """Write the results, adding those that are new to `operands`."""
+    plan, weights = plan_of(problem), partial(operands.get, SAMPLE_WEIGHT)
+    checked = problem.spec.checked
+    irregular = [s for s in checked if not check_values(problem, s, operands[s], weights)]
+    if len(plan.sweeps) > 1:
+        operands.update({slot: operands[slot].copy() for slot in overwritten})
     for slot in problem.fresh:
         shape, strides, dtype, _ = problem.layouts[slot]
         operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
-    if _UNBUFFERED_ROW <= (length := plan_of(problem).row_length) < np.getbufsize():
+    if _UNBUFFERED_ROW <= plan.row_length < np.getbufsize():
         # Leaving `errstate` restores it.
-        np.setbufsize(length - length % _BUFFER_UNIT)
-    _Pass(problem, operands, numbers, scale, upstream).run()
+        np.setbufsize(plan.row_length - plan.row_length % _BUFFER_UNIT)
+    _Call(problem, operands, irregular, numbers, scale, upstream).run()
 
 
-class _Pass:
+def _parts(views: Views, block: Block) -> Views:
+    return {slot: part(view, block) for slot, view in views.items()} if block else views
+
+
+class _Call:
     def __init__(
         self,
         problem: Problem,
         operands: dict[int, NDArray],
+        irregular: Sequence[int],
         numbers: tuple[float, ...],
         scale: float,
         upstream: float,
     ) -> None:
+        """The `irregular` inputs hold values that are ignored, masked, or just past an end."""
         self.problem, self.operands, self.numbers = problem, operands, numbers
+        self.irregular, self.class_weight = irregular, operands.get(CLASS_WEIGHT)
         self.plan = plan = plan_of(problem)
         self.views = {
             slot: operands[slot].reshape(shape).transpose(plan.order)
             for slot, shape in plan.shapes.items()
         }
-        weight = operands.get(CLASS_WEIGHT)
-        self.class_weight = None if weight is None else weight.astype(problem.real, copy=False)
-        self.folds = {
-            slot: np.zeros(self.views[slot].shape) for slot in map(gradient_slot, problem.folded)
-        }
-
         divisor = self._total_weight() if problem.mean_by_weight else operands.get(DIVISOR)
         self.scale = scale if divisor is None else float(scale / np.float64(divisor))
         is_mean_of_nothing = problem.mean_by_weight and divisor == 0
         self.gradient_scale = 0.0 if is_mean_of_nothing else self.scale * upstream
+        self.total = 0.0
 
     def run(self) -> None:
-        total = sum(map(self._run_block, blocks(self.plan.rows, self.plan.row_length)))
+        for summed, slots in self.plan.sweeps.items():
+            for tile, shape in self._tiles(summed):
+                self._run_tile(_parts(self.views, tile), shape, slots)
         if self.problem.reduced and VALUE in self.operands:
-            self.operands[VALUE][...] = total * self.scale
-        for slot, sums in self.folds.items():
-            self.views[slot][...] = sums.astype(self.problem.real)
+            self.operands[VALUE][...] = self.total * self.scale
 
-    def _labels(self, block: Block) -> tuple[NDArray, NDArray | None]:
-        """Return labels that are all in range, and which of them are ignored, if any is."""
-        labels = part(self.views[LABELS], block)
-        if self.problem.ignore_index is not None:
-            ignored = labels == self.problem.ignore_index
-            if ignored.any():
-                return np.where(ignored, 0, labels).astype(np.intp), ignored
-        return labels.astype(np.intp, copy=False), None
+    def _tiles(self, summed: Shape) -> Iterator[tuple[Block, Shape]]:
+        """A tile is whole along the `summed` axes, so only one block of sums is open at a time."""
+        rows = self.plan.rows
+        kept = tuple(1 if i in summed else length for i, length in enumerate(rows))
+        for block in blocks(kept, self.plan.row_length):
+            tile = tuple(slice(None) if i in summed else cut for i, cut in enumerate(block))
+            yield (
+                tile,
+                tuple(len(range(n)[cut]) for n, cut in zip(rows, tile, strict=False)) or rows,
+            )
+
+    def _run_tile(self, views: Views, shape: Shape, slots: Sequence[int]) -> None:
+        plan, real = self.plan, self.problem.real
+        members = (_Block(self, _parts(views, b), slots) for b in blocks(shape, plan.row_length))
+        # Each long row keeps its few sums, to be used again for each of its pieces.
+        walked = list(members) if len(plan.cuts) > 1 else members
+        for columns in plan.cuts:
+            folded = {slot: views[slot][..., columns] for slot in slots if slot in plan.folds}
+            sums = {slot: np.zeros(view.shape) for slot, view in folded.items()}
+            for member, block in zip(walked, blocks(shape, plan.row_length), strict=True):
+                member.write(columns, _parts(sums, block))
+            for slot, view in folded.items():
+                view[...] = sums[slot].astype(real)
 
     def _total_weight(self) -> float:
+        """A masked label that is out of range counts only if all classes count alike."""
         total = 0.0
         for block in blocks(self.plan.rows if self.plan.row_length else (0,)):
-            labels, ignored = self._labels(block)
-            kept = labels if ignored is None else labels[~ignored]
-            weight = self.class_weight
-            total += kept.size if weight is None else float(weight[kept].sum(dtype=np.float64))
+            labels = part(self.views[LABELS], block)
+            if self.class_weight is None:
+                total += np.count_nonzero(labels != self.problem.ignore_index)
+            else:
+                classes, is_left_out = self.classes(labels)
+                weights = self.class_weight[
+                    classes if is_left_out is None else classes[~is_left_out]
+                ]
+                total += float(weights.astype(self.problem.real).sum(dtype=np.float64))
         return total
 
-    def _read(self, slot: int, block: Block) -> NDArray | None:
+    def classes(self, labels: NDArray) -> tuple[NDArray, NDArray | None]:
+        """Return labels that are all in range, and which of them are left out, if any may be."""
+        ignore_index = self.problem.ignore_index
+        is_left_out = None if ignore_index is None else labels == ignore_index
+        if LABELS not in self.irregular:
+            return labels.astype(np.intp, copy=False), is_left_out
+        is_no_class = (labels < 0) | (labels >= self.plan.row_length)
+        is_left_out = is_no_class if is_left_out is None else is_left_out | is_no_class
+        return np.where(is_no_class, 0, labels).astype(np.intp, copy=False), is_left_out
+
+
+class _Block:
+    """Some samples, and the results in `slots` that they give."""
+
+    def __init__(self, call: _Call, views: Views, slots: Sequence[int]) -> None:
+        self.call, self.views, self.slots = call, views, slots
+        problem, plan = call.problem, call.plan
+        self.weight = self._read(SAMPLE_WEIGHT, slice(None))
+        masks: list[Any] = [np.True_] if problem.masks_all else []
+        masks += [] if self.weight is None else [self.weight == 0]
+        labels = None
+        label_weight: Factor = 1.0
+        if LABELS in views:
+            labels, is_left_out = call.classes(views[LABELS])
+            masks += [] if is_left_out is None else [is_left_out]
+            if call.class_weight is not None and plan.row_length:
+                label_weight = call.class_weight[labels].astype(problem.real, copy=False)
+                masks += [] if problem.weighs_columns else [label_weight == 0]
+        masked = reduce(np.logical_or, masks) if masks else None
+        self.masked = masked if masked is not None and masked.any() else None
+        self.rows = Rows(plan.row_length, labels, label_weight)
+        self.settled = settle(plan.cuts, self._results) if len(plan.cuts) > 1 else None
+
+    def write(self, columns: slice, sums: Views) -> None:
+        """Store the results of some columns, or add them to the `sums` of a broadcast input."""
+        call = self.call
+        scale = 1.0 if call.problem.reduced else call.scale
+        slope = _times(call.gradient_scale, self.weight)
+        slope = _times(slope, self._read(UPSTREAM, slice(None)))
+        # Every result is worked out before any is written, as one may overwrite an input.
+        for slot, values in self._results(columns, self.settled).items():
+            if slot in sums:
+                axes = tuple(axis for axis, length in enumerate(sums[slot].shape) if length == 1)
+                sums[slot] += self._scaled(values, slope).sum(axes, np.float64, keepdims=True)
+            elif slot != VALUE:
+                self._store(self.views[slot][..., columns], values, slope)
+            elif not call.problem.reduced:
+                self._store(self.views[slot], values, _times(scale, self.weight))
+            elif not columns.start:
+                values = self._scaled(values, _times(scale, self.weight))
+                call.total += float(np.add.reduce(values, None, np.float64))
+
+    def _read(self, slot: int, columns: slice) -> NDArray | None:
+        call, problem = self.call, self.call.problem
+        if slot == CLASS_WEIGHT and call.class_weight is not None:
+            return call.class_weight[columns].astype(problem.real, copy=False)
         if slot not in self.views:
             return None
-        values, real = part(self.views[slot], block), self.problem.real
-        if self.problem.axis is None:
-            return values.astype(real, copy=False)
-        return (by_columns if self.plan.by_columns else np.ascontiguousarray)(values, real)
+        if problem.axis is not None:
+            arrange = by_columns if call.plan.by_columns else np.ascontiguousarray
+            return arrange(self.views[slot][..., columns], problem.real)
+        values = self.views[slot].astype(problem.real, copy=False)
+        return problem.spec.domains[slot].admit(values) if slot in call.irregular else values
 
-    def _weighted(self, factor: Factor, slot: int, block: Block) -> Factor:
-        weight = self._read(slot, block)
-        return factor if weight is None else factor * weight
-
-    def _run_block(self, block: Block) -> float:
-        """Write one block's results, and return the sum of its losses."""
-        problem, spec = self.problem, self.problem.spec
-        inputs, ignored = {CLASS_WEIGHT: self.class_weight}, None
-        for slot in spec.streams:
-            inputs[slot] = self._read(slot, block)
-        if LABELS in self.views:
-            inputs[LABELS], ignored = self._labels(block)
-        # Every result is worked out before any is written, as one may overwrite an input.
-        if ignored is not None and not self.plan.row_length:
-            results: _Results = dict.fromkeys(problem.request.results, (np.zeros(1), 1.0))
-        else:
-            results = self._results(spec.numpy(*map(inputs.get, spec.slots), *self.numbers), block)
-        total = 0.0
-        for slot, (values, factor) in results.items():
-            total += self._write(slot, block, values, factor, ignored)
-        return total
-
-    def _results(self, maths: Maths, block: Block) -> _Results:
-        results: _Results = {}
-        if VALUE in self.operands:
-            scale = 1.0 if self.problem.reduced else self.scale
-            results[VALUE] = maths.value(), self._weighted(scale, SAMPLE_WEIGHT, block)
-        if self.plan.gradients:
-            slope = self._weighted(self.gradient_scale, SAMPLE_WEIGHT, block)
-            slope = self._weighted(slope, UPSTREAM, block)
-            for slot, index in self.plan.gradients:
-                results[slot] = maths.gradient(index), slope
-            if HESSIAN in self.operands:
-                results[HESSIAN] = maths.hessian(self.problem.request.positive), slope
+    def _results(self, columns: slice, settled: Sequence[Any] | None) -> dict[int, NDArray]:
+        problem, spec = self.call.problem, self.call.problem.spec
+        if LABELS in self.views and not self.rows.length:
+            return dict.fromkeys(self.slots, np.zeros(1))
+        inputs: list[Any] = [self._read(slot, columns) for slot in spec.slots if slot != LABELS]
+        if problem.axis is not None:
+            inputs.insert(0, self.rows if settled is None else Piece(self.rows, columns, settled))
+        maths: Maths = spec.numpy(*inputs, *self.call.numbers)
+        results = {VALUE: maths.value()} if VALUE in self.slots else {}
+        for index, slot in enumerate(map(gradient_slot, spec.streams)):
+            if slot in self.slots:
+                results[slot] = maths.gradient(index)
+        if HESSIAN in self.slots:
+            results[HESSIAN] = maths.hessian(problem.request.positive)
         return results
 
-    def _write(
-        self, slot: int, block: Block, values: NDArray, factor: Factor, ignored: NDArray | None
-    ) -> float:
-        """Store a result times its factor. If it is the reduced loss, return its sum instead."""
-        if slot in self.views and slot not in self.folds:
-            out = part(self.views[slot], block)
-            if _is_one(factor):
-                out[...] = values
-            else:
-                np.multiply(values, factor, out=out, casting="unsafe")
-            if ignored is not None:
-                out[ignored[..., 0]] = 0
-            return 0.0
+    def _scaled(self, values: NDArray, factor: Factor) -> NDArray:
         values = values if _is_one(factor) else values * factor
-        values = values if ignored is None else np.where(ignored, 0, values)
-        if slot == VALUE:
-            return float(np.add.reduce(values, None, np.float64))
-        sums = self.folds[slot]
-        axes = tuple(axis for axis, length in enumerate(sums.shape) if length == 1)
-        part(sums, block)[...] += values.sum(axis=axes, keepdims=True, dtype=np.float64)
-        return 0.0
+        return values if self.masked is None else np.where(self.masked, 0, values)
+
+    def _store(self, out: NDArray, values: NDArray, factor: Factor) -> None:
+        if _is_one(factor):
+            out[...] = values
+        else:
+            np.multiply(values, factor, out=out, casting="unsafe")
+        if self.masked is not None:
+            np.copyto(out, np.zeros((), out.dtype), where=self.masked)
+
+
+def _times(factor: Factor, weight: NDArray | None) -> Factor:
+    return factor if weight is None else factor * weight
 
 
 def _is_one(factor: Factor) -> bool:

@@ -82,16 +82,6 @@ def by_columns(values: NDArray, dtype: DType) -> NDArray:
     return columns.transpose(*range(1, last + 1), 0)
 
 
-def at_labels(labels: NDArray) -> tuple[NDArray, ...]:
-    """Return the index that picks each row's labelled entry, keeping the class axis."""
-    return (*_row_indices(labels.shape), labels)
-
-
-@lru_cache(maxsize=8)
-def _row_indices(shape: Shape) -> tuple[NDArray, ...]:
-    return np.indices(shape, sparse=True)[:-1]
-
-
 @cache
 def _has_fast_log1p(dtype: DType) -> bool:
     """NumPy vectorises it only for AVX-512. Otherwise it takes four times as long as a log."""

@@ -1,20 +1,27 @@
-"""`getitem_backward` on the CPU."""
+"""`getitem_backward` on the CPU.
+
+Duplicates are added in float64 and rounded once, but the sums of a large result would not fit in a
+block. So its rows are taken in groups, and each group picks its own entries out of all of them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from cupyloss._cpu.blocks import BLOCK_ELEMENTS, NDArray, blocks, part
+from cupyloss._cpu import blocks as blocking
+from cupyloss._cpu.blocks import Block, NDArray, blocks, part
 from cupyloss._getitem.index import Selection
 from cupyloss._getitem.problem import ScatterProblem
 
+# The blocks of sums that are open at once. Each group reads all the indices, so beyond this many
+# entries to a sum, the groups grow with them: the time then stays linear, for a byte an entry.
+_OPEN_BLOCKS, _ENTRIES_PER_SUM = 8, 8
 # Finding the keys that occur costs about as much, per entry, as this many idle sums.
-_COMPACTING = 12
-# With this many keys to an entry, sorting the entries costs less than a mark for every key.
-_SPARSE = 64
+_COMPACTING = 24
 # Up to this row length, one NumPy call per column beats one index per element.
 _NARROW = 8
 # From this row length on, one NumPy call per row beats one index per element.
@@ -25,7 +32,10 @@ _WIDE = 512
 def run(
     problem: ScatterProblem, source: NDArray, indices: Sequence[NDArray], out: NDArray | None
 ) -> NDArray:
+    """`indices` are integer arrays that are in range, or a single mask."""
     selection = problem.selection
+    if problem.has_unique_keys and out is not None and np.may_share_memory(out, indices[0]):
+        indices = [indices[0].copy()]
     if out is None:
         out = np.zeros(problem.target.shape, problem.target.dtype)
     elif not problem.accumulate:
@@ -36,18 +46,21 @@ def run(
     target = _view(out, selection)
     if source.shape != selection.result_shape:
         source = np.broadcast_to(source, selection.result_shape)
-    first = selection.entry_axis
-    source = _bring_forward(source, range(first, first + len(selection.entry_shape)))
-    keys, key_count, width = _keys(selection, indices)[None], problem.key_count, problem.width
-    if key_count * width > keys.size * (_COMPACTING + width // 2):
-        addressed, rows = _compact(keys, key_count)
-        _write(target, addressed, _sum(source, rows, len(addressed), width), problem)
-    elif problem.accumulate:
-        addressed = _occurring(keys, key_count)
-        _write(target, addressed, _sum(source, keys, key_count, width)[addressed], problem)
-    else:
-        sums = _sum(source, keys, key_count, width).reshape(target.shape)
-        target[...] = sums if target.dtype == problem.real else sums.astype(problem.real)
+    first, rank = selection.entry_axis, len(selection.entry_shape)
+    source = _bring_forward(source, range(first, first + rank))
+    # An integer keeps an axis of the target, and None makes one of the source.
+    columns = tuple(kept.length for kept in selection.kept if kept.length > 1) or (1,)
+    source = source.reshape(source.shape[: 1 + rank] + columns)
+    target = target.reshape(target.shape[: 1 + sum(map(len, selection.indexed))] + columns)
+    for strip in blocks(columns):
+        cut: Any = (..., *strip)
+        own = _Strip(problem, source[cut], target[cut], len(columns))
+        if not indices:
+            own.store(np.zeros(1, np.intp), own.source)
+        elif problem.has_unique_keys:
+            own.copy_rows(indices[0])
+        else:
+            own.sum_rows(indices)
     return out
 
 
@@ -69,60 +82,133 @@ def _view(out: NDArray, selection: Selection) -> NDArray:
     return _bring_forward(out[tuple(cuts) or ...], indexed)
 
 
-def _keys(selection: Selection, indices: Sequence[NDArray]) -> NDArray:
-    """Join the indices into one, in which negative keys count from the end."""
-    keys = indices[0].astype(np.intp, copy=False) if indices else np.zeros((), np.intp)
-    for index, extent in zip(indices[1:], selection.extents[1:], strict=True):
-        keys = keys * extent + _from_start(index.astype(np.intp, copy=False), extent)
-    return keys
+class _Strip:
+    """At most a block of columns, which are the last `rank` axes of the source and the target."""
+
+    def __init__(
+        self, problem: ScatterProblem, source: NDArray, target: NDArray, rank: int
+    ) -> None:
+        self.problem, self.source, self.target = problem, source, target
+        self.entries, self.cells = source.shape[:-rank], target.shape[:-rank]
+        self.row_shape = target.shape[-rank:]
+        self.width = prod(self.row_shape)
+        self.step = max(blocking.BLOCK_ELEMENTS // self.width, 1)
+        """The rows of a block."""
+
+    def store(self, keys: NDArray | range, rows: NDArray) -> None:
+        """Write or add the `rows` of distinct `keys`, and round them once."""
+        for start in range(0, len(keys), self.step):
+            cells = self._cells(keys[start : start + self.step])
+            values = rows[start : start + self.step].reshape(-1, *self.row_shape)
+            if self.problem.accumulate:
+                values = np.add(values, self.target[cells], dtype=np.float64)
+            self.target[cells] = values.astype(self.problem.real, copy=False)
+
+    def _cells(self, keys: NDArray | range) -> tuple[Any, ...]:
+        if len(self.cells) == 1:
+            return (slice(None),)
+        if len(self.cells) > 2:
+            flat = np.arange(keys.start, keys.stop) if isinstance(keys, range) else keys
+            return np.unravel_index(flat, self.cells)
+        return 0, slice(keys.start, keys.stop) if isinstance(keys, range) else keys
+
+    def copy_rows(self, mask: NDArray) -> None:
+        seen = taken = 0
+        for block in blocks(mask.shape):
+            flags = part(mask, block)
+            keys = np.flatnonzero(flags) + seen
+            self.store(keys, self.source[0, taken : taken + len(keys)])
+            seen, taken = seen + flags.size, taken + len(keys)
+
+    def sum_rows(self, indices: Sequence[NDArray]) -> None:
+        problem = self.problem
+        room = max(_OPEN_BLOCKS * blocking.BLOCK_ELEMENTS, problem.entry_count // _ENTRIES_PER_SUM)
+        size = max(room // self.width, 1)
+        is_sparse = problem.key_count * self.width > problem.entry_count * (
+            _COMPACTING + self.width // 2
+        )
+        for keys in (
+            self._occurring(indices, room // 4) if is_sparse else [range(problem.key_count)]
+        ):
+            for start in range(0, len(keys), size):
+                self._sum_group(indices, keys[start : start + size])
+
+    def _keys(self, indices: Sequence[NDArray]) -> Iterator[tuple[Block, NDArray]]:
+        """Join the indices into one, block by block."""
+        extents, rank = self.problem.selection.extents, len(self.entries)
+        spread = [index[(None,) * (rank - index.ndim) + (...,)] for index in indices]
+        for block in blocks(self.entries):
+            keys, *others = (
+                _from_start(part(x, block), n) for x, n in zip(spread, extents, strict=True)
+            )
+            for index, extent in zip(others, extents[1:], strict=True):
+                keys = keys * extent + index
+            yield block, keys
+
+    def _occurring(self, indices: Sequence[NDArray], most: int) -> Iterator[NDArray]:
+        """Yield the keys that have an entry in rising order, at `most` so many at a time."""
+        low = 0
+        while True:
+            found, high = np.empty(0, np.intp), self.problem.key_count
+            for _, keys in self._keys(indices):
+                merged = np.sort(np.concatenate([found, keys[(low <= keys) & (keys < high)]]))
+                found = merged[np.diff(merged, prepend=-1) > 0][:most]
+                high = found[-1] if len(found) == most else high
+            yield found
+            if len(found) < most:
+                return
+            low = found[-1] + 1
+
+    def _sum_group(self, indices: Sequence[NDArray], group: NDArray | range) -> None:
+        """`group` has all keys between its first and last that have an entry."""
+        low, high = int(group[0]), int(group[-1]) + 1
+        sums = np.zeros((len(group), self.width))
+        # Adding must leave the other rows alone.
+        is_touched = None
+        if self.problem.accumulate and isinstance(group, range):
+            is_touched = np.zeros(len(group), bool)
+        for block, keys in self._keys(indices):
+            for own, values in self._pick(part(self.source, block), keys, low, high):
+                rows = own - low if isinstance(group, range) else group.searchsorted(own)
+                _add(sums, rows, values.reshape(-1, self.width).astype(np.float64, copy=False))
+                if is_touched is not None:
+                    is_touched[rows] = True
+        if is_touched is None:
+            self.store(group, sums)
+            return
+        for start in range(0, len(group), self.step):
+            rows = is_touched[start : start + self.step].nonzero()[0] + start
+            self.store(rows + low, sums[rows])
+
+    def _pick(
+        self, source: NDArray, keys: NDArray, low: int, high: int
+    ) -> Iterator[tuple[NDArray, NDArray]]:
+        """Yield the keys in [low, high) and their rows of `source`, a block at a time."""
+        if high - low == self.problem.key_count:
+            for block in blocks(keys.shape, self.width):
+                yield part(keys, block).ravel(), part(source, block)
+            return
+        places = np.flatnonzero((low <= keys) & (keys < high))
+        for start in range(0, len(places), self.step):
+            own = places[start : start + self.step]
+            entries = (0, own) if keys.ndim == 2 else np.unravel_index(own, keys.shape)
+            yield keys[entries], source[entries]
 
 
 def _from_start(index: NDArray, extent: int) -> NDArray:
+    index = index.astype(np.intp, copy=False)
     return index + extent * (index < 0) if index.min() < 0 else index
 
 
-def _occurring(keys: NDArray, key_count: int) -> NDArray:
-    occurs = np.zeros(key_count, bool)
-    occurs[keys] = True
-    return occurs.nonzero()[0]
-
-
-def _compact(keys: NDArray, key_count: int) -> tuple[NDArray, NDArray]:
-    """Return the keys that occur, and each entry's place among them."""
-    if key_count > _SPARSE * keys.size:
-        addressed, rows = np.unique(_from_start(keys, key_count), return_inverse=True)
-        return addressed, rows.reshape(keys.shape)
-    addressed, places = _occurring(keys, key_count), np.empty(key_count, np.intp)
-    places[addressed] = np.arange(len(addressed))
-    return addressed, places[keys]
-
-
-def _sum(source: NDArray, rows: NDArray, count: int, width: int) -> NDArray:
-    """Add each entry of `source` to its row of a new (count, width) array."""
-    sums = np.zeros((count, width))
-    for block in blocks(rows.shape, width):
-        own = part(rows, block).ravel()
-        values = part(source, block).reshape(-1, width).astype(np.float64, copy=False)
-        # Only in one dimension does add.at take its fast loop.
-        if width <= _NARROW:
-            for column in range(width):
-                np.add.at(sums[:, column], own, values[:, column])
-        elif width < _WIDE:
-            cells = (own * width)[:, None] + np.arange(width)
-            np.add.at(sums.reshape(-1), cells.ravel(), values.ravel())
-        else:
-            for row, value in zip(own.tolist(), values, strict=True):
-                sums[row] += value
-    return sums
-
-
-def _write(target: NDArray, keys: NDArray, sums: NDArray, problem: ScatterProblem) -> None:
-    rank = 1 + sum(map(len, problem.selection.indexed))
-    step = max(BLOCK_ELEMENTS // prod(target.shape[rank:]), 1)
-    for first in range(0, len(keys), step):
-        own = keys[first : first + step]
-        cells = (0, own) if rank == 2 else np.unravel_index(own, target.shape[:rank])
-        values = sums[first : first + step].reshape(-1, *target.shape[rank:])
-        if problem.accumulate:
-            values = values + target[cells].astype(np.float64)
-        target[cells] = values.astype(problem.real, copy=False)
+def _add(sums: NDArray, rows: NDArray, values: NDArray) -> None:
+    """Only in one dimension does add.at take its fast loop."""
+    width = sums.shape[1]
+    if width <= _NARROW:
+        for column in range(width):
+            np.add.at(sums[:, column], rows, values[:, column])
+    elif width < _WIDE:
+        cells = (rows * width)[:, None] + np.arange(width)
+        np.add.at(sums.reshape(-1), cells.ravel(), values.ravel())
+    else:
+        for row, value in zip(rows.tolist(), values, strict=True):
+            sums[row] += value

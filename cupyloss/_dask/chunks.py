@@ -72,6 +72,11 @@ def conform(array: Array, chunks: Sequence[Chunks]) -> Any:
     return array.rechunk(own)
 
 
+def without_empty_chunks(array: Any) -> Any:
+    """Dask can neither flatten an array that has them, nor slice it backwards."""
+    return conform(array, [tuple(filter(None, lengths)) or (0,) for lengths in array.chunks])
+
+
 def empty(like: Any, dtype: np.dtype[Any], chunks: Sequence[Chunks]) -> Any:
     """Return a Dask array of no elements, whose chunks are of the kind of those of `like`."""
     meta = meta_of(like, dtype, len(chunks))

@@ -25,6 +25,7 @@ from cupyloss import _arrays, _options
 from cupyloss._dask import chunks as chunking
 from cupyloss._dask.chunks import FAN_IN, Chunks
 from cupyloss._dask.scatter import Window, add, scatter, zeros
+from cupyloss._dtypes import native
 from cupyloss._getitem.evaluate import Call, examine
 from cupyloss._getitem.index import Selection, split
 from cupyloss._getitem.problem import FIRST_INDEX, SOURCE, ScatterProblem
@@ -46,7 +47,7 @@ def evaluate_getitem(call: Call) -> Any:
 def _check(call: Call) -> tuple[ScatterProblem, list[Array]]:
     """Return the checked call and its index arrays, with masks turned into flat positions."""
     _options.flag("check", call.check)
-    with examine(call._replace(grad_output=0.0, selector=...)) as (trivial, _):
+    with examine(call._replace(grad_output=0.0, selector=...)) as (trivial, _, _):
         shape, deterministic = trivial.selection.shape, trivial.deterministic
     items, lazy = [], {}
     for item in call.selector if isinstance(call.selector, tuple) else (call.selector,):
@@ -60,7 +61,7 @@ def _check(call: Call) -> tuple[ScatterProblem, list[Array]]:
 
     operands = {SOURCE: chunking.stand_in("grad_output", call.grad_output)}
     operands |= {s: chunking.stand_in("index", a) for s, a in enumerate(indices, FIRST_INDEX)}
-    layouts = {slot: Layout(a.shape, a.strides, a.dtype) for slot, a in operands.items()}
+    layouts = {slot: Layout(a.shape, a.strides, native(a.dtype)) for slot, a in operands.items()}
     problem = ScatterProblem(shape, pattern, False, deterministic, layouts)
     for which, index in enumerate(indices):
         if not _arrays.is_dask(index):
@@ -74,6 +75,7 @@ def _positions(index: Array) -> Array:
     if not _arrays.is_dask(index):
         return np.flatnonzero(index)
     # Which gradient belongs to which cell depends on the counts, so they cannot stay lazy.
+    index = chunking.without_empty_chunks(index)
     mask = index.map_blocks(chunking.on_host, meta=np.empty((0,) * index.ndim, bool))
     return da.flatnonzero(mask).compute_chunk_sizes()
 
@@ -114,8 +116,7 @@ class _Graph:
             self._limit_chunks()
             return
 
-        # Empty chunks go first, since Dask cannot slice backwards through them.
-        source = chunking.conform(source, [tuple(filter(None, c)) for c in source.chunks])
+        source = chunking.without_empty_chunks(source)
         source = _arrange(source, selection, ranges)
         rank = len(selection.entry_shape)
         for place, (axis, cells) in enumerate(self.ranges.items(), rank):

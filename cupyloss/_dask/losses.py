@@ -10,13 +10,14 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from cupyloss import _arrays, _options
+from cupyloss import _arrays, _dlpack, _options
 from cupyloss._dask import chunks as chunking
 from cupyloss._dask import means
 from cupyloss._evaluate import examine
 from cupyloss._loss import Loss
 from cupyloss._problem import Problem
 from cupyloss._request import Request
+from cupyloss._runtime import runtime_of
 from cupyloss._spec import (
     CLASS_WEIGHT,
     DIVISOR,
@@ -42,9 +43,14 @@ def evaluate_loss(
     operands = _arrays_among(given, request)
     problem = _check(request, call, given, operands)
     grid = _Grid(problem, operands)
-    operands = {slot: grid.conform(slot, array) for slot, array in operands.items()}
+    arrays, operands = operands, {slot: grid.conform(slot, x) for slot, x in operands.items()}
+    if runtime := runtime_of(call.arrays[0]._meta):
+        # Dask has queued a copy of each array that was in memory.
+        _dlpack.give_back(runtime, given.values(), arrays.values())
 
     options = dict(arguments) | ({} if upstream is None else {"grad_output": upstream})
+    # The caller may change a 0-d array before the result is computed.
+    options = {name: _options.plain(value) for name, value in options.items()}
     if problem.reduced:
         options["reduction"] = "sum"
     last_divisor = None
@@ -66,8 +72,7 @@ def evaluate_loss(
 
 def _arrays_among(given: Mapping[int, Any], request: Request) -> dict[int, Array]:
     """Return the arguments that become nodes of the graph. The rest travel as plain options."""
-    spec = request.spec
-    leader = spec.names[spec.slots[0]]
+    spec, leader = request.spec, request.spec.leader
     runtime = _arrays.as_array(leader, given[spec.slots[0]]._meta)[1]
     operands = {}
     for slot, value in given.items():

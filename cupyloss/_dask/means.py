@@ -34,9 +34,10 @@ def _block_weight(ignore_index: int | None, labels: Array, weight: Array) -> NDA
     labels = on_host(labels)
     kept = labels if ignore_index is None else labels[labels != ignore_index]
     total = float(kept.size)
-    if weight is not None and len(weight):
-        # A label that is out of range is for the loss itself to report.
-        total = on_host(weight).astype(np.float64).take(kept.astype(np.intp), mode="clip").sum()
+    if weight is not None:
+        # A label that is out of range has no weight. It is for the loss itself to report.
+        classes = kept[(kept >= 0) & (kept < len(weight))].astype(np.intp)
+        total = on_host(weight)[classes].sum(dtype=np.float64)
     return np.full((1,) * labels.ndim, total)
 
 

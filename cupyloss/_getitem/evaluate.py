@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyloss import _arrays, _dtypes, _options, _shortcuts
+from cupyloss import _arrays, _dlpack, _dtypes, _options, _shortcuts
 from cupyloss._cache import PLANS, remember
 from cupyloss._cpu import scatter as cpu
+from cupyloss._getitem.check import CheckedCall
 from cupyloss._getitem.index import Item, split
+from cupyloss._getitem.mask import positions
 from cupyloss._getitem.problem import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
 from cupyloss._gpu_call import GpuCall, Operands
-from cupyloss._launcher import Program
-from cupyloss._layout import Layout, Shape
-from cupyloss._planners import mask as mask_planner
+from cupyloss._layout import Shape
 from cupyloss._planners import scatter as planner
-from cupyloss._runtime import RUNTIMES, Runtime
+from cupyloss._runtime import Runtime
 from cupyloss._spec import Array
 
 _LEADER = name_of(SOURCE)
@@ -42,34 +42,50 @@ Signature = tuple[Shape, tuple[Item, ...], bool, bool]
 
 def evaluate(call: Call, trail: _shortcuts.Trail | None = None) -> Array:
     """Run a call. With a `trail`, leave a shortcut for the next one like it."""
-    source = call.grad_output
-    runtime = RUNTIMES.get(type(source))
+    source, runtime = _locate(call)
     if runtime is None:
-        call, runtime = _locate(call)
-        if runtime is None:
-            return _evaluate_on_cpu(call)
-        source = call.grad_output
+        return _evaluate_on_cpu(call, source)
     if source.data.device_id != runtime.current_device():
         with runtime.on_device(source.data.device_id):
             return evaluate(call)
 
-    signature, operands = _gather(call, runtime)
+    signature, operands, indices = _gather(call, source, runtime)
+    operands |= _upload(indices, runtime)
     key = _arrays.device_key((runtime, signature), operands, runtime)
-    problem, prepared = PLANS.get(key) or remember(key, _prepare(signature, operands, runtime))
-    if _options.checking(call.check):
-        for which in range(len(problem.indices)):
-            problem.selection.check_values(which, runtime.download(operands[FIRST_INDEX + which]))
-    elif trail:
-        _shortcuts.leave(trail, prepared.run, list(operands.values()))
-    return prepared.run(list(operands.values()))
+    problem, plain, checked = PLANS.get(key) or remember(
+        key, _prepare(signature, operands, runtime)
+    )
+    for which, index in enumerate(indices):
+        if isinstance(index, np.ndarray) and index.dtype.kind != "b":
+            problem.selection.check_values(which, index)
+    run = checked.run if _waits(call, problem, indices) else plain.run
+    # What the environment alone asks for must not outlast it.
+    if trail and not _options.checking():
+        _shortcuts.leave(trail, run, list(operands.values()))
+    try:
+        return run(list(operands.values()))
+    finally:
+        items = call.selector if isinstance(call.selector, tuple) else (call.selector,)
+        written = (call.out, call.workspace)
+        arguments, views = (call.grad_output, *written, *items), (*operands.values(), *indices)
+        _dlpack.give_back(runtime, arguments, views, written)
 
 
 @contextmanager
-def examine(call: Call) -> Iterator[tuple[ScatterProblem, Runtime | None]]:
-    """Check a call without running it, and make its GPU current."""
-    call, runtime = _locate(call)
-    with runtime.on_device(call.grad_output.data.device_id) if runtime else nullcontext():
-        yield _problem(*_gather(call, runtime), runtime), runtime
+def examine(call: Call) -> Iterator[tuple[ScatterProblem, Runtime | None, bool]]:
+    """Check a call without running it, and make its GPU current. Say too if it would wait."""
+    source, runtime = _locate(call)
+    with runtime.on_device(source.data.device_id) if runtime else nullcontext():
+        signature, operands, indices = _gather(call, source, runtime)
+        problem = _problem(signature, operands | _upload(indices, runtime), runtime)
+        yield problem, runtime, _waits(call, problem, indices)
+
+
+def _waits(call: Call, problem: ScatterProblem, indices: Sequence[Array]) -> bool:
+    """Whether the call checks an index that is on the GPU. A mask holds none that is wrong."""
+    is_asked = _options.checking(call.check)
+    on_gpu = (not isinstance(x, np.ndarray) and x.dtype.kind != "b" for x in indices)
+    return is_asked and problem.entry_count > 0 and any(on_gpu)
 
 
 def workspace_nbytes(
@@ -81,40 +97,39 @@ def workspace_nbytes(
     return planner.workspace_bound(problem, device, least=least).caller_nbytes
 
 
-def _locate(call: Call) -> tuple[Call, Runtime | None]:
+def _locate(call: Call) -> tuple[Array, Runtime | None]:
+    """Return `grad_output` as an array, and the runtime of its GPU."""
     source = call.grad_output
     if type(source) in (int, float) and call.out is not None:
         # As in add.at(a, index, 1), a bare number takes after the array that it is added to.
         out, runtime = _arrays.as_array("out", call.out)
         source = np.asarray(source, _dtypes.floating(_dtypes.native(out.dtype)))
         with runtime.on_device(out.data.device_id) if runtime else nullcontext():
-            source = runtime.upload(source) if runtime else source
-    source, runtime = _arrays.as_array(_LEADER, source)
-    return call._replace(grad_output=source), runtime
+            source = _arrays.upload(_LEADER, source, runtime)
+    return _arrays.as_array(_LEADER, source)
 
 
-def _gather(call: Call, runtime: Runtime | None) -> tuple[Signature, dict[int, Array]]:
+def _gather(
+    call: Call, source: Array, runtime: Runtime | None
+) -> tuple[Signature, dict[int, Array], list[Array]]:
+    """The index arrays come last and apart, as they may be masks, or still on the host."""
     shape = _checked_shape(call.shape)
     accumulate, deterministic = call.accumulate, call.deterministic
     if type(accumulate) is not bool or type(deterministic) is not bool:
         accumulate = _options.flag("accumulate", accumulate)
         deterministic = _options.flag("deterministic", deterministic)
-    ready = runtime and runtime.array_type
-    operands = {SOURCE: call.grad_output}
-    if not (call.out is call.workspace is None):
-        for slot, array in ((TARGET, call.out), (SCRATCH, call.workspace)):
-            if type(array) is ready:
-                operands[slot] = array
-            elif array is not None:
-                operands[slot] = _arrays.place_writable(name_of(slot), array, runtime, _LEADER)
-    pattern, arrays = split(call.selector, runtime)
-    for slot, array in enumerate(arrays, FIRST_INDEX):
-        if array.dtype.kind == "b":
-            array = _positions(array, runtime)
-        if type(array) is not ready:
-            array = _arrays.place("index", array, runtime, _LEADER, upload=True)
-        operands[slot] = array
-    return (shape, pattern, accumulate, deterministic), operands
+    operands = {SOURCE: source}
+    for slot, array in ((TARGET, call.out), (SCRATCH, call.workspace)):
+        if array is not None:
+            operands[slot] = _arrays.place_writable(name_of(slot), array, runtime, _LEADER)
+    pattern, indices = split(call.selector, runtime)
+    return (shape, pattern, accumulate, deterministic), operands, indices
+
+
+def _upload(indices: Sequence[Array], runtime: Runtime | None) -> dict[int, Array]:
+    """Return the index arrays by slot, on the side of the call, with positions for each mask."""
+    integers = (positions(x, runtime) if x.dtype.kind == "b" else x for x in indices)
+    return {s: _arrays.upload("index", x, runtime) for s, x in enumerate(integers, FIRST_INDEX)}
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -134,32 +149,6 @@ def _checked_shape(shape: Any) -> Shape:
     return lengths
 
 
-def _positions(mask: Array, runtime: Runtime | None) -> Array:
-    """The flat positions at which `mask` is set. On the GPU this waits for their number."""
-    if runtime is None or isinstance(mask, np.ndarray):
-        return np.flatnonzero(mask)
-    if not mask.size:
-        return np.empty(0, np.int64)
-    device_id = runtime.current_device()
-    _arrays.check_same_device("index", mask, _LEADER, device_id)
-    layout = Layout.of(mask, mask.data.ptr)
-    key = (runtime, device_id, layout)
-    tiles, count, write = PLANS.get(key) or remember(key, _prepare_mask(layout, runtime))
-    counts = runtime.array_type((tiles,), np.int64)
-    count(mask_planner.ARGUMENTS.pack(mask.data.ptr, counts.data.ptr, 0))
-    ends = np.cumsum(runtime.download(counts))
-    starts = runtime.upload(np.concatenate([[0], ends[:-1]]))
-    positions = runtime.array_type((int(ends[-1]),), np.int64)
-    addresses = (mask.data.ptr, starts.data.ptr, positions.data.ptr)
-    write(mask_planner.ARGUMENTS.pack(*addresses))
-    return positions
-
-
-def _prepare_mask(layout: Layout, runtime: Runtime) -> tuple[int, Program, Program]:
-    tiles, counting, writing = mask_planner.plans(layout, runtime.device(runtime.current_device()))
-    return tiles, runtime.load(counting), runtime.load(writing)
-
-
 def _problem(
     signature: Signature, operands: dict[int, Array], runtime: Runtime | None
 ) -> ScatterProblem:
@@ -172,22 +161,28 @@ def _problem(
     return problem
 
 
-def _evaluate_on_cpu(call: Call) -> Array:
-    signature, operands = _gather(call, None)
+def _evaluate_on_cpu(call: Call, source: Array) -> Array:
+    signature, operands, indices = _gather(call, source, None)
     _options.checking(call.check)
+    if len(indices) == 1 and indices[0].dtype.kind == "b":
+        # A lone mask is read in blocks, so only the number of its positions is needed here.
+        operands[FIRST_INDEX] = np.broadcast_to(0, int(np.count_nonzero(indices[0])))
+    else:
+        operands |= _upload(indices, None)
+        indices = [array for slot, array in operands.items() if slot >= FIRST_INDEX]
     key = (*signature, *_arrays.host_key(operands))
     problem = PLANS.get(key) or remember(key, _problem(signature, operands, None))
     if problem.overlap:
         problem.overlap({slot: _arrays.host_address(array) for slot, array in operands.items()})
-    indices = [array for slot, array in operands.items() if slot >= FIRST_INDEX]
-    for which, index in enumerate(indices):
-        problem.selection.check_values(which, index)
-    return cpu.run(problem, operands[SOURCE], indices, operands.get(TARGET))
+    if not problem.has_unique_keys:
+        for which, index in enumerate(indices):
+            problem.selection.check_values(which, index)
+    return cpu.run(problem, source, indices, operands.get(TARGET))
 
 
 def _prepare(
     signature: Signature, operands: dict[int, Array], runtime: Runtime
-) -> tuple[ScatterProblem, GpuCall]:
+) -> tuple[ScatterProblem, GpuCall, CheckedCall]:
     problem = _problem(signature, operands, runtime)
     plan = planner.plan(problem, runtime.device(runtime.current_device()))
     described = Operands(
@@ -199,4 +194,5 @@ def _prepare(
         returned=TARGET,
         overlap=problem.overlap,
     )
-    return problem, GpuCall(runtime, plan, described)
+    plain = GpuCall(runtime, plan, described)
+    return problem, plain, CheckedCall(runtime, problem, plain.run)

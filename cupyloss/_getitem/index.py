@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cupyloss import _arrays
+from cupyloss._cpu.blocks import blocks, first_set, part
 from cupyloss._dtypes import all_below
 from cupyloss._layout import Shape, broadcast
 from cupyloss._runtime import Runtime
@@ -159,17 +160,18 @@ class Selection:
     def check_values(self, which: int, values: np.ndarray[Any, Any]) -> None:
         """Raise `IndexError` for the first entry of index array `which` that is out of range."""
         extent = self.extents[which]
-        if (
-            prod(self.entry_shape)
-            and not all_below(values, extent)
-            and not -extent <= int(values.min()) <= int(values.max()) < extent
-        ):
-            bad = (values < -extent) | (values >= extent)
-            position = tuple(map(int, np.unravel_index(bad.argmax(), values.shape)))
-            raise IndexError(
-                f"index {int(values[position])} at position {list(position)} "
-                f"{_out_of_range(self.indexed[which][0], extent)}"
-            )
+        if not prod(self.entry_shape) or all_below(values, extent):
+            return
+        if -extent <= int(values.min()) <= int(values.max()) < extent:
+            return
+        for block in blocks(values.shape):
+            bad = (part(values, block) < -extent) | (part(values, block) >= extent)
+            if bad.any():
+                position = first_set(bad, block)
+                raise IndexError(
+                    f"index {int(values[position])} at position {list(position)} "
+                    f"{_out_of_range(self.indexed[which][0], extent)}"
+                )
 
 
 def _out_of_range(axis: int, length: int) -> str:

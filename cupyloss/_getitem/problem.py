@@ -58,7 +58,8 @@ class ScatterProblem:
             )
         dtype = _dtypes.floating(self.source.dtype)
         self.real = _dtypes.arithmetic(dtype)
-        if TARGET in given:
+        self.has_out = TARGET in given
+        if self.has_out:
             check_out("out", given[TARGET], shape, dtype, self.real)
         elif accumulate:
             raise ValueError("accumulate=True adds into out, so out must be given")

@@ -6,6 +6,7 @@ import numpy as np
 
 from cupyloss._cpu.blocks import NDArray
 from cupyloss._cpu.maths import Logistic, times
+from cupyloss._domains import PROBABILITY
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -14,7 +15,9 @@ _SETTINGS = Settings(Variant())
 
 class _BinaryCrossEntropy(Logistic):
     def __init__(self, x: NDArray, t: NDArray, w: NDArray | None) -> None:
-        super().__init__(x)
+        self.logits, self.t = x, t
+        # A positive of weight 0 is masked, even if its logit is NaN.
+        super().__init__(x if w is None or w.all() else np.where((w == 0) & (t == 1), 0, x))
         self.w = np.ones((), x.dtype) if w is None else w
         upper = self.upper()
         positive, negative, lower = self.w * t, 1 - t, 1 - upper
@@ -26,8 +29,9 @@ class _BinaryCrossEntropy(Logistic):
 
     def gradient(self, index: int) -> NDArray:
         if index == 1:
-            steep = np.where(self.sign < 0, self.w, -1)
-            return times(steep, self.size) + (self.w - 1) * self.tail()
+            z = self if self.logits is self.x else Logistic(self.logits)
+            slope = times(np.where(z.sign < 0, self.w, -1), z.size) + (self.w - 1) * z.tail()
+            return np.where(np.isnan(self.t), self.t, slope)
         return self.sign * (self.against * self.likely - self.along * self.unlikely)
 
     def hessian(self, positive: bool) -> NDArray:
@@ -38,6 +42,7 @@ class _BinaryCrossEntropy(Logistic):
     "BinaryCrossEntropy",
     {"logits": Role.PREDICTION, "targets": Role.TARGET, "pos_weight": Role.FACTOR},
     _BinaryCrossEntropy,
+    domains={"targets": PROBABILITY},
 )
 def binary_cross_entropy_with_logits(
     logits: Array,

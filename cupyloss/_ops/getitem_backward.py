@@ -42,13 +42,13 @@ def _with_methods(function: Callable[P, Array]) -> GetitemBackward[P]:
         """
         call = call_of(args, kwargs)
         adds = call.out is not None and bool(call.accumulate)
-        with examine(call._replace(workspace=None, accumulate=adds)) as (problem, runtime):
+        with examine(call._replace(workspace=None, accumulate=adds)) as (problem, runtime, _):
             return workspace_nbytes(problem, runtime)
 
     def explain(*args: Any, **kwargs: Any) -> Explanation:
         """Show what `getitem_backward` would run, as text or in Jupyter as tables."""
-        with examine(call_of(args, kwargs)) as (problem, runtime):
-            return explain_getitem(problem, runtime)
+        with examine(call_of(args, kwargs)) as (problem, runtime, waits):
+            return explain_getitem(problem, runtime, waits=waits)
 
     parameters = list(own.parameters.values())
     publish(function, function.__name__, parameters, "Array")
@@ -68,7 +68,7 @@ def getitem_backward(
     accumulate: bool = False,
     deterministic: bool = True,
     workspace: Array = None,
-    check: bool = False,
+    check: bool = True,
 ) -> Array:
     """Gradient of ``x[index]``: ``dx = zeros(shape)``, then ``add.at(dx, index, grad_output)``.
 
@@ -95,9 +95,10 @@ def getitem_backward(
         Scratch memory of at least ``workspace_size(...)`` bytes, at any alignment and with any
         content. By default it comes from CuPy's pool.
     check : bool
-        Wait for the GPU, and raise `IndexError` if an index array holds a value that is out of
-        range. Without it, such a value wraps around, as in CuPy's own ``x[index]``. NumPy arrays
-        and plain integers are always checked.
+        Wait until the GPU has looked at the index arrays that are there, and raise `IndexError`
+        for a value that is out of range, with `out` untouched. With False, and in a graph
+        capture, the call does not wait, and such an entry adds to no cell. Indices on the host are
+        always checked.
 
     Returns
     -------

@@ -8,25 +8,27 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import at_labels, positive_part, row_sum, row_sum_of_squares
+from cupyloss._cpu.maths import positive_part
+from cupyloss._cpu.rows import Rows
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
 
 class _MultiMargin:
     def __init__(
-        self, x: NDArray, y: NDArray, weight: NDArray | None, margin: float, p: float
+        self, rows: Rows, x: NDArray, weight: NDArray | None, margin: float, p: float
     ) -> None:
-        self.label, self.is_squared = at_labels(y), p == 2
-        self.share = (1.0 if weight is None else weight[y]) / x.shape[-1]
+        self.rows, self.is_squared = rows, p == 2
+        self.share = rows.label_weight / rows.length
         # Scores are subtracted first: a large shared offset would swallow the margin.
-        self.hinge = x - x[self.label]
+        self.hinge = x - rows.at_label(x)
         self.hinge += margin
-        self.hinge[self.label] = 0
+        rows.set_at_label(self.hinge, 0)
         positive_part(self.hinge)
 
     def value(self) -> NDArray:
-        return (row_sum_of_squares if self.is_squared else row_sum)(self.hinge) * self.share
+        add_up = self.rows.sum_of_squares if self.is_squared else self.rows.sum
+        return add_up(self.hinge) * self.share
 
     def gradient(self, index: int) -> NDArray:
         if self.is_squared:
@@ -35,7 +37,7 @@ class _MultiMargin:
             # This is 0, 1 or NaN, as the sign is, at a fraction of the cost.
             slopes, share = np.ceil(self.hinge), self.share
             slopes.clip(0, 1, out=slopes)
-        slopes[self.label] = -row_sum(slopes)
+        self.rows.set_at_label(slopes, -self.rows.sum(slopes))
         slopes *= share
         return slopes
 

@@ -10,6 +10,7 @@ import numpy as np
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
 from cupyloss._cpu.maths import Logistic, positive_part, times
+from cupyloss._domains import PROBABILITY
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -115,7 +116,12 @@ def _settings(alpha: float | None, gamma: float) -> Settings:
     return Settings(Variant(flags=(special,)), (*weights, gamma))
 
 
-@loss("Focal", {"logits": Role.PREDICTION, "targets": Role.TARGET}, _Focal)
+@loss(
+    "Focal",
+    {"logits": Role.PREDICTION, "targets": Role.TARGET},
+    _Focal,
+    domains={"targets": PROBABILITY},
+)
 def sigmoid_focal_loss(
     logits: Array,
     targets: Array,

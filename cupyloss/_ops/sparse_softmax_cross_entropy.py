@@ -6,7 +6,8 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import at_labels, is_within, row_max, row_sum, times
+from cupyloss._cpu.maths import times
+from cupyloss._cpu.rows import Rows
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -15,30 +16,30 @@ _MODERATE = 32
 
 
 class _CrossEntropy:
-    def __init__(self, x: NDArray, y: NDArray, weight: NDArray | None, smoothing: float) -> None:
-        self.label, self.smoothing, classes = at_labels(y), smoothing, x.shape[-1]
+    def __init__(self, rows: Rows, x: NDArray, weight: NDArray | None, smoothing: float) -> None:
+        self.rows, self.smoothing = rows, smoothing
         # Smoothing sums the logits themselves, which would cancel unless they were shifted.
-        self.is_moderate = not smoothing and is_within(x, -_MODERATE, _MODERATE)
-        self.shifted = x if self.is_moderate else x - row_max(x)
+        self.is_moderate = not smoothing and rows.is_within(x, -_MODERATE, _MODERATE)
+        self.shifted = x if self.is_moderate else x - rows.max(x)
         # The label's term stays out of the sum, so a confident row keeps its digits.
         self.exps = np.exp(self.shifted)
-        self.own = self.exps[self.label]
-        self.exps[self.label] = 0
-        self.others = row_sum(self.exps)
-        self.hard = (1 - smoothing) * (1.0 if weight is None else weight[y])
+        self.own = rows.at_label(self.exps)
+        rows.set_at_label(self.exps, 0)
+        self.others = rows.sum(self.exps)
+        self.hard = (1 - smoothing) * rows.label_weight
         self.mass, self.is_weighted = self.hard, weight is not None
         if smoothing:
-            ones = np.ones(classes, x.dtype)
-            self.soft = smoothing / classes * (ones if weight is None else weight)
-            self.mass = self.hard + self.soft.sum()
+            weight = np.ones(x.shape[-1], x.dtype) if weight is None else weight
+            self.soft = smoothing / rows.length * weight
+            self.mass = self.hard + rows.sum(self.soft)
 
     def value(self) -> NDArray:
         if self.is_moderate:
             return self.hard * np.log1p(self.others / self.own)
         value: NDArray = self.mass * np.log1p(self.others + (self.own - 1))
-        value -= times(self.hard, self.shifted[self.label])
+        value -= times(self.hard, self.rows.at_label(self.shifted))
         if self.smoothing:
-            value -= row_sum(times(self.soft, self.shifted))
+            value -= self.rows.sum(times(self.soft, self.shifted))
         return value
 
     def gradient(self, index: int) -> NDArray:
@@ -49,16 +50,17 @@ class _CrossEntropy:
         own = self.others / total * -self.hard
         if self.smoothing:
             own += self.own / total * (self.mass - self.hard)
-        gradient[self.label] = own
+        self.rows.set_at_label(gradient, own)
         if self.smoothing:
             gradient -= self.soft
         return gradient
 
     def hessian(self, positive: bool) -> NDArray:
-        shifted = self.shifted - row_max(self.shifted) if self.is_moderate else self.shifted
+        rows = self.rows
+        shifted = self.shifted - rows.max(self.shifted) if self.is_moderate else self.shifted
         exps, is_top = np.exp(shifted), shifted == 0
         # 1 - p cancels for the top class, so its rivals are summed on their own.
-        rivals = row_sum(np.where(is_top, 0, exps)) + (row_sum(is_top.astype(exps.dtype)) - 1)
+        rivals = rows.sum(np.where(is_top, 0, exps)) + (rows.sum(is_top.astype(exps.dtype)) - 1)
         total = 1 + rivals
         hessian: NDArray = exps * np.where(is_top, rivals, total - exps) * (self.mass / total**2)
         return hessian
@@ -102,7 +104,8 @@ def sparse_softmax_cross_entropy(
         c[j] = (1 - s) * w[y] * (j == y) + s * w[j] / C
 
     The mean divides by the sum of ``w[y]`` over the samples that are not ignored. A logit of
-    -inf masks its class.
+    -inf masks its class. Smoothing still gives that class a share of the target, and so an infinite
+    loss, unless its weight is 0.
 
     Parameters
     ----------

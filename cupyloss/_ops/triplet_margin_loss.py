@@ -9,7 +9,8 @@ import numpy as np
 
 from cupyloss import _options
 from cupyloss._cpu.blocks import NDArray
-from cupyloss._cpu.maths import is_within, row_max, row_sum, row_sum_of_squares
+from cupyloss._cpu.maths import is_within
+from cupyloss._cpu.rows import Rows
 from cupyloss._loss import loss
 from cupyloss._spec import Array, Call, Reduction, Role, Settings, Variant
 
@@ -22,23 +23,23 @@ _MIN_MILD_P, _MAX_MILD_P = 1.001, 5
 class _Distance:
     """A p-norm, taken relative to the row's largest entry so that no power overflows."""
 
-    def __init__(self, x: NDArray, y: NDArray, eps: float, p: float) -> None:
+    def __init__(self, rows: Rows, x: NDArray, y: NDArray, eps: float, p: float) -> None:
         self.difference, self.p = x - y, p
         self.ratio: NDArray | None = None
         self.difference += eps
-        if p in (1, 2) and self._try_unscaled():
+        if p in (1, 2) and self._try_unscaled(rows):
             return
         size = np.abs(self.difference)
-        top = np.maximum(row_max(size), 0)
+        top = np.maximum(rows.max(size), 0)
         self.ratio = np.where(size == top, 1, size / top)
-        self.total = row_sum(self.ratio**p)
+        self.total = rows.sum(self.ratio**p)
         self.length = top * self.total ** (1 / p)
 
-    def _try_unscaled(self) -> bool:
+    def _try_unscaled(self, rows: Rows) -> bool:
         if self.p == 1:
-            self.length = row_sum(np.abs(self.difference))
+            self.length = rows.sum(np.abs(self.difference))
             return True
-        self.length = np.sqrt(row_sum_of_squares(self.difference))
+        self.length = np.sqrt(rows.sum_of_squares(self.difference))
         return is_within(self.length, 1e-12, np.inf)
 
     def slope(self, share: NDArray) -> NDArray:
@@ -54,10 +55,18 @@ class _Distance:
 
 class _Triplet:
     def __init__(
-        self, a: NDArray, b: NDArray, c: NDArray, margin: float, p: float, eps: float, swap: float
+        self,
+        rows: Rows,
+        a: NDArray,
+        b: NDArray,
+        c: NDArray,
+        margin: float,
+        p: float,
+        eps: float,
+        swap: float,
     ) -> None:
-        self.near, self.far = _Distance(a, b, eps, p), _Distance(a, c, eps, p)
-        self.other = _Distance(b, c, eps, p) if swap else None
+        self.near, self.far = _Distance(rows, a, b, eps, p), _Distance(rows, a, c, eps, p)
+        self.other = _Distance(rows, b, c, eps, p) if swap else None
         far = self.far.length
         self.excess = self.near.length - (np.minimum(far, self.other.length) if self.other else far)
         self.excess += margin

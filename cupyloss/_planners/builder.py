@@ -13,7 +13,7 @@ from cupyloss._plan import Device, Launch, Plan
 from cupyloss._planners.packing import MAX_BLOCKS, Access, Words, operand, pack, scalar_access
 from cupyloss._problem import Problem
 from cupyloss._source import Kernel
-from cupyloss._spec import DIVISOR, HESSIAN, VALUE, gradient_slot
+from cupyloss._spec import DIVISOR, HESSIAN, SAMPLE_WEIGHT, VALUE, gradient_slot
 from cupyloss._workspace import Workspace
 
 BUFFERS = ("weight", "totals", "partials", "states", "arrivals")
@@ -108,7 +108,7 @@ class Builder:
         has_one_column = problem.axis is not None and problem.shape[problem.axis] == 1
         wanted = bool(problem.request.differentiated), HESSIAN in problem.request.results
         types = (
-            device_name(self.layouts[slot].dtype) if slot in self.layouts else real
+            device_name(self.layouts[slot].dtype) if slot in self.layouts else "void"
             for slot in spec.streams
         )
         is_shared = "Op" in config
@@ -118,9 +118,16 @@ class Builder:
             operand(self.layouts[slot].dtype, access[slot]) if slot in access else "Absent"
             for slot in range(spec.slot_count)
         )
+        domains = (spec.domains[s].name if s in spec.domains else "AnyNumber" for s in spec.streams)
+        own: dict[str, str | bool] = {
+            "Pass": traits,
+            "Domains": f"List<{', '.join(domains)}>",
+            "kMayMask": problem.masks_all or SAMPLE_WEIGHT in self.layouts,
+            "kMasksAll": problem.masks_all,
+        }
         members: dict[str, str | int | bool] = {
             "Real": real,
-            **({} if is_shared else {"Pass": traits}),
+            **({} if is_shared else own),
             "Op": f"{spec.functor}<Pass{_arguments(*problem.flags)}>",
             "Operands": f"List<{', '.join(operands)}>",
             "kInputs": len(spec.streams),

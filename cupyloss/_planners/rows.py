@@ -82,6 +82,7 @@ class _Stages:
         return words, {
             "Index": index_type(self.builder.device, layout.rows * parts, layout.length),
             "kIgnores": problem.ignore_index is not None,
+            "kWeighsColumns": problem.weighs_columns,
             "kKeepsStates": self.keeps_states,
             "kRank": len(layout.axes),
         }

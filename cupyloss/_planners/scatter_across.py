@@ -118,11 +118,13 @@ def _widest_pack(sides: Sides, side: int, most: int) -> tuple[int, str]:
 def plan(builder: ScatterBuilder, staging: Staging, *, clears: bool) -> None:
     problem, items = builder.problem, scatter_sort.plan(builder, clears=clears)
     buffers = [items, *(builder.reserve(*size) for size in buffer_sizes(builder).items())]
+    keys, config = builder.keys
     builder.launch(
         "find where each key's run starts",
         ("scatter_across", "RunStarts"),
-        [problem.entry_count, problem.key_count, buffers],
+        [keys, buffers],
         ceil_div(max(problem.key_count + 1, problem.entry_count), builder.threads),
+        **config,
         kStages=staging.strips > 0,
     )
     _sum(builder, staging, buffers)

@@ -159,7 +159,7 @@ class ScatterBuilder:
             "Indices": f"List<{indices}>",
             "kIndexRank": len(problem.index_entries),
         }
-        return [space(problem.index_entries), problem.selection.extents], config
+        return [space(problem.index_entries), problem.selection.extents, problem.key_count], config
 
     def launch(
         self,

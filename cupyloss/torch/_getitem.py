@@ -88,7 +88,10 @@ def _gradient(
         )
         result = upstream.new_empty(shape)
         out = _bridge.view("out", result)
-        getitem_backward(*arguments, out=out, deterministic=deterministic, workspace=workspace)
+        # The forward pass has checked the indices.
+        getitem_backward(
+            *arguments, out=out, deterministic=deterministic, workspace=workspace, check=False
+        )
     return result
 
 

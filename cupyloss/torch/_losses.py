@@ -32,6 +32,8 @@ def function_of(loss: Loss[...]) -> Function:
     roles = tuple(loss._spec.inputs.get(name) for name in passes.arrays)
     may_be_number = tuple(role is None for role in roles)
     kinds = tuple((role in _DIFFERENTIABLE, role in _UPLOADED) for role in roles)
+    checked = tuple(loss._spec.slots.index(slot) for slot in loss._spec.checked)
+    check = names.index("check")
 
     def function(*args: Any, **kwargs: Any) -> Tensor:
         # Signature.bind takes longer than a launch, so it only puts a mistake into words.
@@ -46,6 +48,8 @@ def function_of(loss: Loss[...]) -> Function:
         for i in range(1, count):
             if values[i] is None:
                 continue
+            if i in checked and device.type != "cpu" and _may_be_refused_on_host(values[i]):
+                values[check] = True
             if is_dispatched or not (may_be_number[i] and isinstance(values[i], (int, float))):
                 values[i] = _place(names[i], values[i], device, *kinds[i])
         return operator(*values) if is_dispatched else eager(*values)
@@ -55,6 +59,14 @@ def function_of(loss: Loss[...]) -> Function:
     function.__doc__ = _docstring(loss)
     vars(function)["__signature__"] = signature
     return function
+
+
+def _may_be_refused_on_host(value: Any) -> bool:
+    """Labels and targets from the host are checked. Moving them makes PyTorch wait anyway."""
+    if isinstance(value, (int, float)):
+        # A number is not moved, and one that is a probability needs no wait.
+        return not 0 <= value <= 1
+    return not isinstance(value, Tensor) or value.is_cpu
 
 
 def _place(

@@ -72,6 +72,13 @@ DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
+// The greater of each pair of unsigned 16-bit halves.
+DEVICE u32 max_halves(u32 a, u32 b) {
+  using Halves = u16 __attribute__((vector_size(4)));
+  const Halves x = bit_cast<Halves>(a), y = bit_cast<Halves>(b);
+  return bit_cast<u32>(x > y ? x : y);
+}
+
 DEVICE float widen_float16(u16 bits) { return float(bit_cast<_Float16>(bits)); }
 
 DEVICE u32 narrow_to_float16_pair(float low, float high) {
@@ -131,6 +138,8 @@ DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+DEVICE u32 max_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
 
 DEVICE float widen_float16(u16 bits) {
   float x;

@@ -8,7 +8,7 @@ namespace cupyloss {
 // Adds one to `counters[digit]` for each lane that takes part, and returns what it held before. The
 // lanes go in order, which an atomic would not promise.
 template <int kDigits, class Counter>
-DEVICE u32 count_in_turn(Counter* counters, int digit, bool takes_part = true) {
+DEVICE u32 count_in_turn(Counter* counters, int digit, bool takes_part) {
   LaneMask alike = ballot(takes_part);
   UNROLL for (int bit = 1; bit < kDigits; bit *= 2) alike &= lanes_that_agree(digit, bit);
   const int earlier = count_earlier(alike);
@@ -27,6 +27,7 @@ struct DigitCounters {
 
   struct Ranges {
     Pack<u16, kOwn> starts, ends;
+    u32 total;
   };
 
   // The number of this thread's item `i`, where each has `depth`.
@@ -39,7 +40,9 @@ struct DigitCounters {
   DEVICE void clear() { UNROLL for (auto& of_wave : words) of_wave[thread_in_block()] = 0; }
 
   // How many earlier items of the wave have this digit.
-  DEVICE u32 rank(int digit) { return count_in_turn<kDigits>(own_wave(), digit); }
+  DEVICE u32 rank(int digit, bool takes_part) {
+    return count_in_turn<kDigits>(own_wave(), digit, takes_part);
+  }
 
   // Returns where the items of this thread's digits go.
   DEVICE Ranges scan() {
@@ -55,24 +58,27 @@ struct DigitCounters {
       of_wave[thread_in_block()] = next;
       next += count;
     }
-    return {bit_cast<Pack<u16, kOwn>>(starts), bit_cast<Pack<u16, kOwn>>(next)};
+    return {bit_cast<Pack<u16, kOwn>>(starts), bit_cast<Pack<u16, kOwn>>(next), total};
   }
 
   DEVICE u32 slot(int digit, u32 rank) { return own_wave()[digit] + rank; }
 
   // The steps after `clear`, for the first `depth` of each thread's kDepth items. It calls
-  // `place(i, slot)` for each, and ends with a barrier.
+  // `place(i, slot)` for each whose digit is not negative, and ends with a barrier.
   template <int kDepth, class Digit, class Place>
   DEVICE Ranges sort(int depth, const Digit& digit_of, const Place& place) {
     i32 tickets[kDepth];  // A rank above a digit, which saves a register for each item.
     UNROLL for (int i = 0; i < kDepth; ++i) {
-      if (i < depth) tickets[i] = keep(i32(rank(digit_of(i)) * kDigits + digit_of(i)));
+      if (i >= depth) continue;
+      const int digit = digit_of(i);
+      tickets[i] = keep(i32(rank(digit, digit >= 0) * kDigits | digit));
     }
     __syncthreads();
     const Ranges ranges = scan();
     __syncthreads();
     UNROLL for (int i = 0; i < kDepth; ++i) {
-      if (i < depth) place(i, slot(u32(tickets[i]) % kDigits, u32(tickets[i]) / kDigits));
+      if (i >= depth || tickets[i] < 0) continue;
+      place(i, slot(u32(tickets[i]) % kDigits, u32(tickets[i]) / kDigits));
     }
     __syncthreads();
     return ranges;

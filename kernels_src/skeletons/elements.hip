@@ -1,6 +1,8 @@
 // What the kernels of an elementwise loss share. Its functor is
 //
 //   Terms<Real, kInputs> operator()(const Real (&inputs)[kInputs]) const;
+//
+// An input that is outside its domain arrives as NaN, and every term must then be NaN.
 #pragma once
 
 #include "skeletons/loss.hip"
@@ -24,25 +26,38 @@ struct Elements {
     });
   }
 
+  // Widens N elements of each input, and holds them to their domains.
+  template <int N>
+  DEVICE static void unpack(const Packs<C, N>& in, Real (&inputs)[N][C::kInputs]) {
+    static_for<C::kInputs>([&](auto k) {
+      constexpr int kIndex = decltype(k)::kValue;
+      using Domain = At<kIndex, typename C::Domains>;
+      using Stored = typename L::template Array<kInput<kIndex>>::Type;
+      const auto& pack = in.template of<kInput<kIndex>>();
+      UNROLL for (int i = 0; i < N; ++i) inputs[i][kIndex] = widen<Real>(pack.get(i));
+      if (__builtin_expect(Domain::template is_plain<Stored>(pack), true)) return;
+      UNROLL for (auto& input : inputs) input[kIndex] =
+          Domain::template admit<Stored>(input[kIndex]);
+    });
+  }
+
   // Evaluates N elements, hands each result to `store(Constant<slot>, pack)`, and returns the sum
   // of the weighted values.
   template <int N, class Store>
   DEVICE static Real evaluate(const Packs<C, N>& in, const typename L::Arguments& a,
                               const typename L::Scales& scales, const Store& store) {
-    Real values[N], outputs[L::kOutputs][N], sum = 0;
+    Real inputs[N][C::kInputs], values[N], outputs[L::kOutputs][N], sum = 0;
+    unpack(in, inputs);
     UNROLL for (int i = 0; i < N; ++i) {
-      Real inputs[C::kInputs];
-      static_for<C::kInputs>([&](auto k) {
-        inputs[decltype(k)::kValue] =
-            widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
-      });
-      const auto terms = a.op(inputs);
+      const auto terms = a.op(inputs[i]);
       const Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
       const Real slope = scales.gradient * weight * widen<Real>(in.template of<kUpstream>().get(i));
-      sum += terms.value * weight;
-      values[i] = terms.value * (weight * scales.value);
+      const bool is_masked = L::is_masked(weight);
+      if (!is_masked) sum += terms.value * weight;
+      values[i] = is_masked ? Real(0) : terms.value * (weight * scales.value);
       static_for<L::kOutputs>([&](auto k) {
-        outputs[decltype(k)::kValue][i] = L::template output<decltype(k)::kValue>(terms) * slope;
+        constexpr int kIndex = decltype(k)::kValue;
+        outputs[kIndex][i] = is_masked ? Real(0) : L::template output<kIndex>(terms) * slope;
       });
     }
     if constexpr (!C::kReduces) emit<kValue>(values, store);

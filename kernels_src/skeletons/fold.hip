@@ -82,21 +82,22 @@ struct Fold {
         in.template of<kSlot>() = L::template Array<kSlot>::template load<kWidth>(
             a.address[kSlot] + at[kSlot], g.step[kSlot]);
       });
+      Real inputs[kWidth][C::kInputs];
+      Elements<C>::unpack(in, inputs);
       UNROLL for (int i = 0; i < kWidth; ++i) {
-        // Only a loss without labels has several predictions, so no column is special.
-        Entry<Real, C::kInputs> entry{};
-        static_for<C::kInputs>([&](auto k) {
-          entry.x[decltype(k)::kValue] =
-              widen<Real>(in.template of<kInput<decltype(k)::kValue>>().get(i));
-        });
         if constexpr (C::kSource == kFromRows) {
+          // Only a loss without labels has several predictions, so no column is special.
+          Entry<Real, C::kInputs> entry{};
+          UNROLL for (int k = 0; k < C::kInputs; ++k) entry.x[k] = inputs[i][k];
           // A pack lies within a row.
-          const auto slopes = Rows<C>::kept(g.buffers, a, at).slopes;
-          terms[i] = a.op.differentiate(slopes, entry).gradient[C::kFolded];
+          const auto state = Rows<C>::kept(g.buffers, a, at);
+          const Real term = a.op.differentiate(state.slopes, entry).gradient[C::kFolded];
+          terms[i] = C::kMayMask && state.is_masked ? Real(0) : term;
         } else {
-          terms[i] = a.op(entry.x).gradient[C::kFolded] *
-                     (scales.gradient * widen<Real>(in.template of<kSampleWeight>().get(i)) *
-                      widen<Real>(in.template of<kUpstream>().get(i)));
+          const Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
+          const Real upstream = widen<Real>(in.template of<kUpstream>().get(i));
+          const Real term = a.op(inputs[i]).gradient[C::kFolded];
+          terms[i] = L::is_masked(weight) ? Real(0) : term * (scales.gradient * weight * upstream);
         }
       }
     }

@@ -5,13 +5,15 @@
 //   Op, Pass          the functor from ops/, and the Traits that it is given
 //   Operands          an Operand for each slot
 //   kInputs           how many inputs the functor reads elementwise
+//   Domains           the values that each of those may hold
+//   kMayMask          whether a sample weight may be 0; with kMasksAll, it is the number 0
 //   kReduces          whether the value is summed
 //   kDifferentiates   whether a gradient is written element by element
 //   kMeanByWeight     whether the divisor is the sum of the labels' weights
 //   kPositive         whether the Hessian is raised to the functor's lower bound
 #pragma once
 
-#include "core/maths.hip"
+#include "core/domain.hip"
 #include "core/space.hip"
 #include "core/team.hip"
 
@@ -45,6 +47,10 @@ struct Traits {
   // Whether an input can hold nothing but 0 and 1.
   template <int kIndex>
   static constexpr bool kIsBinary = kIsSame<At<kIndex, InputTypes>, Bool>;
+
+  // An optional input that is not given reads as 1.
+  template <int kIndex>
+  static constexpr bool kIsGiven = !kIsSame<At<kIndex, InputTypes>, void>;
 };
 
 // What a functor gives for one element. It fills in all; what is not stored is never computed.
@@ -122,6 +128,9 @@ struct Loss {
     }
     return scales;
   }
+
+  // A sample weight of 0 gives results of exactly 0, where a product could give NaN.
+  DEVICE static bool is_masked(Real sample_weight) { return C::kMasksAll || sample_weight == 0; }
 
   // The slots that are written once per element: the gradients, then the Hessian.
   static constexpr int kOutputs = C::kInputs + 1;

@@ -8,7 +8,7 @@
 //   Real finish(const Sums&, const Sample<Real>&, Real upstream, Slopes&) const;    the loss
 //   Terms<Real, kInputs> differentiate(const Slopes&, const Entry<Real, kInputs>&) const;
 //
-// It never sees an ignored or out-of-range label.
+// Its results are dropped for a row that is masked, or whose label is out of range.
 #pragma once
 
 #include "skeletons/loss.hip"
@@ -69,11 +69,18 @@ struct Rows {
     Sample<Real> sample;
   };
 
-  // What the workspace keeps of a state.
-  struct Kept {
+  struct KeptWithLabel {
     typename C::Op::Slopes slopes;
-    Real at_label[kHasLabels ? L::kOutputs : 1];  // The outputs of the label's own column.
+    Real at_label[L::kOutputs];  // The outputs of the label's own column.
   };
+
+  struct KeptWithoutLabel {
+    typename C::Op::Slopes slopes;
+    Real is_masked;  // With a label, a masked row counts as an ignored one.
+  };
+
+  // What the workspace keeps of a state.
+  using Kept = At<kHasLabels, List<KeptWithoutLabel, KeptWithLabel>>;
 
   struct State : Kept {
     Index label;
@@ -135,6 +142,14 @@ struct Rows {
     });
   }
 
+  // A weight of 0 masks the row, even if its label is out of range. This is no part of `resolve`,
+  // so that the sums along the row need not wait for the class weight's load.
+  DEVICE static Index label_after_masks(const Header& header, const Row& row) {
+    const bool has_no_weight = !C::kWeighsColumns && row.label >= 0 && row.sample.class_weight == 0;
+    const bool is_weighted = L::template Array<kClassWeight>::kPresent;
+    return L::is_masked(header.weight) || (is_weighted && has_no_weight) ? kIgnored : row.label;
+  }
+
   DEVICE static Real class_weight(const Layout& g, const Arguments& a, Index column) {
     const i64 step = L::template Array<kClassWeight>::distance(g.step[kClassWeight]);
     return a.template get<kClassWeight>(column * step);
@@ -191,7 +206,7 @@ struct Rows {
   DEVICE static State settle(const Arguments& a, const typename L::Scales& scales,
                              const Header& header, const Row& row, const Sums& sums, Real& value) {
     State state{};
-    state.label = row.label;
+    state.label = label_after_masks(header, row);
     const Real upstream = scales.gradient * header.weight * header.upstream;
     value = a.op.finish(sums, row.sample, upstream, state.slopes) * header.weight;
     if constexpr (kHasLabels) {
@@ -200,9 +215,11 @@ struct Rows {
       static_for<L::kOutputs>([&](auto k) {
         state.at_label[decltype(k)::kValue] = L::template output<decltype(k)::kValue>(terms);
       });
+    } else {
+      state.is_masked = state.label == kIgnored;
     }
     if constexpr (!C::kReduces) value *= scales.value;
-    if (row.label < 0) value = filler(row.label);
+    if (state.label < 0) value = filler(state.label);
     return state;
   }
 
@@ -228,6 +245,8 @@ struct Rows {
       constexpr int kOutput = decltype(k)::kValue;
       if constexpr (kHasLabels) {
         if (columns[i].is_label) return state.at_label[kOutput];
+      } else if constexpr (C::kMayMask) {
+        if (state.is_masked) return Real(0);
       }
       return L::template output<kOutput>(terms[i]);
     });
@@ -248,7 +267,7 @@ struct Rows {
     });
   }
 
-  // A row whose label is ignored or out of range gets `fill` for all its columns.
+  // A row that is masked, or whose label is out of range, gets `fill` for all its columns.
   DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
 
   template <int N, class Store>
@@ -259,8 +278,10 @@ struct Rows {
   // A thread that has several rows cannot branch to `fill`. It marks all columns of a void row as
   // the label's, and uses this state.
   DEVICE static State for_marks(State state) {
-    UNROLL for (Real& output : state.at_label) {
-      if (is_void(state)) output = filler(state.label);
+    if constexpr (kHasLabels) {
+      UNROLL for (Real& output : state.at_label) {
+        if (is_void(state)) output = filler(state.label);
+      }
     }
     return state;
   }
@@ -310,8 +331,9 @@ struct Rows {
   }
 
   DEVICE static State saved_state(const Layout& g, const Arguments& a, const Place& at) {
-    const Row row = resolve(g, a, fetch(a, at), [](Index) { return Real(0); });
-    return {kept(g.buffers, a, at), row.label};
+    const Header header = fetch(a, at);
+    const Row row = resolve(g, a, header, [](Index) { return Real(0); });
+    return {kept(g.buffers, a, at), label_after_masks(header, row)};
   }
 
   DEVICE static Sums& saved_sums(const Layout& g, const Arguments& a, const Place& at, Index part) {

@@ -56,10 +56,16 @@ struct Keys {
 
   Space<C::kIndexRank, C::kIndices> entries;
   i64 extent[C::kIndices];
+  i64 count;
+
+  // The key of an entry with an index out of range. It sorts behind all others, and has no cell.
+  DEVICE Key none() const { return Key(count); }
 
   // Several at once, so that all their loads are in flight before the first is looked at.
   template <int N>
   DEVICE void fetch(const Addresses<C>& a, const Index (&numbers)[N], Key (&keys)[N]) const {
+    static_assert(N <= 32);
+    u32 out_of_range = 0;  // A bit for each entry.
     static_for<C::kIndices>([&](auto which) {
       constexpr int k = decltype(which)::kValue;
       using Array = At<k, typename C::Indices>;
@@ -73,20 +79,25 @@ struct Keys {
       Key own[N];
       UNROLL for (int i = 0; i < N; ++i) own[i] = Key(raw[i]);
       if (!is_plain) {
-        UNROLL for (int i = 0; i < N; ++i) own[i] = Key(wrap(raw[i], u64(extent[k])));
+        UNROLL for (int i = 0; i < N; ++i) {
+          const u64 position = from_start(raw[i], u64(extent[k]));
+          const bool exists = position < u64(extent[k]);
+          own[i] = exists ? Key(position) : 0;
+          out_of_range |= u32(!exists) << i;
+        }
       }
       UNROLL for (int i = 0; i < N; ++i) keys[i] = (k == 0 ? 0 : keys[i] * Key(extent[k])) + own[i];
     });
+    if (out_of_range == 0) return;
+    UNROLL for (int i = 0; i < N; ++i) keys[i] = out_of_range >> i & 1 ? none() : keys[i];
   }
 
  private:
-  // Python's modulo, which is how CuPy reads an index that is out of range.
+  // A negative index counts from the end.
   template <class T>
-  DEVICE static u64 wrap(T index, u64 extent) {
+  DEVICE static u64 from_start(T index, u64 extent) {
     const bool is_negative = T(-1) < T(0) && i64(index) < 0;
-    u64 size = is_negative ? ~u64(index) : u64(index);
-    if (size >= extent) size %= extent;
-    return is_negative ? extent - 1 - size : size;
+    return is_negative ? u64(index) + extent : u64(index);
   }
 };
 

@@ -20,26 +20,43 @@ struct RunStarts {
   using Index = typename C::Index;
 
   struct Geometry {
-    i64 entries, keys;
+    Keys<C> keys;
     i64 items, starts, probes, ranks;  // Offsets in the workspace.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const Item<C>* const items = a.template buffer<Item<C>>(g.items);
-    const Index entries = Index(g.entries), step = gridDim.x * Index(blockDim.x);
+    const Index entries = Index(g.keys.entries.size), step = gridDim.x * Index(blockDim.x);
     // A thread's number is both a key and a rank, so that the two searches overlap.
     for (Index own = blockIdx.x * Index(blockDim.x) + threadIdx.x;
-         own < greater(entries, Index(g.keys + 1)); own += step) {
+         own < greater(entries, Index(g.keys.count + 1)); own += step) {
       const Item<C> item = items[lesser(own, entries - 1)];
       const Key wanted[3] = {Key(own), item.key, item.key + 1};
       Index below[3];
       count_below(items, entries, wanted, below);
-      if (own <= Index(g.keys)) a.template buffer<Index>(g.starts)[own] = below[0];
+      if (own <= Index(g.keys.count)) a.template buffer<Index>(g.starts)[own] = below[0];
       if (own >= entries) continue;
-      if constexpr (C::kStages) a.template buffer<Index>(g.ranks)[item.entry] = own;
-      const bool leads = below[2] - below[1] > kWave && own - below[1] < kWave;
+      const bool has_key = item.key != g.keys.none();
+      if constexpr (C::kStages) {
+        Index* const ranks = a.template buffer<Index>(g.ranks);
+        if (has_key) ranks[item.entry] = own;
+        // A sort may drop an entry without a key. That is staged in the last place, which no run
+        // has.
+        if (items[entries - 1].key == g.keys.none() && !is_in_range(g, a, own)) {
+          ranks[own] = entries - 1;
+        }
+      }
+      const bool leads = has_key && below[2] - below[1] > kWave && own - below[1] < kWave;
       if (own % kWave == 0) a.template buffer<Index>(g.probes)[own / kWave] = leads ? item.key : -1;
     }
+  }
+
+ private:
+  DEVICE static bool is_in_range(const Geometry& g, const Arguments& a, Index entry) {
+    const Index entries[1] = {entry};
+    Key keys[1];
+    g.keys.fetch(a, entries, keys);
+    return keys[0] != g.keys.none();
   }
 };
 

@@ -58,6 +58,11 @@ struct Buckets {
     return {number, g.end(a, int(g.tiles), number - 1), g.end(a, int(g.tiles), number)};
   }
 
+  // Entries whose index is out of range are in no bucket, so the last marks may lie past the end.
+  DEVICE static bool has_mark(const Table& g, const Addresses<C>& a, int mark) {
+    return mark * int(g.capacity.value) < g.end(a, int(g.tiles), kDigits - 1);
+  }
+
   DEVICE static Bucket at_mark(const Table& g, const Addresses<C>& a, int mark) {
     __shared__ Bucket found;
     Bucket own[Counters::kOwn];
@@ -126,22 +131,23 @@ struct BucketTiles {
     int entries[kDepth], keys[kDepth];
     UNROLL for (int i = 0; i < kDepth; ++i) entries[i] = entry(i) < size ? entry(i) : 0;
     g.keys.fetch(a, entries, keys);
-    // The last tile is filled up with a key that sorts behind all of its entries.
-    UNROLL for (int i = 0; i < kDepth; ++i) keys[i] = entry(i) < size ? keys[i] : -1;
+    UNROLL for (int i = 0; i < kDepth; ++i) keys[i] = entry(i) < size ? keys[i] : g.keys.none();
     shared.counters.clear();
     __syncthreads();
 
     const auto ranges = shared.counters.template sort<kDepth>(
-        kDepth, [&](int i) { return keys[i] >> int(table.group_bits) & int(table.bucket_mask); },
+        kDepth,
+        [&](int i) {
+          const int bucket = keys[i] >> int(table.group_bits) & int(table.bucket_mask);
+          return keys[i] == g.keys.none() ? -1 : bucket;
+        },
         [&](int i, u32 slot) {
           const u32 in_group = u32(table.group_mask);
           const u32 digit = (keys[i] >> int(table.bucket_bits) & ~in_group) | (keys[i] & in_group);
           shared.sorted[slot] = digit * B::kEntries + entry(i);
         });
     Pack<int, B::Counters::kOwn> ends;
-    UNROLL for (int j = 0; j < B::Counters::kOwn; ++j) {
-      ends.set(j, lesser(int(ranges.ends.get(j)), size - first));
-    }
+    UNROLL for (int j = 0; j < B::Counters::kOwn; ++j) ends.set(j, ranges.ends.get(j));
     a.template buffer<decltype(ends)>(table.ends)[blockIdx.x * C::kThreads + threadIdx.x] = ends;
     Vector* const tile = a.template buffer<Vector>(table.items + first * sizeof(u32));
     UNROLL for (int i = 0; i < int(kDepth * sizeof(u32) / sizeof(Vector)); ++i) {
@@ -174,6 +180,7 @@ struct BucketSums {
               strip = g.strips.remainder(int(blockIdx.x));
     int number = task - int(g.marks), part = 0;
     if (number < 0) {
+      if (!B::has_mark(table, a, task)) return;
       const auto marked = B::at_mark(table, a, task);
       number = marked.number;
       part = task - marked.first_mark(table) + 1;
@@ -328,6 +335,7 @@ struct BucketMerge {
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const auto& table = g.table;
     const int task = g.strips.quotient(int(blockIdx.x));
+    if (!B::has_mark(table, a, task / C::kShares)) return;
     const auto bucket = B::at_mark(table, a, task / C::kShares);
     const int parts = bucket.parts(table);
     if (parts == 1) return;

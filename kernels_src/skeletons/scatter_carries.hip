@@ -138,7 +138,7 @@ struct ScatterCarries {
     }
 
     DEVICE void write(Key key, const Sums& sums) const {
-      if (!exists()) return;
+      if (!exists() || key == Key(g.layout.cells.size)) return;
       char* const at = a.address[C::kTo] + g.layout.cells.locate(key)[0] +
                        g.layout.packs.locate(pack, g.layout.start)[kTarget];
       typename C::Target::template Loaded<kWidth> old{};

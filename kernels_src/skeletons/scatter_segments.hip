@@ -117,13 +117,18 @@ struct Segments {
     }
   }
 
+  // The entries whose index is out of range are summed as one last run, which goes nowhere.
+  DEVICE bool has_row(Key key) const { return key != Key(g.cells.size); }
+
   DEVICE void read_old(Key key, Old& old) const {
+    if (!has_row(key)) return;
     for_each_pack<kTarget>(g.cells.locate(key)[0], [&](int j, const char* at) {
       if (C::kAccumulates) old[j] = Target::template load<kWidth>(at, 0);
     });
   }
 
   DEVICE void write(Key key, const Sums& sums, const Old& old) const {
+    if (!has_row(key)) return;
     const i64 offset = g.cells.locate(key)[0];
     if constexpr (C::kStaggers) {
       write_staggered(columns[0][kTarget] + offset, sums);

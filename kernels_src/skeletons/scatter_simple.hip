@@ -103,8 +103,10 @@ struct EntryBatch {
       }
       typename C::Key keys[C::kDepth];
       g.keys.fetch(a, entries, keys);
-      UNROLL for (int i = 0; i < C::kDepth; ++i) batch.targets[i] +=
-          g.layout.cells.locate(keys[i])[0];
+      UNROLL for (int i = 0; i < C::kDepth; ++i) {
+        batch.targets[i] += g.layout.cells.locate(keys[i])[0];
+        batch.exists[i] &= keys[i] != g.keys.none();
+      }
       visit(batch);
     }
   }

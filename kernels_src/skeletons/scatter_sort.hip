@@ -48,6 +48,9 @@ struct RankSort {
 // One pass of a radix sort: count each tile's digits, scan the counts over the tiles, and move each
 // entry to its place. The first pass makes keys from the indices. A tile has kDepth entries for
 // each thread, and each wave takes a consecutive share of them.
+//
+// An entry without a key is neither counted nor moved: a digit for it could cost a whole pass. The
+// places that this leaves at the end are filled with items that have no key.
 template <class C>
 struct RadixPass {
   using Arguments = Addresses<C>;
@@ -83,7 +86,6 @@ struct RadixPass {
     return (a.template buffer<Item<C>>(g.from) + position(0))[i * kWave];
   }
 
-  // The last tile is filled up with a key that sorts behind all of its entries.
   DEVICE static void fetch(const Geometry& g, const Arguments& a, Key (&keys)[C::kDepth]) {
     if constexpr (C::kIsFirst) {
       Index entries[C::kDepth];
@@ -91,7 +93,7 @@ struct RadixPass {
       g.keys.fetch(a, entries, keys);
     }
     UNROLL for (int i = 0; i < C::kDepth; ++i) {
-      keys[i] = !has(g, i) ? -1 : C::kIsFirst ? keys[i] : item(g, a, i).key;
+      keys[i] = !has(g, i) ? g.keys.none() : C::kIsFirst ? keys[i] : item(g, a, i).key;
     }
   }
 
@@ -100,7 +102,6 @@ struct RadixPass {
   }
 };
 
-// The filling of the last tile is counted too. It comes after every entry, so it moves none.
 template <class C>
 struct RadixCount : RadixPass<C> {
   using P = RadixPass<C>;
@@ -112,7 +113,9 @@ struct RadixCount : RadixPass<C> {
     P::fetch(g, a, keys);
     UNROLL for (int j = 0; j < P::kOwn; ++j) own[j] = 0;
     __syncthreads();
-    UNROLL for (const auto key : keys) atomicAdd(counts + P::digit_of(g, key), 1u);
+    UNROLL for (const auto key : keys) {
+      if (key != g.keys.none()) atomicAdd(counts + P::digit_of(g, key), 1u);
+    }
     __syncthreads();
     typename P::Counts result;
     UNROLL for (int j = 0; j < P::kOwn; ++j) result.set(j, own[j]);
@@ -175,16 +178,17 @@ struct RadixMove : RadixPass<C> {
     typename C::Key keys[C::kDepth];
     P::fetch(g, a, keys);
     shared.counters.clear();
-    find_destinations(g, a, destination);
+    fill_end(g, a, find_destinations(g, a, destination));
 
     // There are too few registers for the ranks as well, so they wait where the items will go.
     u32* const ranks = reinterpret_cast<u32*>(shared.sorted) + threadIdx.x;
     UNROLL for (int i = 0; i < C::kDepth; ++i) {
-      ranks[i * C::kThreads] = shared.counters.rank(P::digit_of(g, keys[i]));
+      ranks[i * C::kThreads] =
+          shared.counters.rank(P::digit_of(g, keys[i]), keys[i] != g.keys.none());
     }
     __syncthreads();
-    const auto starts = shared.counters.scan().starts;
-    UNROLL for (int j = 0; j < kOwn; ++j) destination[j] -= starts.get(j);
+    const auto ranges = shared.counters.scan();
+    UNROLL for (int j = 0; j < kOwn; ++j) destination[j] -= ranges.starts.get(j);
     __syncthreads();
     u32 slots[C::kDepth];
     Index entries[C::kDepth];
@@ -193,14 +197,17 @@ struct RadixMove : RadixPass<C> {
       slots[i] = shared.counters.slot(P::digit_of(g, keys[i]), ranks[i * C::kThreads]);
     }
     __syncthreads();
-    UNROLL for (int i = 0; i < C::kDepth; ++i) shared.sorted[slots[i]] = {keys[i], entries[i]};
+    UNROLL for (int i = 0; i < C::kDepth; ++i) {
+      if (keys[i] != g.keys.none()) shared.sorted[slots[i]] = {keys[i], entries[i]};
+    }
     __syncthreads();
 
     UNROLL for (int i = 0; i < C::kDepth; ++i) {
       const int slot = i * C::kThreads + threadIdx.x;
-      const Item<C> item = shared.sorted[slot];
+      const bool exists = slot < int(ranges.total);
+      const Item<C> item = exists ? shared.sorted[slot] : Item<C>{};
       const Index position = shared.destination[P::digit_of(g, item.key)] + slot;
-      if (item.key >= 0) a.template buffer<Item<C>>(g.to)[position] = item;
+      if (exists) a.template buffer<Item<C>>(g.to)[position] = item;
     }
   }
 
@@ -215,8 +222,18 @@ struct RadixMove : RadixPass<C> {
     }
   }
 
-  // Where the tile's first entry with each of this thread's digits goes. It ends with a barrier.
-  DEVICE static void find_destinations(const Geometry& g, const Arguments& a, Index* destination) {
+  // Each block fills what its own tile covers of the places after the `moved` entries.
+  DEVICE static void fill_end(const Geometry& g, const Arguments& a, Index moved) {
+    const Index start = Index(blockIdx.x) * P::kTile;
+    const Index end = lesser(start + P::kTile, Index(g.keys.entries.size));
+    NO_UNROLL for (Index own = greater(start, moved) + threadIdx.x; own < end; own += C::kThreads) {
+      a.template buffer<Item<C>>(g.to)[own] = {g.keys.none(), 0};
+    }
+  }
+
+  // Where the tile's first entry with each of this thread's digits goes. It returns how many
+  // entries all tiles have, and ends with a barrier.
+  DEVICE static Index find_destinations(const Geometry& g, const Arguments& a, Index* destination) {
     Index earlier[kOwn] = {}, all[kOwn] = {};
     const auto add = [&](Index(&sums)[kOwn], const typename P::Counts counts, bool does) {
       UNROLL for (int j = 0; j < kOwn; ++j) sums[j] += does ? counts.get(j) : 0;
@@ -238,6 +255,7 @@ struct RadixMove : RadixPass<C> {
       destination[j] = start + earlier[j];
       start += all[j];
     }
+    return total;
   }
 };
 

@@ -88,6 +88,14 @@ def record_case(case: Case, device: Device) -> list[Record]:
     return record(case.id, case.run, replace(device, **shrunk))
 
 
+def plans_of(case: Case) -> list[Plan]:
+    """Those that the emulator would run."""
+    recorder = Recorder(replace(Emulator(case.wave).device, **case.device))
+    with recorder.registered():
+        case.run(recorder)
+    return recorder.runtime.plans
+
+
 def record_everything(device: Device) -> Iterator[Record]:
     """Run the workloads and the cases on `device`, and the cases again as they shrink it."""
     for name, run in WORKLOADS.items():

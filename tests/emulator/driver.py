@@ -11,7 +11,7 @@ from cupyloss._plan import Device
 from tests.emulator.array import Array
 from tests.emulator.build import build_kernel
 from tests.emulator.errors import EmulatorError
-from tests.emulator.memory import MemoryPointer, arena
+from tests.emulator.memory import HOST, MemoryPointer, arena
 from tests.emulator.server import Settings, server
 
 
@@ -26,11 +26,15 @@ class Driver:
         self._garbage = 0x7F if reverse else 0xFF
         self._thread = threading.local()
         self._loaded: dict[int, Callable] = {}
+        self._stream = SimpleNamespace(ptr=0, synchronize=lambda: None, _graph_host_funcargs=None)
         self.ndarray = type("ndarray", (Array,), {"alloc": staticmethod(self.alloc)})
         self.cuda = SimpleNamespace(
             alloc=self.alloc,
             Device=self._use_device,
-            get_current_stream=lambda: SimpleNamespace(ptr=0, synchronize=lambda: None),
+            get_current_stream=lambda: self._stream,
+            Event=lambda **_: SimpleNamespace(record=lambda: None, synchronize=lambda: None),
+            PinnedMemory=lambda nbytes, _flags: arena().allocate(nbytes, HOST),
+            PinnedMemoryPointer=lambda memory, _: MemoryPointer(memory, memory.ptr).span(4),
             runtime=SimpleNamespace(
                 is_hip=True, getDevice=self._current_device, memGetInfo=lambda: (0, 0)
             ),

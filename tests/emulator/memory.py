@@ -16,6 +16,8 @@ from cupyloss._layout import round_up
 ARENA_ADDRESS = 0x2000_0000_0000
 """Where the server maps the arena, clear of AddressSanitizer's own ranges."""
 ARENA_BYTES = 2**30
+HOST = -1
+"""The device of pinned memory, which every kernel may touch."""
 
 _ALIGNMENT = 512  # That of CuPy's pool.
 _GAP = 64 * 1024  # Around each allocation, so that an overrun does not land in the next.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tests.emulator.build import build_server
 from tests.emulator.errors import EmulatorError
-from tests.emulator.memory import ARENA_ADDRESS, ARENA_BYTES, arena
+from tests.emulator.memory import ARENA_ADDRESS, ARENA_BYTES, HOST, arena
 
 _REQUEST = struct.Struct("11q")
 _SPAN = struct.Struct("2q")
@@ -46,7 +46,9 @@ class Server:
     ) -> None:
         """Run a kernel to its end. It may touch the live allocations of one device."""
         parts = (bytes(library) + b"\0", geometry, arguments)
-        spans = [_SPAN.pack(a.ptr, a.size) for a in arena().live() if a.device_id == device_id]
+        spans = [
+            _SPAN.pack(a.ptr, a.size) for a in arena().live() if a.device_id in (device_id, HOST)
+        ]
         request = b"".join((_REQUEST.pack(*settings, *map(len, parts), len(spans)), *parts, *spans))
         with self._lock:
             process = self._process = self._process or self._start()

@@ -1,0 +1,56 @@
+// The values that an input may hold. cupyloss/_domains.py has the same sets for the host.
+//
+// A kernel cannot raise, so `admit` turns a value outside its domain into NaN, which a functor
+// passes on to all its results. Checking each element would slow a 16-bit loss by a tenth. So
+// `is_plain` first clears a whole pack by its bits, and may say no to a pack that is in order.
+#pragma once
+
+#include "core/maths.hip"
+#include "core/storage.hip"
+
+namespace cupyloss {
+
+struct AnyNumber {
+  template <class T, class AnyPack>
+  DEVICE static bool is_plain(const AnyPack&) {
+    return true;
+  }
+
+  template <class T, class Real>
+  DEVICE static Real admit(Real x) {
+    return x;
+  }
+};
+
+struct Probability {
+  // Read as unsigned integers, the floats from +0 to 1 come before all others.
+  template <class T, class AnyPack>
+  DEVICE static bool is_plain(const AnyPack& pack) {
+    auto bits = pack.word[0];
+    using Word = decltype(bits);
+    if constexpr (kIsSame<T, Bool>) {
+      return true;
+    } else if constexpr (kIsHalf<T>) {
+      constexpr u32 kOnes = kIsSame<T, f16> ? 0x3c003c00u : 0x3f803f80u;
+      UNROLL for (int i = 1; i < count_of(pack.word); ++i) bits = max_halves(bits, pack.word[i]);
+      return max_halves(bits, kOnes) == kOnes;
+    } else if constexpr (kIsSame<T, float> || kIsSame<T, double>) {
+      UNROLL for (const Word word : pack.word) bits = greater(bits, word);
+      return bits <= bit_cast<Word>(T(1));
+    } else {
+      constexpr Word kOnes = Word(-1) / Unsigned<sizeof(T)>(-1);
+      UNROLL for (const Word word : pack.word) bits |= word;
+      return (bits | kOnes) == kOnes;
+    }
+  }
+
+  // What rounding has put just past an end counts as that end.
+  template <class T, class Real>
+  DEVICE static Real admit(Real x) {
+    constexpr Real kSlack = kIsSame<T, bf16> ? 0x1p-6 : kIsSame<T, f16> ? 0x1p-9 : 0x1p-18;
+    const Real nearest = minimum(maximum(x, Real(0)), Real(1));
+    return magnitude(x - nearest) <= kSlack ? nearest : not_a_number<Real>();
+  }
+};
+
+}  // namespace cupyloss
