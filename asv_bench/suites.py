@@ -163,7 +163,13 @@ def headline() -> list[Case]:
 
 
 def options() -> list[Case]:
-    return _cases(_LOSS_OPTIONS, "fwd", "both") + _cases(_GETITEM_OPTIONS, "bwd") + narrow()
+    losses = _cases(_LOSS_OPTIONS, "fwd", "both")
+    return losses + _cases(_GETITEM_OPTIONS, "bwd") + narrow() + unchecked()
+
+
+def unchecked() -> list[Case]:
+    """The headline's getitem cases again, without the default check of their indices."""
+    return [Case.parse(f"{case} check=False") for case in _cases(_GETITEMS, "bwd")]
 
 
 def narrow() -> list[Case]:
@@ -245,7 +251,7 @@ def cpu() -> list[Case]:
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     suite.__name__: suite
-    for suite in (headline, options, narrow, rows, scatter, random, growth, cpu)
+    for suite in (headline, options, narrow, unchecked, rows, scatter, random, growth, cpu)
 }
 
 

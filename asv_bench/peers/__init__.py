@@ -16,7 +16,7 @@ from asv_bench.cases import YARDSTICK, Case
 from asv_bench.devices import get_device
 from asv_bench.peers.base import Peer
 
-_PLAIN_OPTIONS = {"skew", "deterministic"}
+_PLAIN_OPTIONS = {"skew", "deterministic", "check"}
 _TORCH_OPTIONS = {"gamma", "weight", "ignore_index", "label_smoothing", "p", "swap"}
 
 
