@@ -8,6 +8,7 @@ from struct import Struct
 from typing import Any, NamedTuple
 
 from cupyloss._layout import Layout
+from cupyloss._lifetimes import owned_by_graph
 from cupyloss._overlap import OverlapCheck
 from cupyloss._plan import Plan
 from cupyloss._request import Structure, assembler
@@ -55,9 +56,10 @@ class GpuCall:
         if self._scratch:
             scratch = self._runtime.scratch(self._scratch)
             addresses.append(align(scratch.ptr))
-        self._launch(self._pack(*self._by_slot(addresses), *numbers))
-        # A graph goes on writing to a result that the caller has no use for.
-        self._runtime.hold_for_graph(arrays)
+        stream = self._launch(self._pack(*self._by_slot(addresses), *numbers))
+        if (owned := owned_by_graph(stream)) is not None:
+            # A graph goes on writing to a result that the caller has no use for.
+            owned.append(arrays)
         return self._assemble(arrays)
 
     def _guard(self, overlap: OverlapCheck, arrays: list[Array], addresses: list[int]) -> None:

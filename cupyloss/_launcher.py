@@ -15,8 +15,8 @@ from typing import Any
 
 from cupyloss._plan import Launch
 
-Program = Callable[[bytes], None]
-"""Launches a plan on the current stream, given the packed addresses and numbers of a call."""
+Program = Callable[[bytes], Any]
+"""Takes the packed addresses and numbers of a call, launches a plan, and returns the stream."""
 
 _MAX_ARGUMENT_BYTES = 4096
 
@@ -39,13 +39,15 @@ class Launcher(threading.local):
             launches.append((start, ctypes.addressof(geometry), (function, geometry)))
         current_stream, null_stream = cuda.get_current_stream, _null_stream(cuda)
 
-        def run(packed: bytes) -> None:
+        def run(packed: bytes) -> Any:
             arguments, pointers, address = self._buffers or self._enter_thread()
             arguments.raw = packed
-            stream = current_stream().ptr or null_stream
+            stream = current_stream()
+            handle = stream.ptr or null_stream
             for start, geometry, _ in launches:
                 pointers[0] = geometry
-                start(stream, address, 0)
+                start(handle, address, 0)
+            return stream
 
         return run
 

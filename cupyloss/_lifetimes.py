@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from operator import attrgetter
 from typing import Any
+
+# CuPy's public way into this list, `launch_host_func`, would call Python at every replay, and is
+# refused on ROCm.
+owned_by_graph = attrgetter("_graph_host_funcargs")
+"""Of a stream that has begun a capture, the list that `end_capture` hands to the Graph, or None."""
 
 
 class Lifetimes:
@@ -23,16 +29,12 @@ class Lifetimes:
         done.record()
         self._waiter.submit(_wait, done, things)
 
-    def hold_for_graph(self, things: object) -> None:
-        """If the current stream has begun a capture, keep `things` as long as its graph lives."""
-        if (owned := self._owned_by_graph()) is not None:
-            owned.append(things)
-
     def scratch(self, nbytes: int) -> Any:
         """Return memory for the launches that are queued on the current stream while it is held."""
-        if not self.is_capturing():
+        stream = self._cuda.get_current_stream()
+        if not (stream.ptr and stream.is_capturing()):
             return self._cuda.alloc(nbytes)
-        if (owned := self._owned_by_graph()) is not None:
+        if (owned := owned_by_graph(stream)) is not None:
             # A graph may be dropped while it runs, on any stream. The pool keeps each stream's
             # memory apart, so this does not then go to the user's next array.
             with self._graph_stream():
@@ -46,12 +48,6 @@ class Lifetimes:
             )
         # Taking and freeing this become nodes of the graph.
         return self._cuda.malloc_async(nbytes)
-
-    def _owned_by_graph(self) -> list[object] | None:
-        # `end_capture` hands this list to the Graph. CuPy's public way into it, `launch_host_func`,
-        # would call Python at every replay, and is refused on ROCm.
-        owned: list[object] | None = self._cuda.get_current_stream()._graph_host_funcargs
-        return owned
 
     def _graph_stream(self) -> Any:
         device_id = self._cuda.runtime.getDevice()

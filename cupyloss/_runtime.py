@@ -55,7 +55,6 @@ class Runtime:
         lifetimes = Lifetimes(cupy.cuda)
         self.is_capturing, self.scratch = lifetimes.is_capturing, lifetimes.scratch
         self.hold_until_done = lifetimes.hold_until_done
-        self.hold_for_graph = lifetimes.hold_for_graph
 
     def device(self, device_id: int) -> Device:
         if device_id not in self._devices:

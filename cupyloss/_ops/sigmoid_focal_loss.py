@@ -113,7 +113,9 @@ def _settings(alpha: float | None, gamma: float) -> Settings:
         weights = (alpha, 1 - alpha)
     # A gamma that float32 would flush is as good as 0, and must not meet log(0) in a power.
     special = 2 if gamma == 2 else 0 if gamma < 1e-30 else -1
-    return Settings(Variant(flags=(special,)), (*weights, gamma))
+    return Settings(
+        Variant(flags=(special, weights[1] > _MAX_IMBALANCE * weights[0])), (*weights, gamma)
+    )
 
 
 @loss(

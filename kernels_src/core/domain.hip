@@ -53,4 +53,21 @@ struct Probability {
   }
 };
 
+// Widens a pack of T, with NaN in the place of each element that is outside the domain.
+template <class Domain, class T, class AnyPack, class Real, int N>
+DEVICE void widen_within(AnyPack pack, Real (&values)[N]) {
+  const auto widen_all = [&] {
+    UNROLL for (int i = 0; i < N; ++i) values[i] = widen<Real>(pack.get(i));
+  };
+  if (__builtin_expect(Domain::template is_plain<T>(pack), true)) {
+    if constexpr (!kIsHalf<T>) widen_all();
+  } else {
+    widen_all();
+    UNROLL for (Real& value : values) value = Domain::template admit<T>(value);
+    // Packed again, they take half the registers where the two ways meet.
+    if constexpr (kIsHalf<T>) pack = repack<AnyPack, N>(narrow<T>(values));
+  }
+  if constexpr (kIsHalf<T>) widen_all();
+}
+
 }  // namespace cupyloss

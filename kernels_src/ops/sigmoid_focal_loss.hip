@@ -10,8 +10,9 @@
 
 namespace cupyloss {
 
-// kGamma is 0 or 2, which need no power, or negative for any other.
-template <class P, int kGamma>
+// kGamma is 0 or 2, which need no power, or negative for any other. A kSmallAlpha would lose
+// digits as a difference from beta, and so costs one more instruction.
+template <class P, int kGamma, bool kSmallAlpha>
 struct Focal {
   using Real = typename P::Real;
   static constexpr bool kSquares = kGamma == 2;
@@ -21,7 +22,7 @@ struct Focal {
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
     const Logistic<Real> z(inputs[0]);
     const Real t = inputs[1], u = z.flipped ? t : 1 - t, exponent = kGamma < 0 ? gamma : kGamma;
-    const Real balance = alpha * t + (beta - beta * t);
+    const Real balance = kSmallAlpha ? alpha * t + (beta - beta * t) : (alpha - beta) * t + beta;
     const Real miss = u - (2 * u - 1) * z.unlikely, floored = maximum(miss, Limits<Real>::kTiny);
     const Real focus = focused(miss), weight = balance * focus;
     // An infinite logit is left out where it would meet a factor of 0.

@@ -33,11 +33,9 @@ struct Elements {
       constexpr int kIndex = decltype(k)::kValue;
       using Domain = At<kIndex, typename C::Domains>;
       using Stored = typename L::template Array<kInput<kIndex>>::Type;
-      const auto& pack = in.template of<kInput<kIndex>>();
-      UNROLL for (int i = 0; i < N; ++i) inputs[i][kIndex] = widen<Real>(pack.get(i));
-      if (__builtin_expect(Domain::template is_plain<Stored>(pack), true)) return;
-      UNROLL for (auto& input : inputs) input[kIndex] =
-          Domain::template admit<Stored>(input[kIndex]);
+      Real values[N];
+      widen_within<Domain, Stored>(in.template of<kInput<kIndex>>(), values);
+      UNROLL for (int i = 0; i < N; ++i) inputs[i][kIndex] = values[i];
     });
   }
 

@@ -41,7 +41,7 @@ struct Map {
       Packs<C, 1> single;
       const Index peeled = C::kPeels ? find_peeled(g, first - own, batch) : size;
       if (peeled < size) load(g, a, peeled, single);
-      Real sum = 0;
+      Real sum = -Real(0);  // Unlike +0, it can be left out of an addition.
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         if (exists[i]) sum += evaluate(g, a, scales, first + i * step, in[i]);
       }

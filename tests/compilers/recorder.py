@@ -48,12 +48,13 @@ class _Runtime(EmulatedRuntime):
     def load(self, plan: Plan) -> Program:
         self.plans.append(plan)
 
-        def program(packed: bytes) -> None:
+        def program(packed: bytes) -> object:
             self.launched += [(launch, len(packed)) for launch in plan.launches]
             # What is planned next depends on the count of a mask, so that alone is really run.
             if plan.regime == "mask":
                 require()
                 Runtime.load(self, plan)(packed)
+            return self.current_stream()
 
         return program
 
