@@ -41,7 +41,7 @@ def _floor(arguments: Arguments) -> list[Row]:
 def _compare(arguments: Arguments) -> list[Row]:
     """Time cupyloss beside the peers that are installed, and check that the results agree."""
     peers = [p for p in arguments.peers if arguments.device == "gpu" or p not in ("cupy", "liger")]
-    cases = _cases(arguments, "headline", "narrow")
+    cases = _cases(arguments, "jobs")
     rows = _contest(arguments, cases, peers, compile_seconds=arguments.compile_seconds)
     _draw(rows, arguments.plots or Path(arguments.csv).parent)
     return rows
@@ -155,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
         "--compile-seconds", type=float, default=math.inf, help="skip peers not compiled by then"
     )
     add["report"]("files", nargs="+", metavar="CSV")
-    add["report"]("--brief", action="store_true", help="print only the verdicts and problems")
+    add["report"]("--brief", action="store_true", help="leave out the long tables")
     return parser
 
 

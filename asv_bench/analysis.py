@@ -1,4 +1,4 @@
-"""Views of the measured rows that the targets, the tables and the plots share."""
+"""Views of the measured rows that the tables and the plots share."""
 
 from __future__ import annotations
 
@@ -64,10 +64,10 @@ def ours_in(rows: Iterable[Row], *names: str) -> list[Row]:
     return [latest[name] for name in map(str, suites.select(names)) if name in latest]
 
 
-def speedups(found: Sequence[Contest], clock: Clock, among: str | None = None) -> dict[str, float]:
-    """Return the speed-up on each case that has such a peer, by name."""
-    figures = {str(contest.case): contest.speedup(clock, among) for contest in found}
-    return {name: figure for name, figure in figures.items() if not math.isnan(figure)}
+def speedups(found: Sequence[Contest], clock: Clock, among: str | None = None) -> list[float]:
+    """Return the speed-up on each case that has such a peer."""
+    figures = (contest.speedup(clock, among) for contest in found)
+    return [figure for figure in figures if not math.isnan(figure)]
 
 
 def _order() -> dict[Case, int]:

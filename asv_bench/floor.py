@@ -1,9 +1,9 @@
 """Cupyloss alone, against the memory floor. For tuning, call `warm` and `measure` directly::
 
-setups = [f"import cupyloss.some_planner as p; p.THREADS = {n}" for n in (128, 256)]
-warm(cases, setups)
-for setup in setups:
-    set_up(setup)
+changes = [{"block_threads": n} for n in (128, 256)]
+warm(cases, changes)
+for change in changes:
+    retune(change)
     measure(cases)
 """
 
@@ -12,7 +12,8 @@ from __future__ import annotations
 import math
 import random
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from asv_bench.cases import YARDSTICK, Case, as_case
@@ -27,22 +28,22 @@ _TIMEOUT = 40
 
 def warm(
     cases: Iterable[Case | str],
-    setups: Sequence[str] = ("",),
+    changes: Sequence[Mapping[str, object]] = ({},),
     *,
     jobs: int | None = None,
     kind: str = "gpu",
 ) -> dict[Case, str]:
     """Fill CuPy's disk cache from a pool of processes, and return the errors of failing cases.
 
-    Each case runs once after each of `setups`, which are Python statements as in `timeit`.
+    Each case runs once with each of the `changes` to the tuning table.
     """
-    tasks = [(as_case(case), setup) for case in cases for setup in setups]
+    tasks = [(as_case(case), change) for case in cases for change in changes]
     # Neighbours tend to share kernels, and would all compile them at the same moment.
     random.Random(0).shuffle(tasks)
 
-    def attempt(worker: Worker, task: tuple[Case, str]) -> str:
+    def attempt(worker: Worker, task: tuple[Case, Mapping[str, object]]) -> str:
         try:
-            worker.call(_run_after_setup, *task, kind, timeout=_TIMEOUT)
+            worker.call(_run_retuned, *task, kind, timeout=_TIMEOUT)
         except WorkerError as error:
             return str(error)
         return ""
@@ -59,18 +60,23 @@ def warm(
         close_all(workers)
 
 
-def set_up(setup: str) -> None:
-    """Run statements that may change a planner, and forget what was planned before."""
-    if setup:
-        # Imported late, so that asv can time commits that keep their plans elsewhere.
-        from cupyloss._cache import PLANS
+def retune(change: Mapping[str, object]) -> None:
+    """Change some fields of this GPU's tuning table, and forget what was planned before."""
+    if change:
+        # Imported late, so that asv can time commits that are laid out otherwise.
+        from cupyloss._call.cache import PLANS
+        from cupyloss._gpu.runtime import require_gpu
 
-        exec(setup, {})
+        runtime = require_gpu()
+        device = runtime.describe(runtime.current_device())
+        runtime.devices[runtime.current_device()] = replace(
+            device, tuning=replace(device.tuning, **change)
+        )
         PLANS.clear()
 
 
-def _run_after_setup(case: Case, setup: str, kind: str) -> None:
-    set_up(setup)
+def _run_retuned(case: Case, change: Mapping[str, object], kind: str) -> None:
+    retune(change)
     run_once(case, OURS, kind)
 
 

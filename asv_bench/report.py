@@ -7,23 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
-from asv_bench import miopen
+from asv_bench import miopen, suites
 from asv_bench.agreement import TOLERANCE
-from asv_bench.analysis import Clock, Contest, contests, ours_in
+from asv_bench.analysis import Clock, Contest, contests, ours_in, speedups
 from asv_bench.peers import GPU_PEERS, library
 from asv_bench.results import Row
-from asv_bench.targets import percent, times, verdicts
 from asv_bench.timing import EVENTS
 
 _CLOCKS: dict[Clock, str] = {"gpu_us": "GPU time", "call_us": "call time"}
 
 
 def markdown(rows: Sequence[Row], *, brief: bool = False) -> str:
-    """Return every section that `rows` can fill. `brief` keeps only the verdicts and problems."""
+    """Return every section that `rows` can fill. `brief` leaves out the long tables."""
     found = contests(rows, "compare")
     large = [contest for contest in found if contest.ours.is_large]
     small = [contest for contest in found if not contest.ours.is_large]
-    sections = {"Targets": _targets(rows, brief)}
+    sections = {"Headline": _headline(large, small), "Real jobs": _jobs(found)}
     if not brief:
         sections |= {
             "Large cases: GPU time in µs": _comparison(large, "gpu_us"),
@@ -55,19 +54,53 @@ def _table(header: Sequence[str], body: Iterable[Sequence[str]], brief: bool = F
     return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines])
 
 
+def times(value: float) -> str:
+    return "" if math.isnan(value) else f"{value:.2f}\N{MULTIPLICATION SIGN}"
+
+
+def percent(value: float) -> str:
+    return f"{value:.0%}"
+
+
 def _number(value: float) -> str:
     return "" if math.isnan(value) else f"{value:,.{0 if value >= 100 else 1}f}"
 
 
-def _targets(rows: Sequence[Row], brief: bool) -> str:
-    words = {True: "met", False: "**missed**", None: ""}
+def _headline(large: Sequence[Contest], small: Sequence[Contest]) -> str:
+    large, small = ([x for x in found if x.case.is_loss] for found in (large, small))
+    figures = {
+        "Large losses, share of floor speed": ([x.ours.share for x in large], percent),
+        "Large losses, against the best peer": (speedups(large, "gpu_us"), times),
+        "Large losses, against PyTorch eager": (speedups(large, "gpu_us", "eager"), times),
+        "Small losses, a call against the best peer's": (speedups(small, "call_us"), times),
+    }
     return _table(
-        ["what", "target", "measured", ""],
+        ["", "geometric mean", "cases"],
         (
-            [verdict.what, verdict.target, verdict.figure, words[verdict.met]]
-            for verdict in verdicts(rows)
-            if not (brief and verdict.met is None)
+            [what, style(geometric_mean(own)), str(len(own))]
+            for what, (own, style) in figures.items()
+            if own
         ),
+    )
+
+
+def _jobs(found: Sequence[Contest]) -> str:
+    def line(job: str, contest: Contest) -> list[str]:
+        clock: Clock = "gpu_us" if contest.ours.is_large else "call_us"
+        best, eager = contest.best(clock), contest.best(clock, "eager")
+        return [
+            job,
+            _number(getattr(contest.ours, clock)),
+            percent(contest.ours.share) if contest.ours.is_large else "",
+            _number(getattr(eager, clock, math.nan)),
+            f"{_number(getattr(best, clock))} ({library(best.peer)})" if best else "",
+            times(contest.speedup(clock)),
+        ]
+
+    by_name = {str(contest.case): contest for contest in found}
+    return _table(
+        ["job", "cupyloss, µs", "of floor speed", "PyTorch, µs", "best peer, µs", "speed-up"],
+        (line(job, by_name[name]) for job, name in suites.JOBS.items() if name in by_name),
     )
 
 
@@ -83,7 +116,7 @@ def _comparison(found: Sequence[Contest], clock: Clock) -> str:
             f"**{_number(getattr(ours, clock))}**",
             percent(ours.share) if clock == "gpu_us" else _number(ours.gpu_us),
             *map(_number, theirs),
-            "" if math.isnan(speedup) else times(speedup),
+            times(speedup),
         ]
 
     second = "of floor speed" if clock == "gpu_us" else "its GPU time"

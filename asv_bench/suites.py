@@ -5,10 +5,25 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 
-from asv_bench import drawn
 from asv_bench.cases import Case
 
 ADD = "add 1000 f32 c none fwd"
+
+JOBS = {
+    "A language model's loss, 8192 tokens of 50,257 words": "ce 8192x50257 bf16 c mean both",
+    "A language model's loss, 8192 tokens of 131,072 words": "ce 8192x131072 bf16 c mean both",
+    "A table of 4 million rows and 10 classes": "ce 4000000x10 f32 c mean both",
+    "Focal loss of 25 million scores": "focal 25x1000x1000 bf16 c sum both",
+    "A hinge loss over 1000 classes": "margin 65536x1000 bf16 c mean both",
+    "Triplets of 512 features": "triplet 65536x512 bf16 c mean both",
+    "The gradient of a table of word vectors": "getitem 50257x768 bf16 zipf 65536 bwd",
+    "The gradient of a recommender's table": "getitem 1000000x64 f32 c 2000000 bwd",
+    "A weighted histogram with 4 million bins": "getitem 4000000 f32 c 8000000 bwd",
+    "A small batch of 80 classes": "ce 237x80 f16 c none both",
+    "A small batch for focal loss": "focal 25x300 f32 c sum both",
+    "A small table's gradient": "getitem 149x128 f16 c 1490 bwd",
+}
+"""What people run, under the names that the manual shows. Losses give value and gradient."""
 
 _SMALL_LOSSES = """
     focal 25x300 f32 c sum
@@ -54,7 +69,6 @@ _LOSS_OPTIONS = """
     focal 25x1000x1000 f32 o none
     focal 25000x1000 f32 s sum
     focal 5000x5000 f32 m sum
-    focal 25x1000x1000 bf16 m sum
     focal 5001x4999 bf16 m sum
     focal 25x1000x1000 f64 c sum
     bce 25x1000x1000 bf16 c mean
@@ -84,7 +98,6 @@ _LOSS_OPTIONS = """
     ce 200000x21x25 bf16 c mean axis=1
     ce 4509x21x528 bf16 c mean axis=1
     ce 4096x32000 bf16 t mean
-    ce 200000x4x96 bf16 t mean axis=1
     ce 32768x1000 f64 c mean
     ce 3000000x10 f64 c mean
     margin 65536x1000 bf16 c mean p=2
@@ -108,7 +121,6 @@ _LOSS_OPTIONS = """
     triplet 32768x1024 f32 m mean
     triplet 2000000x16 bf16 m mean
     triplet 64x128x4096 f32 c mean axis=1
-    triplet 400x128x320 f32 m mean axis=1
     triplet 4096x24x512 bf16 c mean broadcast=1
     triplet 4096x24x768 bf16 c mean broadcast=2
     triplet 4096x24x512 f32 c mean broadcast=2
@@ -151,6 +163,10 @@ _SWEEP_ELEMENTS = 64_000_000
 def _cases(table: str, *passes: str) -> list[Case]:
     lines = [line.split() for line in table.strip().splitlines()]
     return [Case.parse(" ".join([*w[:5], pass_, *w[5:]])) for w in lines for pass_ in passes]
+
+
+def jobs() -> list[Case]:
+    return list(map(Case.parse, JOBS.values()))
 
 
 def headline() -> list[Case]:
@@ -201,29 +217,6 @@ def scatter() -> list[Case]:
     return cases
 
 
-def random() -> list[Case]:
-    return drawn.cases()
-
-
-def growth() -> list[Case]:
-    """Each operator at a usual size, and then at ten times that."""
-    losses = """
-        focal 25000000 bf16 c sum
-        focal 250000000 bf16 c sum
-        ce 4096x32000 bf16 c mean
-        ce 40960x32000 bf16 c mean
-        margin 2000000x24 f32 c mean
-        margin 20000000x24 f32 c mean
-        triplet 65536x512 bf16 c mean
-        triplet 655360x512 bf16 c mean
-    """
-    getitems = """
-        getitem 1000000x64 f32 c 2000000
-        getitem 10000000x64 f32 c 20000000
-    """
-    return _cases(losses, "both") + _cases(getitems, "bwd")
-
-
 def cpu() -> list[Case]:
     """Sizes for the NumPy path: one that fits in the cache and several that do not."""
     losses = """
@@ -251,7 +244,7 @@ def cpu() -> list[Case]:
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     suite.__name__: suite
-    for suite in (headline, options, narrow, unchecked, rows, scatter, random, growth, cpu)
+    for suite in (jobs, headline, options, narrow, unchecked, rows, scatter, cpu)
 }
 
 

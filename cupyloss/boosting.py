@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from cupyloss import _options
-from cupyloss._cpu.blocks import NDArray
-from cupyloss._loss import Loss
-from cupyloss._runtime import require_gpu
-from cupyloss._spec import Role
+from cupyloss._api.loss import Loss
+from cupyloss._core import options as _options
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.slots import LABELS
+from cupyloss._gpu.runtime import require_gpu
 
 __all__ = ["lightgbm_objective", "xgboost_objective"]
 
-_RESERVED = ("axis", "reduction", "sample_weight", "positive", "out", "workspace", "check")
+_RESERVED = ("axis", "reduction", "sample_weight", "positive", "out", "workspace", "check", "dtype")
 
 
 def xgboost_objective(loss: Loss[...], *, gpu: bool = False, **options: Any) -> _Objective:
@@ -113,7 +113,7 @@ class _Objective:
 
     @property
     def _is_multiclass(self) -> bool:
-        return Role.LABELS in self.loss._spec.inputs.values()
+        return LABELS in self.loss._spec.slots
 
     def _derivatives(self, scores: Any, labels: Any, weight: Any) -> tuple[Any, Any]:
         return self.loss.grad_and_hessian(

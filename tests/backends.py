@@ -8,8 +8,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from cupyloss import _runtime
-from cupyloss._cache import PLANS
+from cupyloss._call.cache import PLANS
+from cupyloss._gpu import runtime as _runtime
 from tests.arrays import extent, image
 
 NUMPY = pytest.param("numpy")
@@ -108,7 +108,7 @@ class GpuBackend(DeviceBackend):
             self._pretend(device_id, real)
 
     def _pretend(self, device_id, device):
-        self.runtime._devices[device_id] = device
+        self.runtime.devices[device_id] = device
         forget_plans()
 
 

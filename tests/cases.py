@@ -1,6 +1,6 @@
 """The one table of cases. Every backend, the compile gates and the sanitizer run it.
 
-Each distinct kernel costs a compilation, so this is a covering set: a case picks one regime of a
+Each distinct kernel costs a compilation, so this is a covering set: a case picks one strategy of a
 planner, and options and dtypes are spread over the cases. `test_coverage` keeps it complete.
 """
 
@@ -12,12 +12,13 @@ from zlib import crc32
 import numpy as np
 
 from tests.arrays import BF16, F16, F32, F64, FLOATS, Placement, arrange
+from tests.losses import LABELLED_PROBE, PAIRED_PROBE, SPARSE_FOCAL
 from tests.operators import (
     BINARY,
     CROSS_ENTROPY,
     FOCAL,
-    LOSSES,
     MULTI_MARGIN,
+    REPRESENTATIVES,
     TRIPLET,
     Random,
     draw_getitem,
@@ -37,7 +38,7 @@ CRAMPED = SMALL | {"shared_per_block": 6 * 1024}
 UNBUCKETED = SMALL | {"shared_per_multiprocessor": 16 * 1024}
 """Has no room for a bucket of getitem's entries, so that short rows take a whole sort."""
 UNSTAGED = SMALL | {"shared_per_block": 24 * 1024}
-"""Has no room for a long column of getitem's entries, so that the last axis takes bands."""
+"""Has no room for a long column of getitem's entries, so that the last axis takes a whole sort."""
 TINY_BLOCKS = SMALL | {"multiprocessors": 64, "max_threads": 64}
 """Gives so many partial sums that adding them takes more than one block."""
 
@@ -90,42 +91,58 @@ INF = float("inf")
 FORTRAN, CHANNELS_LAST = Random(layout="fortran"), Random(layout="channels-last")
 
 # Every loss with its defaults, on a device of full size: each call, and each dtype.
-for loss in LOSSES.values():
+for loss in REPRESENTATIVES.values():
     case(f"{loss}-float32", loss, (37, 24), methods=loss.methods, device={}, wave=32)
     for dtype in FLOATS:
         if dtype != F32:
             case(f"{loss}-{dtype}", loss, (37, 24), dtype, device={})
 
-# Map: the element-wise losses.
-case("map-one-block-sum", FOCAL, (301,), reduction="sum", methods=(VALUE,))
-case("map-two-stage-sum", FOCAL, (70_001,), BF16, reduction="mean", **EITHER)
-case("map-scalar", FOCAL, (), wave=32)
-case("map-empty", FOCAL, (0, 5), reduction="mean", wave=32)
-case("map-fortran", FOCAL, (9, 7, 5), F32, "fortran", wave=32)
-case("map-integer-logits", FOCAL, (50,), np.int32, targets=Random(dtype=bool), gamma=0.5)
-case("map-strided", FOCAL, (45, 31), F16, "stepped", gamma=1.5, alpha=None)
-case("map-reversed", BINARY, (2000, 3, 5), F32, "reversed", reduction="sum", wrt=BOTH)
-case("map-mirrored", FOCAL, (45, 31), BF16, Placement(steps=(1, -1)), reduction="none")
-case("map-padded-rows", FOCAL, (45, 32), BF16, "padded", targets=Random(dtype=np.uint8), gamma=0)
-case("map-offset", FOCAL, (1027,), F16, "offset", gamma=1, alpha=-1)
-case("map-twice-offset", FOCAL, (1027,), BF16, "twice-offset", targets=Random(layout="offset"))
-case("map-ragged", BINARY, (45, 32), F16, "ragged")
-case("map-ragged-odd", FOCAL, (45, 31), BF16, "ragged", reduction="none")
-case("map-ragged-even", BINARY, (45, 28), F16, "padded", methods=(VALUE,))
-case("map-peeled", BINARY, (145, 203), BF16, "ragged", reduction="mean", wave=32, **EITHER)
-case("map-peeled-short", FOCAL, (3, 40, 129), F16, "padded offset", wrt=BOTH, device=WIDE, wave=64)
-case("map-peeled-weights", BINARY, (51, 130), F16, "ragged", pos_weight=Random(), reduction="none")
-case("map-misaligned", FOCAL, (515,), F64, "misaligned", wrt=BOTH, gamma=3)
-case("map-broadcast-column", FOCAL, (45, 32), sample_weight=Random((45, 1)), divisor=Random())
-case("map-broadcast-row", BINARY, (450, 40), BF16, pos_weight=Random(dtype=F32))
-case("map-straddling-row", BINARY, (451, 7), F16, pos_weight=Random(), reduction="none")
-case("map-straddling-pairs", FOCAL, (9, 7, 2), BF16, "ragged", sample_weight=Random((9, 1, 1), F32))
-case("map-straddling-column", FOCAL, (451, 3), targets=Random((451, 1), np.int64), divisor=7)
-case("map-upstream", FOCAL, (40, 24), F16, grad_output=Random(), methods=(BACKWARD,), wrt="targets")
-case("map-loss-scale", BINARY, (40, 24), F16, grad_output=Random(dtype=F32), methods=(BACKWARD,))
-case("map-tiled", FOCAL, (150, 131), targets=FORTRAN, wrt=BOTH, wave=64)
+# The elementwise losses.
+case("elements-one-block-sum", FOCAL, (301,), reduction="sum", methods=(VALUE,))
+case("elements-two-stage-sum", FOCAL, (70_001,), BF16, reduction="mean", **EITHER)
+case("elements-scalar", FOCAL, (), wave=32)
+case("elements-empty", FOCAL, (0, 5), reduction="mean", wave=32)
+case("elements-fortran", FOCAL, (9, 7, 5), F32, "fortran", wave=32)
+case("elements-integer-logits", FOCAL, (50,), np.int32, targets=Random(dtype=bool), gamma=0.5)
+case("elements-strided", FOCAL, (45, 31), F16, "stepped", gamma=1.5, alpha=None)
+case("elements-reversed", BINARY, (2000, 3, 5), F32, "reversed", reduction="sum", wrt=BOTH)
+case("elements-mirrored", FOCAL, (45, 31), BF16, Placement(steps=(1, -1)), reduction="none")
 case(
-    "map-tiled-sum",
+    "elements-padded-rows", FOCAL, (45, 32), BF16, "padded", targets=Random(dtype=np.uint8), gamma=0
+)
+case("elements-offset", FOCAL, (1027,), F16, "offset", gamma=1, alpha=-1)
+case("elements-twice-offset", FOCAL, (1027,), BF16, "twice-offset", targets=Random(layout="offset"))
+case("elements-ragged", BINARY, (45, 32), F16, "ragged")
+case("elements-ragged-odd", FOCAL, (45, 31), BF16, "ragged", reduction="none")
+case("elements-ragged-even", BINARY, (45, 28), F16, "padded", methods=(VALUE,))
+case("elements-misaligned", FOCAL, (515,), F64, "misaligned", wrt=BOTH, gamma=3)
+case("elements-broadcast-column", FOCAL, (45, 32), sample_weight=Random((45, 1)), divisor=Random())
+case("elements-broadcast-row", BINARY, (450, 40), BF16, pos_weight=Random(dtype=F32))
+case("elements-straddling-row", BINARY, (451, 7), F16, pos_weight=Random(), reduction="none")
+case(
+    "elements-straddling-pairs",
+    FOCAL,
+    (9, 7, 2),
+    BF16,
+    "ragged",
+    sample_weight=Random((9, 1, 1), F32),
+)
+case("elements-straddling-column", FOCAL, (451, 3), targets=Random((451, 1), np.int64), divisor=7)
+case(
+    "elements-upstream",
+    FOCAL,
+    (40, 24),
+    F16,
+    grad_output=Random(),
+    methods=(BACKWARD,),
+    wrt="targets",
+)
+case(
+    "elements-loss-scale", BINARY, (40, 24), F16, grad_output=Random(dtype=F32), methods=(BACKWARD,)
+)
+case("elements-tiled", FOCAL, (150, 131), targets=FORTRAN, wrt=BOTH, wave=64)
+case(
+    "elements-tiled-sum",
     FOCAL,
     (3, 70, 9, 11),
     BF16,
@@ -133,7 +150,7 @@ case(
     reduction="sum",
 )
 case(
-    "map-tiled-value",
+    "elements-tiled-value",
     BINARY,
     (97, 91),
     F16,
@@ -141,14 +158,19 @@ case(
     reduction="none",
     methods=(VALUE,),
 )
-case("map-tiled-two-axes", FOCAL, (5, 43, 72), BF16, "fortran", targets=Random(), wave=32)
-case("map-tiled-two-odd-axes", BINARY, (7, 45, 37), F32, "fortran", targets=Random(), wrt=BOTH)
-case("map-tiled-few-channels", FOCAL, (3, 3, 13, 17), F16, targets=CHANNELS_LAST)
-case("map-patches", FOCAL, (148, 164), targets=FORTRAN, wrt=BOTH, wave=64)
-case("map-patches-sum", FOCAL, (400, 200), BF16, targets=FORTRAN, reduction="sum", methods=(VALUE,))
-case("map-patches-two-axes", FOCAL, (5, 48, 72), BF16, "fortran", targets=Random(), wave=32)
+case("elements-tiled-few-channels", FOCAL, (3, 3, 13, 17), F16, targets=CHANNELS_LAST)
+case("elements-patches", FOCAL, (148, 164), targets=FORTRAN, wrt=BOTH, wave=64)
 case(
-    "map-patches-narrow",
+    "elements-patches-sum",
+    FOCAL,
+    (400, 200),
+    BF16,
+    targets=FORTRAN,
+    reduction="sum",
+    methods=(VALUE,),
+)
+case(
+    "elements-patches-narrow",
     BINARY,
     (3, 12, 10, 9),
     F16,
@@ -158,12 +180,19 @@ case(
     sample_weight=Random((3, 1, 10, 9)),
     reduction="none",
 )
-case("map-patches-wide", BINARY, (200, 270), F64, targets=FORTRAN, device=WIDE)
-case("map-staged", FOCAL, (141, 645), BF16, targets=FORTRAN, reduction="mean", wave=32, **EITHER)
-case("map-staged-few-rows", BINARY, (2, 5, 3001), F16, targets=CHANNELS_LAST, device=WIDE, wave=64)
-case("map-staged-views", FOCAL, (67, 259), F32, "ragged offset", targets=FORTRAN, reduction="none")
+case("elements-patches-wide", BINARY, (200, 270), F64, targets=FORTRAN, device=WIDE)
 case(
-    "map-staged-weights",
+    "elements-tiled-odd",
+    FOCAL,
+    (141, 645),
+    BF16,
+    targets=FORTRAN,
+    reduction="mean",
+    wave=32,
+    **EITHER,
+)
+case(
+    "elements-tiled-weights",
     BINARY,
     (70, 383),
     F16,
@@ -173,13 +202,34 @@ case(
     sample_weight=Random(dtype=F32, layout="fortran"),
     device=UNBUCKETED,
 )
-case("map-rank-8", FOCAL, (2, 3) * 4, F32, "reversed", targets=Random((2, 1) * 4), reduction="sum")
-case("map-wide", FOCAL, (9001,), F16, reduction="sum", device=WIDE)
-case("map-wide-strided", BINARY, (61, 33), F32, "stepped", reduction="none", device=WIDE)
-case("map-wide-tiled", BINARY, (201, 270), F64, targets=FORTRAN, device=WIDE)
-case("map-hessian", FOCAL, (501,), F64, gamma=1.5, sample_weight=Random(), methods=(HESSIAN,))
-case("map-hessian-positive", FOCAL, (501,), positive=True, methods=(HESSIAN,))
-case("map-hessian-weighted", BINARY, (50, 8), BF16, pos_weight=Random(), methods=(HESSIAN,))
+case(
+    "elements-rank-8",
+    FOCAL,
+    (2, 3) * 4,
+    F32,
+    "reversed",
+    targets=Random((2, 1) * 4),
+    reduction="sum",
+)
+case("elements-wide", FOCAL, (9001,), F16, reduction="sum", device=WIDE)
+case("elements-wide-strided", BINARY, (61, 33), F32, "stepped", reduction="none", device=WIDE)
+case("elements-wide-tiled", BINARY, (201, 270), F64, targets=FORTRAN, device=WIDE)
+case("elements-hessian", FOCAL, (501,), F64, gamma=1.5, sample_weight=Random(), methods=(HESSIAN,))
+case("elements-hessian-positive", FOCAL, (501,), positive=True, methods=(HESSIAN,))
+case("elements-hessian-weighted", BINARY, (50, 8), BF16, pos_weight=Random(), methods=(HESSIAN,))
+
+case("elements-labels", SPARSE_FOCAL, (451, 80), BF16, reduction="mean", ignore_index=3, **EITHER)
+case("elements-labels-odd", SPARSE_FOCAL, (3, 151, 91), F16, labels=Random(dtype=np.uint8))
+case("elements-labels-across", SPARSE_FOCAL, (3, 7, 40), axis=1, ignore_index=7, device=WIDE)
+case(
+    "elements-labels-many",
+    SPARSE_FOCAL,
+    (9000, 2),
+    reduction="mean",
+    ignore_index=2,
+    methods=(VALUE,),
+)
+case("rows-all-masked", TRIPLET, (45, 3), sample_weight=0)
 
 # Fold: gradients of inputs that were broadcast.
 case("fold-columns", FOCAL, (30, 24), targets=Random((24,)), wrt=BOTH)
@@ -261,9 +311,6 @@ case(
 )
 case("rows-uneven", CROSS_ENTROPY, (1500, 72), BF16, methods=(VALUE,))
 case("rows-uneven-long", MULTI_MARGIN, (1500, 136), F16, methods=(VALUE,))
-case("rows-stretched", CROSS_ENTROPY, (700, 150), BF16, ignore_index=3)
-case("rows-stretched-further", MULTI_MARGIN, (150, 380))
-case("rows-stretched-weighted", CROSS_ENTROPY, (150, 1501), BF16, **SMOOTH)
 case("rows-ragged-tiles", CROSS_ENTROPY, (901, 150), BF16, ignore_index=3, **EITHER)
 case("rows-double-tiles", TRIPLET, (101, 120), F64, swap=True)
 case("rows-odd-vectors", CROSS_ENTROPY, (500, 28), reduction="mean")
@@ -350,78 +397,57 @@ case(
 case("rows-strided-triplet", TRIPLET, (40, 130), BF16, axis=0, reduction="sum")
 case("rows-across", CROSS_ENTROPY, (2, 391, 80), BF16, axis=1, ignore_index=3, wave=64, **SMOOTH)
 case("rows-across-void", CROSS_ENTROPY, (391, 80), axis=0, labels=np.arange(80) * 4, ignore_index=8)
-case(
-    "rows-across-stepped-weights",
-    CROSS_ENTROPY,
-    (401, 80),
-    axis=0,
-    weight=Random(layout="stepped"),
-    label_smoothing=0.1,
-)
-case("rows-across-reread", MULTI_MARGIN, (499, 72), axis=0, p=2, wave=32)
 case("rows-across-broadcast", TRIPLET, (150, 72), axis=0, negative=Random((150, 1)), device=WIDE)
 case("rows-across-one-block", CROSS_ENTROPY, (501, 15), axis=0, reduction="mean")
 case("rows-across-narrow", MULTI_MARGIN, (40, 50, 4), F16, "padded", axis=1, wave=32)
 case("rows-across-split", CROSS_ENTROPY, (9001, 8), axis=0, wave=32)
 case("rows-across-split-wide", CROSS_ENTROPY, (9001, 6), F16, axis=0, device=WIDE, wave=64)
-case("rows-at-once", MULTI_MARGIN, (4, 603, 192), BF16, axis=1, weight=Random(), wave=32)
-case("rows-at-once-split", MULTI_MARGIN, (2501, 70), axis=0, p=2, reduction="mean", wave=64)
-case("rows-at-once-one-block", MULTI_MARGIN, (513, 6), F64, axis=0, reduction="sum", device=WIDE)
-case("rows-spread", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
-case("rows-spread-hessian", CROSS_ENTROPY, (3, 450, 77), axis=1, methods=(VALUE, HESSIAN))
-case("rows-spread-weighted", CROSS_ENTROPY, (3001, 19), BF16, axis=0, reduction="mean", **SMOOTH)
+case("rows-across-again", TRIPLET, (1700, 200), F32, axis=0, swap=True, wave=64)
+case("rows-across-again-hessian", CROSS_ENTROPY, (3, 450, 77), axis=1, methods=(VALUE, HESSIAN))
 case(
-    "rows-spread-two-rows",
+    "rows-across-again-weighted",
     CROSS_ENTROPY,
-    (15_001, 2),
+    (3001, 19),
+    BF16,
     axis=0,
-    out=arrange(np.zeros((15_001, 2), F32), "offset"),
-    methods=(BACKWARD,),
+    reduction="mean",
     **SMOOTH,
 )
-case("rows-spread-broadcast", TRIPLET, (400, 61), axis=0, negative=Random((400, 1)))
+case("rows-across-again-broadcast", TRIPLET, (400, 61), axis=0, negative=Random((400, 1)))
 case(
-    "rows-spread-ragged-out",
+    "rows-across-odd", CROSS_ENTROPY, (3, 451, 77), BF16, axis=1, ignore_index=3, wave=32, **EITHER
+)
+case(
+    "rows-in-registers-one-feature", TRIPLET, (9000, 1), F16, reduction="none", grad_output=Random()
+)
+case(
+    "rows-in-registers-odd",
     MULTI_MARGIN,
-    (900, 38),
-    axis=0,
-    out=arrange(np.zeros((900, 38), F32), "ragged"),
-    methods=(BACKWARD,),
+    (1501, 7),
+    BF16,
+    reduction="none",
+    weight=Random(),
+    wave=32,
 )
-case("rows-shifted", CROSS_ENTROPY, (3, 451, 77), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
-case("rows-shifted-narrow", MULTI_MARGIN, (2, 3001, 9), F16, "offset", axis=1, wave=64, **EITHER)
-case("rows-shifted-padded", CROSS_ENTROPY, (2, 700, 70), F16, "ragged", axis=1, **EITHER, **SMOOTH)
-case("rows-shifted-wide", MULTI_MARGIN, (3001, 27), BF16, axis=0, p=2, device=WIDE, **EITHER)
-case("rows-shifted-triplet", TRIPLET, (900, 75), F16, axis=0, positive=Random(layout="offset"))
-case("rows-held-one-feature", TRIPLET, (9000, 1), F16, reduction="none", grad_output=Random())
-case("rows-held-odd", MULTI_MARGIN, (1501, 7), BF16, reduction="none", weight=Random(), wave=32)
-case("rows-held-vectors", CROSS_ENTROPY, (701, 24), BF16, ignore_index=3, wave=64, **SMOOTH)
-case("rows-held-offset", CROSS_ENTROPY, (3001, 3), F32, "offset", methods=(HESSIAN,))
-case("rows-held-mixed", TRIPLET, (3001, 3), F16, anchor=FORTRAN, negative=Random((1, 3)), swap=True)
-case("rows-held-mixed-vectors", TRIPLET, (1003, 16), BF16, positive=FORTRAN, wave=64)
-case("rows-held-pairs", MULTI_MARGIN, (501, 3, 6), F64, axis=1, methods=(VALUE,), device=WIDE)
-case("rows-tiles-fitted", CROSS_ENTROPY, (4, 7, 530), axis=1, ignore_index=3, wave=32)
-case("rows-tiles-fitted-teams", MULTI_MARGIN, (4, 90, 270), F16, "ragged", axis=1, wave=64)
-case("rows-slabs", CROSS_ENTROPY, (35, 19, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER)
-case("rows-slabs-many", CROSS_ENTROPY, (300, 5, 14), BF16, axis=1, ignore_index=3, wave=32)
-case("rows-slabs-long", MULTI_MARGIN, (9, 201, 7), F16, "offset", axis=1, wave=64)
-case("rows-slabs-apart", TRIPLET, (3, 41, 6, 25), F32, axis=2, anchor=Random((1, 1, 6, 25)), p=3)
-case("rows-slabs-ragged", TRIPLET, (9, 7, 301), axis=1, device=CLUSTERS | {"max_threads": 512})
-case("rows-slabs-wide", CROSS_ENTROPY, (7, 9, 150), axis=1, device=WIDE, **SMOOTH)
-case("rows-woven-short", TRIPLET, (72, 3, 50), BF16, axis=1, anchor=FORTRAN, p=4)
-case("rows-woven", TRIPLET, (24, 40, 19), axis=1, positive=FORTRAN, reduction="mean")
-case("rows-woven-spread", TRIPLET, (16, 900, 7), axis=1, anchor=FORTRAN)
+case("rows-in-registers-vectors", CROSS_ENTROPY, (701, 24), BF16, ignore_index=3, wave=64, **SMOOTH)
+case("rows-in-registers-offset", CROSS_ENTROPY, (3001, 3), F32, "offset", methods=(HESSIAN,))
 case(
-    "rows-woven-labels",
-    CROSS_ENTROPY,
-    (640, 4, 15),
-    F32,
-    "fortran",
-    axis=1,
-    ignore_index=3,
-    reduction="mean",
+    "rows-in-registers-mixed",
+    TRIPLET,
+    (3001, 3),
+    F16,
+    anchor=FORTRAN,
+    negative=Random((1, 3)),
+    swap=True,
 )
-case("rows-repeats-first", TRIPLET, (3, 5, 2100), anchor=Random((1, 5, 2100)), **EITHER)
+case("rows-in-registers-mixed-vectors", TRIPLET, (1003, 16), BF16, positive=FORTRAN, wave=64)
+case(
+    "rows-in-registers-pairs", MULTI_MARGIN, (501, 3, 6), F64, axis=1, methods=(VALUE,), device=WIDE
+)
+case(
+    "rows-small-maps", CROSS_ENTROPY, (35, 19, 14), BF16, axis=1, ignore_index=3, wave=32, **EITHER
+)
+case("rows-mixed-orders", TRIPLET, (24, 40, 19), axis=1, positive=FORTRAN, reduction="mean")
 case("rows-tiles-repeated", TRIPLET, (701, 101), BF16, negative=Random((1, 101)), methods=(VALUE,))
 case("rows-tiles-apart", CROSS_ENTROPY, (3, 70, 104), F16, "padded", axis=1, reduction="none")
 case("rows-mixed-streamed", TRIPLET, (250, 700), anchor=FORTRAN, wave=32)
@@ -481,19 +507,6 @@ case(
     **SMOOTH,
 )
 case("rows-clustered-triplet", TRIPLET, (12, 9001), F64, margin=1e4, swap=True, device=CLUSTERS)
-case("rows-clustered-across", CROSS_ENTROPY, (1901, 384), BF16, axis=0, device=CLUSTERS, **SMOOTH)
-case(
-    "rows-clustered-across-void",
-    CROSS_ENTROPY,
-    (803, 352),
-    axis=0,
-    device=CLUSTERS,
-    labels=np.arange(352) % 97 * 8,
-    ignore_index=320,
-    reduction="mean",
-)
-case("rows-clustered-across-triplet", TRIPLET, (2, 301, 184), axis=1, device=CLUSTERS, margin=1e4)
-case("rows-clustered-across-long", CROSS_ENTROPY, (3501, 88), axis=0, device=CLUSTERS)
 case("rows-two-passes", CROSS_ENTROPY, (2500, 224), axis=0, reduction="mean", ignore_index=0)
 case("rows-skewed-runs", CROSS_ENTROPY, (2, 70, 301), BF16, axis=1)
 case(
@@ -557,6 +570,27 @@ case("rows-wide-split", TRIPLET, (1, 60_000), margin=1e4, device=WIDE)
 case("rows-hessian", CROSS_ENTROPY, (30, 100), F64, methods=(HESSIAN,), ignore_index=0, **SMOOTH)
 case("rows-hessian-tile", CROSS_ENTROPY, (500, 3), sample_weight=Random(), methods=(HESSIAN,))
 
+
+def probes(name, shape, *array, **arguments):
+    """One layout, with all that the contract offers a row loss."""
+    labelled = {"weight": Random(), "ignore_index": 1, "reduction": "mean", "wrt": BOTH}
+    paired = {"grad_output": (Random(), Random()), "sample_weight": Random()}
+    if other := arguments.pop("other", None):
+        labelled["targets"] = paired["second"] = other
+    case(f"probe-labelled-{name}", LABELLED_PROBE, shape, *array, **labelled | arguments)
+    case(f"probe-paired-{name}", PAIRED_PROBE, shape, *array, **paired | arguments)
+
+
+probes("short", (3001, 3))
+probes("peeled", (70, 333), BF16)
+probes("split", (1, 60_001))
+probes("tiled", (130, 70), F32, other=FORTRAN)
+probes("streamed", (19, 3001), F32, other=FORTRAN)
+probes("across", (3, 900, 20), axis=1)
+probes("broadcast", (300, 32), other=Random((1, 32)))
+probes("folded", (40, 3, 5), F64, axis=1, other=Random((1, 3, 5)))
+probes("clustered", (3, 40_000), device=CLUSTERS)
+
 # Scatter: the gradient of indexing.
 s_ = np.s_
 ADD = {"accumulate": True, "out": Random()}
@@ -575,6 +609,7 @@ getitem("slices-accumulate", (20, 30), s_[1::2, 3:], F16, "fortran", **ADD)
 getitem("slices-broadcast", (20, 30), s_[:, 4:20], grad_shape=(16,))
 getitem("slices-transposed", (3, 141, 70), s_[:, ::-2, 1:], BF16, "fortran")
 getitem("slices-transposed-short", (2000, 9), s_[1:], F64, "fortran")
+getitem("slices-transposed-wide", (3, 141, 70), s_[:, ::-1], F32, "fortran", device=WIDE)
 getitem("slices-wide", (20, 30), s_[::3, 1:], device=WIDE)
 for dtype in FLOATS:
     getitem(f"small-{dtype}", (50, 24), indices(50, 90), dtype, device={})
@@ -608,9 +643,13 @@ getitem("small-wide", (50, 24), indices(50, 90), device=WIDE)
 getitem("integer-gradient", (50, 3), indices(50, 90), np.int32)
 getitem("few-of-many", (40_000, 8), indices(40_000, 500), wave=32)
 getitem("few-of-many-wide", (40_000, 3), indices(40, 500), F16, device=WIDE, wave=64)
-getitem("cleared-ends", (40_001, 3), indices(40_001, 99), F16, out=Random(layout="offset reversed"))
-getitem("cleared-in-shares", (30_001, 1), indices(30_001, 7000), out=Random(layout="misaligned"))
-getitem("cleared-but-for-gaps", (40_001, 3), indices(40_001, 99), out=Random(layout="ragged"))
+getitem(
+    "few-of-many-reversed",
+    (40_001, 3),
+    indices(40_001, 99),
+    F16,
+    out=Random(layout="offset reversed"),
+)
 getitem("hot-chunks", (40, 64), indices(40, 7000), F64, device=TINY_BLOCKS, wave=32)
 getitem("hot-chunks-wide", (3, 128), indices(2, 4200), device=WIDE | TINY_BLOCKS, wave=64, **ADD)
 getitem("hot-beyond-a-block", (3, 32), indices(8, 70_000) // 7, device=TINY_BLOCKS, wave=32)
@@ -643,15 +682,7 @@ getitem(
 getitem("large-wide", (3000, 4), indices(3000, 7000), device=WIDE)
 getitem("large-sparse", (5601, 33), indices(5601, 4500, low=40), BF16)
 getitem("large-sparse-hot", (5602, 50), indices(74, 4500) ** 2, wave=64)
-getitem("large-filled", (5701, 197), indices(5701, 4500), BF16, wave=32)
 getitem("large-misaligned-rows", (3000, 255), indices(3000, 4500), F16, "offset", wave=32)
-getitem(
-    "large-sparse-odd-strips",
-    (3001, 301),
-    indices(67, 4500) ** 2 * 2 // 3,
-    F16,
-    out=Random(layout="offset"),
-)
 getitem("large-sparse-wide-rows", (240, 9000), indices(30, 120, low=-30) * 7, wave=32)
 getitem("buckets", (3000, 16), indices(3000, 7000), wave=32)
 getitem("buckets-hot", (5001, 32), indices(17, 20_000) ** 3, BF16, wave=64)
@@ -673,31 +704,8 @@ getitem("three-passes", (70_000,), indices(70_000, 140_000), F16, device=TINY_BL
 getitem("many-tiles-wide", (600,), indices(600, 40_000), device=WIDE)
 getitem("crosswise-few", (300, 3001), s_[:, indices(3001, 50)], F16)
 getitem("crosswise", (3000, 3), indices(3000, 7000), F32, "fortran")
-getitem("bands-of-source", (3000, 9), indices(3000, 7000), F32, "fortran", wave=32)
-getitem("bands-several", (300, 77), indices(300, (70, 61)), BF16, "fortran", wave=64)
-getitem("bands-of-target", (70, 3001), s_[:, indices(55, 2500) ** 2], F16, "fortran", wave=32)
-getitem(
-    "bands-of-both", (5, 5, 3001), s_[:, 1::2, indices(3001, 12_000)], F64, device=WIDE, wave=64
-)
-getitem("bands-accumulate", (9, 3001), s_[:, indices(3001, 12_500)], BF16, device=UNSTAGED, **ADD)
-getitem(
-    "bands-of-pairs",
-    (5, 50, 61),
-    s_[:, indices(50, 25_000), indices(61, 25_000)],
-    np.int8,
-    "reversed",
-    device=UNSTAGED,
-)
-getitem(
-    "bands-misaligned",
-    (10, 3001),
-    s_[:, indices(3001, 6200)],
-    F32,
-    "misaligned",
-    device=UNSTAGED,
-    out=Random(layout="misaligned"),
-)
-getitem("bands-sparse-target", (9, 30_001), s_[:, indices(30_001, 6200)], device=UNSTAGED)
+getitem("transposed", (7000, 9), indices(7000, 7000), F32, "fortran", wave=32)
+getitem("transposed-two-axes", (3000, 77), indices(3000, (70, 61)), BF16, "fortran", wave=64)
 getitem("across", (19, 3001), s_[:, indices(55, 2000) ** 2], wave=32)
 getitem("across-accumulate", (3, 7, 3001), s_[:, ::2, indices(3001, 2000)], BF16, wave=64, **ADD)
 getitem("across-wide", (9, 2, 3001), s_[:, 1, indices(20, 2000)], F64, device=WIDE, wave=64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tests import oracles
 from tests.arrays import F32, F64, FLOATS
-from tests.operators import LOSSES
+from tests.losses import KNOWN
 from tests.problems import BACKWARD, FUSED, GETITEM, HESSIAN, VALUE, leaves
 
 TOLERANCE = {F32: 2e-6, F64: 1e-12}
@@ -85,13 +85,16 @@ def _promises(problem, method):
         given = _floating(problem.first.dtype)
         dtype = given if problem.options.get("out") is None else problem.options["out"].dtype
         return _promote(_promote(given, dtype), F32), {"value": dtype}
-    loss = LOSSES[problem.operator]
+    loss = KNOWN[problem.operator]
     dtypes = {name: _floating(problem.inputs[name].dtype) for name in loss.gradients}
     first = loss.inputs[0]
     promoted = reduce(_promote, (dtypes[name] for name in loss.default_wrt or [first]))
-    arithmetic = _promote(promoted, F32)
-    unreduced = problem.options.get("reduction", loss.reduction) == "none"
-    value = {"value": promoted if unreduced else arithmetic}
+    is_narrow = problem.options.get("reduction", loss.reduction) == "none" and loss.results == 1
+    own = np.dtype(
+        problem.options.get("dtype") or (promoted if is_narrow else _promote(promoted, F32))
+    )
+    arithmetic = _promote(_promote(promoted, own), F32)
+    value = dict.fromkeys(oracles.value_names(loss), own)
     gradients = {name: dtypes[name] for name in loss.wrt(problem)}
     second = {first: dtypes[first], "hessian": dtypes[first]}
     results = {VALUE: value, BACKWARD: gradients, FUSED: value | gradients, HESSIAN: second}
@@ -132,7 +135,7 @@ def verify(problem, backend, method=VALUE, *, floors=(0.0, 0.0), answer_of=None)
         assert result.dtype == dtype, name
         # NumPy's own float32 sum is no standard for getitem: it is serial, and so the worst.
         peer = None if problem.operator == GETITEM else lambda name=name: reference(F32)[name]
-        expected, floor = reference(F64)[name], floors[name != "value"]
+        expected, floor = reference(F64)[name], floors[not name.startswith("value")]
         assert_close(result, expected, arithmetic, floor=floor, peer=peer, what=f"{method} {name}")
         if name in problem.inputs and "out" not in problem.options:
             _assert_follows(array, problem.inputs[name])

@@ -10,8 +10,8 @@ from tests.operators import (
     BINARY,
     CROSS_ENTROPY,
     FOCAL,
-    LOSSES,
     MULTI_MARGIN,
+    REPRESENTATIVES,
     TRIPLET,
     draw_getitem,
 )
@@ -26,7 +26,7 @@ def valid(operator):
     """Return a problem that works, and its most complete method."""
     if operator == GETITEM:
         return draw_getitem((50, C), indices(50, N)), VALUE
-    return LOSSES[operator].draw((N, C)), FUSED
+    return REPRESENTATIVES[operator].draw((N, C)), FUSED
 
 
 class Mistake(NamedTuple):
@@ -56,7 +56,7 @@ def zeros(*shape, dtype=F32):
     return np.zeros(shape, dtype)
 
 
-for loss in LOSSES.values():
+for loss in REPRESENTATIVES.values():
     first, second = loss.inputs[:2]
     option(loss, "reduction", "avg", ValueError, "mean")
     option(loss, "reduction", None, EITHER, "none")
@@ -250,7 +250,7 @@ mistake(
 )
 option(GETITEM, "deterministic", "no", TypeError, "False")
 
-for operator in (*LOSSES, GETITEM):
+for operator in (*REPRESENTATIVES, GETITEM):
     mistake(
         operator,
         "workspace-dtype",

@@ -1,11 +1,11 @@
 """What the tests know of each operator, and how they draw random problems for it.
 
-A new loss needs an entry in `LOSSES` and its formula in `tests.oracles`. It then gets a case in
-every dtype, the property tests, and the tests of faults, messages and the interface.
+A new loss needs an entry in `tests.losses`. The tests of the shared machinery, which would compile
+many kernels for each loss, take only the `REPRESENTATIVES` here.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,14 +38,14 @@ class Role:
     """The usual shape, values and dtype of an argument."""
 
     extent: str
-    """One of "input", "samples", "classes", "result" and "scalar"."""
+    """One of "input", "samples", "rows", "classes", "result" and "scalar"."""
     values: Callable
     """Takes a generator, a shape, a dtype and the class axis (position, length)."""
     dtype: Any = None
     """Default: that of the first input."""
 
 
-def _scores(rng, shape, dtype, axis):
+def scores(rng, shape, dtype, axis):
     return 3 * rng.standard_normal(shape)
 
 
@@ -54,12 +54,16 @@ def _targets(rng, shape, dtype, axis):
     return np.where(rng.random(shape) < 0.3, rng.random(shape), hard) if dtype in FLOATS else hard
 
 
+def _signs(rng, shape, dtype, axis):
+    return rng.choice([-1, 1], shape)
+
+
 def _labels(rng, shape, dtype, axis):
     highest = 1 if dtype.kind == "b" else np.iinfo(dtype).max
     return rng.integers(0, max(min(axis[1], highest + 1), 1), shape)
 
 
-def _weights(rng, shape, dtype, axis):
+def weights(rng, shape, dtype, axis):
     return rng.uniform(1, 3, shape)
 
 
@@ -68,7 +72,7 @@ def _upstream(rng, shape, dtype, axis):
     return rng.uniform(-0.5, 2, shape)
 
 
-def _embeddings(rng, shape, dtype, axis):
+def embeddings(rng, shape, dtype, axis):
     # Long random vectors of one scale are all equally far apart, and the loss would then be the
     # small difference of two large numbers.
     scales = tuple(1 if i == axis[0] else n for i, n in enumerate(shape))
@@ -76,17 +80,18 @@ def _embeddings(rng, shape, dtype, axis):
 
 
 ROLES = {
-    "logits": Role("input", _scores),
-    "scores": Role("input", _scores),
+    "logits": Role("input", scores),
+    "scores": Role("input", scores),
     "targets": Role("input", _targets),
-    "labels": Role("samples", _labels, np.int64),
-    "anchor": Role("input", _embeddings),
-    "positive": Role("input", _embeddings),
-    "negative": Role("input", _embeddings),
-    "weight": Role("classes", _weights),
-    "pos_weight": Role("classes", _weights),
-    "sample_weight": Role("samples", _weights),
-    "divisor": Role("scalar", _weights, F32),
+    "labels": Role("rows", _labels, np.int64),
+    "signs": Role("samples", _signs),
+    "anchor": Role("input", embeddings),
+    "positive": Role("input", embeddings),
+    "negative": Role("input", embeddings),
+    "weight": Role("classes", weights),
+    "pos_weight": Role("classes", weights),
+    "sample_weight": Role("samples", weights),
+    "divisor": Role("scalar", weights, F32),
     "grad_output": Role("result", _upstream),
 }
 
@@ -105,6 +110,21 @@ class Loss:
     has_hessian: bool = False
     default_wrt: tuple[str, ...] | None = None
     """Where the default is not the first input."""
+    roles: dict[str, Role] = field(default_factory=dict)
+    """Where they differ from `ROLES`."""
+    keeps_axis: bool = False
+    """Whether there is a loss for each element, although there is an axis."""
+    length: int | None = None
+    """That of the last axis, if it is fixed and there is no keyword `axis`."""
+    results: int = 1
+
+    def role(self, name):
+        return self.roles.get(name) or ROLES[name]
+
+    def samples(self, shape, axis=-1):
+        """The shape of the unreduced loss."""
+        is_reduced = self.has_axis and not self.keeps_axis
+        return tuple(map(int, np.delete(shape, axis))) if is_reduced else tuple(shape)
 
     @property
     def methods(self):
@@ -119,20 +139,24 @@ class Loss:
         """Return a problem whose first input is as given. `Random` arguments become arrays."""
         rng = np.random.default_rng(seed)
         axis = arguments.get("axis", -1) % max(len(shape), 1)
-        samples = shape[:axis] + shape[axis + 1 :] if self.has_axis else shape
+        shape = (*shape[:-1], self.length) if self.length else shape
+        samples = self.samples(shape, axis)
         reduced = arguments.get("reduction", self.reduction) != "none"
         extents = {
             "input": shape,
             "samples": samples,
+            "rows": shape[:axis] + shape[axis + 1 :],
             "classes": shape[axis : axis + 1],
             "result": () if reduced else samples,
             "scalar": (),
         }
 
         def realise(name, recipe):
+            if name == "grad_output" and isinstance(recipe, tuple):
+                return tuple(realise(name, part) for part in recipe)
             if not isinstance(recipe, Random):
                 return recipe
-            role = ROLES[name]
+            role = self.role(name)
             own_shape = extents[role.extent] if recipe.shape is None else recipe.shape
             own_dtype = np.dtype(
                 next(d for d in (recipe.dtype, role.dtype, dtype) if d is not None)
@@ -143,7 +167,7 @@ class Loss:
 
         inputs = {}
         for name in self.inputs:
-            alike = Random(layout=layout if ROLES[name].extent == "input" else "")
+            alike = Random(layout=layout if self.role(name).extent == "input" else "")
             inputs[name] = realise(name, arguments.pop(name, alike))
         return Problem(self.name, inputs, {k: realise(k, v) for k, v in arguments.items()})
 
@@ -202,7 +226,7 @@ TRIPLET = Loss(
     has_axis=True,
     default_wrt=("anchor", "positive", "negative"),
 )
-LOSSES = {loss.name: loss for loss in (FOCAL, BINARY, CROSS_ENTROPY, MULTI_MARGIN, TRIPLET)}
+REPRESENTATIVES = {x.name: x for x in (FOCAL, BINARY, CROSS_ENTROPY, MULTI_MARGIN, TRIPLET)}
 
 
 def draw_getitem(shape, index, dtype=F32, layout="", *, seed=0, grad_shape=None, **options):
@@ -229,4 +253,6 @@ def several_launches(operator, seed):
         TRIPLET.name: {"anchor": Random((1, 24)), "divisor": Random()},
     }
     arguments = extra.get(operator, {})
-    return LOSSES[operator].draw((8000, 24), reduction="mean", seed=seed, **arguments), FUSED
+    return REPRESENTATIVES[operator].draw(
+        (8000, 24), reduction="mean", seed=seed, **arguments
+    ), FUSED

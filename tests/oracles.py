@@ -1,101 +1,55 @@
 """Answers that share no code and no method with the package.
 
-Losses come from PyTorch on the CPU and their derivatives from its autograd. PyTorch is imported
-late, so that running the table without checking it does not need it.
+Losses come from `tests.formulas`, and their derivatives from PyTorch's autograd.
 """
 
-from functools import cache
 from math import prod
 
 import mpmath
 import numpy as np
 
+from tests import formulas
 from tests.arrays import F64
-from tests.operators import CROSS_ENTROPY, FOCAL, LOSSES
+from tests.losses import KNOWN
 from tests.problems import map_arrays
 
 
-@cache
-def _torch():
-    import torch
-
-    torch.set_num_threads(1)
-    return torch
-
-
-def _functional():
-    return _torch().nn.functional
-
-
-# Each formula gives the unreduced loss. One with a class axis gets it last, under one sample axis.
-
-
-def sigmoid_focal_loss(logits, targets, alpha=0.25, gamma=2.0):
-    log_sigmoid = _functional().logsigmoid
-    miss = targets * (-logits).sigmoid() + (1 - targets) * logits.sigmoid()
-    entropy = -targets * log_sigmoid(logits) - (1 - targets) * log_sigmoid(-logits)
-    balance = 1 if alpha in (None, -1) else alpha * targets + (1 - alpha) * (1 - targets)
-    return balance * entropy * miss**gamma
-
-
-def binary_cross_entropy_with_logits(logits, targets, pos_weight=None):
-    return _functional().binary_cross_entropy_with_logits(
-        logits, targets.expand_as(logits), pos_weight=pos_weight, reduction="none"
-    )
-
-
-def sparse_softmax_cross_entropy(
-    logits, labels, weight=None, ignore_index=None, label_smoothing=0.0
-):
-    ignored = -100 if ignore_index is None else ignore_index
-    return _functional().cross_entropy(
-        logits,
-        labels,
-        weight,
-        ignore_index=ignored,
-        reduction="none",
-        label_smoothing=label_smoothing,
-    )
-
-
-def multi_margin_loss(scores, labels, p=1, margin=1.0, weight=None):
-    return _functional().multi_margin_loss(scores, labels, p, margin, weight, reduction="none")
-
-
-def triplet_margin_loss(anchor, positive, negative, margin=1.0, p=2.0, eps=1e-6, swap=False):
-    # The operator itself, since the function in torch.nn refuses a margin of 0.
-    return _torch().triplet_margin_loss(anchor, positive, negative, margin, p, eps, swap, 0)
-
-
 def _mean_divisor(problem, tensors, losses):
-    if problem.operator != CROSS_ENTROPY.name:
+    loss = KNOWN[problem.operator]
+    if "ignore_index" not in loss.options:
         return losses.numel()
     labels = tensors["labels"].flatten()
     if (ignored := problem.options.get("ignore_index")) is not None:
         labels = labels[labels != ignored]
+    if loss.keeps_axis:
+        return len(labels) * losses.shape[problem.options.get("axis", -1)]
     return len(labels) if tensors.get("weight") is None else tensors["weight"][labels].sum()
 
 
 def _unreduced(loss, tensors, options):
-    formula = globals()[loss.name]
-    inputs = [tensors[name] for name in loss.inputs]
+    """Return a list of the loss's results."""
+    formula, axis = getattr(formulas, loss.name), options.get("axis", -1)
     own = {name: tensors.get(name, options[name]) for name in loss.options if name in options}
     if not loss.has_axis:
-        return formula(*inputs, **own)
-    rows = [x.movedim(options.get("axis", -1), -1) for x in inputs if x.is_floating_point()]
-    rows = _torch().broadcast_tensors(*rows)
+        return [formula(*(tensors[name] for name in loss.inputs), **own)]
+    wide = [name for name in loss.inputs if loss.role(name).extent == "input"]
+    rows = [
+        x.movedim(axis, -1) for x in formulas.torch().broadcast_tensors(*map(tensors.get, wide))
+    ]
     *samples, length = rows[0].shape
     if not prod(samples):
-        return sum(x.sum(-1) for x in rows)
-    labels = [x.flatten() for x in inputs if not x.is_floating_point()]
-    return formula(*(x.reshape(prod(samples), length) for x in rows), *labels, **own).reshape(
-        samples
-    )
+        return [rows[0].movedim(-1, axis) if loss.keeps_axis else sum(rows).sum(-1)] * loss.results
+    flat = {name: x.reshape(-1, length) for name, x in zip(wide, rows, strict=True)}
+    inputs = (flat[x] if x in flat else tensors[x].expand(samples).flatten() for x in loss.inputs)
+    results = formula(*inputs, **own)
+    if loss.keeps_axis:
+        return [results.reshape(*samples, length).movedim(-1, axis)]
+    return [x.reshape(samples) for x in (results if loss.results > 1 else [results])]
 
 
 def _hessian_diagonal(gradient, x, axis):
     """Samples are independent, so one more backward pass per class gives the whole diagonal."""
-    torch = _torch()
+    torch = formulas.torch()
 
     def second(part):
         return torch.autograd.grad(part.sum(), x, retain_graph=True)[0]
@@ -106,9 +60,13 @@ def _hessian_diagonal(gradient, x, axis):
     return torch.stack(parts, axis)
 
 
+def value_names(loss):
+    return ["value", *(f"value {number}" for number in range(1, loss.results))]
+
+
 def loss_reference(problem, precision=F64, hessian=False):
     """Return "value" and each gradient by its input's name, or the first gradient and "hessian"."""
-    torch, loss = _torch(), LOSSES[problem.operator]
+    torch, loss = formulas.torch(), KNOWN[problem.operator]
     arguments = map_arrays(np.asarray, problem.inputs | problem.options)
     tensors = {
         name: torch.from_numpy(np.array(x, np.int64 if name == "labels" else precision, order="C"))
@@ -121,27 +79,32 @@ def loss_reference(problem, precision=F64, hessian=False):
     def option(name, default):
         return tensors.get(name, default if arguments.get(name) is None else arguments[name])
 
-    losses = _unreduced(loss, tensors, arguments) * option("sample_weight", 1.0)
+    losses = [x * option("sample_weight", 1.0) for x in _unreduced(loss, tensors, arguments)]
     reduction = "none" if hessian else option("reduction", loss.reduction)
-    divisor = option(
-        "divisor", _mean_divisor(problem, tensors, losses) if reduction == "mean" else 1
-    )
-    total = losses if reduction == "none" else losses.sum()
-    results = {"value": total / divisor}
+    own_divisor = _mean_divisor(problem, tensors, losses[0]) if reduction == "mean" else 1
+    divisor = option("divisor", own_divisor)
+    totals = [x if reduction == "none" else x.sum() for x in losses]
+    results = dict(zip(value_names(loss), (x / divisor for x in totals), strict=True))
+    upstreams = 1.0 if hessian else option("grad_output", 1.0)
+    upstreams = upstreams if isinstance(upstreams, tuple) else (upstreams,) * loss.results
+    upstreams = [torch.from_numpy(np.array(x, precision)) for x in upstreams]
     # A mean over nothing is NaN, but its gradient is zero.
-    objective = results["value"] if divisor else total * 0
-    upstream = 1.0 if hessian else option("grad_output", 1.0)
-    gradients = torch.autograd.grad((objective * upstream).sum(), variables, create_graph=hessian)
+    objectives = results.values() if divisor else [totals[0] * 0]
+    objective = sum((x * up).sum() for x, up in zip(objectives, upstreams, strict=True))
+    gradients = torch.autograd.grad(
+        objective, variables, create_graph=hessian, materialize_grads=True
+    )
     results |= zip(names, gradients, strict=True)
     if hessian:
-        axis = option("axis", -1) if loss.has_axis else None
+        axis = option("axis", -1) if loss.has_axis and not loss.keeps_axis else None
         results["hessian"] = _hessian_diagonal(gradients[0], variables[0], axis)
-        if problem.options.get("positive") and loss is FOCAL:
+        if problem.options.get("positive") and "focal" in loss.name:
             # The lower bound treats the loss as a constant times the plain cross-entropy.
-            logits = variables[0]
-            entropy = sigmoid_focal_loss(logits, tensors["targets"], None, 0)
-            bound = results["value"] / entropy * logits.sigmoid() * (-logits).sigmoid()
-            results["hessian"] = results["hessian"].maximum(bound)
+            plain = problem.but(gamma=0.0, positive=False)
+            entropy = loss_reference(plain, precision, hessian=True)
+            with np.errstate(invalid="ignore"):
+                bound = results["value"].detach().numpy() / entropy["value"] * entropy["hessian"]
+            results["hessian"] = results["hessian"].fmax(torch.from_numpy(np.asarray(bound)))
     return {name: x.detach().numpy().astype(F64) for name, x in results.items()}
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import cupyloss
+from tests import probes
 from tests.arrays import address
 
 GETITEM = "getitem_backward"
@@ -50,7 +51,7 @@ class Problem:
 
     @property
     def function(self):
-        return getattr(cupyloss, self.operator)
+        return getattr(probes if self.operator.endswith("probe") else cupyloss, self.operator)
 
     @property
     def first(self):

@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from tests.arrays import FLOATS, image
+from tests.operators import BINARY, FOCAL
 from tests.problems import GETITEM, OnHost, leaves, map_arrays
 
 
@@ -27,6 +28,7 @@ def with_bad_labels(problem):
     if not _can_spoil(labels := problem.inputs.get("labels")):
         return None
     info, classes = np.iinfo(labels.dtype), problem.first.shape[problem.options.get("axis", -1)]
+    classes += problem.operator == "sparse_sigmoid_focal_loss"  # One more label means background.
     candidates = (classes, -1, info.max, info.min, 2**32 + 1)
     values = [v for v in candidates if info.min <= v <= info.max and not 0 <= v < classes]
     bad = every_third(labels.shape)
@@ -38,7 +40,9 @@ def with_bad_labels(problem):
 def with_bad_targets(problem):
     """Return the problem with some targets outside [0, 1], and the samples they reach; or None."""
     targets = problem.inputs.get("targets")
-    if not isinstance(targets, np.ndarray) or targets.dtype == bool or not problem.first.size:
+    if problem.operator not in (FOCAL.name, BINARY.name) or not problem.first.size:
+        return None
+    if not isinstance(targets, np.ndarray) or targets.dtype == bool:
         return None
     values = [255, 2] if targets.dtype.kind == "u" else [-1, 100, 2]
     values += [1.25, -0.25, np.inf] if targets.dtype in FLOATS else []

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.arrays import F32, FLOATS, INTEGERS, Placement, arrange
 from tests.cases import SMALL, WIDE
-from tests.operators import Random, draw_getitem
+from tests.operators import ROLES, Random, draw_getitem
 from tests.problems import OnHost, map_arrays
 
 BOOL = np.dtype(bool)
@@ -54,36 +54,45 @@ def narrowings(draw, shape, keep_axis=None):
 
 
 @st.composite
-def recipes(draw, shape, dtypes):
-    return Random(shape, draw(dtypes), draw(placements(len(shape))))
+def recipes(draw, shape, dtypes, rank=None):
+    return Random(shape, draw(dtypes), draw(placements(rank if shape is None else len(shape))))
 
 
 @st.composite
 def loss_problems(draw, loss):
     shape, dtype = draw(shapes(min_rank=1 if loss.has_axis else 0)), draw(floats)
     arguments = {name: draw(st.sampled_from(values)) for name, values in loss.options.items()}
-    arguments["reduction"] = draw(st.sampled_from(["none", "sum", "mean"]))
+    if loss.results == 1:
+        arguments["reduction"] = draw(st.sampled_from(["none", "sum", "mean"]))
     samples, axis = shape, None
     if loss.has_axis:
-        arguments["axis"] = draw(st.integers(-len(shape), len(shape) - 1))
-        axis = arguments["axis"] % len(shape)
-        shape = (*shape[:axis], max(shape[axis], 1), *shape[axis + 1 :])
-        samples = shape[:axis] + shape[axis + 1 :]
+        axis = -1 if loss.length else draw(st.integers(-len(shape), len(shape) - 1))
+        arguments |= {} if loss.length else {"axis": axis}
+        axis %= len(shape)
+        shape = (*shape[:axis], loss.length or max(shape[axis], 1), *shape[axis + 1 :])
+        samples = loss.samples(shape, axis)
     # Wider operands would leave it open which precision the arithmetic has.
     companions = st.sampled_from([dtype, *(d for d in FLOATS if d.itemsize <= dtype.itemsize), F32])
 
     for name in loss.inputs[1:]:
+        role = loss.role(name)
         if name == "labels":
-            arguments[name] = draw(recipes(samples, st.sampled_from([*INTEGERS[::-1], BOOL])))
+            arguments[name] = draw(
+                recipes(None, st.sampled_from([*INTEGERS[::-1], BOOL]), len(shape) - 1)
+            )
+        elif role.extent == "samples":
+            arguments[name] = draw(recipes(draw(narrowings(samples)), companions))
         else:
-            whole = st.sampled_from([BOOL, *INTEGERS]) if name == "targets" else st.nothing()
-            arguments[name] = draw(recipes(draw(narrowings(shape, axis)), companions | whole))
+            whole = st.sampled_from([BOOL, *INTEGERS]) if role is ROLES["targets"] else st.nothing()
+            keeps_rank = loss.has_axis or name in (loss.default_wrt or ())
+            own = draw(narrowings(shape, (axis if loss.has_axis else -1) if keeps_rank else None))
+            arguments[name] = draw(recipes(own, companions | whole))
     for name in loss.options:
         if isinstance(arguments[name], Random):
             own = shape[axis : axis + 1] if loss.has_axis else draw(narrowings(shape))
             arguments[name] = draw(recipes(own, companions))
 
-    result = samples if arguments["reduction"] == "none" else ()
+    result = samples if arguments.get("reduction", "none") == "none" else ()
     for name, whole, number in [
         ("sample_weight", samples, None),
         ("divisor", (), 3),
@@ -95,6 +104,8 @@ def loss_problems(draw, loss):
         elif form == "number" and number:
             arguments[name] = number
 
+    if loss.results > 1:
+        arguments["grad_output"] = (arguments.get("grad_output", 0.5), Random())
     possible = [n for n in loss.gradients if n not in arguments or arguments[n].dtype in FLOATS]
     arguments["wrt"] = tuple(draw(st.lists(st.sampled_from(possible), min_size=1, unique=True)))
     return loss.draw(shape, dtype, draw(placements(len(shape))), seed=draw(seeds), **arguments)

@@ -11,16 +11,15 @@ import numpy as np
 import pytest
 
 import cupyloss
-from cupyloss._planners.packing import MAX_RANK
+from cupyloss._plan.packing import MAX_RANK
 from tests.arrays import F16, arrange
 from tests.backends import EMULATOR, GPU, only
 from tests.cases import SMALL, indices
 from tests.checks import assert_close, assert_same_bits, verify
-from tests.mistakes import valid
+from tests.losses import LOSSES
 from tests.operators import (
     CROSS_ENTROPY,
     FOCAL,
-    LOSSES,
     MULTI_MARGIN,
     TRIPLET,
     Random,
@@ -31,7 +30,7 @@ from tests.problems import BACKWARD, FUSED, GETITEM, VALUE, Problem, leaves, map
 every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
 every_operator = pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
 
-SHARED = "sample_weight=None, divisor=None, out=None, workspace=None, check=False"
+SHARED = "sample_weight=None, divisor=None, out=None, workspace=None, check=False, dtype=None"
 SIGNATURES = {
     "sigmoid_focal_loss": (
         f"(logits, targets, *, alpha=0.25, gamma=2.0, reduction='none', {SHARED})"
@@ -55,6 +54,12 @@ SIGNATURES = {
         "workspace=None, check=True)"
     ),
 }
+
+
+def valid(operator):
+    if operator == GETITEM:
+        return draw_getitem((5, 4), indices(5, 7)), VALUE
+    return LOSSES[operator].draw((5, 4)), FUSED
 
 
 def parameters(function):

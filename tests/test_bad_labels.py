@@ -24,7 +24,7 @@ def test_a_bad_label_spoils_its_own_sample_only(backend, case):
     clean = case.problem()
     spoiled, bad = with_bad_labels(clean)
     # Which labels are good decides this mean's divisor, and so the scale of every gradient.
-    is_rescaled = clean.operator == CROSS_ENTROPY.name and clean.options.get("reduction") == "mean"
+    is_rescaled = clean.function._spec.mean_by_weight and clean.options.get("reduction") == "mean"
     with backend.shrunk(case.device, case.wave) as device:
         for method in case.methods:
             pairs = zip(spoiled.results(device, method), clean.results(device, method), strict=True)
@@ -32,7 +32,9 @@ def test_a_bad_label_spoils_its_own_sample_only(backend, case):
                 if result.ndim > bad.ndim:
                     axis = clean.options.get("axis", -1)
                     result, expected = (np.moveaxis(x, axis, -1) for x in (result, expected))
-                hit = bad if result.ndim else True
+                # The gradient of a broadcast input sums over samples.
+                summed = tuple(i for i, n in enumerate(result.shape[: bad.ndim]) if n == 1)
+                hit = bad.any(summed, keepdims=True) if result.ndim else True
                 assert np.isnan(result[hit].astype(float)).all()
                 result, expected = result[np.logical_not(hit)], expected[np.logical_not(hit)]
                 if is_rescaled and result.size:

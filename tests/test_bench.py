@@ -15,16 +15,15 @@ import numpy as np
 import pytest
 
 import cupyloss
-from asv_bench import agreement, floor, miopen, suites, targets, timing
+from asv_bench import agreement, floor, miopen, suites, timing
 from asv_bench.__main__ import main
-from asv_bench.cases import LARGE_US, LAYOUTS, Case
+from asv_bench.cases import Case
 from asv_bench.devices import get_device, has_gpu
 from asv_bench.inputs import make_inputs
 from asv_bench.peers import PEERS, is_installed
 from asv_bench.report import markdown
 from asv_bench.results import OURS, Row, csv_writer, read_rows
 from asv_bench.workers import Worker, WorkerError
-from cupyloss._planners import rows_short
 from tests import emulator
 from tests.compilers.recorder import Recorder
 from tests.compilers.targets import CARDS
@@ -39,13 +38,6 @@ def test_every_case_is_given_back_by_its_name() -> None:
     cases = [*suites.select(suites.SUITES), *miopen.published()]
     assert all(Case.parse(str(case)) == case for case in cases)
     assert len(miopen.published()) == 1482
-
-
-def test_random_cases_are_large_and_the_same_each_time() -> None:
-    cases = suites.random()
-    assert cases == suites.random()
-    assert {case.layout for case in cases} == set(LAYOUTS)
-    assert min(case.floor_us(4.3e12) for case in cases) >= LARGE_US
 
 
 @pytest.mark.parametrize(
@@ -175,15 +167,15 @@ def test_a_failing_case_is_recorded_and_the_rest_are_timed(kind: str, tmp_path: 
 
 
 @pytest.mark.emulator
-def test_a_setup_reaches_a_call_that_was_planned_before(monkeypatch: pytest.MonkeyPatch) -> None:
+def test_retuning_reaches_a_call_that_was_planned_before(monkeypatch: pytest.MonkeyPatch) -> None:
     emulator.require()
     device = Recorder(CARDS["sm_90"])
     logits = device.array_type((100_000, 3), np.float32)
     labels = device.array_type((100_000,), np.int64)
-    monkeypatch.setattr(rows_short, "THREADS", rows_short.THREADS)
+    monkeypatch.setattr("cupyloss._gpu.runtime.require_gpu", lambda: device.runtime)
     with device.registered():
         for threads in (64, 256):
-            floor.set_up(f"import cupyloss._planners.rows_short as p; p.THREADS = {threads}")
+            floor.retune({"small_block_threads": threads})
             cupyloss.sparse_softmax_cross_entropy(logits, labels)
     assert [launch.threads for launch, _ in device.runtime.launched] == [(64, 1), (256, 1)]
 
@@ -218,11 +210,11 @@ def _contest() -> list[Row]:
     ]
 
 
-def test_targets_are_judged_against_the_best_form_of_the_best_peer() -> None:
-    judged = [verdict for verdict in targets.verdicts(_contest()) if verdict.met is not None]
-    assert [verdict.met for verdict in judged] == [True, True, False, False]
-    assert "80.0%" in judged[0].figure
-    assert "0.90" in judged[2].figure
+def test_the_headline_is_against_the_best_form_of_the_best_peer() -> None:
+    lines = markdown(_contest()).splitlines()
+    assert any("share of floor speed | 80% | 1" in line for line in lines)
+    assert any("against the best peer | 0.90" in line for line in lines)
+    assert any("against PyTorch eager | 4.00" in line for line in lines)
 
 
 def test_the_report_hides_nothing(tmp_path: Path) -> None:

@@ -5,14 +5,14 @@ import pytest
 
 from tests.arrays import F32, FLOATS, arrange, extent
 from tests.backends import EMULATOR, GPU, only
-from tests.cases import CASES, SMALL, UNBUCKETED, UNSTAGED, indices
+from tests.cases import CASES, SMALL, UNBUCKETED, indices
 from tests.checks import assert_close, assert_same_bits, download, verify
-from tests.operators import FOCAL, LOSSES, TRIPLET, Random, draw_getitem
+from tests.operators import FOCAL, REPRESENTATIVES, TRIPLET, Random, draw_getitem
 from tests.oracles import getitem_reference, loss_reference
 from tests.problems import BACKWARD, FUSED, GETITEM, VALUE, leaves
 
 GUARD = 256
-every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
+every_loss = pytest.mark.parametrize("loss", REPRESENTATIVES.values(), ids=str)
 
 
 class Guarded:
@@ -108,10 +108,10 @@ def test_few_long_groups_stay_within_the_workspace(gpu, held):
     workspace.assert_nothing_else_changed()
 
 
-def check_in_workspace(problem, device, nbytes, regime):
+def check_in_workspace(problem, device, nbytes, strategy):
     workspace = Guarded(device, (nbytes,), np.dtype("u1"), (1,), GUARD + 1)
     placed = problem.on(device).but(workspace=workspace.array)
-    assert f"scatter, {regime}" in repr(placed.call("explain"))
+    assert f"scatter, {strategy}" in repr(placed.call("explain"))
     assert_close(device.asnumpy(placed.call()), getitem_reference(problem)["value"])
     workspace.assert_nothing_else_changed()
 
@@ -123,38 +123,36 @@ def test_a_workspace_for_a_whole_sort_serves_in_place_of_buckets(backend):
         least = problem.on(device).call("workspace_size")
     with backend.shrunk(SMALL) as device:
         ample = problem.on(device).call("workspace_size")
-        for nbytes, regime in ((least, "sorted"), (ample, "buckets")):
-            check_in_workspace(problem, device, nbytes, regime)
+        for nbytes, strategy in ((least, "sorted"), (ample, "buckets")):
+            check_in_workspace(problem, device, nbytes, strategy)
 
 
 @only(EMULATOR, GPU)
 def test_a_workspace_for_a_whole_sort_serves_many_indices_on_the_last_axis(backend):
     problem = draw_getitem((5, 2001), np.s_[:, indices(2001, 9001)])
-    with backend.shrunk(UNSTAGED) as device:
-        in_bands = problem.on(device).call("workspace_size")
     with backend.shrunk(SMALL) as device:
         ample = problem.on(device).call("workspace_size")
-        for nbytes, regime in ((ample - 1, "sorted"), (ample, "across"), (in_bands, "across")):
-            check_in_workspace(problem, device, nbytes, regime)
+        for nbytes, strategy in ((ample - 1, "sorted"), (ample, "across")):
+            check_in_workspace(problem, device, nbytes, strategy)
 
 
 @only(EMULATOR, GPU)
 def test_a_workspace_for_one_layout_of_getitem_serves_another(backend):
     plain, crosswise = (
-        draw_getitem((3000, 9), indices(3000, 7000), F32, x) for x in ("", "fortran")
+        draw_getitem((7000, 9), indices(7000, 7000), F32, x) for x in ("", "fortran")
     )
     with backend.shrunk(UNBUCKETED) as device:
         least, ample = (x.on(device).call("workspace_size") for x in (plain, crosswise))
         assert ample >= least + crosswise.first.nbytes
-        for nbytes, regime in ((least, "sorted"), (ample, "bands")):
-            check_in_workspace(crosswise, device, nbytes, regime)
+        for nbytes, strategy in ((least, "sorted"), (ample, "sorted")):
+            check_in_workspace(crosswise, device, nbytes, strategy)
         with pytest.raises(ValueError, match=f"workspace.*{ample}.*{least - 1}"):
             crosswise.on(device).but(workspace=device.asarray(np.zeros(least - 1, "u1"))).call()
 
 
 def can_be_overwritten(case):
     problem = case.problem()
-    loss = LOSSES.get(problem.operator)
+    loss = REPRESENTATIVES.get(problem.operator)
     return (
         loss
         and {FUSED, BACKWARD} & set(case.methods)
@@ -165,7 +163,7 @@ def can_be_overwritten(case):
 @pytest.mark.parametrize("case", list(filter(can_be_overwritten, CASES)), ids=lambda case: case.id)
 def test_gradients_can_overwrite_their_inputs(backend, case):
     problem, method = case.problem(), FUSED if FUSED in case.methods else BACKWARD
-    names = LOSSES[problem.operator].wrt(problem)
+    names = REPRESENTATIVES[problem.operator].wrt(problem)
     expected = loss_reference(problem)
     with backend.shrunk(case.device, case.wave) as device:
         placed = problem.but(wrt=names).on(device)
@@ -177,23 +175,20 @@ def test_gradients_can_overwrite_their_inputs(backend, case):
         assert_close(result, expected[name], what=name)
 
 
-def test_the_loss_can_overwrite_its_logits_or_is_refused(backend):
+def test_the_loss_can_overwrite_its_logits(backend):
     problem = FOCAL.draw((37, 24))
     placed = problem.on(backend)
-    right_or_refused(backend, placed.but(out=placed.first), VALUE, problem.results(backend))
+    assert_same_bits(
+        download(backend, placed.but(out=placed.first).call()), problem.results(backend)
+    )
 
 
-def right_or_refused(backend, placed, method, expected):
-    inputs = [x for x in leaves(placed.inputs) if isinstance(x, backend.array_type)]
-    before = download(backend, tuple(inputs))
-    try:
-        results = download(backend, placed.call(method))
-    except ValueError as error:
-        assert "overlap" in str(error)
-        assert_same_bits(download(backend, tuple(inputs)), before)
-    else:
-        for result, values in zip(results, expected, strict=True):
-            assert_close(result, values)
+def assert_refused(backend, placed, method):
+    inputs = tuple(x for x in leaves(placed.inputs) if isinstance(x, backend.array_type))
+    before = download(backend, inputs)
+    with pytest.raises(ValueError, match="overlaps"):
+        placed.call(method)
+    assert_same_bits(download(backend, inputs), before)
 
 
 OVERLAPS = {
@@ -206,19 +201,21 @@ OVERLAPS = {
 }
 
 
-@pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+@pytest.mark.parametrize("operator", [*REPRESENTATIVES, GETITEM])
 @pytest.mark.parametrize(("offset", "strides"), OVERLAPS.values(), ids=OVERLAPS)
-def test_an_overlapping_out_is_right_or_refused(backend, operator, offset, strides):
+def test_an_overlapping_out_is_refused(backend, operator, offset, strides):
     if operator == GETITEM:
         problem, method = draw_getitem((37, 24), indices(37, 37)), VALUE
     else:
-        problem, method = LOSSES[operator].draw((37, 24), wrt=LOSSES[operator].inputs[0]), BACKWARD
-    expected = problem.results(backend, method)
+        problem, method = (
+            REPRESENTATIVES[operator].draw((37, 24), wrt=REPRESENTATIVES[operator].inputs[0]),
+            BACKWARD,
+        )
     memory = backend.asarray(np.tile(problem.first.ravel(), 2).view("u1"))
     first = {next(iter(problem.inputs)): backend.view(memory, (37, 24), F32)}
     placed = problem.on(backend).but(**first)
     placed = placed.but(out=backend.view(memory, (37, 24), F32, offset, strides))
-    right_or_refused(backend, placed, method, expected)
+    assert_refused(backend, placed, method)
 
 
 @every_loss
@@ -229,7 +226,7 @@ def test_overlap_is_checked_on_a_warm_call(backend, loss):
     placed = problem.on(backend).but(**{loss.inputs[0]: backend.view(memory, (37, 24), F32)})
     adjacent, shifted = (backend.view(memory, (37, 24), F32, rows * 96) for rows in (37, 1))
     assert_same_bits(download(backend, placed.but(out=adjacent).call(BACKWARD)), expected)
-    right_or_refused(backend, placed.but(out=shifted), BACKWARD, expected)
+    assert_refused(backend, placed.but(out=shifted), BACKWARD)
 
 
 def test_columns_of_one_array_do_not_count_as_overlapping(backend):
@@ -240,12 +237,12 @@ def test_columns_of_one_array_do_not_count_as_overlapping(backend):
     assert_close(backend.asnumpy(result), loss_reference(problem)["value"])
 
 
-def test_a_gradient_over_another_input_is_right_or_refused(backend):
+def test_a_gradient_can_overwrite_another_input(backend):
     problem = TRIPLET.draw((37, 24))
     placed = problem.on(backend)
     anchor, positive, negative = placed.inputs.values()
     rotated = placed.but(out=(positive, negative, anchor))
-    right_or_refused(backend, rotated, BACKWARD, problem.results(backend, BACKWARD))
+    assert_same_bits(download(backend, rotated.call(BACKWARD)), problem.results(backend, BACKWARD))
 
 
 def test_one_array_for_two_results_is_refused(backend):
@@ -255,20 +252,20 @@ def test_one_array_for_two_results_is_refused(backend):
         placed.but(out=(out, out)).call(FUSED)
 
 
-def test_getitem_into_its_own_gradient_is_right_or_refused(backend):
+def test_getitem_into_its_own_gradient_is_refused(backend):
     problem = draw_getitem((37, 24), indices(37, 37))
     placed = problem.on(backend)
-    right_or_refused(backend, placed.but(out=placed.first), VALUE, problem.results(backend))
+    assert_refused(backend, placed.but(out=placed.first), VALUE)
 
 
 def needing_a_workspace(operator):
     if operator == GETITEM:
         return draw_getitem((3000, 8), indices(3000, 7000))
-    return LOSSES[operator].draw((3000, 24), reduction="sum")
+    return REPRESENTATIVES[operator].draw((3000, 24), reduction="sum")
 
 
 @only(EMULATOR, GPU)
-@pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+@pytest.mark.parametrize("operator", [*REPRESENTATIVES, GETITEM])
 def test_a_workspace_that_is_short_or_overlaps_is_refused(backend, operator):
     problem = needing_a_workspace(operator)
     with backend.shrunk(UNBUCKETED) as device:

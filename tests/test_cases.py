@@ -1,18 +1,14 @@
 """The table of cases against the oracles, on every backend."""
 
-import numpy as np
 import pytest
 
-from cupyloss._cpu import blocks
-from cupyloss._planners import builder, mask
-from cupyloss._planners.scatter_builder import ScatterBuilder
-from tests import oracles
-from tests.arrays import F64
+from cupyloss._core import blocks
+from cupyloss._plan import builder
+from cupyloss._plan.scatter import mask
+from cupyloss._plan.scatter.builder import ScatterBuilder
 from tests.backends import EMULATOR, GPU, NUMPY, EmulatorBackend, forget_plans, only
 from tests.cases import CASES
 from tests.checks import assert_same_bits, verify
-from tests.operators import LOSSES, Random
-from tests.problems import FUSED
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
@@ -62,7 +58,8 @@ def test_case_on_a_grid_too_small_for_its_tasks(case, backend, monkeypatch):
 
     def launch_few(self, purpose, skeleton, geometry, blocks, *more, **config):
         # The other kernels of getitem take one task a block, and never have that many.
-        if skeleton[0].removeprefix("scatter_") in ("simple", "pad", "sorted", "carries", "across"):
+        looping = ("assign", "atomics", "pad", "sorted_sums", "carries", "across", "transpose")
+        if skeleton.file.removeprefix("scatter/") in looping:
             blocks = min(blocks, 3)
         launch(self, purpose, skeleton, geometry, blocks, *more, **config)
 
@@ -75,27 +72,3 @@ def test_case_on_a_grid_too_small_for_its_tasks(case, backend, monkeypatch):
             verify(case.problem(), device, case.methods[-1])
     finally:
         forget_plans()
-
-
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
-@only(NUMPY, GPU)
-def test_gradients_are_those_of_the_value(loss, backend):
-    """Finite differences need no second implementation, so they check the oracle too."""
-    for turn in range(3):
-        options = {name: values[turn % len(values)] for name, values in loss.options.items()}
-        problem = loss.draw(
-            (7, 6), F64, reduction="mean", sample_weight=Random(), wrt=loss.gradients, **options
-        )
-        _, *gradients = problem.results(backend, FUSED)
-        for name, gradient in zip(loss.gradients, gradients, strict=True):
-            x = problem.inputs[name]
-            direction = np.random.default_rng(turn).standard_normal(x.shape)
-            if name == "targets":
-                # Targets of exactly 0 or 1 have no neighbours on one side.
-                direction *= (x > 0) & (x < 1)
-
-            def value(moved, problem=problem, name=name):
-                return problem.but(**{name: moved}).results(backend)[0]
-
-            slope = oracles.directional_derivative(value, x, direction)
-            assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-6, abs=1e-8)

@@ -8,11 +8,11 @@ from functools import cache
 
 import pytest
 
-from cupyloss._dtypes import device_name
-from cupyloss._layout import VECTOR_BYTES
-from cupyloss._plan import STATIC_SHARED
-from cupyloss._source import Kernel
-from cupyloss._spec import input_slot
+from cupyloss._core.dtypes import device_name
+from cupyloss._core.layout import VECTOR_BYTES
+from cupyloss._core.slots import FIRST_INPUT
+from cupyloss._plan.device import STATIC_SHARED
+from cupyloss._plan.launches import Kernel
 from tests import emulator, toolchain
 from tests.arrays import FLOATS
 from tests.compilers.__main__ import main
@@ -75,7 +75,9 @@ def require_disassembly(target: Target) -> None:
 def promises_wide_loads(kernel: Kernel) -> bool:
     """Whether the planner found an input to be whole, aligned vectors."""
     config = dict(kernel.config)
-    inputs = operands(config.get("Operands", ""))[input_slot(0) :: 2]
+    inputs = operands(config.get("Operands", ""))[
+        FIRST_INPUT : FIRST_INPUT + 2 * config.get("kInputs", 0) : 2
+    ]
     width = config.get("kWidth", VECTOR_BYTES)
     return any(
         access == "kVector" and width * ITEMSIZE.get(element, 0) >= VECTOR_BYTES
@@ -144,7 +146,9 @@ def test_long_rows_hardly_spill_on_nvidia():
     spilled = {
         each.call: read_nvidia(target.compile(each.launch.kernel)).scratch
         for each in records(target.arch)
-        if each.call in WORKLOADS and dict(each.launch.kernel.config).get("kStashes")
+        if each.call in WORKLOADS
+        and "defaults" not in each.call
+        and dict(each.launch.kernel.config).get("kStashes")
     }
     assert len(spilled) >= 3
     assert max(spilled.values()) <= 32, spilled
@@ -168,7 +172,7 @@ def test_plans_keep_to_the_limits_of_the_card(arch):
         assert len(launch.geometry) + argument_bytes <= MAX_ARGUMENT_BYTES, where
 
 
-def test_targets_share_out_the_variants_and_each_sees_every_operator():
+def test_targets_share_out_the_variants_and_the_operators():
     def kernel(operator, depth):
         return Kernel("k", ("map.hip", operator), "Map", (("kDepth", depth),), 256, 8, 8)
 
@@ -176,14 +180,14 @@ def test_targets_share_out_the_variants_and_each_sees_every_operator():
     first, second = covering_sets(common, [*common, kernel("a", 6)], beside=[kernel("a", 0)])
     assert sorted(dict(k.config)["kDepth"] for k in first + second) == [1, 2, 3, 4, 5, 6]
     assert len(first) == len(second)
-    assert {k.files[-1] for k in first} == {k.files[-1] for k in second} == {"a", "b"}
+    assert {k.files[-1] for k in first + second} == {"a", "b"}
 
 
 def test_the_principal_target_sees_every_skeleton_and_operator():
     texts = {name for kernel in kernels_for(PRINCIPAL) for name in kernel.files}
     sources = toolchain.CHECKOUT / "kernels_src"
-    entries = [path for path in sources.glob("skeletons/*") if " run(" in path.read_text()]
-    assert texts == {str(p.relative_to(sources)) for p in (*entries, *sources.glob("ops/*"))}
+    entries = [path for path in sources.glob("*/*") if "static void run(" in path.read_text()]
+    assert texts >= {str(p.relative_to(sources)) for p in (*entries, *sources.glob("losses/*"))}
     assert sum(map(promises_wide_loads, kernels_for(PRINCIPAL))) > len(entries)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cupyloss as cl
-from cupyloss import _arrays
+from cupyloss._call import arrays as _arrays
 from tests.backends import EMULATOR, only
 from tests.checks import assert_same_bits
 from tests.operators import CROSS_ENTROPY

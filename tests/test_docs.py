@@ -67,11 +67,12 @@ def test_the_example_of_a_graph(gpu):
 @pytest.mark.parametrize("operator", cupyloss.__all__)
 def test_every_operator_is_listed(operator):
     assert f"autofunction:: {operator}\n" in (DOCS / "reference.md").read_text(encoding="utf-8")
-    assert f"| `{operator}` |" in README.read_text(encoding="utf-8")
+    assert f"`{operator}`" in README.read_text(encoding="utf-8")
 
 
 def test_the_readme_links_to_every_page_and_to_no_other():
     """Sphinx checks the manual's own links, but never sees the README."""
-    linked = set(re.findall(r"\]\(docs/(\w+\.(?:md|ipynb))", README.read_text(encoding="utf-8")))
-    pages = {page.name for page in DOCS.iterdir() if page.suffix in (".md", ".ipynb")}
+    linked = set(re.findall(r"\]\(docs/([\w/]+\.(?:md|ipynb))", README.read_text(encoding="utf-8")))
+    paths = [*DOCS.iterdir(), *(DOCS / "contributing").iterdir()]
+    pages = {str(page.relative_to(DOCS)) for page in paths if page.suffix in (".md", ".ipynb")}
     assert linked == pages - {"index.md"}

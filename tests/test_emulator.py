@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cupyloss._plan import Launch, Plan
-from cupyloss._source import Kernel
-from cupyloss._workspace import Workspace
+from cupyloss._core.workspace import Workspace
+from cupyloss._plan.launches import Kernel, Launch, Plan
 from tests import emulator
 from tests.emulator import Emulator, EmulatorError
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cupyloss as cl
-from cupyloss._planners.fold import MAX_PARTS
+from cupyloss._plan.stages.fold import MAX_PARTS
 from tests.arrays import BF16, F32
 from tests.compilers.recorder import Recorder
 from tests.compilers.targets import CARDS

@@ -15,8 +15,8 @@ from tests.operators import (
     BINARY,
     CROSS_ENTROPY,
     FOCAL,
-    LOSSES,
     MULTI_MARGIN,
+    REPRESENTATIVES,
     TRIPLET,
     Random,
     draw_getitem,
@@ -25,7 +25,7 @@ from tests.oracles import loss_reference
 from tests.problems import BACKWARD, FUSED, GETITEM, HESSIAN, VALUE, OnHost, Problem
 
 INF, NAN = np.inf, np.nan
-every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
+every_loss = pytest.mark.parametrize("loss", REPRESENTATIVES.values(), ids=str)
 labelled_loss = pytest.mark.parametrize("loss", [CROSS_ENTROPY, MULTI_MARGIN], ids=str)
 
 

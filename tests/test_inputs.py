@@ -9,7 +9,7 @@ from tests.backends import EMULATOR, GPU, only
 from tests.cases import indices
 from tests.checks import assert_close, assert_same_bits, verify
 from tests.mistakes import valid
-from tests.operators import CROSS_ENTROPY, LOSSES, MULTI_MARGIN, Random, draw_getitem
+from tests.operators import CROSS_ENTROPY, MULTI_MARGIN, REPRESENTATIVES, Random, draw_getitem
 from tests.problems import FUSED, GETITEM, VALUE, OnHost, Problem, leaves, map_arrays
 
 
@@ -41,12 +41,12 @@ every_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
 @every_form
-@pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+@pytest.mark.parametrize("operator", [*REPRESENTATIVES, GETITEM])
 def test_host_arrays_in_any_form(operator, form):
     if operator == GETITEM:
         clean, method = draw_getitem((5, 6), indices(5, 9), F64), VALUE
     else:
-        clean, method = LOSSES[operator].draw((9, 6), F64), FUSED
+        clean, method = REPRESENTATIVES[operator].draw((9, 6), F64), FUSED
     held = Problem(operator, map_arrays(form, clean.inputs))
     for result, expected in zip(*(leaves(p.call(method)) for p in (held, clean)), strict=True):
         assert type(result) is np.ndarray
@@ -67,7 +67,7 @@ def test_labels_weights_and_indices_are_uploaded_in_any_form(backend, form):
 
 
 @pytest.mark.parametrize("wrap", [lambda x: np.array(x)[()], np.array], ids=["scalar", "0-d"])
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
+@pytest.mark.parametrize("loss", REPRESENTATIVES.values(), ids=str)
 def test_numpy_scalars_as_options(loss, wrap):
     for name, values in (loss.options | {"divisor": (4, 0.5), "grad_output": (3, 0.5)}).items():
         for value in values:

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.array_utils import byte_bounds
 
-from cupyloss import _layout
-from cupyloss._layout import Axis, Layout
-from cupyloss._workspace import ALIGNMENT, Workspace, align
+from cupyloss._core import layout as _layout
+from cupyloss._core.layout import Axis, Layout
+from cupyloss._core.workspace import ALIGNMENT, Workspace, align
 from tests.arrays import F32, address, arrange
 from tests.strategies import narrowings, placements
 

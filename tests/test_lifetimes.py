@@ -10,13 +10,13 @@ import pytest
 import cupyloss as cl
 from tests.arrays import F32
 from tests.checks import assert_same_bits, download
-from tests.operators import CROSS_ENTROPY, FOCAL, LOSSES, several_launches
+from tests.operators import CROSS_ENTROPY, FOCAL, REPRESENTATIVES, several_launches
 from tests.problems import GETITEM
 from tests.test_streams import delay
 
 pytestmark = pytest.mark.gpu
 LONG = 1_000_000_000
-every_operator = pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+every_operator = pytest.mark.parametrize("operator", [*REPRESENTATIVES, GETITEM])
 
 
 @contextmanager

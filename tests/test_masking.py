@@ -9,22 +9,22 @@ from tests.backends import EMULATOR, GPU, NUMPY, only
 from tests.cases import CASES
 from tests.checks import verify
 from tests.compilers.recorder import plans_of
-from tests.operators import LOSSES
+from tests.losses import KNOWN
 from tests.spoiling import copy, every_third
 
-LOSS_CASES = [case for case in CASES if case.problem().operator in LOSSES]
+LOSS_CASES = [case for case in CASES if case.problem().operator in KNOWN]
 
 
 def check_masking(case, backend):
     problem, method = case.problem(), case.methods[-1]
-    loss, axis = LOSSES[problem.operator], problem.options.get("axis", -1)
+    loss, axis = KNOWN[problem.operator], problem.options.get("axis", -1)
     arrays = {name: problem.inputs[name] for name in loss.gradients}
     shape = np.broadcast_shapes(*map(np.shape, arrays.values()))
-    samples = tuple(np.delete(shape, axis)) if loss.has_axis else shape
+    samples = loss.samples(shape, axis)
     is_masked = np.asarray(every_third(samples))
     clean = problem.but(sample_weight=np.where(is_masked, 0, 1.5).astype(np.float32))
 
-    hit = np.broadcast_to(np.expand_dims(is_masked, axis) if loss.has_axis else is_masked, shape)
+    hit = np.broadcast_to(np.expand_dims(is_masked, axis) if samples != shape else is_masked, shape)
     poisoned = {}
     for name, array in arrays.items():
         if np.shape(array) == shape and array.dtype.kind not in "biu" and 0 not in array.strides:
@@ -46,7 +46,7 @@ def test_masked_samples_may_hold_anything(backend, case):
 @only(EMULATOR)
 @pytest.mark.parametrize("has_labels", [False, True])
 @pytest.mark.parametrize(
-    "skeleton", ["RowsDirect", "RowsShort", "RowsTiled", "RowsAcross", "RowsSpread", "RowMerge"]
+    "skeleton", ["RowsDirect", "RowsShort", "RowsTiled", "RowsAcross", "RowsMerge"]
 )
 def test_in_each_kernel_of_a_row_loss(backend, skeleton, has_labels):
     check_masking(first_case(skeleton, has_labels), backend)
@@ -54,7 +54,7 @@ def test_in_each_kernel_of_a_row_loss(backend, skeleton, has_labels):
 
 @only(EMULATOR)
 @pytest.mark.parametrize(
-    "skeleton", ["Map", "MapPatches", "MapStaged", "MapTiled", "Fold", "RowsGrouped"]
+    "skeleton", ["ElementsPacks", "ElementsPatches", "ElementsTiled", "Fold", "RowsGrouped"]
 )
 def test_in_each_other_kernel(backend, skeleton):
     check_masking(first_case(skeleton, False), backend)

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from cupyloss._layout import round_up
+from cupyloss._core.layout import round_up
 from tests.arrays import BF16, F16, F32, F64, Placement, arrange
 from tests.backends import EMULATOR, GPU
 from tests.cases import SMALL
@@ -15,8 +15,8 @@ from tests.operators import (
     BINARY,
     CROSS_ENTROPY,
     FOCAL,
-    LOSSES,
     MULTI_MARGIN,
+    REPRESENTATIVES,
     TRIPLET,
     Random,
     draw_getitem,
@@ -87,7 +87,7 @@ def check(problem, backend, method, seed, *, shrinks_gpu=False):
 @every_seed
 def test_losses(backend, seed):
     rng = np.random.default_rng(seed)
-    loss, dtype = pick(rng, list(LOSSES.values())), pick(rng, [BF16, F16, F32, F32, F64])
+    loss, dtype = pick(rng, list(REPRESENTATIVES.values())), pick(rng, [BF16, F16, F32, F32, F64])
     shape = random_shape(rng, ELEMENTS[backend.name])
     options = {"reduction": pick(rng, ["none", "sum"])}
     if loss.has_axis:
@@ -122,7 +122,7 @@ def test_elementwise_losses_of_rows_that_packs_straddle(backend, seed):
 @every_seed
 def test_losses_of_few_classes(backend, seed):
     rng = np.random.default_rng(seed)
-    loss = pick(rng, [loss for loss in LOSSES.values() if loss.has_axis])
+    loss = pick(rng, [loss for loss in REPRESENTATIVES.values() if loss.has_axis])
     dtype, length = pick(rng, [BF16, BF16, F16, F32, F32, F64]), int(50 ** rng.random())
     rows = ELEMENTS[backend.name] // min(length, 30)
     inner = pick(rng, [1, 1, int(2 ** rng.uniform(1, 10))]) * pick(rng, [1, 1, 4])
@@ -140,7 +140,7 @@ def test_losses_of_few_classes(backend, seed):
 def test_losses_of_medium_rows(backend, seed):
     """The device is shrunk on a GPU too, since these take a tile only if there are very many."""
     rng = np.random.default_rng(seed)
-    loss = pick(rng, [loss for loss in LOSSES.values() if loss.has_axis])
+    loss = pick(rng, [loss for loss in REPRESENTATIVES.values() if loss.has_axis])
     dtype, length = pick(rng, [BF16, F16, F32, F64]), int(48 * 16 ** rng.random())
     options = {name: pick(rng, values) for name, values in loss.options.items()}
     layout = pick(rng, ["", "", "offset", "padded"])

@@ -12,7 +12,7 @@ import cupyloss as cl
 from tests.backends import GPU, NUMPY, only
 from tests.cases import indices
 from tests.checks import assert_same_bits, download
-from tests.operators import LOSSES, draw_getitem, several_launches
+from tests.operators import REPRESENTATIVES, draw_getitem, several_launches
 from tests.problems import FUSED, GETITEM, VALUE, leaves
 
 MANY = 2**23
@@ -71,7 +71,7 @@ def test_the_cpu_needs_no_memory_that_grows_with_its_arrays(name):
 
 @only(NUMPY, GPU)
 def test_ten_thousand_calls_with_changing_shapes(backend):
-    problems = [(loss.draw((2000, 8), reduction="sum"), FUSED) for loss in LOSSES.values()]
+    problems = [(loss.draw((2000, 8), reduction="sum"), FUSED) for loss in REPRESENTATIVES.values()]
     problems.append((draw_getitem((50, 8), indices(50, 2000)), VALUE))
     problems = [(problem.on(backend), method) for problem, method in problems]
 
@@ -97,7 +97,7 @@ def test_ten_thousand_calls_with_changing_shapes(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+@pytest.mark.parametrize("operator", [*REPRESENTATIVES, GETITEM])
 def test_running_out_of_memory(gpu, operator):
     cupy = gpu.cupy
     (problem, method), (other, _) = (several_launches(operator, seed) for seed in (0, 1))

@@ -6,10 +6,10 @@ import pytest
 from tests.backends import EMULATOR, GPU, NUMPY, forget_plans, only
 from tests.checks import assert_same_bits
 from tests.mistakes import MISTAKES, valid
-from tests.operators import LOSSES, Random
+from tests.operators import REPRESENTATIVES, Random
 from tests.problems import GETITEM, OnHost, leaves, map_arrays
 
-every_operator = pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+every_operator = pytest.mark.parametrize("operator", [*REPRESENTATIVES, GETITEM])
 
 
 @pytest.mark.parametrize("mistake", MISTAKES, ids=str)
@@ -41,7 +41,7 @@ def test_mistake(backend, mistake):
     ("loss", "name"),
     [
         (loss, name)
-        for loss in LOSSES.values()
+        for loss in REPRESENTATIVES.values()
         for name in (*loss.inputs, "sample_weight", "grad_output")
         if name != "labels"
     ],

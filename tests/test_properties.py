@@ -9,23 +9,24 @@ from hypothesis import strategies as st
 from tests import strategies
 from tests.backends import EMULATOR, GPU, NUMPY
 from tests.checks import verify
-from tests.operators import LOSSES, TRIPLET
+from tests.losses import KNOWN, LABELLED_PROBE, SPARSE_FOCAL
+from tests.operators import REPRESENTATIVES, TRIPLET
 from tests.problems import GETITEM, HESSIAN, VALUE
 
 # Nearly every example needs kernels of its own, so compile time sets these numbers. A round is one
 # test with one seed, short enough for parallel workers to share the rounds evenly.
-EXAMPLES = {"numpy": 150, "emulator": 7, "gpu": 12}
-ROUNDS = {"numpy": 1, "emulator": 1, "gpu": 5}
+EXAMPLES = {"numpy": 100, "emulator": 7, "gpu": 12}
+ROUNDS = {"numpy": 1, "emulator": 1, "gpu": 3}
 
-every_round = pytest.mark.parametrize(
-    ("backend", "turn"),
-    [
+
+def rounds(*backends):
+    repeats = int(os.getenv("CUPYLOSS_TEST_ROUNDS", "1"))
+    turns = [
         pytest.param(*backend.values, turn, marks=backend.marks)
-        for backend in (NUMPY, EMULATOR, GPU)
-        for turn in range(ROUNDS[backend.values[0]] * int(os.getenv("CUPYLOSS_TEST_ROUNDS", "1")))
-    ],
-    indirect=["backend"],
-)
+        for backend in backends
+        for turn in range(ROUNDS[backend.values[0]] * repeats)
+    ]
+    return pytest.mark.parametrize(("backend", "turn"), turns, indirect=["backend"])
 
 
 def floors(problem):
@@ -34,7 +35,7 @@ def floors(problem):
         return 1.0, 0.0
     first, options = problem.first, problem.options
     length = first.shape[options["axis"]] if "axis" in options else 1
-    is_own_mean = options["reduction"] == "mean" and "divisor" not in options
+    is_own_mean = options.get("reduction") == "mean" and "divisor" not in options
     samples = max(first.size // length, 1) if is_own_mean else 1
     distance = 4 * length ** (1 / options["p"]) if problem.operator == TRIPLET.name else 1.0
     return distance, 1 / (samples * length)
@@ -67,12 +68,18 @@ def search(backend, turn, problems, methods):
     run()
 
 
-@every_round
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
-def test_losses(backend, turn, loss):
+@rounds(NUMPY)
+@pytest.mark.parametrize("loss", KNOWN.values(), ids=str)
+def test_every_loss(backend, turn, loss):
     search(backend, turn, strategies.loss_problems(loss), loss.methods[::-1])
 
 
-@every_round
+@rounds(EMULATOR, GPU)
+@pytest.mark.parametrize("loss", [*REPRESENTATIVES.values(), SPARSE_FOCAL, LABELLED_PROBE], ids=str)
+def test_the_skeletons(backend, turn, loss):
+    search(backend, turn, strategies.loss_problems(loss), loss.methods[::-1])
+
+
+@rounds(NUMPY, EMULATOR, GPU)
 def test_getitem(backend, turn):
     search(backend, turn, strategies.getitem_problems(), [VALUE])

@@ -16,12 +16,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cupyloss as cl
-from cupyloss import _runtime
-from cupyloss._layout import Layout
-from cupyloss._plan import STATIC_SHARED, Device, Launch, Plan
-from cupyloss._runtime import Runtime
-from cupyloss._source import Kernel
-from cupyloss._workspace import Workspace
+from cupyloss._core.layout import Layout
+from cupyloss._core.workspace import Workspace
+from cupyloss._gpu import runtime as _runtime
+from cupyloss._gpu.runtime import Runtime
+from cupyloss._plan.device import STATIC_SHARED, Device
+from cupyloss._plan.launches import Kernel, Launch, Plan
+from cupyloss._plan.tuning import CDNA, NVIDIA
 from tests import emulator
 from tests.arrays import BF16, F32
 from tests.backends import EmulatorBackend
@@ -84,11 +85,11 @@ def own_runtimes(monkeypatch):
 @pytest.mark.parametrize(
     ("properties", "expected"),
     [
-        (MI300X, Device("AMD Instinct MI300X", 64, 304, 512, 65536 - STATIC_SHARED, 65536)),
-        (H200, Device("NVIDIA H200", 32, 132, 1024, 232448 - STATIC_SHARED, 233472, 4, 8)),
+        (MI300X, Device("AMD Instinct MI300X", CDNA, 64, 304, 512, 65536 - STATIC_SHARED, 65536)),
+        (H200, Device("NVIDIA H200", NVIDIA, 32, 132, 1024, 232448 - STATIC_SHARED, 233472, 4, 8)),
         (
             H200 | {"multiProcessorCount": 16},
-            Device("NVIDIA H200", 32, 16, 1024, 232448 - STATIC_SHARED, 233472, 4, 1),
+            Device("NVIDIA H200", NVIDIA, 32, 16, 1024, 232448 - STATIC_SHARED, 233472, 4, 1),
         ),
     ],
 )

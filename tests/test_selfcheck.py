@@ -11,7 +11,8 @@ import pytest
 
 import cupyloss
 from cupyloss import _selfcheck
-from cupyloss._plan import Device
+from cupyloss._plan.device import Device
+from cupyloss._plan.tuning import CDNA
 from cupyloss._selfcheck import machine
 from cupyloss._selfcheck.cases import CASES, F32, Case, Lookup
 from tests.arrays import FLOATS
@@ -117,7 +118,7 @@ def test_an_amd_report_has_the_card_and_the_compiler(script, described, tmp_path
         is_hip=True,
         cupy=SimpleNamespace(__version__="14.2.0", cuda=SimpleNamespace(runtime=api)),
         current_device=lambda: 0,
-        device=lambda _: Device("MI300X", 64, 304, 1024, 2**16, 2**16),
+        device=lambda _: Device("MI300X", CDNA, 64, 304, 1024, 2**16, 2**16),
     )
     facts = machine.describe_gpu(runtime)
     assert facts["Device"].startswith("MI300X (gfx942:xnack-)")

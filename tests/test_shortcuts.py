@@ -8,12 +8,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cupyloss as cl
-from cupyloss import _loss
-from cupyloss._ops import getitem_backward
+from cupyloss._api import getitem as getitem_backward
+from cupyloss._api import loss as _loss
 from tests.arrays import F32, F64
 from tests.backends import EMULATOR, GPU, NUMPY, forget_plans, only
 from tests.checks import assert_same_bits, verify
-from tests.operators import CROSS_ENTROPY, FOCAL, LOSSES, TRIPLET, Random, draw_getitem
+from tests.operators import CROSS_ENTROPY, FOCAL, REPRESENTATIVES, TRIPLET, Random, draw_getitem
 from tests.problems import BACKWARD, FUSED, VALUE
 
 SHAPE = (37, 24)
@@ -39,13 +39,13 @@ def check_repeated(first, second, backend, method=VALUE):
         assert_same_bits(second.results(backend, method), expected)
 
 
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
+@pytest.mark.parametrize("loss", REPRESENTATIVES.values(), ids=str)
 def test_a_repeated_call_takes_the_shortcut_to_the_same_bits(backend, loss):
     problems = (loss.draw(SHAPE, seed=seed) for seed in (0, 1))
     check_repeated(*problems, backend)
 
 
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=str)
+@pytest.mark.parametrize("loss", REPRESENTATIVES.values(), ids=str)
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize(("shape", "dtype"), [((24,), F32), ((3, 1, 5), F64), ((70, 1), F32)])
 @only(NUMPY)

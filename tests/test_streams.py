@@ -13,7 +13,7 @@ import pytest
 from tests.arrays import F32
 from tests.backends import NUMPY, forget_plans, only
 from tests.checks import assert_same_bits, download
-from tests.operators import CROSS_ENTROPY, FOCAL, LOSSES, several_launches
+from tests.operators import CROSS_ENTROPY, FOCAL, REPRESENTATIVES, several_launches
 from tests.problems import GETITEM, Problem, leaves
 
 THREADS = 8
@@ -24,7 +24,7 @@ extern "C" __global__ void delay(long long cycles) {
 }
 """
 
-every_operator = pytest.mark.parametrize("operator", [*LOSSES, GETITEM])
+every_operator = pytest.mark.parametrize("operator", [*REPRESENTATIVES, GETITEM])
 
 
 def copy_arrays(gpu, target, source):
@@ -134,7 +134,10 @@ print(is_running, f"{{loss.mean():.4f}}")
 
 
 def assert_threads_agree_with_a_serial_run(backend, enter_stream, go_cold):
-    jobs = [[several_launches(op, seed) for op in (*LOSSES, GETITEM)] for seed in range(THREADS)]
+    jobs = [
+        [several_launches(op, seed) for op in (*REPRESENTATIVES, GETITEM)]
+        for seed in range(THREADS)
+    ]
     serial = [[problem.results(backend, method) for problem, method in job] for job in jobs]
     start = threading.Barrier(THREADS, timeout=120)
 
@@ -159,7 +162,7 @@ def test_threads_on_their_own_streams_from_a_cold_cache(gpu):
         gpu.cupy.cuda.Device().synchronize()
         forget_plans()
         gpu.runtime._functions.clear()
-        gpu.runtime._devices.clear()
+        gpu.runtime.devices.clear()
         gpu.cupy.clear_memo()
 
     def enter_stream():

@@ -8,23 +8,26 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cupyloss._cpu.blocks import Block, NDArray, blocks, part
-from cupyloss._cpu.maths import by_columns
-from cupyloss._cpu.plan import plan_of
-from cupyloss._cpu.rows import Piece, Rows, settle
-from cupyloss._layout import Shape
-from cupyloss._problem import Problem
-from cupyloss._spec import (
+from cupyloss._core.blocks import Block, NDArray, blocks, part
+from cupyloss._core.buffers import check_writable
+from cupyloss._core.layout import Shape
+from cupyloss._core.problem import Problem
+from cupyloss._core.slots import (
     CLASS_WEIGHT,
+    COLUMN,
     DIVISOR,
     HESSIAN,
     LABELS,
     SAMPLE_WEIGHT,
     UPSTREAM,
     VALUE,
+    WORKSPACE,
     gradient_slot,
 )
-from cupyloss._values import check_values
+from cupyloss._core.values import check_values
+from cupyloss._cpu.maths import by_columns
+from cupyloss._cpu.plan import Plan
+from cupyloss._cpu.rows import Piece, Rows, settle
 
 # To join rows that are shorter than its buffer, NumPy copies out what they broadcast. From this
 # length on that costs more than it saves. A buffer's size must be a multiple of the second.
@@ -38,37 +41,48 @@ Views = dict[int, NDArray]
 class Maths(Protocol):
     """One block of a loss, built from its inputs in order (None if absent), then its numbers.
 
-    A row loss gets its `Rows` first, in place of any labels. The results are for a weight of 1, and
-    the caller does not modify them.
+    A row loss gets its `Rows` first, in place of any labels. An elementwise one gets one-hot
+    targets in their place. The results are for a weight of 1, and the caller does not modify them.
+
+    With several results, `value` returns a tuple, and `gradient` also takes each one's upstream
+    gradient.
     """
 
-    def value(self) -> NDArray: ...
-    def gradient(self, index: int) -> NDArray: ...
+    def value(self) -> Any: ...
+    def gradient(self, index: int, *upstreams: Factor) -> NDArray: ...
     def hessian(self, positive: bool) -> NDArray: ...
 
 
-@np.errstate(all="ignore")
-def run(
-    problem: Problem,
-    operands: dict[int, NDArray],
-    overwritten: Sequence[int],
-    numbers: tuple[float, ...],
-    scale: float,
-    upstream: float,
-) -> None:
-    """Write the results, adding those that are new to `operands`."""
-    plan, weights = plan_of(problem), partial(operands.get, SAMPLE_WEIGHT)
-    checked = problem.spec.checked
-    irregular = [s for s in checked if not check_values(problem, s, operands[s], weights)]
-    if len(plan.sweeps) > 1:
-        operands.update({slot: operands[slot].copy() for slot in overwritten})
-    for slot in problem.fresh:
-        shape, strides, dtype, _ = problem.layouts[slot]
-        operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
-    if _UNBUFFERED_ROW <= plan.row_length < np.getbufsize():
-        # Leaving `errstate` restores it.
-        np.setbufsize(plan.row_length - plan.row_length % _BUFFER_UNIT)
-    _Call(problem, operands, irregular, numbers, scale, upstream).run()
+class CpuCall:
+    """All that the calls with one set of layouts have in common."""
+
+    def __init__(self, problem: Problem, given: Sequence[int]) -> None:
+        self.problem, self.plan, self._given = problem, Plan(problem), given
+        self._written = [slot for slot in (*problem.request.results, WORKSPACE) if slot in given]
+
+    @np.errstate(all="ignore")
+    def run(self, arrays: list[NDArray], numbers: tuple[float, ...]) -> Any:
+        """Take the arrays of the `given` slots, and the numbers that a kernel would get."""
+        problem, plan, operands = (
+            self.problem,
+            self.plan,
+            dict(zip(self._given, arrays, strict=True)),
+        )
+        for slot in self._written:
+            check_writable(problem.names[slot], operands[slot])
+        overwritten = problem.overlap.on_host(operands) if problem.overlap else []
+        weights, checked = partial(operands.get, SAMPLE_WEIGHT), problem.spec.checked
+        irregular = [s for s in checked if not check_values(problem, s, operands[s], weights)]
+        if len(plan.sweeps) > 1:
+            operands.update({slot: operands[slot].copy() for slot in overwritten})
+        for slot in problem.fresh:
+            shape, strides, dtype, _ = problem.layouts[slot]
+            operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
+        if _UNBUFFERED_ROW <= plan.row_length < np.getbufsize():
+            # Leaving `errstate` restores it.
+            np.setbufsize(plan.row_length - plan.row_length % _BUFFER_UNIT)
+        _Call(problem, plan, operands, irregular, numbers).run()
+        return problem.request.assemble(operands)
 
 
 def _parts(views: Views, block: Block) -> Views:
@@ -79,24 +93,27 @@ class _Call:
     def __init__(
         self,
         problem: Problem,
+        plan: Plan,
         operands: dict[int, NDArray],
         irregular: Sequence[int],
         numbers: tuple[float, ...],
-        scale: float,
-        upstream: float,
     ) -> None:
         """The `irregular` inputs hold values that are ignored, masked, or just past an end."""
-        self.problem, self.operands, self.numbers = problem, operands, numbers
+        self.problem, self.plan, self.operands = problem, plan, operands
         self.irregular, self.class_weight = irregular, operands.get(CLASS_WEIGHT)
-        self.plan = plan = plan_of(problem)
         self.views = {
             slot: operands[slot].reshape(shape).transpose(plan.order)
             for slot, shape in plan.shapes.items()
         }
+        if LABELS in operands and not problem.functor.reduces_rows:
+            shape = tuple(n if i == problem.axis else 1 for i, n in enumerate(problem.shape))
+            self.views[COLUMN] = np.arange(problem.length).reshape(shape).transpose(plan.order)
+        self.scale, self.gradient_scale, *self.numbers = numbers
         divisor = self._total_weight() if problem.mean_by_weight else operands.get(DIVISOR)
-        self.scale = scale if divisor is None else float(scale / np.float64(divisor))
-        is_mean_of_nothing = problem.mean_by_weight and divisor == 0
-        self.gradient_scale = 0.0 if is_mean_of_nothing else self.scale * upstream
+        if divisor is not None:
+            self.scale, self.gradient_scale = (float(x / np.float64(divisor)) for x in numbers[:2])
+        if problem.mean_by_weight and divisor == 0:
+            self.gradient_scale = 0.0
         self.total = 0.0
 
     def run(self) -> None:
@@ -122,9 +139,14 @@ class _Call:
         members = (_Block(self, _parts(views, b), slots) for b in blocks(shape, plan.row_length))
         # Each long row keeps its few sums, to be used again for each of its pieces.
         walked = list(members) if len(plan.cuts) > 1 else members
+        sums: Views = {}
         for columns in plan.cuts:
-            folded = {slot: views[slot][..., columns] for slot in slots if slot in plan.folds}
-            sums = {slot: np.zeros(view.shape) for slot, view in folded.items()}
+            folded = {slot: _cut(views[slot], columns) for slot in slots if slot in plan.folds}
+            # An input that is broadcast along the rows sums on through all their pieces.
+            sums = {
+                slot: sums[slot] if slot in sums and view is views[slot] else np.zeros(view.shape)
+                for slot, view in folded.items()
+            }
             for member, block in zip(walked, blocks(shape, plan.row_length), strict=True):
                 member.write(columns, _parts(sums, block))
             for slot, view in folded.items():
@@ -133,7 +155,7 @@ class _Call:
     def _total_weight(self) -> float:
         """A masked label that is out of range counts only if all classes count alike."""
         total = 0.0
-        for block in blocks(self.plan.rows if self.plan.row_length else (0,)):
+        for block in blocks(self.views[LABELS].shape if self.problem.length else (0,)):
             labels = part(self.views[LABELS], block)
             if self.class_weight is None:
                 total += np.count_nonzero(labels != self.problem.ignore_index)
@@ -151,7 +173,7 @@ class _Call:
         is_left_out = None if ignore_index is None else labels == ignore_index
         if LABELS not in self.irregular:
             return labels.astype(np.intp, copy=False), is_left_out
-        is_no_class = (labels < 0) | (labels >= self.plan.row_length)
+        is_no_class = (labels < 0) | (labels >= self.problem.label_count)
         is_left_out = is_no_class if is_left_out is None else is_left_out | is_no_class
         return np.where(is_no_class, 0, labels).astype(np.intp, copy=False), is_left_out
 
@@ -163,7 +185,7 @@ class _Block:
         self.call, self.views, self.slots = call, views, slots
         problem, plan = call.problem, call.plan
         self.weight = self._read(SAMPLE_WEIGHT, slice(None))
-        masks: list[Any] = [np.True_] if problem.masks_all else []
+        masks: list[Any] = [np.True_] if problem.form.masks_all else []
         masks += [] if self.weight is None else [self.weight == 0]
         labels = None
         label_weight: Factor = 1.0
@@ -175,7 +197,7 @@ class _Block:
                 masks += [] if problem.weighs_columns else [label_weight == 0]
         masked = reduce(np.logical_or, masks) if masks else None
         self.masked = masked if masked is not None and masked.any() else None
-        self.rows = Rows(plan.row_length, labels, label_weight)
+        self.labels, self.rows = labels, Rows(plan.row_length, labels, label_weight)
         self.settled = settle(plan.cuts, self._results) if len(plan.cuts) > 1 else None
 
     def write(self, columns: slice, sums: Views) -> None:
@@ -183,13 +205,14 @@ class _Block:
         call = self.call
         scale = 1.0 if call.problem.reduced else call.scale
         slope = _times(call.gradient_scale, self.weight)
-        slope = _times(slope, self._read(UPSTREAM, slice(None)))
+        if len(call.problem.spec.values) == 1:
+            slope = _times(slope, self._read(UPSTREAM, slice(None)))
         # Every result is worked out before any is written, as one may overwrite an input.
         for slot, values in self._results(columns, self.settled).items():
             if slot in sums:
                 axes = tuple(axis for axis, length in enumerate(sums[slot].shape) if length == 1)
                 sums[slot] += self._scaled(values, slope).sum(axes, np.float64, keepdims=True)
-            elif slot != VALUE:
+            elif slot not in call.problem.spec.values:
                 self._store(self.views[slot][..., columns], values, slope)
             elif not call.problem.reduced:
                 self._store(self.views[slot], values, _times(scale, self.weight))
@@ -203,24 +226,40 @@ class _Block:
             return call.class_weight[columns].astype(problem.real, copy=False)
         if slot not in self.views:
             return None
-        if problem.axis is not None:
+        view = self.views[slot]
+        if problem.functor.reduces_rows:
             arrange = by_columns if call.plan.by_columns else np.ascontiguousarray
-            return arrange(self.views[slot][..., columns], problem.real)
-        values = self.views[slot].astype(problem.real, copy=False)
+            if slot in problem.spec.streams and view.shape[-1] != problem.length:
+                view = np.broadcast_to(view, (*view.shape[:-1], problem.length))
+            values = arrange(_cut(view, columns), problem.real)
+        else:
+            values = view.astype(problem.real, copy=False)
         return problem.spec.domains[slot].admit(values) if slot in call.irregular else values
+
+    def _inputs(self, columns: slice, settled: Sequence[Any] | None) -> list[Any]:
+        problem = self.call.problem
+        inputs: list[Any] = [self._read(s, columns) for s in problem.spec.slots if s != LABELS]
+        if COLUMN in self.views:
+            return [*inputs, np.asarray(self.labels == self.views[COLUMN], problem.real)]
+        if not problem.functor.reduces_rows:
+            return inputs
+        return [self.rows if settled is None else Piece(self.rows, columns, settled), *inputs]
 
     def _results(self, columns: slice, settled: Sequence[Any] | None) -> dict[int, NDArray]:
         problem, spec = self.call.problem, self.call.problem.spec
         if LABELS in self.views and not self.rows.length:
             return dict.fromkeys(self.slots, np.zeros(1))
-        inputs: list[Any] = [self._read(slot, columns) for slot in spec.slots if slot != LABELS]
-        if problem.axis is not None:
-            inputs.insert(0, self.rows if settled is None else Piece(self.rows, columns, settled))
-        maths: Maths = spec.numpy(*inputs, *self.call.numbers)
-        results = {VALUE: maths.value()} if VALUE in self.slots else {}
+        maths: Maths = problem.functor.numpy(*self._inputs(columns, settled), *self.call.numbers)
+        results: dict[int, NDArray] = {}
+        upstreams: list[Factor] = []
+        if len(spec.values) > 1:
+            upstreams = [_times(1.0, self._read(slot, columns)) for slot in spec.upstreams]
+        if VALUE in self.slots:
+            values = maths.value()
+            results = dict(zip(spec.values, values, strict=True)) if upstreams else {VALUE: values}
         for index, slot in enumerate(map(gradient_slot, spec.streams)):
             if slot in self.slots:
-                results[slot] = maths.gradient(index)
+                results[slot] = maths.gradient(index, *upstreams)
         if HESSIAN in self.slots:
             results[HESSIAN] = maths.hessian(problem.request.positive)
         return results
@@ -236,6 +275,10 @@ class _Block:
             np.multiply(values, factor, out=out, casting="unsafe")
         if self.masked is not None:
             np.copyto(out, np.zeros((), out.dtype), where=self.masked)
+
+
+def _cut(view: NDArray, columns: slice) -> NDArray:
+    return view if view.shape[-1] == 1 else view[..., columns]
 
 
 def _times(factor: Factor, weight: NDArray | None) -> Factor:

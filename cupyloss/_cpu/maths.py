@@ -8,8 +8,8 @@ from math import isnan
 import numpy as np
 from numpy.lib.introspect import opt_func_info
 
-from cupyloss._cpu.blocks import BLOCK_ELEMENTS, NDArray
-from cupyloss._layout import DType, Shape
+from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray
+from cupyloss._core.layout import DType, Shape
 
 # A running float32 sum of this many terms is about as accurate as a pairwise one.
 _RUN = 32
@@ -24,6 +24,10 @@ def times(weight: NDArray | float, value: NDArray) -> NDArray:
     product: NDArray = weight * value
     has_nan = isnan(np.maximum.reduce(product, None, initial=0))
     return np.where(weight == 0, 0, product) if has_nan else product
+
+
+def reciprocal_or_zero(values: NDArray) -> NDArray:
+    return np.where(values == 0, 0, 1 / values)
 
 
 def is_within(values: NDArray, low: float, high: float) -> bool:

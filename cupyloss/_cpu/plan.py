@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 from math import prod
-from weakref import WeakKeyDictionary
 
-from cupyloss._cpu import blocks
-from cupyloss._layout import Shape
-from cupyloss._problem import Problem
-from cupyloss._spec import (
-    CLASS_WEIGHT,
-    DIVISOR,
-    LABELS,
-    SAMPLE_WEIGHT,
-    UPSTREAM,
-    VALUE,
-    WORKSPACE,
-    gradient_slot,
-)
+from cupyloss._core import blocks
+from cupyloss._core.layout import Shape
+from cupyloss._core.problem import Problem
+from cupyloss._core.slots import CLASS_WEIGHT, DIVISOR, VALUE, WORKSPACE, gradient_slot
 
 # NumPy pays for each run of adjacent elements, so transposing gains if short runs become long.
 _SHORT_RUN, _LONG_RUN = 12, 64
@@ -27,8 +17,8 @@ _BLOCKS_PER_ROW = 2
 
 class Plan:
     def __init__(self, problem: Problem) -> None:
-        spec, axis, room = problem.spec, problem.axis, blocks.BLOCK_ELEMENTS
-        strides = problem.layouts[spec.slots[0]].broadcast_strides(problem.shape)
+        axis = problem.axis if problem.functor.reduces_rows else None
+        room, strides = blocks.BLOCK_ELEMENTS, problem.strides(problem.spec.slots[0])
         order = sorted(range(len(strides)), key=lambda i: (i == axis, -abs(strides[i])))
         self.order = tuple(order) or (0,)
         """The axes from slowest to fastest, and the row's last."""
@@ -40,7 +30,7 @@ class Plan:
             self.cuts = [slice(start, start + room) for start in range(0, self.row_length, room)]
 
         whole = (CLASS_WEIGHT, DIVISOR, WORKSPACE, *([VALUE] if problem.reduced else []))
-        self.shapes = {s: _full_shape(problem, s) for s in problem.layouts if s not in whole}
+        self.shapes = {s: problem.full_shape(s) or (1,) for s in problem.layouts if s not in whole}
         """Of the operands that are cut into blocks."""
         self.folds = tuple(map(gradient_slot, problem.folded))
         self.sweeps: dict[Shape, list[int]] = {}
@@ -56,19 +46,3 @@ class Plan:
         rows_in_block = min(prod(self.rows), room // (self.row_length or 1))
         is_short = 1 < self.row_length <= _SHORT_RUN
         self.by_columns = rows_in_block >= _LONG_RUN and (is_strided or is_short)
-
-
-def _full_shape(problem: Problem, slot: int) -> Shape:
-    """An operand's shape, with a 1 for each axis that it lacks."""
-    shape, axis, rank = problem.layouts[slot].shape, problem.axis, len(problem.shape) or 1
-    if axis is None or slot not in (LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE):
-        return (1,) * (rank - len(shape)) + shape
-    shape = (1,) * (rank - 1 - len(shape)) + shape
-    return (*shape[:axis], 1, *shape[axis:])
-
-
-_PLANS: WeakKeyDictionary[Problem, Plan] = WeakKeyDictionary()
-
-
-def plan_of(problem: Problem) -> Plan:
-    return _PLANS.get(problem) or _PLANS.setdefault(problem, Plan(problem))

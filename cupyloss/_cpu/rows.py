@@ -12,18 +12,23 @@ from typing import Any
 
 import numpy as np
 
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.layout import Shape
 from cupyloss._cpu import maths
-from cupyloss._cpu.blocks import NDArray
-from cupyloss._layout import Shape
 
 
 class Rows:
     """Whole rows. Labels are in range, and they and all reductions keep the axis at length 1."""
 
     def __init__(self, length: int, labels: NDArray | None, label_weight: NDArray | float) -> None:
-        self.length, self._labels = length, labels
+        self.length, self._labels, self._columns = length, labels, slice(None)
         self.label_weight = label_weight
         """The class weight of each row's label."""
+
+    @property
+    def columns(self) -> NDArray:
+        """The index of each column."""
+        return np.arange(*self._columns.indices(self.length))
 
     def sum(self, values: NDArray) -> NDArray:
         return maths.row_sum(values)
@@ -54,6 +59,29 @@ def _row_indices(shape: Shape) -> tuple[NDArray, ...]:
     return np.indices(shape, sparse=True)[:-1]
 
 
+class Softmax:
+    """That of some logits times `scale`. A confident row keeps its digits."""
+
+    def __init__(self, rows: Rows, logits: NDArray, scale: float = 1.0) -> None:
+        self.shifted = logits - rows.max(logits)
+        if scale != 1:
+            self.shifted *= scale
+        self.terms, self.is_top = np.exp(self.shifted), self.shifted == 0
+        ties = rows.sum(self.is_top.astype(logits.dtype))
+        self.rest = rows.sum(np.where(self.is_top, 0, self.terms)) + (ties - 1)
+        """The total less one top term."""
+        self.log_total = np.log1p(self.rest)
+
+    @cached_property
+    def probabilities(self) -> NDArray:
+        return self.terms / (1 + self.rest)
+
+    @cached_property
+    def complements(self) -> NDArray:
+        """One less each probability."""
+        return np.where(self.is_top, self.rest, (1 + self.rest) - self.terms) / (1 + self.rest)
+
+
 class _Unsettled(Exception):
     """Stops the maths of a piece at the first reduction whose result is not yet known."""
 
@@ -66,7 +94,7 @@ class Piece(Rows):
 
     def __init__(self, whole: Rows, columns: slice, settled: Sequence[Any]) -> None:
         super().__init__(whole.length, whole._labels, whole.label_weight)
-        self._settled = iter(settled)
+        self._columns, self._settled = columns, iter(settled)
         label = -1 if whole._labels is None else whole._labels.item()
         # It is empty unless the label is among the columns.
         self._label = slice(max(label - columns.start, 0), max(label - columns.start + 1, 0))

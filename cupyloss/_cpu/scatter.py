@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from cupyloss._cpu import blocks as blocking
-from cupyloss._cpu.blocks import Block, NDArray, blocks, part
-from cupyloss._getitem.index import Selection
-from cupyloss._getitem.problem import ScatterProblem
+from cupyloss._core import blocks as blocking
+from cupyloss._core.blocks import Block, NDArray, blocks, part
+from cupyloss._core.scatter import ScatterProblem
+from cupyloss._core.selection import Selection
 
 # The blocks of sums that are open at once. Each group reads all the indices, so beyond this many
 # entries to a sum, the groups grow with them: the time then stays linear, for a byte an entry.

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
-from cupyloss._arrays import as_array, is_dask
-from cupyloss._cpu.blocks import NDArray
-from cupyloss._spec import Array
+from cupyloss._call.arrays import as_array, is_dask
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.operands import Array
 
 Chunks: TypeAlias = tuple[int, ...]
 """The lengths of the chunks along one axis."""

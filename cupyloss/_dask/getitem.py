@@ -21,20 +21,22 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import parse_bytes
 
-from cupyloss import _arrays, _options
+from cupyloss._call import arrays as _arrays
+from cupyloss._call.getitem import Call, examine
+from cupyloss._call.index import split
+from cupyloss._core import options
+from cupyloss._core.dtypes import native
+from cupyloss._core.layout import Layout
+from cupyloss._core.operands import Array
+from cupyloss._core.scatter import FIRST_INDEX, SOURCE, ScatterProblem
+from cupyloss._core.selection import Selection
 from cupyloss._dask import chunks as chunking
 from cupyloss._dask.chunks import FAN_IN, Chunks
 from cupyloss._dask.scatter import Window, add, scatter, zeros
-from cupyloss._dtypes import native
-from cupyloss._getitem.evaluate import Call, examine
-from cupyloss._getitem.index import Selection, split
-from cupyloss._getitem.problem import FIRST_INDEX, SOURCE, ScatterProblem
-from cupyloss._layout import Layout
-from cupyloss._spec import Array
 
 
 def evaluate_getitem(call: Call) -> Any:
-    if call.out is not None or _options.flag("accumulate", call.accumulate):
+    if call.out is not None or options.flag("accumulate", call.accumulate):
         raise TypeError(
             "out and accumulate do not apply to Dask arrays, whose results are lazy: "
             "write out + getitem_backward(...)"
@@ -46,7 +48,7 @@ def evaluate_getitem(call: Call) -> Any:
 
 def _check(call: Call) -> tuple[ScatterProblem, list[Array]]:
     """Return the checked call and its index arrays, with masks turned into flat positions."""
-    _options.flag("check", call.check)
+    options.flag("check", call.check)
     with examine(call._replace(grad_output=0.0, selector=...)) as (trivial, _, _):
         shape, deterministic = trivial.selection.shape, trivial.deterministic
     items, lazy = [], {}

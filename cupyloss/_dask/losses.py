@@ -3,60 +3,66 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
-from cupyloss import _arrays, _dlpack, _options
-from cupyloss._dask import chunks as chunking
-from cupyloss._dask import means
-from cupyloss._evaluate import examine
-from cupyloss._loss import Loss
-from cupyloss._problem import Problem
-from cupyloss._request import Request
-from cupyloss._runtime import runtime_of
-from cupyloss._spec import (
+from cupyloss._call import arrays as _arrays
+from cupyloss._call.losses import examine, upstreams
+from cupyloss._core import options as _options
+from cupyloss._core.operands import Array, Direction
+from cupyloss._core.problem import Problem
+from cupyloss._core.request import Request
+from cupyloss._core.slots import (
     CLASS_WEIGHT,
     DIVISOR,
     HESSIAN,
     LABELS,
     SAMPLE_WEIGHT,
-    UPSTREAM,
     VALUE,
-    Array,
-    Call,
-    Role,
     gradient_slot,
 )
+from cupyloss._core.spec import Call
+from cupyloss._dask import chunks as chunking
+from cupyloss._dask import means
+from cupyloss._gpu import dlpack
+from cupyloss._gpu.runtime import runtime_of
+
+Loss = Callable[..., Any]
 
 
 def evaluate_loss(
-    loss: Loss[...], request: Request, call: Call, arguments: Mapping[str, Any], upstream: Array
+    loss: Loss, request: Request, call: Call, arguments: Mapping[str, Any], upstream: Array
 ) -> Any:
     chunking.refuse_buffers(call.out, call.workspace)
     spec = request.spec
     given = dict(zip(spec.slots, call.arrays, strict=True))
-    given |= {SAMPLE_WEIGHT: call.sample_weight, DIVISOR: call.divisor, UPSTREAM: upstream}
+    given |= {SAMPLE_WEIGHT: call.sample_weight, DIVISOR: call.divisor}
+    given |= upstreams(request, upstream)
     operands = _arrays_among(given, request)
     problem = _check(request, call, given, operands)
     grid = _Grid(problem, operands)
     arrays, operands = operands, {slot: grid.conform(slot, x) for slot, x in operands.items()}
     if runtime := runtime_of(call.arrays[0]._meta):
         # Dask has queued a copy of each array that was in memory.
-        _dlpack.give_back(runtime, given.values(), arrays.values())
+        dlpack.give_back(runtime, given.values(), arrays.values())
 
-    options = dict(arguments) | ({} if upstream is None else {"grad_output": upstream})
+    options = dict(arguments) | {
+        spec.names[s]: given[s] for s in spec.upstreams if upstream is not None
+    }
     # The caller may change a 0-d array before the result is computed.
     options = {name: _options.plain(value) for name, value in options.items()}
     if problem.reduced:
-        options["reduction"] = "sum"
+        # Partial sums must not be rounded to a narrower dtype.
+        options |= {"reduction": "sum", "dtype": problem.real}
     last_divisor = None
     if problem.mean_by_weight:
         weight = operands.get(CLASS_WEIGHT)
-        operands[DIVISOR] = means.total_weight(operands[LABELS], weight, problem.ignore_index)
+        total = means.total_weight(operands[LABELS], weight, problem.ignore_index)
+        operands[DIVISOR] = total * problem.count
     elif call.reduction == "mean" and call.divisor is None:
         options["divisor"] = problem.count
     if problem.reduced and DIVISOR in operands and not request.differentiated:
@@ -67,6 +73,8 @@ def evaluate_loss(
     results = {slot: grid.collect(blocks, slot) for slot in request.results}
     if last_divisor is not None:
         results[VALUE] = means.divide(results[VALUE], last_divisor)
+    if problem.reduced and VALUE in results:
+        results[VALUE] = results[VALUE].astype(problem.value_dtype)
     return request.assemble(results)
 
 
@@ -77,12 +85,12 @@ def _arrays_among(given: Mapping[int, Any], request: Request) -> dict[int, Array
     operands = {}
     for slot, value in given.items():
         if value is None or (
-            slot not in spec.roles and isinstance(_options.plain(value), int | float)
+            slot not in spec.operands and isinstance(_options.plain(value), int | float)
         ):
             continue
         name, is_lazy = spec.names[slot], _arrays.is_dask(value)
         operands[slot] = array = value if is_lazy else _arrays.as_array(name, value)[0]
-        may_upload = spec.roles.get(slot) in (Role.LABELS, Role.CLASS_WEIGHT, Role.FACTOR)
+        may_upload = slot in spec.slots_with(Direction.CONSTANT)
         if runtime is None or (array.ndim and not may_upload):
             _arrays.place(name, array._meta if is_lazy else array, runtime, leader)
     return operands
@@ -100,7 +108,9 @@ def _check(
         sample_weight=fake[SAMPLE_WEIGHT],
         divisor=fake[DIVISOR],
     )
-    with examine(request, call, fake[UPSTREAM]) as (problem, _):
+    first, *others = map(fake.get, spec.upstreams)
+    upstream = (first, *others) if others and first is not None else first
+    with examine(request, call, upstream) as (problem, _):
         return problem
 
 
@@ -127,14 +137,8 @@ class _Grid:
 
     def _axes(self, slot: int) -> tuple[int, ...]:
         """The axes of the call to which an operand's own correspond."""
-        if slot == DIVISOR:
-            return ()
-        if slot == CLASS_WEIGHT:
-            return tuple(axis for axis in self.axes if axis == self.problem.axis)
-        axes = self.axes
-        if slot in (LABELS, SAMPLE_WEIGHT, UPSTREAM):
-            axes = tuple(axis for axis in axes if axis != self.problem.axis)
-        return axes[len(axes) - self.given[slot].ndim :]
+        axes = self.problem.axes(slot)
+        return axes[len(axes) - self.given[slot].ndim :] if axes else ()
 
     def _summed_axes(self, slot: int) -> tuple[int, ...]:
         """The axes along which several blocks add to the gradient of one element of `slot`."""
@@ -148,9 +152,9 @@ class _Grid:
             return array.astype(np.float64 if array.dtype == np.float64 else self.problem.real)
         return array
 
-    def map(self, loss: Loss[...], operands: Mapping[int, Any], options: dict[str, Any]) -> Any:
+    def map(self, loss: Loss, operands: Mapping[int, Any], options: dict[str, Any]) -> Any:
         """Return a Dask array whose every block is a tuple of results."""
-        request, names = self.problem.request, self.problem.names
+        request, names, spec = self.problem.request, self.problem.names, self.problem.spec
         keywords = [names[slot] for slot in operands]
         options = {name: value for name, value in options.items() if name not in keywords}
         if request.method == "grad_and_hessian":
@@ -158,25 +162,26 @@ class _Grid:
         elif request.differentiated:
             options["wrt"] = tuple(names[slot] for slot in request.differentiated)
         pairs = [part for slot, array in operands.items() for part in (array, self._axes(slot))]
-        task = partial(_run, loss, request.method, keywords, options, self.problem.mean_by_weight)
+        several = [names[slot] for slot in spec.upstreams] if len(spec.values) > 1 else []
+        is_weighed = self.problem.mean_by_weight
+        task = partial(_run, loss, request.method, keywords, options, several, is_weighed)
         meta = chunking.meta_of(self.leader, self.problem.real, len(self.axes))
-        return da.blockwise(
-            task, self.axes, *pairs, align_arrays=False, meta=meta, token=loss.__name__
-        )
+        return da.blockwise(task, self.axes, *pairs, align_arrays=False, meta=meta, token=spec.name)
 
     def collect(self, blocks: Any, slot: int) -> Any:
         """Return the result in `slot`, with the shape, dtype and chunks that the caller expects."""
         problem, request = self.problem, self.problem.request
         sources = {gradient_slot(source): source for source in request.differentiated}
-        order = [s for s in (VALUE, *sources, HESSIAN) if s in request.results]
+        order = [s for s in (*problem.spec.values, *sources, HESSIAN) if s in request.results]
         source = sources.get(slot, problem.spec.slots[0])
         shape, _, dtype, _ = problem.layouts[slot]
-        if slot != VALUE:
+        is_value = slot in problem.spec.values
+        if not is_value:
             own, summed = self._axes(source), self._summed_axes(source)
         elif problem.reduced:
-            own, summed = (), self.axes
+            own, summed, dtype = (), self.axes, problem.real
         else:
-            own, summed = tuple(axis for axis in self.axes if axis != problem.axis), ()
+            own, summed = problem.axes(slot), ()
 
         # Every block is given the full rank, with length 1 where the result has none.
         lengths = dict(zip(own, shape, strict=True))
@@ -200,32 +205,38 @@ class _Grid:
             kept = self.axes if own else [axis for axis in self.axes if axis not in summed]
             result = result[tuple(slice(None) if axis in own else 0 for axis in kept)]
         result = result.astype(dtype)
-        if slot != VALUE and _arrays.is_dask(self.given[source]):
+        if not is_value and _arrays.is_dask(self.given[source]):
             return chunking.conform(result, self.given[source].chunks)
         return result
 
 
 def _run(
-    loss: Loss[...],
+    loss: Loss,
     method: str,
     names: Sequence[str],
     options: Mapping[str, Any],
+    upstream_names: Sequence[str],
     mean_by_weight: bool,
     *blocks: Array,
-) -> tuple[Array, ...]:
-    """Return one block's value, gradients and Hessian, in this order, as far as it has them."""
+) -> list[Array]:
+    """Return one block's values, gradients and Hessian, in this order, as far as it has them."""
     arguments = {**options, **dict(zip(names, blocks, strict=True))}
-    if method == "value":
-        return (loss(**arguments),)
+    if upstream_names and upstream_names[0] in arguments:
+        arguments["grad_output"] = tuple(map(arguments.pop, upstream_names))
     # A mean over nothing is NaN, and has the zero gradient that dividing by infinity gives.
-    is_mean_of_nothing = mean_by_weight and arguments["divisor"] == 0
+    is_mean_of_nothing = mean_by_weight and method != "value" and arguments["divisor"] == 0
     if is_mean_of_nothing:
         arguments["divisor"] = math.inf
-    results: tuple[Any, ...] = getattr(loss, method)(**arguments)
-    if method != "value_and_grad":
-        return results
-    value, gradients = results
-    return (np.full_like(value, math.nan) if is_mean_of_nothing else value, *gradients)
+    results = _flattened((loss if method == "value" else getattr(loss, method))(**arguments))
+    if is_mean_of_nothing and method == "value_and_grad":
+        results[0] = np.full_like(results[0], math.nan)
+    return results
+
+
+def _flattened(results: Any) -> list[Array]:
+    if isinstance(results, tuple):
+        return [array for part in results for array in _flattened(part)]
+    return [results]
 
 
 def _pick(

@@ -8,10 +8,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from cupyloss import _options
-from cupyloss._cpu.blocks import NDArray
+from cupyloss._core import options
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.operands import Array
 from cupyloss._dask.chunks import on_host
-from cupyloss._spec import Array
 
 
 def total_weight(labels: Any, weight: Any, ignore_index: int | None) -> Any:
@@ -47,4 +47,4 @@ def divide(total: Any, divisor: Any) -> Any:
 
 def _divide(total: Array, divisor: Array) -> Array:
     with np.errstate(all="ignore"):
-        return (total / _options.plain(divisor)).astype(total.dtype)
+        return (total / options.plain(divisor)).astype(total.dtype)

@@ -8,12 +8,12 @@ from functools import reduce
 
 import numpy as np
 
-import cupyloss
-from cupyloss._cpu.blocks import NDArray
+from cupyloss._call.getitem import Call, evaluate
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.layout import DType, Shape
+from cupyloss._core.operands import Array
+from cupyloss._core.selection import Selection
 from cupyloss._dask.chunks import on_host
-from cupyloss._getitem.index import Selection
-from cupyloss._layout import DType, Shape
-from cupyloss._spec import Array
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def scatter(
     result = np.empty_like(source, dtype, order="C", shape=window.shape)
     out = result.transpose((*positions, *window.selected))
     index = (*positions.values(), *slices)
-    cupyloss.getitem_backward(source, out.shape, index, out=out, deterministic=deterministic)
+    evaluate(Call(source, out.shape, index, out, False, deterministic, None, check=True))
     return result
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cupyloss._cpu.blocks import NDArray
-from cupyloss._runtime import Runtime, require_gpu
+from cupyloss._core.blocks import NDArray
+from cupyloss._gpu.runtime import Runtime, require_gpu
 from cupyloss._selfcheck import machine
 from cupyloss._selfcheck.cases import BF16, CASES, F16, F32, F64, Case
 

@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 
 import cupyloss
-from cupyloss._cpu.blocks import NDArray
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.operands import Array
 from cupyloss._selfcheck import formulas
-from cupyloss._spec import Array
 
 F16, BF16, F32, F64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
 

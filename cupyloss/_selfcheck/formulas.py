@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cupyloss._cpu.blocks import NDArray
+from cupyloss._core.blocks import NDArray
 
 Results = tuple[NDArray, ...]
 

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 import cupyloss
-from cupyloss._runtime import Runtime
+from cupyloss._gpu.runtime import Runtime
 
 
 def describe_host() -> dict[str, str]:

@@ -55,6 +55,8 @@ def _operators(passes: Passes) -> tuple[Any, Any]:
     def schema_type(name: str) -> str:
         if name in passes.arrays:
             return "Tensor?"
+        if name == "dtype":
+            return "ScalarType?"
         # A Scalar stays the bool, int or float that it was, for the loss to check.
         return "str" if isinstance(passes.signature.parameters[name].default, str) else "Scalar?"
 

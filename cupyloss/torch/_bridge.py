@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cupyloss._runtime import cupy_runtime
-from cupyloss._spec import Array
+from cupyloss._core.operands import Array
+from cupyloss._gpu.runtime import cupy_runtime
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
-_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
-_DTYPES[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
+DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
+DTYPES[torch.bfloat16] = np.dtype(ml_dtypes.bfloat16)
 _NOTHING = nullcontext()
 _PLAIN = (Tensor, torch.nn.Parameter)
 _WORKSPACE_SIZES: dict[Hashable, int] = {}
@@ -38,16 +38,22 @@ def needs_dispatcher(values: Iterable[object]) -> bool:
     return False
 
 
+def dtype_of(name: str, tensor: Any) -> np.dtype[Any]:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {tensor!r}")
+    if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
+        raise TypeError(
+            f"{name} must be a dense tensor of float16, bfloat16, float32, float64, integers or "
+            f"bools, got {tensor.dtype} with layout {tensor.layout}"
+        )
+    return DTYPES[tensor.dtype]
+
+
 def view(name: str, value: Any) -> Array:
     """Return a tensor as a NumPy or CuPy array in the same memory, and all else as it is."""
     if not isinstance(value, Tensor):
         return value
-    dtype = _DTYPES.get(value.dtype)
-    if dtype is None or value.layout is not torch.strided:
-        raise TypeError(
-            f"{name} must be a dense tensor of float16, bfloat16, float32, float64, integers or "
-            f"bools, got {value.dtype} with layout {value.layout}"
-        )
+    dtype = dtype_of(name, value)
     if value.is_neg():
         value = value.resolve_neg()
     if value.is_cuda:

@@ -10,16 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cupyloss._loss import Loss
-from cupyloss._spec import Role
+from cupyloss._api.loss import Loss
+from cupyloss._core.operands import Direction
 from cupyloss.torch._autograd import routes
 from cupyloss.torch._bridge import needs_dispatcher
 from cupyloss.torch._passes import Passes
 
 Function: TypeAlias = Callable[..., Tensor]
-
-_DIFFERENTIABLE = (Role.PREDICTION, Role.TARGET)
-_UPLOADED = (Role.LABELS, Role.CLASS_WEIGHT, Role.FACTOR)
 
 
 def function_of(loss: Loss[...]) -> Function:
@@ -31,7 +28,8 @@ def function_of(loss: Loss[...]) -> Function:
     known, count = set(names), len(passes.arrays)
     roles = tuple(loss._spec.inputs.get(name) for name in passes.arrays)
     may_be_number = tuple(role is None for role in roles)
-    kinds = tuple((role in _DIFFERENTIABLE, role in _UPLOADED) for role in roles)
+    is_constant = [role is not None and role.direction is Direction.CONSTANT for role in roles]
+    kinds = tuple((bool(r) and not c, c) for r, c in zip(roles, is_constant, strict=True))
     checked = tuple(loss._spec.slots.index(slot) for slot in loss._spec.checked)
     check = names.index("check")
 

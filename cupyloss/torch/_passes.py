@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from functools import reduce
-from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cupyloss import _options
-from cupyloss._loss import Loss
-from cupyloss._spec import Role
-from cupyloss.torch._bridge import current_stream, view, workspace
+from cupyloss._api.loss import Loss
+from cupyloss._core import options, results
+from cupyloss._core.operands import Direction
+from cupyloss.torch._bridge import DTYPES, current_stream, dtype_of, view, workspace
+
+_TORCH = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
 class Passes:
@@ -33,35 +33,36 @@ class Passes:
         self.signature = inspect.Signature(parameters, return_annotation="Tensor")
         self.names = (*self.arrays, *(p.name for p in parameters if p.name not in self.arrays))
         self.positional = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
-        self._predictions = [i for i, role in enumerate(inputs.values()) if role is Role.PREDICTION]
-        self._reduction = self.names.index("reduction")
-        self._axis = self.names.index("axis") if "axis" in self.names else None
 
     def new_value(self, values: Sequence[Any]) -> Tensor:
-        """Allocate the loss. Arguments that do not fit are left for the loss itself to refuse."""
+        spec, arguments = self.loss._spec, self._named(values)
+        # No shape depends on a float, whose value a compiler may keep symbolic.
+        known = {k: v for k, v in arguments.items() if not isinstance(v, torch.SymFloat)}
+        call = spec.bind((), known)
+        predictions = {
+            spec.names[s]: arguments[spec.names[s]] for s in spec.slots_with(Direction.PREDICTION)
+        }
+        options.check_reduction(call.reduction)
+        is_reduced = call.reduction != "none"
+        own = [dtype_of(name, tensor) for name, tensor in predictions.items()]
+        dtype = _TORCH[
+            results.value_dtype(own, results.checked_dtype(call.dtype), is_wide=is_reduced)
+        ]
+        shapes = {name: tuple(tensor.shape) for name, tensor in predictions.items()}
+        shape = results.loss_shape(spec, *results.common_shape(shapes, call.settings.variant))
         first: Tensor = values[0]
-        predictions = [values[i] for i in self._predictions if values[i] is not None]
-        dtypes = [p.dtype if p.is_floating_point() else torch.float64 for p in predictions]
-        dtype = reduce(torch.promote_types, dtypes)
-        if values[self._reduction] != "none":
-            return first.new_empty((), dtype=dtype if dtype is torch.float64 else torch.float32)
-        if self._axis is None and len(predictions) == 1:
+        if not is_reduced and shape == first.shape:
             return torch.empty_like(first, dtype=dtype)
-        lengths = zip_longest(*(p.shape[::-1] for p in predictions), fillvalue=1)
-        shape = [next((n for n in along if n != 1), 1) for along in lengths][::-1]
-        if self._axis is not None:
-            axis = _options.integer("axis", values[self._axis])
-            shape = [n for i, n in enumerate(shape) if axis not in (i, i - len(shape))]
-        return first.new_empty(shape, dtype=dtype)
+        return first.new_empty(() if is_reduced else shape, dtype=dtype)
 
     def new_gradients(self, wanted: Sequence[int], values: Sequence[Any]) -> list[Tensor]:
         return [torch.empty_like(values[i]) for i in wanted]
 
     def value(self, values: Sequence[Any]) -> Tensor:
         with current_stream(values[0]):
-            inputs, options = self._arguments(values)
+            inputs, keywords = self._arguments(values)
             result = self.new_value(values)
-            self.loss(*inputs, **options, out=view("out", result))
+            self.loss(*inputs, **keywords, out=view("out", result))
         return result
 
     def gradients(
@@ -69,21 +70,25 @@ class Passes:
     ) -> list[Tensor]:
         """Return the gradients of the arguments whose positions are `wanted`."""
         with current_stream(values[0]):
-            inputs, options = self._arguments(values)
+            inputs, keywords = self._arguments(values)
             # The forward pass has checked the labels, if it was asked to.
-            options["check"] = False
-            results = self.new_gradients(wanted, values)
+            keywords["check"] = False
+            gradients = self.new_gradients(wanted, values)
             self.loss.backward(
                 view("grad_output", upstream),
                 *inputs,
-                **options,
+                **keywords,
                 wrt=tuple([self.names[i] for i in wanted]),
-                out=[view("out", result) for result in results],
+                out=[view("out", result) for result in gradients],
             )
-        return results
+        return gradients
+
+    def _named(self, values: Sequence[Any]) -> dict[str, Any]:
+        arguments = dict(zip(self.names, values, strict=True))
+        return arguments | {"dtype": DTYPES.get(arguments["dtype"], arguments["dtype"])}
 
     def _arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        arguments = dict(zip(self.names, values, strict=True))
+        arguments = self._named(values)
         for name in self.arrays:
             if arguments[name] is not None:
                 arguments[name] = view(name, arguments[name])

@@ -1,4 +1,4 @@
-// The values that an input may hold. cupyloss/_domains.py has the same sets for the host.
+// The values that an input may hold. cupyloss/_core/domains.py has the same sets for the host.
 //
 // A kernel cannot raise, so `admit` turns a value outside its domain into NaN, which a functor
 // passes on to all its results. Checking each element would slow a 16-bit loss by a tenth. So
@@ -51,6 +51,30 @@ struct Probability {
     const Real nearest = minimum(maximum(x, Real(0)), Real(1));
     return magnitude(x - nearest) <= kSlack ? nearest : not_a_number<Real>();
   }
+};
+
+struct Sign {
+  template <class T, class AnyPack>
+  DEVICE static bool is_plain(const AnyPack&) {
+    return false;
+  }
+
+  template <class T, class Real>
+  DEVICE static Real admit(Real x) {
+    return magnitude(x) == 1 ? x : not_a_number<Real>();
+  }
+};
+
+// Labels are checked in 64 bits, whatever the type of positions.
+struct Labels {
+  i64 count, ignore_index;
+
+  template <class C>
+  DEVICE bool ignores(i64 label) const {
+    return C::kIgnores && label == ignore_index;
+  }
+
+  DEVICE bool lacks(i64 label) const { return u64(label) >= u64(count); }
 };
 
 // Widens a pack of T, with NaN in the place of each element that is outside the domain.

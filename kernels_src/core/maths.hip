@@ -76,12 +76,14 @@ DEVICE float square_root(float x) { return sqrtf(x); }
 DEVICE double square_root(double x) { return sqrt(x); }
 DEVICE float cube_root(float x) { return cbrtf(x); }
 DEVICE double cube_root(double x) { return cbrt(x); }
+DEVICE float arc_tangent(float x) { return atanf(x); }
+DEVICE double arc_tangent(double x) { return atan(x); }
 DEVICE float exact_power(float x, float p) { return powf(x, p); }
 DEVICE double exact_power(double x, double p) { return pow(x, p); }
 
-// log(1 + x) for x in [0, 1], given share = x / (1 + x). The hardware's logarithm has an absolute
-// error, which would swamp a small x. But x + share is 2 sinh(log(1 + x)), and the factor that
-// undoes the sinh is so smooth in x * share that five minimax terms give it to 4e-8.
+// log(1 + x) for x in [-1/2, 1], given share = x / (1 + x). The hardware's logarithm has an
+// absolute error, which would swamp a small x. But x + share is 2 sinh(log(1 + x)), and the factor
+// that undoes the sinh is so smooth in x * share that five minimax terms give it to 4e-8.
 DEVICE float log1p_unit(float x, float share) {
   const float y = x * share;
   float factor = 0.000604895351f;
@@ -101,11 +103,46 @@ DEVICE double log1p_unit(double x, double share) {
   return (x + share) * factor;
 }
 
-// log(1 + x) for any x >= 0.
+// log(1 + x) for any x >= -1.
 DEVICE float log_one_plus(float x) {
-  return x < 1 ? log1p_unit(x, x * reciprocal(1 + x)) : fast_log2(1 + x) * 0.693147181f;
+  const bool is_small = magnitude(x - 0.25f) < 0.75f;
+  return is_small ? log1p_unit(x, x * reciprocal(1 + x)) : fast_log2(1 + x) * 0.693147181f;
 }
 DEVICE double log_one_plus(double x) { return log1p(x); }
+
+// exp(x) - 1. Near 0 it is Taylor's series, good to 4e-8.
+DEVICE float exp_minus_one(float x) {
+  float factor = 1.0f / 5040;
+  factor = fmaf(factor, x, 1.0f / 720);
+  factor = fmaf(factor, x, 1.0f / 120);
+  factor = fmaf(factor, x, 1.0f / 24);
+  factor = fmaf(factor, x, 1.0f / 6);
+  factor = fmaf(factor, x, 0.5f);
+  return magnitude(x) < 0.4f ? fmaf(x * x, factor, x) : exponential(x) - 1;
+}
+DEVICE double exp_minus_one(double x) { return expm1(x); }
+
+// The greatest power of two that is no more than x, as far as its reciprocal is a normal number.
+// Scaling by it is exact.
+template <class Real>
+DEVICE Real power_of_two_below(Real x) {
+  using Bits = Unsigned<sizeof(Real)>;
+  constexpr Bits kMask = Limits<Real>::kExponent, kMost = kMask - 2 * Limits<Real>::kExponentUnit;
+  return bit_cast<Real>(lesser(Bits(bit_cast<Bits>(x) & kMask), kMost));
+}
+
+template <class Real>
+DEVICE Real invert_power_of_two(Real x) {
+  using Bits = Unsigned<sizeof(Real)>;
+  return bit_cast<Real>(
+      Bits(Limits<Real>::kExponent - Limits<Real>::kExponentUnit - bit_cast<Bits>(x)));
+}
+
+// 1 / x, or 0 in the place of infinity.
+template <class Real>
+DEVICE Real reciprocal_or_zero(Real x) {
+  return x == 0 ? Real(0) : reciprocal(x);
+}
 
 // weight * x, where a zero weight wins over an infinite x.
 template <class Real>

@@ -28,6 +28,12 @@ constexpr bool kIsSame<A, A> = true;
 template <int kBytes>
 using Unsigned = At<(kBytes > 1) + (kBytes > 2) + (kBytes > 4), List<u8, u16, u32, u64>>;
 
+// An array that can be returned, and may have no elements.
+template <class T, int N>
+struct Several {
+  T of[N > 0 ? N : 1];
+};
+
 template <int kNumber>
 struct Constant {
   static constexpr int kValue = kNumber;

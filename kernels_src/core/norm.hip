@@ -91,8 +91,6 @@ struct Norm {
   }
 
  private:
-  using Bits = Unsigned<sizeof(Real)>;
-  static constexpr Bits kLargestUnit = Limits<Real>::kExponent - 2 * Limits<Real>::kExponentUnit;
   // No finite entry of a higher norm reaches this slope. Infinite ones are cut to it, and end as 1.
   static constexpr Real kSteepest = 512;
 
@@ -101,18 +99,11 @@ struct Norm {
     return kKind == kMaxNorm ? (a > b || a != a ? a : b) : maximum(a, b);
   }
 
-  // Scaling by a power of two is exact, so the Euclidean norm has the bits of the plain sum.
-  DEVICE static Real power_of_two_below(Real x) {
-    return bit_cast<Real>(lesser(Bits(bit_cast<Bits>(x) & Limits<Real>::kExponent), kLargestUnit));
-  }
-
   // The reciprocal of the largest numbers would be flushed, and that of the smallest overflow.
   DEVICE static Real headroom(Real top) { return top > 1 ? Real(0.25) : Real(0x1p60); }
 
   DEVICE static Real invert(Real top) {
-    if constexpr (kHasBinaryUnit) {
-      return bit_cast<Real>(Bits(kLargestUnit + Limits<Real>::kExponentUnit - bit_cast<Bits>(top)));
-    }
+    if constexpr (kHasBinaryUnit) return invert_power_of_two(top);
     return reciprocal(top * headroom(top));
   }
 

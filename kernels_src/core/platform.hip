@@ -7,6 +7,15 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
+// Checks that a member of a kernel's Geometry lies where the host packs it.
+#ifdef __HIP__
+#define CUPYLOSS_OFFSET(type, member) __builtin_offsetof(type, member)
+#else
+#define CUPYLOSS_OFFSET(type, member) __INTADDR__(&static_cast<type*>(0)->member)
+#endif
+#define CUPYLOSS_PACKED(member, offset) \
+  static_assert(CUPYLOSS_OFFSET(Skeleton::Geometry, member) == offset, "the host packs otherwise")
+
 namespace cupyloss {
 
 using i8 = signed char;

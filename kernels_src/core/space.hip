@@ -1,5 +1,5 @@
 // From a flat position to each operand's offset. Geometry comes from the host as 64-bit words,
-// in the order of the members; cupyloss/_planners/packing.py writes these two structs.
+// in the order of the members; cupyloss/_plan/packing.py writes these two structs.
 #pragma once
 
 #include "core/meta.hip"

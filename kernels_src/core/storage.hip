@@ -109,6 +109,7 @@ enum Access {
   kBroadcast,  // All the same element.
   kStrided,    // Any distance apart.
   kBytewise,   // Any distance apart, and not even aligned to their own size.
+  kCounter,    // There is no array: each element is its own offset.
 };
 
 // One array of a call. Addresses and steps are in bytes.
@@ -122,6 +123,8 @@ struct Operand {
   DEVICE static T read(const char* at) {
     if constexpr (kHow == kAbsent) {
       return T(1);
+    } else if constexpr (kHow == kCounter) {
+      return T(reinterpret_cast<u64>(at));
     } else if constexpr (kHow == kBytewise) {
       return bit_cast<T>(*reinterpret_cast<const Bytes*>(at));
     } else {

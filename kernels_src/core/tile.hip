@@ -15,16 +15,13 @@ struct TileGeometry {
   i64 is_ragged;         // Whether either lies inside a vector.
   i64 start, pitch;      // In shared memory: the first run, and from one to the next.
   Divisor pieces;        // The most vectors, or else elements, in a run.
-  i64 sweep;
-  // Where runs span two axes: after `sheaf` of them, the next lies `leap` further on.
-  Divisor sheaf;
-  i64 leap;
+  i64 sweep;             // The runs from a thread's vector to its next.
 };
 
 // Where its elements are adjacent, a run keeps its address modulo 16 in shared memory, so whole
 // vectors move however the run is aligned. A thread takes the same vector of every sweep-th run.
 // Those runs are aligned alike, so it finds out once whether that vector lies wholly inside them.
-template <class Array, bool kByRows, bool kLeaps>
+template <class Array, bool kByRows>
 struct Tile {
   // The tile's corner lies `offset` bytes into the array.
   DEVICE Tile(const TileGeometry& g, char* array, i64 offset, int rows, int columns)
@@ -112,9 +109,7 @@ struct Tile {
   // A load may take in small gaps between the runs.
   DEVICE int one_run_bytes() const { return (runs - 1) * int(g.pitch) + run_bytes; }
 
-  DEVICE i64 run_offset(int run) const {
-    return u32(run) * g.run_stride + (kLeaps ? u32(g.sheaf.quotient(run)) * g.leap : 0);
-  }
+  DEVICE i64 run_offset(int run) const { return u32(run) * g.run_stride; }
 
   DEVICE bool is_in_array(i64 first, i64 end) const {
     return offset + first >= g.low && offset + end <= g.high;
@@ -126,9 +121,7 @@ struct Tile {
       const i64 first = run_offset(run);
       return !is_in_array(first - kVectorBytes, first + run_bytes + kVectorBytes);
     };
-    const int sheaf = int(g.sheaf.value);
-    return touches(0) || touches(runs - 1) ||
-           (kLeaps && (touches(sheaf - 1) || touches(runs - sheaf)));
+    return touches(0) || touches(runs - 1);
   }
 
   DEVICE void load_at_an_end(char* shared) const {
@@ -171,7 +164,7 @@ struct Tile {
     const int pieces = int(g.pieces.value), vectors = lesser(int(g.sweep), runs) * pieces;
     NO_UNROLL for (int number = thread_in_block(); number < vectors; number += block_threads()) {
       const int run = g.pieces.quotient(number), within = number - run * pieces;
-      const int in_run = within * kVectorBytes - skew(corner + u32(run) * g.run_stride);
+      const int in_run = within * kVectorBytes - skew(corner + run_offset(run));
       if (in_run < run_bytes) visit(run, in_run);
     }
   }

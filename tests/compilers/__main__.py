@@ -6,7 +6,7 @@ AMD's instruction counts are all that can be known of its speed without a card.
 import argparse
 from fnmatch import fnmatch
 
-from cupyloss._source import Kernel
+from cupyloss._plan.launches import Kernel
 from tests.cases import CASES
 from tests.compilers.binaries import read_amd, read_nvidia
 from tests.compilers.recorder import record, record_case

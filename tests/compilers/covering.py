@@ -3,9 +3,19 @@
 import re
 from collections.abc import Hashable, Iterable
 
-from cupyloss._source import Kernel
+from cupyloss._plan.launches import Kernel
 
 _FLOATS = ("f16", "bf16", "float", "double")
+
+# These switch code that all skeletons share.
+_OF_ALL_LOSSES = (
+    "kWantsGradient",
+    "kWantsHessian",
+    "kOneColumn",
+    "kIsFirstSweep",
+    "kMasksAll",
+    "kPositive",
+)
 
 
 def operands(text: object) -> list[tuple[str, str]]:
@@ -45,9 +55,9 @@ def _strike(covered: frozenset[Hashable], uncovered: list[dict[Kernel, set[Hasha
 
 
 def _basic_traits(kernel: Kernel) -> set[Hashable]:
-    """The skeleton, the operator and the element types, which every architecture must see."""
+    """The skeleton and the element types, which every architecture must see."""
     types = {element for element, _ in operands(kernel.config)}
-    return {kernel.skeleton, *kernel.files, *types.intersection(_FLOATS)}
+    return {kernel.skeleton, kernel.files[0], *types.intersection(_FLOATS)}
 
 
 def _variant_traits(kernel: Kernel) -> set[Hashable]:
@@ -60,13 +70,13 @@ def _variant_traits(kernel: Kernel) -> set[Hashable]:
                 traits |= {(operator, element) if element in _FLOATS else element, access}
                 traits.add((kernel.skeleton, access == "kVector"))
         elif isinstance(value, bool) or name in ("Index", "kPhase"):
-            traits.add((kernel.files[0], name, value))
+            traits.add((name in _OF_ALL_LOSSES or kernel.files[0], name, value))
         elif name in ("kByRows", "kLanes"):
             # Beyond none and one, these only change constants in addresses.
             traits.add((name, min(value, 2)))
-        elif name == "Pass":
-            # Its types follow from the elements', but for those that a functor can ask about.
-            traits.add((config["Op"], "Bool" in value, *re.findall("true|false", value)))
+        elif name == "InputTypes":
+            # They follow from the elements', but for those that a functor can ask about.
+            traits.add((config["Op"], "Bool" in value, config["kWantsGradient"]))
         else:
             traits.add((name, value))
     return traits

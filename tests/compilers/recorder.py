@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from cupyloss._launcher import Program
-from cupyloss._layout import round_up
-from cupyloss._plan import Device, Launch, Plan
-from cupyloss._runtime import RUNTIMES, Runtime
+from cupyloss._core.layout import round_up
+from cupyloss._gpu.launcher import Program
+from cupyloss._gpu.runtime import RUNTIMES, Runtime
+from cupyloss._plan.device import Device
+from cupyloss._plan.launches import Launch, Plan
 from tests.cases import CASES, Case
 from tests.compilers.workloads import WORKLOADS
 from tests.emulator import EmulatedRuntime, Emulator, require
@@ -51,7 +52,7 @@ class _Runtime(EmulatedRuntime):
         def program(packed: bytes) -> object:
             self.launched += [(launch, len(packed)) for launch in plan.launches]
             # What is planned next depends on the count of a mask, so that alone is really run.
-            if plan.regime == "mask":
+            if plan.strategy == "mask":
                 require()
                 Runtime.load(self, plan)(packed)
             return self.current_stream()

@@ -5,9 +5,10 @@ from itertools import count
 from pathlib import Path
 from unittest.mock import Mock
 
-from cupyloss._plan import Device
-from cupyloss._runtime import Runtime
-from cupyloss._source import Kernel, assemble, compile_options
+from cupyloss._gpu.runtime import Runtime
+from cupyloss._gpu.source import assemble, compile_options
+from cupyloss._plan.device import Device
+from cupyloss._plan.launches import Kernel
 from tests.compilers.toolchains import CLANG, HIPRTC, NVRTC_12, NVRTC_13, Compiler
 
 

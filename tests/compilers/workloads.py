@@ -6,6 +6,9 @@ import numpy as np
 
 import cupyloss as cl
 from tests.arrays import BF16, F16, F32
+from tests.losses import LOSSES
+from tests.operators import REPRESENTATIVES
+from tests.problems import FUSED
 
 WORKLOADS = {}
 """By name, functions that make their calls on a backend."""
@@ -50,6 +53,10 @@ def _last_axis(shape, dtype, backend):
     new = backend.array_type
     index = (..., new((lookups,), np.int64))
     cl.getitem_backward(new((rows, lookups), dtype), (rows, length), index)
+
+
+def _defaults(loss, backend):
+    loss.draw((3, 32_768), BF16).on(backend).call(FUSED)
 
 
 def _add(name, run, *problems):
@@ -98,3 +105,6 @@ _add(
     ((2**26, 2**26, 256), F16),
 )
 _add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))
+# The other losses are compiled once each, since the skeletons are the same.
+for _name in sorted(LOSSES.keys() - REPRESENTATIVES.keys()):
+    WORKLOADS[f"{_name}-defaults"] = partial(_defaults, LOSSES[_name])

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from cupyloss._layout import VECTOR_BYTES, Layout
-from cupyloss._plan import STATIC_SHARED, Device
-from cupyloss._runtime import RUNTIMES, Runtime
-from cupyloss._source import Kernel, assemble, compile_options
+from cupyloss._core.layout import VECTOR_BYTES, Layout
+from cupyloss._gpu.runtime import RUNTIMES, Runtime
+from cupyloss._gpu.source import assemble, compile_options
+from cupyloss._plan.device import STATIC_SHARED, Device
+from cupyloss._plan.launches import Kernel
+from cupyloss._plan.tuning import CDNA, NVIDIA
 from tests.emulator.array import Array
 from tests.emulator.driver import Driver
 from tests.emulator.errors import EmulatorError
@@ -27,6 +29,7 @@ __all__ = ["EmulatedRuntime", "Emulator", "EmulatorError", "require"]
 
 _FULL_SIZE = Device(
     name="emulator",
+    tuning=CDNA,
     wave=64,
     multiprocessors=304,
     max_threads=1024,
@@ -54,6 +57,7 @@ class Emulator:
     """An emulated GPU. `reverse` runs blocks and threads last first; `figures` are `Device`'s."""
 
     def __init__(self, wave: int = 64, reverse: bool = False, **figures: Any) -> None:
+        figures.setdefault("tuning", CDNA if wave == 64 else NVIDIA)
         self.device = replace(_FULL_SIZE, wave=wave, **figures)
         self.runtime = _runtime(self.device, reverse)
 

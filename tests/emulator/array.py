@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from cupyloss._layout import Layout
+from cupyloss._core.layout import Layout
 from tests.emulator.memory import MemoryPointer
 
 

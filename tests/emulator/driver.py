@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from cupyloss._plan import Device
+from cupyloss._plan.device import Device
 from tests.emulator.array import Array
 from tests.emulator.build import build_kernel
 from tests.emulator.errors import EmulatorError

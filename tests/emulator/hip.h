@@ -111,6 +111,7 @@ inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
 EMULATOR_UNARY(fabs)
 EMULATOR_UNARY(sqrt)
 EMULATOR_UNARY(cbrt)
+EMULATOR_UNARY(atan)
 EMULATOR_UNARY(exp)
 EMULATOR_UNARY(exp2)
 EMULATOR_UNARY(expm1)

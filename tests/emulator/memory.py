@@ -11,7 +11,7 @@ from functools import cache
 
 import numpy as np
 
-from cupyloss._layout import round_up
+from cupyloss._core.layout import round_up
 
 ARENA_ADDRESS = 0x2000_0000_0000
 """Where the server maps the arena, clear of AddressSanitizer's own ranges."""

@@ -1,0 +1,1 @@
+"""The functions that users call, with their methods, signatures and docstrings."""

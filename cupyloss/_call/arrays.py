@@ -1,0 +1,154 @@
+"""Turn what callers hold into NumPy or CuPy arrays, and refuse what is on the wrong side."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cupyloss._core.dtypes import check_real, native
+from cupyloss._core.layout import VECTOR_BYTES, Layout
+from cupyloss._core.operands import Array
+from cupyloss._gpu import dlpack
+from cupyloss._gpu.dlpack import is_instance
+from cupyloss._gpu.runtime import Runtime, cupy_runtime, runtime_of
+
+
+def is_dask(value: object) -> bool:
+    return is_instance(value, "dask.array", "Array")
+
+
+def as_array(name: str, value: Any, *, is_written: bool = False) -> tuple[Array, Runtime | None]:
+    """Return `value` as an array where it lives, without a copy, and its runtime if on a GPU."""
+    if type(value) is np.ndarray:
+        return value, None
+    if runtime := runtime_of(value):
+        return value, runtime
+    if is_instance(value, "torch", "Tensor"):
+        if value.requires_grad:
+            raise TypeError(
+                f"{name} is a tensor that requires a gradient, which would be lost here: "
+                f"use cupyloss.torch, or pass {name}.detach()"
+            )
+        # DLPack would drop the sign that PyTorch has yet to apply.
+        value = value if is_written else value.resolve_neg()
+    if not dlpack.is_on_gpu(value):
+        return _as_host_array(name, value), None
+    runtime = cupy_runtime()
+    if is_written:
+        return dlpack.borrow_writable(name, value, runtime), runtime
+    # The exchange makes the current stream wait for the producer's.
+    return runtime.cupy.from_dlpack(value), runtime
+
+
+def _as_host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
+    if value is None:
+        raise TypeError(f"{name} must be an array, got None")
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a masked array, whose mask would be ignored: pass {name}.filled(value), "
+            f"and leave samples out with sample_weight"
+        )
+    if is_dask(value):
+        raise TypeError(
+            f"{name} is a Dask array but the first input is not: compute {name}, or make the "
+            f"first input a Dask array too"
+        )
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is a sparse {type(value).__name__}: pass {name}.toarray()")
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be an array of numbers, and NumPy cannot make one of this "
+            f"{type(value).__name__}: {error}"
+        ) from error
+    if array.dtype == object and hasattr(value, "to_numpy"):
+        raise TypeError(
+            f"{name} is a {type(value).__name__} with nullable, mixed or text columns, of which "
+            f"NumPy makes objects: pass {name}.to_numpy(dtype=..., na_value=...)"
+        )
+    return array
+
+
+def place(
+    name: str, value: Any, runtime: Runtime | None, leader: str, *, may_upload: bool = False
+) -> Array:
+    """Return `value` as an array on the side of the input `leader`, or one that `upload` takes."""
+    array, home = as_array(name, value)
+    if not (home is None and (may_upload or isinstance(value, int | float | np.generic))):
+        _check_side(name, home, runtime, leader)
+    return array
+
+
+def place_writable(name: str, value: Any, runtime: Runtime | None, leader: str) -> Array:
+    """As `place`, for an array that is written to and so cannot be a converted copy."""
+    array, home = as_array(name, value, is_written=True)
+    if home is None and not isinstance(value, np.ndarray):
+        kind = "NumPy" if runtime is None else "CuPy"
+        raise TypeError(f"{name} must be a {kind} array, got a {type(value).__name__}")
+    _check_side(name, home, runtime, leader)
+    return array
+
+
+def _check_side(name: str, home: Runtime | None, runtime: Runtime | None, leader: str) -> None:
+    if home is runtime:
+        return
+    if runtime is None:
+        raise TypeError(
+            f"{name} is on the GPU but {leader} is on the host: pass cupy.asarray({leader}) to "
+            f"run on the GPU, or cupy.asnumpy({name}) to run on the CPU"
+        )
+    raise TypeError(f"{name} is on the host but {leader} is on the GPU: pass cupy.asarray({name})")
+
+
+def upload(name: str, array: Array, runtime: Runtime | None) -> Array:
+    """Copy an array to `runtime`'s GPU, unless it is there."""
+    if runtime is None or not isinstance(array, np.ndarray):
+        return array
+    dtype = native(array.dtype)
+    check_real(name, dtype)
+    if array.size and runtime.is_capturing():
+        raise TypeError(
+            f"{name} is on the host, and a graph cannot capture its upload: make "
+            f"cupy.asarray({name}) before the capture, and pass that"
+        )
+    return runtime.upload(array.astype(dtype, copy=False))
+
+
+def layouts_of(
+    operands: Mapping[int, Array], names: Mapping[int, str], leader: str, runtime: Runtime | None
+) -> dict[int, Layout]:
+    """Describe a call's arrays. On a GPU they must all be on the current device."""
+    if runtime is None:
+        return {s: Layout(a.shape, a.strides, native(a.dtype)) for s, a in operands.items()}
+    for slot, array in operands.items():
+        check_same_device(names[slot], array, leader, runtime.current_device())
+    return {slot: Layout.of(array, array.data.ptr) for slot, array in operands.items()}
+
+
+def key_of(
+    key: tuple[object, ...], operands: Mapping[int, Array], runtime: Runtime | None
+) -> tuple[object, ...] | None:
+    """Extend `key` by all that `layouts_of` would see, or return None if one needs `place`."""
+    for slot, array in operands.items():
+        if runtime is None:
+            if type(array) is not np.ndarray:
+                return None
+            key += (slot, array.shape, array.strides, array.dtype)
+        elif isinstance(array, runtime.array_type):
+            data = array.data
+            phase = data.ptr % VECTOR_BYTES
+            key += (slot, array.shape, array.strides, array.dtype, phase, data.device_id)
+        else:
+            return None
+    return key
+
+
+def check_same_device(name: str, array: Array, leader: str, device_id: int) -> None:
+    if array.size and array.data.device_id != device_id:
+        raise TypeError(
+            f"{name} is on GPU {array.data.device_id} but {leader} is on GPU {device_id}: "
+            f"copy {name} to GPU {device_id}"
+        )

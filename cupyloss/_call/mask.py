@@ -1,0 +1,44 @@
+"""Find the positions at which a boolean mask is set."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from cupyloss._call import arrays as _arrays
+from cupyloss._call.cache import PLANS, remember
+from cupyloss._core.layout import Layout
+from cupyloss._core.operands import Array
+from cupyloss._gpu.launcher import Program
+from cupyloss._gpu.runtime import Runtime
+from cupyloss._plan.scatter import mask as mask_planner
+
+
+def positions(mask: Array, runtime: Runtime | None) -> Array:
+    """The flat positions at which `mask` is set. On the GPU this waits for their number."""
+    if runtime is None or isinstance(mask, np.ndarray):
+        return np.flatnonzero(mask)
+    if not mask.size:
+        return np.empty(0, np.int64)
+    if runtime.is_capturing():
+        raise TypeError(
+            "index holds a boolean mask, whose count a graph cannot wait for: find its positions "
+            "with cupy.nonzero before the capture, and pass those"
+        )
+    device_id = runtime.current_device()
+    _arrays.check_same_device("index", mask, "grad_output", device_id)
+    layout = Layout.of(mask, mask.data.ptr)
+    key = (runtime, device_id, layout)
+    tiles, count, write = PLANS.get(key) or remember(key, _prepare_mask(layout, runtime))
+    counts = runtime.array_type((tiles,), np.int64)
+    count(mask_planner.ARGUMENTS.pack(mask.data.ptr, counts.data.ptr, 0))
+    ends = np.cumsum(runtime.download(counts))
+    starts = runtime.upload(np.concatenate([[0], ends[:-1]]))
+    found = runtime.array_type((int(ends[-1]),), np.int64)
+    addresses = (mask.data.ptr, starts.data.ptr, found.data.ptr)
+    write(mask_planner.ARGUMENTS.pack(*addresses))
+    return found
+
+
+def _prepare_mask(layout: Layout, runtime: Runtime) -> tuple[int, Program, Program]:
+    tiles, counting, writing = mask_planner.plans(layout, runtime.device(runtime.current_device()))
+    return tiles, runtime.load(counting), runtime.load(writing)

@@ -1,0 +1,88 @@
+"""How a loss names its maths, and what it makes of its options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import EllipsisType
+from typing import Any, NamedTuple
+
+from cupyloss._core import options
+
+
+class Functor(NamedTuple):
+    """The maths of a loss: a struct in ``kernels_src/losses/<file>.hip``, and its NumPy version.
+
+    The functor of a row loss declares how many numbers its `Sums` and `Slopes` hold, and the
+    compiler checks that. One that declares neither is elementwise.
+    """
+
+    file: str
+    struct: str
+    numpy: Callable[..., Any]
+    """See `cupyloss._cpu.losses.Maths`."""
+    sums: int = 0
+    slopes: int = 0
+    first_sweep: Sweep | None = None
+
+    @property
+    def reduces_rows(self) -> bool:
+        return self.sums > 0
+
+
+class Sweep(NamedTuple):
+    """A row functor that runs first. The main one gets its `Slopes` as each row's prior."""
+
+    struct: str
+    sums: int
+    slopes: int
+
+
+class Variant(NamedTuple):
+    """The options that shape a plan."""
+
+    flags: tuple[bool | int, ...]
+    axis: int | None
+    length: int | None
+    ignore_index: int | None
+    weighs_columns: bool
+    has_costly_rows: bool
+
+
+class Settings(NamedTuple):
+    """A loss's options, checked."""
+
+    variant: Variant
+    numbers: tuple[float, ...]
+
+
+def settings(
+    *numbers: float,
+    flags: tuple[bool | int, ...] = (),
+    axis: int | EllipsisType = ...,
+    length: int | None = None,
+    ignore_index: int | None = None,
+    weighs_columns: bool = False,
+    has_costly_rows: bool = False,
+) -> Settings:
+    """Return what a loss's function returns. `axis` and `ignore_index` are checked here.
+
+    Parameters
+    ----------
+    *numbers
+        The functor's members, in order. They travel with each call and compile nothing.
+    flags
+        The functor's template arguments. Each combination is compiled on its own.
+    axis
+        The axis along which the rows or the classes lie, if there is one.
+    length
+        The length that this axis must have.
+    weighs_columns
+        Whether the functor reads the class weight of every column, and not only the label's.
+    has_costly_rows
+        Whether merging and finishing a row's sums costs as much as a dozen of its columns.
+    """
+    own_axis = None if axis is ... else options.integer("axis", axis)
+    if ignore_index is not None:
+        ignore_index = options.integer("ignore_index", ignore_index)
+    variant = Variant(flags, own_axis, length, ignore_index, weighs_columns, has_costly_rows)
+    return Settings(variant, numbers)

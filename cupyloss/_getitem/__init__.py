@@ -1,1 +1,0 @@
-"""The machinery behind `getitem_backward`: reading an index, checking a call, and running it."""

@@ -1,0 +1,1 @@
+"""Everything that touches CuPy: compiling, memory, streams and launches."""

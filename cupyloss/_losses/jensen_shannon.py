@@ -1,0 +1,91 @@
+"""The Jensen-Shannon divergence of two sets of logits."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+import numpy as np
+
+from cupyloss._api.loss import loss
+from cupyloss._core import options
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.functor import Functor, Settings, Sweep, settings
+from cupyloss._core.operands import PREDICTIONS, TARGETS, Array
+from cupyloss._core.spec import Reduction, Shared
+from cupyloss._cpu.maths import times
+from cupyloss._cpu.rows import Rows, Softmax
+
+
+class _JensenShannon:
+    def __init__(self, rows: Rows, x: NDArray, y: NDArray, scale: float, beta: float) -> None:
+        self.scale, self.weights = scale, (1 - beta, beta)
+        self.softmaxes = p, q = Softmax(rows, x, scale), Softmax(rows, y, scale)
+        lead = (p.shifted - q.shifted) - (p.log_total - q.log_total)
+        # The logarithms of the two ratios to the mixture, which itself may underflow.
+        shortfall = np.expm1(-np.abs(lead))
+        larger = -np.log1p(np.where(lead > 0, beta * shortfall, (1 - beta) * shortfall))
+        self.ratios = (larger + np.minimum(lead, 0), larger - np.maximum(lead, 0))
+        self.divergences = [
+            rows.sum(times(softmax.probabilities, ratio))
+            for softmax, ratio in zip(self.softmaxes, self.ratios, strict=True)
+        ]
+
+    def value(self) -> NDArray:
+        student, teacher = self.divergences
+        return np.maximum(self.weights[0] * student + self.weights[1] * teacher, 0)
+
+    def gradient(self, index: int) -> NDArray:
+        excess = self.ratios[index] - self.divergences[index]
+        return times(self.softmaxes[index].probabilities, excess) * (
+            self.weights[index] * self.scale
+        )
+
+
+@loss(
+    Functor(
+        "jensen_shannon",
+        "JensenShannon",
+        _JensenShannon,
+        sums=2,
+        slopes=7,
+        first_sweep=Sweep("TwoSoftmaxes", sums=6, slopes=4),
+    ),
+    {"logits": PREDICTIONS, "teacher_logits": TARGETS},
+)
+def softmax_js_div(
+    logits: Array,
+    teacher_logits: Array,
+    *,
+    axis: int = -1,
+    temperature: float = 1.0,
+    beta: float = 0.5,
+    reduction: Reduction = "mean",
+    **shared: Unpack[Shared],
+) -> Settings:
+    """Jensen-Shannon divergence between the softmaxes of a student and a teacher.
+
+    With s and t for the two distributions, and ``m = beta * t + (1 - beta) * s``, it is
+    ``beta * KL(t, m) + (1 - beta) * KL(s, m)``. A logit of -inf masks its class.
+
+    Parameters
+    ----------
+    logits : array
+        The student's scores before the softmax.
+    teacher_logits : array
+        The teacher's. They broadcast to the shape of `logits`.
+    axis : int
+        The class axis.
+    temperature : float
+        Both sets of logits are divided by it. The loss is not multiplied by its square.
+    beta : float
+        The teacher's share of the mixture, strictly between 0 and 1.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> cl.softmax_js_div([[1.0, 0.0]], [[0.0, 1.0]]).round(4)
+    np.float64(0.1109)
+    """
+    if (beta := options.number("beta", beta, 0, 1)) in (0, 1):
+        raise ValueError(f"beta must be strictly between 0 and 1, got {beta!r}")
+    return settings(1 / options.positive("temperature", temperature), beta, axis=axis)

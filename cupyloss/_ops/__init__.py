@@ -1,1 +1,0 @@
-"""One module per operator: its signature, docstring, option checks and NumPy maths."""

@@ -1,0 +1,1 @@
+"""From a checked call and a card to launches. Nothing here touches an array or a GPU."""

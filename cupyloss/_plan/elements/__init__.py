@@ -1,0 +1,1 @@
+"""The strategies of elementwise losses."""

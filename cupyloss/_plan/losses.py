@@ -1,0 +1,41 @@
+"""Plan a loss, and bound the workspace of any plan for the same arguments."""
+
+from __future__ import annotations
+
+from math import prod
+
+from cupyloss._core.operands import Direction
+from cupyloss._core.problem import Problem
+from cupyloss._core.workspace import Workspace
+from cupyloss._plan.builder import ARRIVALS_BYTES, MAX_TOTALS, TOTALS_BYTES, Builder
+from cupyloss._plan.device import Device
+from cupyloss._plan.elements import strategies as elements
+from cupyloss._plan.launches import Plan
+from cupyloss._plan.rows import records
+from cupyloss._plan.rows import strategies as rows
+from cupyloss._plan.stages import fold
+
+
+def plan(problem: Problem, device: Device) -> Plan:
+    family = rows if problem.functor.reduces_rows else elements
+    return family.plan(Builder(problem, device))
+
+
+def workspace_bound(problem: Problem) -> Workspace:
+    """This looks at the inputs alone, since a method, `wrt` or `out` may change the strategy."""
+    differentiable = problem.spec.slots_with(Direction.PREDICTION, Direction.TARGET)
+    may_fold = any(map(problem.is_broadcast, differentiable))
+    samples, real = prod(problem.loss_shape), problem.real.itemsize
+    sizes = {
+        "weight": real if problem.mean_by_weight else 0,
+        "totals": min(samples, MAX_TOTALS) * TOTALS_BYTES if problem.reduced else 0,
+        "partials": min(fold.MAX_PARTS, prod(problem.shape)) * real if may_fold else 0,
+    }
+    if problem.functor.reduces_rows:
+        if (parts := records.most_parts(problem)) > 1:
+            sizes["partials"] = max(sizes["partials"], records.sums_bytes(problem, parts))
+            sizes["arrivals"] = ARRIVALS_BYTES if problem.reduced else 0
+        if may_fold or records.has_room_for_states(problem):
+            sizes["states"] = records.states_bytes(problem)
+        sizes["priors"] = records.priors_bytes(problem)
+    return Workspace(sizes)

@@ -1,0 +1,1 @@
+"""The strategies of losses that reduce each row to a number."""

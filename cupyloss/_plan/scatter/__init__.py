@@ -1,0 +1,1 @@
+"""The strategies of `getitem_backward`."""

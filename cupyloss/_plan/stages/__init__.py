@@ -1,0 +1,1 @@
+"""The launches that come before or after those of a strategy."""

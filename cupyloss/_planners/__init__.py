@@ -1,1 +1,0 @@
-"""Planners turn a checked problem into launches. Every tuning number lives in this package."""

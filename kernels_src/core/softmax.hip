@@ -1,0 +1,45 @@
+// The denominator of a softmax, accumulated in pieces beside a running maximum.
+#pragma once
+
+#include "core/maths.hip"
+
+namespace cupyloss {
+
+// The terms at the maximum are counted apart from the others. For a confident row, the logarithm
+// of the total and one less the top probability are then small sums and not differences from 1.
+template <class Real>
+struct Softmax {
+  Real top = -Limits<Real>::kHuge;  // Finite, so that a masked -inf minus it is not NaN.
+  Real ties = 0, rivals = 0;        // Of exp((x - top) * scale).
+
+  // An empty piece, whose top is that of this one and of `input` in `columns`.
+  template <class Column, int N>
+  DEVICE Softmax piece(const Column (&columns)[N], int input) const {
+    Softmax empty{top};
+    UNROLL for (const Column& column : columns) empty.top = maximum(empty.top, column.x[input]);
+    return empty;
+  }
+
+  // Takes (x - top) * scale, and returns its exponential.
+  DEVICE Real add(Real shifted) {
+    const Real term = exponential(shifted);
+    ties += Real(shifted == 0);
+    rivals += shifted == 0 ? Real(0) : term;
+    return term;
+  }
+
+  // The same bits in either order.
+  DEVICE Softmax merged(const Softmax& other, Real scale) const {
+    const bool leads = top >= other.top;
+    const Softmax high = leads ? *this : other, low = leads ? other : *this;
+    const Real rise = (high.top - low.top) * scale;
+    if (rise == 0) return {high.top, high.ties + low.ties, high.rivals + low.rivals};
+    return {high.top, high.ties, high.rivals + low.total() * exponential(-rise)};
+  }
+
+  DEVICE Real total() const { return rivals + ties; }
+  DEVICE Real rest() const { return rivals + (ties - 1); }  // The total less one top term.
+  DEVICE Real log_total() const { return log_one_plus(rest()); }
+};
+
+}  // namespace cupyloss

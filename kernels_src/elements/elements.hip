@@ -1,0 +1,89 @@
+// What the kernels of an elementwise loss share. Its functor is
+//
+//   Terms<Real, kInputs> operator()(const Real (&inputs)[kInputs]) const;
+//
+// An input that is outside its domain arrives as NaN, and every term must then be NaN. Labels
+// arrive as one more input, after the others: 1 in the label's column, and 0 elsewhere.
+#pragma once
+
+#include "core/loss.hip"
+
+namespace cupyloss {
+
+template <class C>
+struct Elements {
+  using L = Loss<C>;
+  using Real = typename C::Real;
+
+  static constexpr bool kHasLabels = C::kHasLabels;
+  static constexpr int kGiven = C::kInputs + kHasLabels;
+
+  template <int kSlot>
+  static constexpr bool kIsRead = kSlot == kSampleWeight || kSlot == kUpstream ||
+                                  (kHasLabels && (kSlot == kLabels || kSlot == kColumn)) ||
+                                  (kSlot >= kFirstInput && (kSlot - kFirstInput) % 2 == 0);
+
+  // Calls `body(Constant<slot>)` for each operand that is read once per element.
+  template <class Body>
+  DEVICE static void for_each_read(const Body& body) {
+    static_for<L::kSlots>([&](auto slot) {
+      if constexpr (kIsRead<decltype(slot)::kValue>) body(slot);
+    });
+  }
+
+  // Widens N elements of each input, and holds them to their domains.
+  template <int N>
+  DEVICE static void unpack(const Packs<C, N>& in, Real (&inputs)[N][kGiven]) {
+    static_for<C::kInputs>([&](auto k) {
+      constexpr int kIndex = decltype(k)::kValue;
+      using Domain = At<kIndex, typename C::Domains>;
+      using Stored = typename L::template Array<kInput<kIndex>>::Type;
+      Real values[N];
+      widen_within<Domain, Stored>(in.template of<kInput<kIndex>>(), values);
+      UNROLL for (int i = 0; i < N; ++i) inputs[i][kIndex] = values[i];
+    });
+  }
+
+  // Evaluates N elements, hands each result to `store(Constant<slot>, pack)`, and returns the sum
+  // of the weighted values.
+  template <int N, class Store>
+  DEVICE static Real evaluate(const Packs<C, N>& in, const typename L::Arguments& a,
+                              const typename L::Scales& scales, const Store& store,
+                              const Labels& labels = {}) {
+    Real inputs[N][kGiven], values[N], outputs[L::kOutputs][N], sum = 0;
+    unpack(in, inputs);
+    UNROLL for (int i = 0; i < N; ++i) {
+      Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
+      bool is_masked = L::is_masked(weight);
+      if constexpr (kHasLabels) {
+        const i64 label = widen<i64>(in.template of<kLabels>().get(i));
+        const auto column = in.template of<kColumn>().get(i);
+        inputs[i][C::kInputs] = Real(decltype(column)(label) == column);
+        is_masked |= labels.ignores<C>(label);
+        if (labels.lacks(label)) weight = not_a_number<Real>();
+      }
+      const auto terms = a.op(inputs[i]);
+      const Real slope = scales.gradient * weight * widen<Real>(in.template of<kUpstream>().get(i));
+      if (!is_masked) sum += terms.value * weight;
+      values[i] = is_masked ? Real(0) : terms.value * (weight * scales.value);
+      static_for<L::kOutputs>([&](auto k) {
+        constexpr int kIndex = decltype(k)::kValue;
+        outputs[kIndex][i] = is_masked ? Real(0) : L::template output<kIndex>(terms) * slope;
+      });
+    }
+    if constexpr (!C::kReduces) emit<kValue>(values, store);
+    static_for<L::kOutputs>([&](auto k) {
+      emit<L::template kOutput<decltype(k)::kValue>>(outputs[decltype(k)::kValue], store);
+    });
+    return sum;
+  }
+
+ private:
+  template <int kSlot, int N, class Store>
+  DEVICE static void emit(const Real (&results)[N], const Store& store) {
+    using Array = typename L::template Array<kSlot>;
+    if constexpr (Array::kPresent) store(Constant<kSlot>{}, narrow<typename Array::Type>(results));
+  }
+};
+
+}  // namespace cupyloss

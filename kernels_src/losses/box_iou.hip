@@ -1,0 +1,140 @@
+// Losses of the overlap of two boxes: 1 - IoU, and a penalty that still moves boxes that lie apart.
+//
+// A row is a box's corners, (x1, y1, x2, y2). The areas that two boxes do not share are sums of
+// thin strips, and not differences, so nearly equal boxes keep their digits.
+#pragma once
+
+#include "rows/rows.hip"
+
+namespace cupyloss {
+
+enum BoxPenalty { kNoPenalty, kEmptyHull, kCentreDistance, kDistanceAndAspect };
+
+template <class P, int kPenalty>
+struct BoxIou {
+  using Real = typename P::Real;
+
+  Real eps, penalty;  // Only the NumPy version reads `penalty`.
+
+  struct Sums {
+    Real of[2][4] = {};  // By box and corner.
+  };
+  using Slopes = Sums;
+
+  template <int N>
+  DEVICE void add(Sums& corners, const Sample<P>&, const Column<P> (&columns)[N]) const {
+    UNROLL for (const Column<P>& column : columns) {
+      for_each_corner([&](int box, int i) {
+        corners.of[box][i] += column.index == i ? column.x[box] : Real(0);
+      });
+    }
+  }
+
+  DEVICE Sums merge(Sums a, const Sums& b) const {
+    for_each_corner([&](int box, int i) { a.of[box][i] += b.of[box][i]; });
+    return a;
+  }
+
+  DEVICE Real finish(const Sums& corners, const Sample<P>&, Real upstream, Slopes& slopes) const {
+    const Sides sides[2] = {{corners, 0}, {corners, 1}};
+    const Sides &x = sides[0], &y = sides[1];
+    const bool overlap = x.shared > 0 && y.shared > 0;
+    Real alone = 0;
+    UNROLL for (int box = 0; box < 2; ++box) {
+      alone +=
+          overlap ? x.beyond[box] * y.own[box] + x.shared * y.beyond[box] : x.own[box] * y.own[box];
+    }
+    const Real shared = overlap ? x.shared * y.shared : Real(0), joint = shared + alone + eps;
+    const Real per_joint = reciprocal_or_zero(joint);
+    const Real miss = joint == 0 ? Real(1) : (alone + eps) * per_joint;
+
+    // The derivatives by the union's area, and along each axis by the sides and the offset.
+    Real loss = miss, by_union = shared * per_joint * per_joint;
+    Real by_hull[2] = {}, by_offset[2] = {}, by_side[2][2] = {};
+    if constexpr (kPenalty == kEmptyHull) {
+      const Real hull = x.hull * y.hull, per_hull = reciprocal_or_zero(hull + eps);
+      const Real empty = x.beyond[0] * y.beyond[1] + x.beyond[1] * y.beyond[0];
+      loss += (overlap ? empty : hull - alone) * per_hull;
+      by_union -= per_hull;
+      UNROLL for (int k = 0; k < 2; ++k) by_hull[k] =
+          joint * per_hull * (sides[1 - k].hull * per_hull);
+    } else if constexpr (kPenalty != kNoPenalty) {
+      const Real per_diagonal = reciprocal_or_zero(x.hull * x.hull + y.hull * y.hull + eps);
+      const Real distance = (x.offset * x.offset + y.offset * y.offset) * per_diagonal;
+      loss += distance;
+      UNROLL for (int k = 0; k < 2; ++k) {
+        by_hull[k] = -2 * distance * sides[k].hull * per_diagonal;
+        by_offset[k] = sides[k].offset * per_diagonal;
+      }
+    }
+    if constexpr (kPenalty == kDistanceAndAspect) loss += aspect_penalty(x, y, miss, by_side);
+
+    for_each_corner([&](int box, int i) {
+      const int k = i % 2;
+      const Real outward = i < 2 ? -1 : 1,
+                 lead = (corners.of[box][i] - corners.of[1 - box][i]) * outward;
+      // The outer of the two corners bounds the hull, and the inner one the intersection.
+      const Real outer = lead == 0 ? Real(0.5) : Real(lead > 0);
+      const Real by_shared = overlap ? -(per_joint + by_union) * sides[1 - k].shared : Real(0);
+      const Real growth = by_union * sides[1 - k].own[box] + by_side[box][k] + outer * by_hull[k] +
+                          (1 - outer) * by_shared;
+      slopes.of[box][i] = (outward * growth + (box ? -by_offset[k] : by_offset[k])) * upstream;
+    });
+    return loss;
+  }
+
+  DEVICE Terms<Real, 2> differentiate(const Slopes& slopes, const Column<P>& column) const {
+    // A choice by index would put the slopes into scratch memory.
+    Terms<Real, 2> terms{0, {-Real(0), -Real(0)}};
+    for_each_corner([&](int box, int i) {
+      const Real slope = slopes.of[box][i];
+      terms.gradient[box] += column.index == i ? slope : -Real(0);
+    });
+    return terms;
+  }
+
+ private:
+  // Lengths along one axis.
+  struct Sides {
+    Real own[2], beyond[2];  // Of each box, and of its parts outside the other.
+    Real shared, hull;
+    Real offset;  // Between the centres.
+
+    DEVICE Sides(const Sums& corners, int k) {
+      const auto &a = corners.of[0], &b = corners.of[1];
+      const Real low = a[k] - b[k], high = a[k + 2] - b[k + 2];
+      own[0] = a[k + 2] - a[k];
+      own[1] = b[k + 2] - b[k];
+      beyond[0] = rectify(-low) + rectify(high);
+      beyond[1] = rectify(low) + rectify(-high);
+      shared = minimum(a[k + 2], b[k + 2]) - maximum(a[k], b[k]);
+      hull = maximum(a[k + 2], b[k + 2]) - minimum(a[k], b[k]);
+      offset = (low + high) / 2;
+    }
+  };
+
+  template <class Body>
+  DEVICE static void for_each_corner(const Body& body) {
+    UNROLL for (int n = 0; n < 8; ++n) body(n / 4, n % 4);
+  }
+
+  // Its weight counts as a constant in the gradient, as its authors define it.
+  DEVICE Real aspect_penalty(const Sides& x, const Sides& y, Real miss,
+                             Real (&by_side)[2][2]) const {
+    constexpr Real kScale = 0.4052847345693511;  // 4 / pi^2
+    const auto angle = [&](int box) {
+      return arc_tangent(x.own[box] == 0 ? Real(0) : x.own[box] / y.own[box]);
+    };
+    const Real turn = angle(0) - angle(1), mismatch = kScale * turn * turn;
+    const Real weight = mismatch * reciprocal_or_zero(miss + mismatch + eps);
+    UNROLL for (int box = 0; box < 2; ++box) {
+      const Real size = x.own[box] * x.own[box] + y.own[box] * y.own[box];
+      const Real rate = (box ? -2 : 2) * kScale * weight * turn * reciprocal_or_zero(size);
+      by_side[box][0] = rate * y.own[box];
+      by_side[box][1] = -rate * x.own[box];
+    }
+    return weight * mismatch;
+  }
+};
+
+}  // namespace cupyloss

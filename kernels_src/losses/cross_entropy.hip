@@ -1,0 +1,99 @@
+// Softmax cross-entropy: sum of c[j] * (log(total) + top - x[j]), where top is the row's maximum,
+// total the sum of exp(x[j] - top), and c[j] = hard * [j = y] + soft[j].
+//
+// The sums follow a running maximum, so a row is read once. The label's own term stays out of
+// them: for a confident row, loss and gradient are then small sums and not differences from 1.
+#pragma once
+
+#include "rows/rows.hip"
+
+namespace cupyloss {
+
+template <class P, bool kSmooths>
+struct CrossEntropy {
+  using Real = typename P::Real;
+
+  Real smoothing;
+
+  struct Sums {
+    Real top = -Limits<Real>::kHuge;  // Finite, so that a masked -inf minus it is not NaN.
+    Real others = 0;                  // Of exp(x - top), without the label.
+    Real soft = 0, gaps = 0;          // Of soft, and of soft * (top - x).
+    Real ties = 0, rivals = 0;        // For the Hessian: how many are at the top, and the rest.
+  };
+
+  struct Slopes {
+    Real top, scale, at_label, soft, total, rivals;
+  };
+
+  template <int N>
+  DEVICE void add(Sums& sums, const Sample<P>&, const Column<P> (&columns)[N]) const {
+    Real top = sums.top;
+    UNROLL for (const Column<P>& column : columns) top = maximum(top, column.x[0]);
+    Sums piece{top};
+    const Real per_weight = smoothing * columns[0].per_class;
+    UNROLL for (const Column<P>& column : columns) {
+      const Real shifted = column.x[0] - top, term = exponential(shifted);
+      if (!column.is_label) piece.others += term;
+      if constexpr (kSmooths) {
+        piece.soft += column.class_weight;
+        // A class of weight 0 may be masked with -inf.
+        if (column.class_weight != 0) piece.gaps -= per_weight * column.class_weight * shifted;
+      }
+      if constexpr (P::kHessian) {
+        piece.ties += Real(shifted == 0);
+        piece.rivals += shifted == 0 ? Real(0) : term;
+      }
+    }
+    if constexpr (kSmooths) piece.soft *= per_weight;
+    sums = absorb(piece, sums);
+  }
+
+  DEVICE Sums merge(const Sums& a, const Sums& b) const {
+    const bool leads = a.top >= b.top;
+    return absorb(leads ? Sums(a) : Sums(b), leads ? Sums(b) : Sums(a));
+  }
+
+  DEVICE Real finish(const Sums& sums, const Sample<P>& sample, Real upstream,
+                     Slopes& slopes) const {
+    const Real gap = sums.top - sample.at_label[0], own = exponential(-gap),
+               total = sums.others + own;
+    const Real hard = kSmooths ? (1 - smoothing) * sample.class_weight : sample.class_weight;
+    const Real soft = kSmooths ? sums.soft : Real(0), share = upstream * reciprocal(total);
+    slopes.top = sums.top;
+    slopes.scale = (hard + soft) * share;
+    slopes.at_label = (soft * own - hard * sums.others) * share;
+    slopes.soft = smoothing * sample.per_class * upstream;
+    slopes.total = total;
+    slopes.rivals = sums.rivals + (sums.ties - 1);
+    const Real value = (hard + soft) * log_one_plus(sums.others + (own - 1)) + times(hard, gap);
+    return kSmooths ? value + sums.gaps : value;
+  }
+
+  DEVICE Terms<Real, 1> differentiate(const Slopes& slopes, const Column<P>& column) const {
+    const Real shifted = column.x[0] - slopes.top, term = exponential(shifted);
+    Terms<Real, 1> terms;
+    terms.gradient[0] = column.is_label ? slopes.at_label : term * slopes.scale;
+    if constexpr (kSmooths) terms.gradient[0] -= slopes.soft * column.class_weight;
+    const Real rest = shifted == 0 ? slopes.rivals : slopes.total - term;
+    terms.hessian = terms.least_hessian = term * slopes.scale * (rest * reciprocal(slopes.total));
+    return terms;
+  }
+
+ private:
+  DEVICE static Sums absorb(Sums high, const Sums& low) {
+    const Real rise = high.top - low.top, fade = exponential(-rise);
+    high.others += low.others * fade;
+    if constexpr (kSmooths) {
+      high.gaps += low.gaps + times(low.soft, rise);
+      high.soft += low.soft;
+    }
+    if constexpr (P::kHessian) {
+      high.ties += rise == 0 ? low.ties : Real(0);
+      high.rivals += rise == 0 ? low.rivals : (low.rivals + low.ties) * fade;
+    }
+    return high;
+  }
+};
+
+}  // namespace cupyloss

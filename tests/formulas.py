@@ -1,0 +1,121 @@
+"""Each loss in PyTorch on the CPU, by PyTorch's own function where it has one.
+
+A formula has the name of its loss, and gives it unreduced. One with a class axis gets that last,
+under one axis of samples. PyTorch is imported late, so that running a case does not need it.
+"""
+
+from functools import cache
+from math import pi
+
+
+@cache
+def torch():
+    import torch
+
+    torch.set_num_threads(1)
+    return torch
+
+
+def functional():
+    return torch().nn.functional
+
+
+def sigmoid_focal_loss(logits, targets, alpha=0.25, gamma=2.0):
+    log_sigmoid = functional().logsigmoid
+    miss = targets * (-logits).sigmoid() + (1 - targets) * logits.sigmoid()
+    entropy = -targets * log_sigmoid(logits) - (1 - targets) * log_sigmoid(-logits)
+    balance = 1 if alpha in (None, -1) else alpha * targets + (1 - alpha) * (1 - targets)
+    return balance * entropy * miss**gamma
+
+
+def binary_cross_entropy_with_logits(logits, targets, pos_weight=None):
+    return functional().binary_cross_entropy_with_logits(
+        logits, targets.expand_as(logits), pos_weight=pos_weight, reduction="none"
+    )
+
+
+def sparse_softmax_cross_entropy(
+    logits, labels, weight=None, ignore_index=None, label_smoothing=0.0
+):
+    ignored = -100 if ignore_index is None else ignore_index
+    return functional().cross_entropy(
+        logits,
+        labels,
+        weight,
+        ignore_index=ignored,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )
+
+
+def multi_margin_loss(scores, labels, p=1, margin=1.0, weight=None):
+    return functional().multi_margin_loss(scores, labels, p, margin, weight, reduction="none")
+
+
+def triplet_margin_loss(anchor, positive, negative, margin=1.0, p=2.0, eps=1e-6, swap=False):
+    # The operator itself, since the function in torch.nn refuses a margin of 0.
+    return torch().triplet_margin_loss(anchor, positive, negative, margin, p, eps, swap, 0)
+
+
+def sparse_sigmoid_focal_loss(logits, labels, ignore_index=None, **options):
+    targets = labels[:, None] == torch().arange(logits.shape[1])
+    losses = sigmoid_focal_loss(logits, targets.to(logits.dtype), **options)
+    return losses if ignore_index is None else losses * (labels != ignore_index)[:, None]
+
+
+def cosine_embedding_loss(first, second, signs, margin=0.0):
+    # PyTorch adds 1e-12 to each squared length. Scaled up, the vectors leave that no say.
+    first, second = (x * (1e6 / x.detach().norm(dim=1, keepdim=True)) for x in (first, second))
+    return functional().cosine_embedding_loss(first, second, signs, margin, reduction="none")
+
+
+def softmax_js_div(logits, teacher_logits, temperature=1.0, beta=0.5):
+    student, teacher = ((x / temperature).softmax(1) for x in (logits, teacher_logits))
+    mixture = beta * teacher + (1 - beta) * student
+    own, other = ((p * (p / mixture).log()).sum(1) for p in (student, teacher))
+    return (1 - beta) * own + beta * other
+
+
+def _overlap(boxes, targets, eps):
+    """The intersection over the union, the union, and the sides of the enclosing box."""
+    low, high = boxes[:, :2].maximum(targets[:, :2]), boxes[:, 2:].minimum(targets[:, 2:])
+    shared = (high - low).prod(1) * (high > low).all(1)
+    union = sum((x[:, 2:] - x[:, :2]).prod(1) for x in (boxes, targets)) - shared
+    hull = boxes[:, 2:].maximum(targets[:, 2:]) - boxes[:, :2].minimum(targets[:, :2])
+    return shared / (union + eps), union, hull
+
+
+def box_iou_loss(boxes, targets, eps=1e-7):
+    return 1 - _overlap(boxes, targets, eps)[0]
+
+
+def generalized_box_iou_loss(boxes, targets, eps=1e-7):
+    iou, union, hull = _overlap(boxes, targets, eps)
+    return 1 - iou + (hull.prod(1) - union) / (hull.prod(1) + eps)
+
+
+def distance_box_iou_loss(boxes, targets, eps=1e-7):
+    iou, _, hull = _overlap(boxes, targets, eps)
+    own, other = ((x[:, :2] + x[:, 2:]) / 2 for x in (boxes, targets))
+    return 1 - iou + (own - other).square().sum(1) / (hull.square().sum(1) + eps)
+
+
+def complete_box_iou_loss(boxes, targets, eps=1e-7):
+    own, other = (((x[:, 2] - x[:, 0]) / (x[:, 3] - x[:, 1])).atan() for x in (boxes, targets))
+    mismatch = (2 / pi * (own - other)) ** 2
+    weight = mismatch / (box_iou_loss(boxes, targets, eps) + mismatch + eps)
+    return distance_box_iou_loss(boxes, targets, eps) + weight.detach() * mismatch
+
+
+def labelled_probe(logits, targets, labels, signs, weight=None, ignore_index=None):
+    columns = torch().arange(logits.shape[1])
+    weight = torch().ones(len(columns), dtype=logits.dtype) if weight is None else weight
+    at_label = (labels[:, None] == columns) * weight * logits * targets
+    spread = weight * (1 + columns % 3) * targets * (logits - logits.mean(1, keepdim=True)) ** 2
+    losses = at_label.sum(1) + (2 + signs) * spread.mean(1)
+    return losses if ignore_index is None else losses * (labels != ignore_index)
+
+
+def paired_probe(first, second, signs):
+    factors = 1 + torch().arange(first.shape[1]) % 3
+    return (factors * (first + second) ** 2).sum(1), signs * first.square().sum(1)

@@ -1,0 +1,143 @@
+"""What a loss may declare, and what it then gets without asking."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import cupyloss as cl
+from cupyloss._api.loss import loss
+from cupyloss._core.functor import Functor, Sweep, settings
+from cupyloss._core.operands import (
+    CLASS_LABELS,
+    CLASS_WEIGHTS,
+    ELEMENT_WEIGHTS,
+    PREDICTIONS,
+    TARGETS,
+    Classes,
+    Direction,
+    Extent,
+    Operand,
+)
+from tests import probes
+from tests.arrays import BF16, F16, F32, F64
+from tests.backends import EMULATOR, GPU, NUMPY, only
+from tests.checks import assert_close, verify
+from tests.emulator import EmulatorError
+from tests.losses import BOXES, LABELLED_PROBE, PAIRED_PROBE
+from tests.operators import CROSS_ENTROPY, FOCAL, Random
+from tests.problems import BACKWARD, FUSED
+from tests.toolchain import CHECKOUT
+
+ELEMENTWISE, ROWS = Functor("", "", object), Functor("", "", object, sums=1, slopes=1)
+
+
+def declare(x, y, z=None, *, reduction="none", **shared):
+    return settings(axis=-1)
+
+
+@pytest.mark.parametrize(
+    ("functor", "inputs", "more", "words"),
+    [
+        (ROWS, {"x": PREDICTIONS, "w": TARGETS}, {}, "must be a parameter"),
+        (ROWS, {"x": TARGETS}, {}, "must be a prediction"),
+        (ROWS, {"x": PREDICTIONS, "y": CLASS_LABELS, "z": CLASS_LABELS}, {}, "one array of labels"),
+        (ROWS, {"x": PREDICTIONS, "y": Operand(Extent.ROW, Direction.TARGET)}, {}, "a gradient"),
+        (ROWS, {"x": PREDICTIONS, "y": Operand(Extent.SCALAR, Direction.CONSTANT)}, {}, "option"),
+        (ROWS, {"x": PREDICTIONS, "y": ELEMENT_WEIGHTS}, {}, "cannot be left out"),
+        (ROWS, {"x": PREDICTIONS, "y": CLASS_LABELS._replace(domain=Classes(1))}, {}, "classes"),
+        (ROWS, {"x": PREDICTIONS}, {"results": 2}, "cannot be reduced"),
+        (ROWS, {"x": PREDICTIONS}, {"mean_by_weight": True}, "needs labels"),
+        (ROWS._replace(slopes=0), {"x": PREDICTIONS}, {}, "declare its sums and its slopes"),
+        (ELEMENTWISE, {"x": PREDICTIONS, "y": CLASS_WEIGHTS}, {}, "only a row functor"),
+        (ELEMENTWISE, {"x": PREDICTIONS, "y": probes.SIGNS}, {}, "only a row functor"),
+        (ELEMENTWISE._replace(first_sweep=Sweep("", 1, 1)), {"x": PREDICTIONS}, {}, "first sweep"),
+        (ELEMENTWISE, {"x": PREDICTIONS, "y": TARGETS, "z": CLASS_LABELS}, {}, "only one input"),
+    ],
+)
+def test_what_no_kernel_could_give_is_an_error_of_the_definition(functor, inputs, more, words):
+    with pytest.raises(TypeError, match=f"declare cannot be defined.*{words}"):
+        loss(functor, inputs, **more)(declare)
+
+
+@only(EMULATOR)
+def test_the_compiler_checks_the_declared_size_of_a_state(backend):
+    functor = Functor(probes.FILE, "Mean", object, sums=2, slopes=1)
+    wrong = loss(functor, {"x": PREDICTIONS, "y": TARGETS})(declare)
+    with pytest.raises(EmulatorError, match="declares other sums"):
+        wrong(*(backend.asarray(np.ones((3, 4), F32)) for _ in range(2)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "given", "dtype", "reduction"),
+    [
+        (CROSS_ENTROPY, BF16, np.float32, "none"),
+        (CROSS_ENTROPY, F32, "float64", "mean"),
+        (FOCAL, F16, F32, "none"),
+        (FOCAL, F64, BF16, "sum"),
+    ],
+    ids=str,
+)
+def test_dtype_is_that_of_the_loss_alone(backend, loss, given, dtype, reduction):
+    problem = loss.draw((37, 24), given)
+    value, gradient = verify(problem.but(dtype=dtype, reduction=reduction), backend, FUSED)
+    assert (value.dtype, gradient.dtype) == (np.dtype(dtype), given)
+
+
+@pytest.mark.parametrize("dtype", [int, "nonsense", np.complex64, ">f4", 3])
+def test_a_dtype_must_be_one_of_the_floats(dtype):
+    with pytest.raises(TypeError, match="dtype must be float16"):
+        cl.sigmoid_focal_loss([1.0], [1], dtype=dtype)
+
+
+def test_several_results_take_an_upstream_gradient_each():
+    problem = PAIRED_PROBE.draw((5, 4))
+    for wrong in (1.0, (1.0,), np.ones((2, 5))):
+        with pytest.raises(TypeError, match="tuple of 2"):
+            problem.but(grad_output=wrong).call(BACKWARD)
+    with pytest.raises(ValueError, match=r"grad_output\[1\] must broadcast"):
+        problem.but(grad_output=(1.0, np.ones(4))).call(BACKWARD)
+
+
+def test_each_extent_has_its_shape_checked():
+    problem = LABELLED_PROBE.draw((5, 4))
+    for name, shape in {"targets": (5,), "signs": (4,), "weight": (5,)}.items():
+        with pytest.raises(ValueError, match=f"{name} must"):
+            problem.but(**{name: np.ones(shape)}).call()
+    for name in BOXES[0].inputs:
+        with pytest.raises(ValueError, match=f"{name} must have length 4"):
+            BOXES[0].draw((5, 4)).but(**{name: np.ones((5, 1))}).call()
+
+
+@pytest.mark.parametrize(("name", "value"), [("signs", 0), ("targets", 2)])
+def test_a_row_with_an_input_outside_its_domain(backend, name, value):
+    problem = LABELLED_PROBE.draw((5, 4))
+    expected = verify(problem, backend, FUSED)
+    problem.inputs[name][2] = value
+    with pytest.raises(ValueError, match=rf"{name}\[2"):
+        problem.but(check=True).results(backend)
+    if backend.has_kernels:
+        for result, clean in zip(problem.results(backend, FUSED), expected, strict=True):
+            assert np.isnan(result[2]).all()
+            assert_close(np.delete(result, 2, 0), np.delete(clean, 2, 0))
+
+
+@only(NUMPY, GPU)
+def test_a_target_that_is_broadcast_along_the_rows_gets_the_sum_of_its_gradient(backend):
+    shape = (2, 300_000)
+    verify(LABELLED_PROBE.draw(shape, F64, targets=Random((2, 1)), wrt="targets"), backend, FUSED)
+
+
+def test_a_type_checker_knows_the_shared_keywords(tmp_path):
+    pytest.importorskip("mypy")
+    program = tmp_path / "program.py"
+    program.write_text(
+        "import cupyloss as cl\n"
+        "cl.softmax_js_div([1.0], [2.0], beta=0.1, divisor=2, check=True, dtype='float32')\n"
+        "cl.softmax_js_div([1.0], [2.0], check='yes')\n"
+        "cl.softmax_js_div([1.0], [2.0], sample_weights=1)\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(program)]
+    report = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True).stdout
+    assert [line.split(":")[1] for line in report.splitlines() if ": error" in line] == ["3", "4"]
