@@ -64,8 +64,7 @@ struct Rows {
 
   struct Layout {
     Buffers buffers;
-    Labels labels;
-    i64 columns;
+    i64 columns, ignore_index;
     double per_class;
     Place step;  // From one column to the next.
     Divisor parts;
@@ -153,10 +152,11 @@ struct Rows {
                             const AtLabel& at_label) {
     Row row{0, {{}, 1, Real(g.per_class), header.inputs, header.prior}};
     if constexpr (kHasLabels) {
-      if (g.labels.template ignores<C>(header.label)) {
+      const Labels labels{g.columns, g.ignore_index};
+      if (labels.ignores<C>(header.label)) {
         row.label = kIgnored;
         row.sample.class_weight = 0;
-      } else if (g.labels.lacks(header.label)) {
+      } else if (labels.lacks(header.label)) {
         // It counts in the mean if all classes count alike, so the other rows stay finite.
         row.label = kOutOfRange;
         row.sample.class_weight = !L::template Array<kClassWeight>::kPresent;
@@ -174,7 +174,9 @@ struct Rows {
                             const Place& at) {
     return resolve(g, a, header, [&](auto k, Index label) {
       constexpr int kIndex = decltype(k)::kValue;
-      return admit<kIndex>(read_at<kInput<kIndex>>(a, at.advanced(label, g.step)));
+      constexpr int kSlot = kInput<kIndex>;
+      return admit<kIndex>(
+          L::template Array<kSlot>::read(a.address[kSlot] + (at[kSlot] + label * g.step[kSlot])));
     });
   }
 

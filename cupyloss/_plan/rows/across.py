@@ -52,6 +52,9 @@ def plan(layout: RowLayout, width: int) -> Walk:
     threads = device.block(is_small=layout.length < tuning.across_columns * 8)
     # Each of a pack's rows needs a thread to conclude it.
     lanes = min(device.wave, threads // width, ceil_power_of_two(count(packs)))
+    # Where that leaves too few blocks, each takes only a cache line of every column.
+    if count(packs) // lanes * records.most_parts(problem) < device.resident_tasks(threads):
+        lanes = min(lanes, tuning.line_bytes // (width * layout.itemsize(layout.streams[0])))
     # Shared memory has each wave's sums of each row, and then the rows' states.
     sums_bytes = round_up(threads // device.wave * records.sum_bytes(problem), 8)
     row_bytes = sums_bytes + records.state_bytes(problem) * bool(layout.outputs)

@@ -136,8 +136,8 @@ class _Sweep:
         """The struct `Rows::Layout`."""
         layout = self.layout
         return {
-            "labels": self.builder.labels,
             "columns": layout.length,
+            "ignore_index": self.builder.labels["ignore_index"],
             "per_class": 1 / max(layout.length, 1),
             "step": layout.columns.strides,
             "parts": divisor(layout.parts(walk.part_columns)),

@@ -130,16 +130,15 @@ class _Tiler:
         """A tile only if its runs are long, and it leaves room for another to load meanwhile."""
         layout = self.layout
         is_long = layout.length > layout.tuned(self.tuning.tiled_read_columns)
-        if not layout.outputs and (is_long or layout.column_bytes > 8):
+        if self.rows.length < self.line or (
+            not layout.outputs and (is_long or layout.column_bytes > 8)
+        ):
             return None
         # Runs that end inside sectors should be longer.
         choices = [(lines * self.line, RESIDENT_GROWTH) for lines in (4, 2) if self.splits_sectors]
         # Larger tiles leave fewer threads to wait for class weights.
         is_plain = not (self.splits_sectors or layout.builder.problem.weighs_columns)
-        if self.rows.length >= self.line:
-            choices.append(
-                (self.line, RESIDENT_GROWTH if layout.outputs and is_plain else RUN_GROWTH)
-            )
+        choices.append((self.line, RESIDENT_GROWTH if layout.outputs and is_plain else RUN_GROWTH))
         found = filter(None, (self.resident(*choice) for choice in choices))
         half = self.device.shared_per_multiprocessor // 2
         return next((tile for tile in found if tile.tiling.nbytes <= half), None)
