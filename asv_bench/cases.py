@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,13 +18,58 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "i64": np.dtype(np.int64),
     "bool": np.dtype(np.bool_),
 }
+
+
+class Operator(NamedTuple):
+    function: str
+    inputs: str
+    """A word for each: one of `_VALUES`, or "labels"."""
+    is_elementwise: bool = False
+    differentiated: int = 1
+    """How many of the leading inputs get a gradient."""
+
+
 OPERATORS = {
-    "focal": "sigmoid_focal_loss",
-    "bce": "binary_cross_entropy_with_logits",
-    "ce": "sparse_softmax_cross_entropy",
-    "margin": "multi_margin_loss",
-    "triplet": "triplet_margin_loss",
-    "getitem": "getitem_backward",
+    "focal": Operator("sigmoid_focal_loss", "normal binary", True),
+    "bce": Operator("binary_cross_entropy_with_logits", "normal binary", True),
+    "mse": Operator("mse_loss", "normal normal", True),
+    "l1": Operator("l1_loss", "normal normal", True),
+    "huber": Operator("huber_loss", "normal normal", True),
+    "logcosh": Operator("log_cosh_loss", "normal normal", True),
+    "quantile": Operator("quantile_loss", "normal normal", True),
+    "poisson": Operator("poisson_nll_loss", "normal positive", True),
+    "tweedie": Operator("tweedie_loss", "normal positive", True),
+    "gaussian": Operator("gaussian_nll_loss", "normal normal positive", True),
+    "logloss": Operator("binary_cross_entropy", "open binary", True),
+    "softmargin": Operator("soft_margin_loss", "normal signs", True),
+    "hinge": Operator("hinge_loss", "normal signs", True),
+    "ranking": Operator("margin_ranking_loss", "normal normal signs", True, 2),
+    "sparsefocal": Operator("sparse_sigmoid_focal_loss", "normal labels", True),
+    "ce": Operator("sparse_softmax_cross_entropy", "normal labels"),
+    "softce": Operator("softmax_cross_entropy", "normal shares"),
+    "softfocal": Operator("softmax_focal_loss", "normal labels"),
+    "nll": Operator("nll_loss", "normal labels"),
+    "kl": Operator("softmax_kl_div", "normal normal"),
+    "js": Operator("softmax_js_div", "normal normal"),
+    "logprob": Operator("log_prob_and_entropy", "normal labels"),
+    "margin": Operator("multi_margin_loss", "normal labels"),
+    "triplet": Operator("triplet_margin_loss", "normal normal normal", differentiated=3),
+    "giou": Operator("generalized_box_iou_loss", "boxes boxes"),
+    "ciou": Operator("complete_box_iou_loss", "boxes boxes"),
+    "dice": Operator("dice_loss", "normal labels"),
+    "ctc": Operator("ctc_loss", "normal"),
+    "getitem": Operator("getitem_backward", "normal"),
+}
+_VALUES: dict[str, dict[str, Any]] = {
+    "normal": {},
+    "binary": {"values": "binary"},
+    "bool": {"values": "binary", "dtype": "bool"},
+    "soft": {"values": "uniform"},
+    "signs": {"values": "binary", "scale": 2, "shift": -1},
+    "open": {"values": "uniform", "scale": 0.9, "shift": 0.05},
+    "positive": {"values": "uniform", "scale": 4, "shift": 0.5},
+    "shares": {"values": "uniform", "scale": 1e-4, "dtype": "f32"},
+    "boxes": {"values": "boxes", "scale": 100},
 }
 YARDSTICK = "add"
 """Not ours: ``cupy.add``, whose call time is what one launch and one allocation cost."""
@@ -51,6 +96,7 @@ _INPUT_OPTIONS = (
     "along",
     "start",
     "broadcast",
+    "labels",
 )
 
 
@@ -63,9 +109,12 @@ class Operand:
     dtype: str
     layout: str = "c"
     values: str = "normal"
-    """One of normal, uniform (0 to 1), binary, or index (below `bound`, falling as k^-skew)."""
+    """One of normal, uniform (0 to 1), binary, boxes, or index (below `bound`, as k^-skew)."""
     bound: int = 0
     skew: float = 0.0
+    scale: float = 1.0
+    shift: float = 0.0
+    """These two apply to all values but normal ones."""
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +128,7 @@ class Case:
     For getitem, `shape` is that of the result and `reduction` the number of indices, which
     are on axis 0 unless the option ``along`` names another. With ``start`` they are a slice.
     A triplet's ``broadcast`` counts the leading inputs that have length 1 on the last axis but one.
+    CTC's ``labels`` is how many each sample has.
     """
 
     op: str
@@ -121,13 +171,14 @@ class Case:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.op in ("focal", "bce")
+        return self.is_loss and OPERATORS[self.op].is_elementwise
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The operator's keyword arguments, other than arrays."""
         keywords = {key: value for key, value in self.options if key not in _INPUT_OPTIONS}
-        return {**keywords, "reduction": self.reduction} if self.is_loss else keywords
+        is_reducible = self.is_loss and self.op != "logprob"
+        return {**keywords, "reduction": self.reduction} if is_reducible else keywords
 
     @property
     def row_length(self) -> int:
@@ -143,8 +194,12 @@ class Case:
     @property
     def loss_shape(self) -> tuple[int, ...]:
         """The shape of the unreduced loss."""
-        if self.is_elementwise:
-            return self.shape
+        if self.op in ("dice", "ctc"):
+            return self.shape[:2] if self.op == "dice" else self.shape[1:2]
+        return self.shape if self.is_elementwise else self._rows
+
+    @property
+    def _rows(self) -> tuple[int, ...]:
         axis = self.option("axis", -1) % len(self.shape)
         return self.shape[:axis] + self.shape[axis + 1 :]
 
@@ -152,11 +207,11 @@ class Case:
     def positional(self) -> list[Operand]:
         first = Operand("x", self.shape, self.dtype, {"m": "t"}.get(self.layout, self.layout))
         other = replace(first, layout="c" if self.layout == "m" else self.layout)
-        if self.is_elementwise:
-            kind = self.option("targets")
-            dtype = "bool" if kind == "bool" else self.dtype
-            values = "uniform" if kind == "soft" else "binary"
-            return [first, replace(other, name="targets", dtype=dtype, values=values)]
+        if self.op == "ctc":
+            (frames, batch, classes), count = self.shape, self.option("labels", 1)
+            labels = Operand("labels", (batch, count), "i64", "c", "index", classes - 1, shift=1)
+            lengths = replace(labels, name="frames", shape=(batch,), bound=1, shift=frames)
+            return [first, labels, lengths, replace(lengths, name="lengths", shift=count)]
         if self.op == "triplet":
             inputs = [first, replace(other, name="positive"), replace(other, name="negative")]
             shared, shape = self.option("broadcast", 0), (*self.shape[:-2], 1, self.shape[-1])
@@ -168,7 +223,14 @@ class Case:
             return [rows, index] if self.option("start") is None else [rows]
         if self.op == YARDSTICK:
             return [first, replace(other, name="y")]
-        return [first, Operand("labels", self.loss_shape, "i64", "c", "index", self.row_length)]
+        own, *kinds = OPERATORS[self.op].inputs.split()
+        labels = Operand("labels", self._rows, "i64", "c", "index", self.row_length)
+        return [replace(first, **_VALUES[own])] + [
+            labels
+            if kind == "labels"
+            else replace(other, name=name, **_VALUES[self.option(name, kind)])
+            for name, kind in zip(("targets", "third"), kinds, strict=False)
+        ]
 
     @property
     def operands(self) -> list[Operand]:
@@ -185,8 +247,7 @@ class Case:
 
     @property
     def differentiated(self) -> int:
-        """How many of the leading inputs get a gradient."""
-        return 3 if self.op == "triplet" else 1
+        return OPERATORS[self.op].differentiated
 
     @property
     def input_bytes(self) -> int:

@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 # In the order of the enums in support.hip.
 FORMATS = ("f16", "bf16", "f32", "f64", "i64", "bool")
-VALUES = ("normal", "uniform", "binary", "index")
+VALUES = ("normal", "uniform", "binary", "index", "boxes")
 _THREADS = 256
 _POOL_LIMIT = 2**30
 
@@ -40,8 +40,11 @@ class Cpu:
         if operand.values == "index":
             top, rise = operand.bound + 1.0, 1 - operand.skew
             x = (1 + u * (top**rise - 1)) ** (1 / rise) if rise else top**u
-            return np.clip(x.astype(np.int64) - 1, 0, operand.bound - 1)
-        return (u < 0.5 if operand.values == "binary" else u).astype(DTYPES[operand.dtype])
+            return np.clip(x.astype(np.int64) - 1, 0, operand.bound - 1) + int(operand.shift)
+        if operand.values == "boxes":
+            u += np.arange(size) % 4 >= 2
+        values = u < 0.5 if operand.values == "binary" else u
+        return (values * operand.scale + operand.shift).astype(DTYPES[operand.dtype])
 
     def view(self, flat: Array, shape: Shape, offset: int, strides: Shape) -> Array:
         return np.ndarray(shape, flat.dtype, flat, offset, strides)
@@ -101,6 +104,8 @@ class Gpu:
             np.int32(VALUES.index(operand.values)),
             np.int64(operand.bound),
             np.float64(operand.skew),
+            np.float32(operand.scale),
+            np.float32(operand.shift),
             np.uint64(seed),
         )
         self._fill((min(size // _THREADS + 1, 8192),), (_THREADS,), arguments)

@@ -5,15 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 
-from asv_bench.cases import Case
+from asv_bench.cases import OPERATORS, Case
 
 ADD = "add 1000 f32 c none fwd"
 
 JOBS = {
     "A language model's loss, 8192 tokens of 50,257 words": "ce 8192x50257 bf16 c mean both",
     "A language model's loss, 8192 tokens of 131,072 words": "ce 8192x131072 bf16 c mean both",
+    "Log-probabilities and entropies of 4096 tokens": "logprob 4096x151936 bf16 c none both",
+    "Distillation by KL, 2048 tokens of 151,936 words": "kl 2048x151936 bf16 c mean both",
+    "The same by Jensen-Shannon": "js 2048x151936 bf16 c mean both",
+    "Mixup over 21,843 classes": "softce 4096x21843 bf16 c mean both",
     "A table of 4 million rows and 10 classes": "ce 4000000x10 f32 c mean both",
     "Focal loss of 25 million scores": "focal 25x1000x1000 bf16 c sum both",
+    "A detector's classes, 1.9 million anchors": "sparsefocal 16x120087x80 bf16 c sum both",
+    "Generalized IoU of 2 million boxes": "giou 2097152x4 f32 c mean both",
+    "Dice of 8 street scenes with 19 classes": "dice 8x19x512x1024 bf16 c mean both axis=1",
+    "Squared error of 64 latent images": "mse 64x4x256x256 bf16 c mean both",
+    "Huber's loss of 17 million values": "huber 16777216 f32 c mean both",
+    "CTC of 32 utterances with 1024 word pieces": "ctc 500x32x1024 f32 c mean both labels=100",
+    "CTC of 16 long utterances with 32 letters": "ctc 800x16x32 f32 c mean both labels=250",
     "A hinge loss over 1000 classes": "margin 65536x1000 bf16 c mean both",
     "Triplets of 512 features": "triplet 65536x512 bf16 c mean both",
     "The gradient of a table of word vectors": "getitem 50257x768 bf16 zipf 65536 bwd",
@@ -21,6 +32,7 @@ JOBS = {
     "A weighted histogram with 4 million bins": "getitem 4000000 f32 c 8000000 bwd",
     "A small batch of 80 classes": "ce 237x80 f16 c none both",
     "A small batch for focal loss": "focal 25x300 f32 c sum both",
+    "Complete IoU of 4096 boxes": "ciou 4096x4 f32 c mean both",
     "A small table's gradient": "getitem 149x128 f16 c 1490 bwd",
 }
 """What people run, under the names that the manual shows. Losses give value and gradient."""
@@ -125,6 +137,25 @@ _LOSS_OPTIONS = """
     triplet 4096x24x768 bf16 c mean broadcast=2
     triplet 4096x24x512 f32 c mean broadcast=2
 """
+_CATALOGUE = """
+    softfocal 65536x1000 bf16 c mean
+    nll 65536x1000 f32 c mean
+    softce 65536x1000 f32 c mean
+    kl 65536x1000 bf16 c mean
+    kl 4096x50257 bf16 c mean
+    js 8192x32000 bf16 c mean
+    ce 8192x32000 bf16 c mean softcap=30.0 z_loss=0.0001
+    sparsefocal 8x80x200x336 f32 c sum axis=1
+    sparsefocal 2000000x91 bf16 c sum
+    ciou 2097152x4 f32 c mean
+    dice 2x4x128x128x128 f32 c mean axis=1
+    dice 8x150x256x256 bf16 c mean axis=1
+    dice 8x512x512x21 bf16 c mean axis=-1
+    ctc 200x64x5000 bf16 c mean labels=40
+    mse 25x300 f32 c mean
+    kl 237x80 f32 c mean
+    dice 2x4x32x32 f32 c mean axis=1
+"""
 _NARROW_GETITEMS = """
     getitem 4000000 f32 c 8000000
     getitem 4000000 f32 c 8000000 deterministic=False
@@ -181,6 +212,21 @@ def headline() -> list[Case]:
 def options() -> list[Case]:
     losses = _cases(_LOSS_OPTIONS, "fwd", "both")
     return losses + _cases(_GETITEM_OPTIONS, "bwd") + narrow() + unchecked()
+
+
+def elementwise() -> list[Case]:
+    """Every elementwise loss that takes no labels."""
+    return [
+        Case(op, (25_000, 1000), dtype, "c", "mean", "both")
+        for op, operator in OPERATORS.items()
+        if operator.is_elementwise and "labels" not in operator.inputs
+        for dtype in ("bf16", "f32")
+    ]
+
+
+def catalogue() -> list[Case]:
+    """The other losses, in shapes beside those of `jobs`."""
+    return _cases(_CATALOGUE, "both")
 
 
 def unchecked() -> list[Case]:
@@ -244,7 +290,18 @@ def cpu() -> list[Case]:
 
 SUITES: dict[str, Callable[[], list[Case]]] = {
     suite.__name__: suite
-    for suite in (jobs, headline, options, narrow, unchecked, rows, scatter, cpu)
+    for suite in (
+        jobs,
+        headline,
+        elementwise,
+        catalogue,
+        options,
+        narrow,
+        unchecked,
+        rows,
+        scatter,
+        cpu,
+    )
 }
 
 

@@ -5,7 +5,7 @@ typedef unsigned long long Bits;
 
 // In the order of FORMATS and VALUES in devices.py.
 enum Format { F16, BF16, F32, F64, I64, BOOL };
-enum Values { NORMAL, UNIFORM, BINARY, INDEX };
+enum Values { NORMAL, UNIFORM, BINARY, INDEX, BOXES };
 
 // SplitMix64, so that an element depends only on the seed and its position.
 __device__ Bits mix(Bits z) {
@@ -31,7 +31,7 @@ __device__ long long random_index(Bits bits, long long bound, double skew) {
 __device__ float random_real(Bits bits, int values) {
   const float u = ((bits >> 40) + 1) / 16777216.0f, v = (bits & 0xffffff) / 16777216.0f;
   if (values == NORMAL) return sqrtf(-2 * logf(u)) * cosf(6.2831853f * v);
-  return values == UNIFORM ? v : v < 0.5f;
+  return values == BINARY ? v < 0.5f : v;
 }
 
 // Truncates, and flushes what float16 cannot hold as a normal number. Nothing here overflows.
@@ -41,15 +41,15 @@ __device__ unsigned short half_bits(unsigned bits) {
 }
 
 extern "C" __global__ void bench_fill(void* out, long long size, int format, int values,
-                                      long long bound, double skew, Bits seed) {
+                                      long long bound, double skew, float scale, float shift, Bits seed) {
   const long long step = (long long)gridDim.x * blockDim.x;
   for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < size; i += step) {
     const Bits bits = mix((seed << 40) + i + 1);
     if (format == I64) {
-      ((long long*)out)[i] = random_index(bits, bound, skew);
+      ((long long*)out)[i] = random_index(bits, bound, skew) + (long long)shift;
       continue;
     }
-    const float x = random_real(bits, values);
+    const float x = (random_real(bits, values) + (values == BOXES && i % 4 >= 2)) * scale + shift;
     if (format == F16) ((unsigned short*)out)[i] = half_bits(__float_as_uint(x));
     if (format == BF16) ((unsigned short*)out)[i] = __float_as_uint(x) >> 16;
     if (format == F32) ((float*)out)[i] = x;

@@ -14,25 +14,71 @@ from cupyloss._losses.box_iou import (
 )
 from cupyloss._losses.cosine import cosine_embedding_loss
 from cupyloss._losses.cross_entropy import sparse_softmax_cross_entropy
+from cupyloss._losses.ctc import ctc_loss
+from cupyloss._losses.dice import dice_loss
 from cupyloss._losses.focal import sigmoid_focal_loss, sparse_sigmoid_focal_loss
 from cupyloss._losses.jensen_shannon import softmax_js_div
+from cupyloss._losses.likelihoods import gaussian_nll_loss, poisson_nll_loss, tweedie_loss
+from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
+from cupyloss._losses.margins import (
+    hinge_embedding_loss,
+    hinge_loss,
+    margin_ranking_loss,
+    soft_margin_loss,
+)
 from cupyloss._losses.multi_margin import multi_margin_loss
+from cupyloss._losses.multilabel_margin import multilabel_margin_loss
+from cupyloss._losses.probabilities import binary_cross_entropy, kl_div, nll_loss
+from cupyloss._losses.residuals import (
+    huber_loss,
+    l1_loss,
+    log_cosh_loss,
+    mse_loss,
+    quantile_loss,
+    smooth_l1_loss,
+)
+from cupyloss._losses.soft_labels import softmax_cross_entropy
+from cupyloss._losses.softmax_focal import softmax_focal_loss
+from cupyloss._losses.softmax_kl import softmax_kl_div
 from cupyloss._losses.triplet import triplet_margin_loss
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "box_iou_loss",
     "complete_box_iou_loss",
     "cosine_embedding_loss",
+    "ctc_loss",
+    "dice_loss",
     "distance_box_iou_loss",
+    "gaussian_nll_loss",
     "generalized_box_iou_loss",
     "getitem_backward",
+    "hinge_embedding_loss",
+    "hinge_loss",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "log_cosh_loss",
+    "log_prob_and_entropy",
+    "margin_ranking_loss",
+    "mse_loss",
     "multi_margin_loss",
+    "multilabel_margin_loss",
+    "nll_loss",
+    "poisson_nll_loss",
+    "quantile_loss",
     "sigmoid_focal_loss",
+    "smooth_l1_loss",
+    "soft_margin_loss",
+    "softmax_cross_entropy",
+    "softmax_focal_loss",
     "softmax_js_div",
+    "softmax_kl_div",
     "sparse_sigmoid_focal_loss",
     "sparse_softmax_cross_entropy",
     "triplet_margin_loss",
+    "tweedie_loss",
 ]

@@ -35,10 +35,10 @@ def binary_cross_entropy_with_logits(logits, targets, pos_weight=None):
 
 
 def sparse_softmax_cross_entropy(
-    logits, labels, weight=None, ignore_index=None, label_smoothing=0.0
+    logits, labels, weight=None, ignore_index=None, label_smoothing=0.0, z_loss=0.0, **transform
 ):
-    ignored = -100 if ignore_index is None else ignore_index
-    return functional().cross_entropy(
+    ignored, logits = _ignored(ignore_index), transformed(logits, **transform)
+    losses = functional().cross_entropy(
         logits,
         labels,
         weight,
@@ -46,6 +46,104 @@ def sparse_softmax_cross_entropy(
         reduction="none",
         label_smoothing=label_smoothing,
     )
+    return losses + z_loss * logits.logsumexp(1) ** 2 * (labels != ignored) if z_loss else losses
+
+
+def _ignored(ignore_index):
+    return -100 if ignore_index is None else ignore_index
+
+
+def transformed(logits, temperature=1.0, softcap=None):
+    return (logits if softcap is None else softcap * (logits / softcap).tanh()) / temperature
+
+
+def _own(name):
+    def formula(*inputs, **options):
+        return getattr(functional(), name)(
+            *torch().broadcast_tensors(*inputs), **options, reduction="none"
+        )
+
+    return formula
+
+
+mse_loss, l1_loss, huber_loss = _own("mse_loss"), _own("l1_loss"), _own("huber_loss")
+smooth_l1_loss, poisson_nll_loss = _own("smooth_l1_loss"), _own("poisson_nll_loss")
+gaussian_nll_loss = _own("gaussian_nll_loss")
+hinge_embedding_loss, margin_ranking_loss = (
+    _own("hinge_embedding_loss"),
+    _own("margin_ranking_loss"),
+)
+
+
+def binary_cross_entropy(probabilities, targets):
+    # PyTorch's own has an epsilon in its second derivative.
+    return -targets * probabilities.log() - (1 - targets) * (-probabilities).log1p()
+
+
+def soft_margin_loss(scores, signs):
+    # PyTorch's own has no gradient of the signs.
+    return -functional().logsigmoid(signs * scores)
+
+
+def hinge_loss(scores, signs):
+    return (1 - signs * scores).relu()
+
+
+def log_cosh_loss(predictions, targets):
+    return (predictions - targets).cosh().log()
+
+
+def quantile_loss(predictions, targets, quantile=0.5):
+    return (
+        quantile * (targets - predictions).relu() + (1 - quantile) * (predictions - targets).relu()
+    )
+
+
+def tweedie_loss(log_predictions, targets, power=1.5):
+    mean, a, b = log_predictions.exp(), 2 - power, 1 - power
+    if power == 1:
+        return 2 * (targets * (targets / mean).log() - targets + mean)
+    if power == 2:
+        return 2 * ((mean / targets).log() + targets / mean - 1)
+    return 2 * (targets**a / (a * b) - targets * mean**b / b + mean**a / a)
+
+
+def kl_div(log_probabilities, targets, log_target=False):
+    return _own("kl_div")(log_probabilities, targets, log_target=log_target).sum(1)
+
+
+def nll_loss(log_probabilities, labels, weight=None, ignore_index=None):
+    return functional().nll_loss(
+        log_probabilities, labels, weight, ignore_index=_ignored(ignore_index), reduction="none"
+    )
+
+
+def softmax_cross_entropy(logits, targets, weight=None, label_smoothing=0.0):
+    return functional().cross_entropy(
+        logits, targets, weight, reduction="none", label_smoothing=label_smoothing
+    )
+
+
+def softmax_focal_loss(logits, labels, gamma=2.0, weight=None, ignore_index=None):
+    miss = (logits.softmax(1) * (labels[:, None] != torch().arange(logits.shape[1]))).sum(1)
+    return (miss + 1e-30) ** gamma * sparse_softmax_cross_entropy(
+        logits, labels, weight, ignore_index
+    )
+
+
+def softmax_kl_div(logits, teacher_logits, temperature=1.0, reverse=False):
+    pair = [(x / temperature).log_softmax(1) for x in (logits, teacher_logits)]
+    return kl_div(*(pair[::-1] if reverse else pair), log_target=True)
+
+
+def log_prob_and_entropy(logits, labels, ignore_index=None, **transform):
+    policy = torch().distributions.Categorical(logits=transformed(logits, **transform))
+    is_kept = labels != _ignored(ignore_index)
+    return policy.log_prob(labels * is_kept) * is_kept, policy.entropy() * is_kept
+
+
+def multilabel_margin_loss(scores, labels):
+    return functional().multilabel_margin_loss(scores, labels, reduction="none")
 
 
 def multi_margin_loss(scores, labels, p=1, margin=1.0, weight=None):

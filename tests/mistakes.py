@@ -127,8 +127,17 @@ for loss in (CROSS_ENTROPY, MULTI_MARGIN):
     first = loss.inputs[0]
     swapped = {first: zeros(N, dtype=int), "labels": zeros(N, C)}
     mistake(loss, "swapped", swapped, EITHER, "labels", f"({first}, labels)")
-    mistake(loss, "one-hot", {"labels": zeros(N, C, dtype=int)}, ValueError, "labels", "argmax")
-    mistake(loss, "one-hot-floats", {"labels": zeros(N, C)}, EITHER, "labels", "argmax")
+    mistake(
+        loss,
+        "one-hot",
+        {"labels": zeros(N, C, dtype=int)},
+        ValueError,
+        "labels",
+        "softmax_cross_entropy",
+    )
+    mistake(
+        loss, "one-hot-floats", {"labels": zeros(N, C)}, EITHER, "labels", "softmax_cross_entropy"
+    )
     mistake(loss, "float-labels", {"labels": zeros(N)}, TypeError, "labels", "float32", "astype")
     mistake(
         loss,

@@ -115,8 +115,10 @@ class Loss:
     keeps_axis: bool = False
     """Whether there is a loss for each element, although there is an axis."""
     length: int | None = None
-    """That of the last axis, if it is fixed and there is no keyword `axis`."""
+    """That of the axis, if it is fixed."""
     results: int = 1
+    takes_axis: bool = True
+    """If not, it is the last."""
 
     def role(self, name):
         return self.roles.get(name) or ROLES[name]

@@ -52,7 +52,8 @@ def _hessian_diagonal(gradient, x, axis):
     torch = formulas.torch()
 
     def second(part):
-        return torch.autograd.grad(part.sum(), x, retain_graph=True)[0]
+        # A gradient that is piecewise constant may have no graph of its own.
+        return torch.autograd.grad((part + 0 * x.sum()).sum(), x, retain_graph=True)[0]
 
     if axis is None or not x.numel():
         return second(gradient) if x.numel() else torch.zeros_like(x)
@@ -87,10 +88,12 @@ def loss_reference(problem, precision=F64, hessian=False):
     results = dict(zip(value_names(loss), (x / divisor for x in totals), strict=True))
     upstreams = 1.0 if hessian else option("grad_output", 1.0)
     upstreams = upstreams if isinstance(upstreams, tuple) else (upstreams,) * loss.results
-    upstreams = [torch.from_numpy(np.array(x, precision)) for x in upstreams]
+    upstreams = [torch.from_numpy(np.asarray(x).astype(precision)) for x in upstreams]
     # A mean over nothing is NaN, but its gradient is zero.
     objectives = results.values() if divisor else [totals[0] * 0]
     objective = sum((x * up).sum() for x, up in zip(objectives, upstreams, strict=True))
+    # So that an input with no effect has a gradient too.
+    objective = objective + sum(x.flatten()[:0].sum() for x in variables)
     gradients = torch.autograd.grad(
         objective, variables, create_graph=hessian, materialize_grads=True
     )
@@ -98,7 +101,7 @@ def loss_reference(problem, precision=F64, hessian=False):
     if hessian:
         axis = option("axis", -1) if loss.has_axis and not loss.keeps_axis else None
         results["hessian"] = _hessian_diagonal(gradients[0], variables[0], axis)
-        if problem.options.get("positive") and "focal" in loss.name:
+        if problem.options.get("positive") and "sigmoid_focal" in loss.name:
             # The lower bound treats the loss as a constant times the plain cross-entropy.
             plain = problem.but(gamma=0.0, positive=False)
             entropy = loss_reference(plain, precision, hessian=True)

@@ -66,8 +66,8 @@ def loss_problems(draw, loss):
         arguments["reduction"] = draw(st.sampled_from(["none", "sum", "mean"]))
     samples, axis = shape, None
     if loss.has_axis:
-        axis = -1 if loss.length else draw(st.integers(-len(shape), len(shape) - 1))
-        arguments |= {} if loss.length else {"axis": axis}
+        axis = draw(st.integers(-len(shape), len(shape) - 1)) if loss.takes_axis else -1
+        arguments |= {"axis": axis} if loss.takes_axis else {}
         axis %= len(shape)
         shape = (*shape[:axis], loss.length or max(shape[axis], 1), *shape[axis + 1 :])
         samples = loss.samples(shape, axis)
@@ -76,7 +76,11 @@ def loss_problems(draw, loss):
 
     for name in loss.inputs[1:]:
         role = loss.role(name)
-        if name == "labels":
+        if name == "labels" and role.extent == "input":
+            arguments[name] = draw(
+                recipes(shape, st.sampled_from([np.dtype("i8"), np.dtype("i2")]))
+            )
+        elif name == "labels":
             arguments[name] = draw(
                 recipes(None, st.sampled_from([*INTEGERS[::-1], BOOL]), len(shape) - 1)
             )

@@ -17,7 +17,7 @@ import pytest
 import cupyloss
 from asv_bench import agreement, floor, miopen, suites, timing
 from asv_bench.__main__ import main
-from asv_bench.cases import Case
+from asv_bench.cases import OPERATORS, Case
 from asv_bench.devices import get_device, has_gpu
 from asv_bench.inputs import make_inputs
 from asv_bench.peers import PEERS, is_installed
@@ -123,6 +123,13 @@ def test_one_stall_of_the_host_does_not_count(stalled):
         "ce 30x7 f32 c mean both weight ignore_index=0 label_smoothing=0.1",
         "triplet 30x7 f32 o mean both swap p=inf",
         "getitem 30x7 f32 zipf 50 bwd",
+        *(
+            f"{op} {'30x4' if 'iou' in op else '30x7'} f32 c mean {pass_}"
+            for op in sorted(OPERATORS.keys() - {"dice", "ctc", "getitem"})
+            for pass_ in ("fwd", "both")
+        ),
+        *(f"dice 2x3x4x5 f32 c mean {pass_} axis=1" for pass_ in ("fwd", "both")),
+        "ctc 9x3x5 f32 c mean both labels=3",
     ],
 )
 @pytest.mark.parametrize("kind", ["cpu", ON_GPU])

@@ -46,9 +46,10 @@ def test_every_strategy(wave):
 
 @both_waves
 def test_every_skeleton(wave):
-    # A skeleton is a struct with a `run`, in one of the families' folders.
+    # A skeleton is a struct with a `run`, in one of the families' folders. Each loss that has
+    # kernels of its own has tests of its own too.
     paths = (CHECKOUT / "kernels_src").glob("*/*.hip")
-    text = "\n".join(path.read_text() for path in paths if path.parent.name != "core")
+    text = "\n".join(path.read_text() for path in paths if path.parent.name not in ("core", "own"))
     structs = re.findall(r"^struct (\w+)[^;{]*\{\n(.*?)^\};", text, re.MULTILINE | re.DOTALL)
     skeletons = {name for name, body in structs if "static void run(" in body}
     assert {kernel.skeleton for kernel in kernels(wave)} == skeletons

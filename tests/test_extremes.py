@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from tests import oracles
 from tests.arrays import F16, F32, F64
+from tests.losses import ELEMENTWISE, LOSSES
 from tests.problems import FUSED, Problem
 
 INF = np.inf
@@ -15,7 +17,8 @@ def run(backend, name, *inputs, dtype=F32, **options):
     """Return the unreduced loss and its gradients. Lists of floats become arrays of `dtype`."""
     arrays = [np.asarray(x) for x in inputs]
     arrays = [x.astype(dtype) if x.dtype == F64 else x for x in arrays]
-    problem = Problem(name, dict(enumerate(arrays)), {"reduction": "none"} | options)
+    options = {} if name == "log_prob_and_entropy" else {"reduction": "none"} | options
+    problem = Problem(name, dict(enumerate(arrays)), options)
     return [x.astype(F64) for x in problem.results(backend, FUSED)]
 
 
@@ -101,3 +104,239 @@ def test_background_and_ignored_labels(backend):
     value, gradient = run(backend, "sparse_sigmoid_focal_loss", logits, labels, **options)
     assert_allclose(value, 2 * 0.75 * 0.25 * np.log(2) / 4, rtol=2e-6)
     assert_array_equal(gradient[1:], 0)
+
+
+E = np.e
+REPORTED = {
+    "0/0 at the kink": (
+        "smooth_l1_loss",
+        ([0, 0.25, -3], [0.0] * 3),
+        {"beta": 0},
+        [0, 0.25, 3],
+        [0, 1, -1],
+    ),
+    "cosh overflows": (
+        "log_cosh_loss",
+        ([250.0, -1000], [0.0, 0]),
+        {},
+        [249.306853, 999.306853],
+        [1, -1],
+    ),
+    "Poisson's end": ("tweedie_loss", ([0.5], [3.0]), {"power": 1}, [0.889116273], [-2.70255746]),
+    "next to it": (
+        "tweedie_loss",
+        ([0.5], [3.0]),
+        {"power": 1.000001},
+        [0.889115643],
+        [-2.70255611],
+    ),
+    "Gamma's end": ("tweedie_loss", ([0.5], [3.0]), {"power": 2}, [0.441959381], [-1.63918396]),
+    "no claims": ("tweedie_loss", ([0, -INF], [0.0, 0]), {}, [4, 0], [2, 0]),
+    "no events": (
+        "poisson_nll_loss",
+        ([-INF, 100, INF], [0, 3, 1]),
+        {"full": True},
+        [0, INF, INF],
+        [0, INF, INF],
+    ),
+    "a rate of 0": ("poisson_nll_loss", ([0.0], [0]), {"log_input": False, "eps": 0}, [0], [1]),
+    "a steep slope": ("binary_cross_entropy", ([1e-20], [1]), {}, [46.0517019], [-1e20]),
+    "the ends": (
+        "binary_cross_entropy",
+        ([0.0, 1, 0, 1], [0, 1, 1, 0]),
+        {},
+        [0, 0, 100, 100],
+        [1, -1, -1e12, 1e12],
+    ),
+    "0 times inf": (
+        "kl_div",
+        ([[-INF, np.log(0.5), np.log(0.5)]], [[0, 0.25, 0.75]]),
+        {},
+        [0.130812036],
+        [[0, -0.25, -0.75]],
+    ),
+    "the same by element": (
+        "kl_div",
+        ([-INF, -1], [-INF, 0]),
+        {"axis": None, "log_target": True},
+        [0, 1],
+        [0, -1],
+    ),
+    "a weight outside the focus": (
+        "softmax_focal_loss",
+        ([[2.0, 0, 0]], [0]),
+        {"weight": np.array([5, 1, 1], F32)},
+        [0.0543466544],
+        [[-0.133867601, 0.0669338007, 0.0669338007]],
+    ),
+    "a sure hit and miss": (
+        "softmax_focal_loss",
+        ([[0, -INF], [0, -200]], [0, 1]),
+        {"gamma": 0.5},
+        [0, 200],
+        [[0, 0], [1, -1]],
+    ),
+    "a masked soft label": (
+        "softmax_cross_entropy",
+        ([[0, 0, -INF]], [[0.25, 0.75, 0]]),
+        {},
+        [np.log(2)],
+        [[0.25, -0.25, 0]],
+    ),
+    "a class masked in both": (
+        "softmax_kl_div",
+        ([[1, 0, -INF]], [[0, 1, -INF]]),
+        {},
+        [(E - 1) / (E + 1)],
+        [[(E - 1) / (E + 1), (1 - E) / (E + 1), 0]],
+    ),
+    "in the teacher alone": (
+        "softmax_kl_div",
+        ([[0.0, 0]], [[0, -INF]]),
+        {},
+        [np.log(2)],
+        [[-0.5, 0.5]],
+    ),
+    "in the student alone": ("softmax_kl_div", ([[0, -INF]], [[0.0, 0]]), {}, [INF], [[0.5, -0.5]]),
+    "beside the label": ("nll_loss", ([[-INF, -1, np.nan]], [1]), {}, [1], [[0, -1, 0]]),
+    "a huge residual": ("huber_loss", ([1e30, -INF], [0.0, 0]), {}, [1e30, INF], [1, -1]),
+    "a huge square": ("gaussian_nll_loss", ([1e25], [0.0], [1e20]), {}, [5e29], [1e5]),
+    "a free side": ("quantile_loss", ([-INF, INF], [0.0, 0]), {"quantile": 0}, [0, INF], [0, 1]),
+    "sure scores": (
+        "soft_margin_loss",
+        ([INF, 200, -INF], [1, -1, 1]),
+        {},
+        [0, 200, INF],
+        [0, 1, -1],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REPORTED)
+def test_the_formula_or_its_limit(backend, case):
+    name, inputs, options, *expected = REPORTED[case]
+    for result, wanted in zip(run(backend, name, *inputs, **options), expected, strict=True):
+        assert_allclose(result, wanted, rtol=2e-6, atol=1e-30)
+
+
+def test_the_slope_at_a_probability_of_0_is_finite_in_float16(backend):
+    _, gradient = run(backend, "binary_cross_entropy", [0.0, 1], [1, 0], dtype=F16)
+    assert_array_equal(gradient, [-65504, 65504])
+
+
+def test_a_soft_cap_leaves_a_masked_class_masked(backend):
+    for z_loss, expected in ((0, 1.00222509), (0.1, 1.06752303)):
+        value, gradient = run(
+            backend,
+            "sparse_softmax_cross_entropy",
+            [[-3, -4, -6, -INF]],
+            [0],
+            softcap=2,
+            z_loss=z_loss,
+        )
+        assert_allclose(value, [expected], rtol=2e-6)
+        assert gradient[0, 3] == 0 and np.isfinite(gradient).all()
+
+
+def _tweedie(x, y, power=1.25):
+    a, b = 2 - power, 1 - power
+    return 2 * (y**a / (a * b) - y * mpmath.exp(b * x) / b + mpmath.exp(a * x) / a)
+
+
+SMALL = [3e-15, -1e-9, 2e-5, -1e-3, 0.05, -0.45, 0.55, 0.79, -0.81, 3, -25]
+POINTWISE = {
+    "log_cosh_loss": (lambda x, t: mpmath.log(mpmath.cosh(x - t)), SMALL, 0, {}),
+    "tweedie_loss": (_tweedie, SMALL, 1, {"power": 1.25}),
+    "soft_margin_loss": (
+        lambda x, t: mpmath.log1p(mpmath.exp(-x * t)),
+        [-30, -1e-6, 0.5, 12, 30],
+        1,
+        {},
+    ),
+    "binary_cross_entropy": (
+        lambda p, t: -mpmath.log(1 - p),
+        [1e-30, 1e-8, 1e-3, 0.49, 0.51, 1 - 2**-20],
+        0,
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", POINTWISE)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 5e-6), (F64, 2e-14)], ids=["f32", "f64"])
+def test_small_values_keep_their_relative_accuracy(backend, name, dtype, tolerance):
+    formula, points, target, options = POINTWISE[name]
+    points = np.array(points, dtype)
+    expected, slopes = oracles.exact(lambda x: formula(x, mpmath.mpf(target)), points)
+    value, gradient = run(
+        backend, name, points, np.full_like(points, target), dtype=dtype, **options
+    )
+    assert_allclose(value, expected, rtol=tolerance)
+    # Tweedie's is a difference of two terms near 1.
+    assert_allclose(gradient, slopes, rtol=tolerance, atol=tolerance * (name == "tweedie_loss"))
+
+
+def _kl(x, y):
+    return sum(q * mpmath.log(q / p) for p, q in zip(softmax(x), softmax(y), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "formula", "inputs"),
+    [
+        ("softmax_kl_div", _kl, ([0.5, 0.25, -1], [0.5, 0.25 + 2**-10, -1])),
+        ("softmax_kl_div", _kl, ([30.0, 0, 1], [30.0, 2, -1])),
+        (
+            "softmax_cross_entropy",
+            lambda x, t: -mpmath.log(softmax(x)[0]),
+            ([30.0, 0, 1], [1.0, 0, 0]),
+        ),
+    ],
+)
+def test_a_small_loss_of_a_row_keeps_its_digits(backend, name, formula, inputs):
+    value, _ = run(backend, name, *([row] for row in inputs))
+    assert_allclose(value, [exactly(formula, *inputs)], rtol=1e-3)
+
+
+def test_a_confident_policy_with_a_masked_action(backend):
+    logits = [30.0, 0, 1]
+    log_prob, entropy, gradient = run(backend, "log_prob_and_entropy", [[*logits, -INF]], [0])
+    assert_allclose(log_prob, [exactly(lambda x: mpmath.log(softmax(x)[0]), logits)], rtol=1e-5)
+    assert_allclose(
+        entropy, [exactly(lambda x: -sum(p * mpmath.log(p) for p in softmax(x)), logits)], rtol=1e-5
+    )
+    assert gradient[0, 3] == 0 and np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("shapes", [((3, 1), (3,)), ((3,), (3, 1))])
+@pytest.mark.parametrize("loss", ELEMENTWISE, ids=str)
+def test_a_column_against_a_row_is_refused(loss, shapes):
+    second = loss.inputs[1]
+    with pytest.raises(ValueError, match=f"{second} must"):
+        loss.draw(shapes[0]).but(**{second: np.ones(shapes[1])}).call()
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "value"),
+    [
+        ("margin_ranking_loss", "signs", 0),
+        ("hinge_loss", "signs", 2),
+        ("hinge_embedding_loss", "signs", 0),
+        ("soft_margin_loss", "signs", 0.5),
+        ("poisson_nll_loss", "targets", -1),
+        ("tweedie_loss", "targets", -1e-3),
+        ("gaussian_nll_loss", "variance", -1),
+        ("binary_cross_entropy", "probabilities", 1.5),
+        ("kl_div", "targets", -0.5),
+        ("softmax_cross_entropy", "targets", 255),
+        ("multilabel_margin_loss", "labels", -2),
+    ],
+)
+def test_a_value_outside_its_domain_spoils_its_own_sample_or_is_refused(
+    backend, name, argument, value
+):
+    problem = LOSSES[name].draw((37, 24), reduction="none")
+    problem.inputs[argument][2] = value
+    with pytest.raises((ValueError, IndexError), match=rf"{argument}\[2, 0\] is"):
+        problem.but(check=True).results(backend)
+    for result in problem.results(backend, FUSED) if backend.has_kernels else ():
+        assert np.isnan(result[2]).all() and np.isfinite(np.delete(result, 2, 0)).all()

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+import cupyloss
 from tests import oracles
 from tests.arrays import BF16, F16, F32, F64
-from tests.backends import GPU, NUMPY, only
-from tests.checks import assert_same_bits, verify
-from tests.losses import LOSSES
+from tests.backends import GPU, NUMPY, NumpyBackend, only
+from tests.checks import assert_close, assert_same_bits, verify
+from tests.losses import ELEMENTWISE, LOSSES
 from tests.operators import Random
 from tests.problems import FUSED, HESSIAN
 from tests.spoiling import every_third
@@ -48,10 +49,33 @@ def test_float64_with_masked_samples_that_hold_anything(backend, loss):
 
 @pytest.mark.parametrize("loss", [x for x in LOSSES.values() if x.has_hessian], ids=str)
 def test_hessians(backend, loss):
-    options = options_in_turn(loss)[-1]
-    for positive in (False, True)[: 1 + (backend.name != "emulator")]:
-        problem = loss.draw(SHAPE, reduction="none", positive=positive, **options)
-        verify(problem, backend, HESSIAN)
+    for options in options_in_turn(loss)[-1 if backend.name == "emulator" else 0 :]:
+        problem = loss.draw(SHAPE, reduction="none", **options)
+        _, exact = verify(problem, backend, HESSIAN)
+        if backend.name == "emulator" and exact.min() >= 0:
+            continue
+        problem = problem.but(positive=True)
+        if "sigmoid_focal" in loss.name:
+            verify(problem, backend, HESSIAN)
+        raised = problem.results(backend, HESSIAN)[1]
+        assert (raised >= np.maximum(exact, 0) - 1e-6 * np.abs(exact)).all()
+        assert_close(raised, problem.results(NumpyBackend(), HESSIAN)[1], floor=1e-3)
+
+
+@pytest.mark.parametrize("loss", ELEMENTWISE, ids=str)
+@only(NUMPY, GPU)
+def test_a_nan_in_any_input_reaches_the_value_and_the_first_gradient(backend, loss):
+    for options in options_in_turn(loss):
+        for name in loss.inputs:
+            problem = loss.draw(SHAPE, reduction="none", wrt=loss.inputs[0], **options)
+            problem.inputs[name][3] = np.nan
+            for result in problem.results(backend, FUSED):
+                assert np.isnan(result[3]).all() and np.isfinite(np.delete(result, 3, 0)).all()
+
+
+def test_every_loss_is_in_the_table():
+    public = {name for name in cupyloss.__all__ if hasattr(getattr(cupyloss, name), "_spec")}
+    assert public == {*LOSSES, "dice_loss", "ctc_loss"}
 
 
 @every_loss

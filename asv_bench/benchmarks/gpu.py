@@ -11,7 +11,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from asv_bench import floor
+from asv_bench import floor, suites
 from asv_bench.cases import Case
 from asv_bench.devices import has_gpu
 from asv_bench.timing import THOROUGH
@@ -100,6 +100,15 @@ class MultiMargin(_Operator):
 class Triplet(_Operator):
     op = "triplet"
     params = (("837x80", "65536x512"), _DTYPES, ("c", "m"), _PASSES)
+
+
+class Jobs(_Operator):
+    params = (tuple(map(str, suites.select(("jobs", "elementwise", "catalogue")))),)
+    param_names = ("case",)
+
+    @classmethod
+    def case(cls, name: str, *_: str) -> Case:
+        return Case.parse(name)
 
 
 class Getitem(_Operator):

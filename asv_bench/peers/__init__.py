@@ -15,35 +15,45 @@ from typing import NamedTuple
 from asv_bench.cases import YARDSTICK, Case
 from asv_bench.devices import get_device
 from asv_bench.peers.base import Peer
+from asv_bench.peers.formulas import Formulas
 
-_PLAIN_OPTIONS = {"skew", "deterministic", "check"}
+_PLAIN_OPTIONS = {"skew", "deterministic", "check", "labels"}
 _TORCH_OPTIONS = {"gamma", "weight", "ignore_index", "label_smoothing", "p", "swap"}
 
 
 def _takes(case: Case, options: set[str] = _PLAIN_OPTIONS) -> bool:
-    allowed = options | _PLAIN_OPTIONS
+    allowed = options | _PLAIN_OPTIONS | ({"axis"} if case.op == "dice" else set())
     return case.op != YARDSTICK and all(key in allowed for key, _ in case.options)
+
+
+def _has_formula(case: Case) -> bool:
+    return (
+        _takes(case)
+        and case.option("axis", 1) == 1
+        and (case.op == "getitem" or hasattr(Formulas, case.op))
+    )
 
 
 def _plain(case: Case) -> bool:
     # Neither NumPy nor CuPy differentiates, and `cupy.add.at` refuses bfloat16.
-    return _takes(case) and (case.pass_ == "fwd" if case.is_loss else case.dtype != "bf16")
+    return _has_formula(case) and (case.pass_ == "fwd" if case.is_loss else case.dtype != "bf16")
 
 
 def _eager(case: Case) -> bool:
     return _takes(case, _TORCH_OPTIONS) and (
-        case.is_elementwise or case.op == "getitem" or len(case.shape) == 2
+        case.is_elementwise or case.op in ("getitem", "dice", "ctc") or len(case.shape) == 2
     )
 
 
 def _compiled(case: Case) -> bool:
     # Inductor would copy a misaligned input that it cannot see to be a view.
-    return _eager(case) and case.layout != "o"
+    # It has no CTC of its own.
+    return _eager(case) and case.layout != "o" and case.op != "ctc"
 
 
 def _jax(case: Case) -> bool:
     # JAX has no strides, and no float64 by default.
-    return _takes(case) and case.layout in ("c", "zipf") and case.dtype != "f64"
+    return _has_formula(case) and case.layout in ("c", "zipf") and case.dtype != "f64"
 
 
 def _sums_16_bits(case: Case) -> bool:

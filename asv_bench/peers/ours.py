@@ -21,7 +21,7 @@ class Cupyloss(Peer):
 
 def bind(case: Case, inputs: Inputs) -> Call:
     positional, arrays, grad_output = split(case, inputs)
-    operator = getattr(cupyloss, OPERATORS[case.op])
+    operator = getattr(cupyloss, OPERATORS[case.op].function)
     keywords = {**case.keywords, **arrays}
     if case.op == "getitem":
         rows, start = positional[0], case.option("start")

@@ -9,62 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from asv_bench.cases import DTYPES, Case
 from asv_bench.devices import Array, Device
 from asv_bench.inputs import Inputs
 from asv_bench.peers.base import Peer, split
+from asv_bench.peers.torch_formulas import LOSSES, gather, margin, select
 from asv_bench.timing import Call
 
 Function = Callable[..., Any]
-
-
-def _reduce(losses: Tensor, reduction: str) -> Tensor:
-    if reduction == "none":
-        return losses
-    return losses.sum() if reduction == "sum" else losses.mean()
-
-
-def _focal(x: Tensor, t: Tensor, *, reduction: str, gamma: float = 2.0) -> Tensor:
-    cross_entropy = functional.binary_cross_entropy_with_logits(x, t, reduction="none")
-    q = t + torch.sigmoid(x) * (1 - 2 * t)
-    return _reduce((0.75 - 0.5 * t) * cross_entropy * q**gamma, reduction)
-
-
-def _margin(
-    pick: Function,
-    x: Tensor,
-    labels: Tensor,
-    *,
-    reduction: str,
-    p: int = 1,
-    weight: Tensor | None = None,
-) -> Tensor:
-    """Multi-margin spelt out, so that it fuses."""
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    losses = ((torch.relu(1 - pick(wide, labels) + wide) ** p).sum(-1) - 1) / x.shape[-1]
-    if weight is not None:
-        losses = losses * weight[labels]
-    return _reduce(losses, reduction).to(x.dtype)
-
-
-def _gather(x: Tensor, labels: Tensor) -> Tensor:
-    return x.gather(-1, labels[:, None])
-
-
-def _select(x: Tensor, labels: Tensor) -> Tensor:
-    classes = torch.arange(x.shape[-1], device=x.device)
-    return torch.where(classes == labels[:, None], x, 0).sum(-1, keepdim=True)
-
-
-_LOSSES: dict[str, Function] = {
-    "focal": _focal,
-    "bce": functional.binary_cross_entropy_with_logits,
-    "ce": functional.cross_entropy,
-    "margin": functional.multi_margin_loss,
-    "triplet": functional.triplet_margin_loss,
-}
 
 
 class Eager(Peer):
@@ -77,10 +30,12 @@ class Eager(Peer):
         tensors, keywords, upstream = split(case, self.tensors(inputs))
         if case.op == "getitem":
             return partial(self.scatter, case.shape, *tensors)
-        forward = partial(_LOSSES[case.op], *tensors, **keywords, **case.keywords)
+        forward = partial(LOSSES[case.op], *tensors, **keywords, **case.keywords)
         if case.pass_ == "fwd":
             return forward
         leaves = [tensor.requires_grad_() for tensor in tensors[: case.differentiated]]
+        if case.op == "logprob":
+            return lambda: (pair := forward(), torch.autograd.grad(sum(pair).sum(), leaves))
         if upstream is None:
             upstream = tensors[0].new_ones(case.loss_shape if case.reduction == "none" else ())
         if case.pass_ == "bwd":
@@ -128,7 +83,7 @@ class IndexAdd(Eager):
 class Compiled(Eager):
     """One static graph for the loss and `torch.func.grad` of it, so that the two can fuse."""
 
-    pick = staticmethod(_gather)
+    pick = staticmethod(gather)
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -153,7 +108,7 @@ class Compiled(Eager):
         if case.op == "getitem":
             scatter, shape = self.scatter, case.shape
             return lambda rows, index: scatter(shape, rows, index)
-        formula = partial(_margin, self.pick) if case.op == "margin" else _LOSSES[case.op]
+        formula = partial(margin, self.pick) if case.op == "margin" else LOSSES[case.op]
         options, argnums = case.keywords, tuple(range(case.differentiated))
         with_loss = case.pass_ == "both"
 
@@ -163,7 +118,8 @@ class Compiled(Eager):
         def gradients(*tensors: Tensor, upstream: Tensor | None = None, **keywords: Tensor) -> Any:
             def objective(*tensors: Tensor) -> tuple[Tensor, Tensor]:
                 loss = forward(*tensors, **keywords)
-                return (loss if upstream is None else loss * upstream).sum(), loss
+                total = loss[0] + loss[1] if isinstance(loss, tuple) else loss
+                return (total if upstream is None else total * upstream).sum(), loss
 
             result, loss = torch.func.grad(objective, argnums, has_aux=True)(*tensors)
             return (loss, result) if with_loss else result
@@ -174,7 +130,7 @@ class Compiled(Eager):
 class OneHot(Compiled):
     """Picks the label's score by a mask, whose gradient needs no scatter."""
 
-    pick = staticmethod(_select)
+    pick = staticmethod(select)
 
 
 class Float32(Compiled):

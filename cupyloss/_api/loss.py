@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from inspect import Parameter
 from typing import Any, ParamSpec, Protocol, cast, overload
 
@@ -27,6 +28,8 @@ from cupyloss._core.spec import Call, Shared, Spec
 from cupyloss._gpu.runtime import RUNTIMES
 
 P = ParamSpec("P")
+OnDask = Callable[[Request, Call, dict[str, Any], Array], Any]
+"""Takes a request, its call, the same arguments by name, and the upstream gradient."""
 
 
 class Loss(Protocol[P]):
@@ -66,23 +69,36 @@ def loss(
     *,
     results: int = 1,
     mean_by_weight: bool = False,
+    on_dask: OnDask | None = None,
+    rewrite: Callable[[Call], Call] | None = None,
 ) -> Callable[[Callable[P, Settings]], Loss[P]]:
     """Make a loss of a function that has its signature and docstring, and checks its options.
 
     That function ends in ``**shared: Unpack[Shared]``, and need not look at those or its inputs.
+    `on_dask` is for a loss whose blocks are not independent, and `rewrite` for one that takes
+    its arrays in a second form.
     """
 
     def decorate(declare: Callable[P, Settings]) -> Loss[P]:
         spec = Spec(declare, functor, inputs, results, mean_by_weight)
-        return cast("Loss[P]", _build(spec, inspect.getdoc(declare) or ""))
+        return cast("Loss[P]", _build(spec, declare, on_dask, rewrite))
 
     return decorate
 
 
-def _build(spec: Spec, doc: str) -> Callable[..., Any]:
+def _build(
+    spec: Spec,
+    declare: Callable[..., Settings],
+    on_dask: OnDask | None,
+    rewrite: Callable[[Call], Call] | None,
+) -> Callable[..., Any]:
     just_value = request_for(spec, "value")
     just_gradients = request_for(spec, "backward")
     fused = request_for(spec, "value_and_grad")
+
+    def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        call = spec.bind(args, kwargs)
+        return rewrite(call) if rewrite else call
 
     def invoke(request: Request, upstream: Array, args: Any, kwargs: dict[str, Any]) -> Any:
         lookup, kind = None, type(args[0] if args else None)
@@ -91,12 +107,12 @@ def _build(spec: Spec, doc: str) -> Callable[..., Any]:
             shortcut, lookup = shortcuts.find(head, (*args, upstream, *kwargs.values()), kind)
             if shortcut:
                 return shortcut(lookup[1])
-        call = spec.bind(args, kwargs)
+        call = bind(args, kwargs)
         if type(call.arrays[0]) not in RUNTIMES and is_dask(call.arrays[0]):
             from cupyloss._dask import evaluate_loss
 
             arguments = inspect.signature(value).bind(*args, **kwargs).arguments
-            return evaluate_loss(value, request, call, arguments, upstream)
+            return (on_dask or partial(evaluate_loss, value))(request, call, arguments, upstream)
         return evaluate(request, call, upstream, lookup)
 
     def value(*args: Any, **kwargs: Any) -> Any:
@@ -120,14 +136,14 @@ def _build(spec: Spec, doc: str) -> Callable[..., Any]:
         # One size serves every method, so what only tells the methods apart is dropped.
         for name in {"grad_output", "wrt", "positive", "out", "workspace"} - spec.inputs.keys():
             kwargs.pop(name, None)
-        with examine(just_value, spec.bind(args, kwargs)) as (problem, runtime):
+        with examine(just_value, bind(args, kwargs)) as (problem, runtime):
             return workspace_nbytes(problem, runtime)
 
     def explain(
         *args: Any, method: str = "value", grad_output: Array = None, wrt: Wrt = None, **kwargs: Any
     ) -> Explanation:
         request = request_for(spec, method, wrt)
-        call = spec.bind(args, _unreduced(kwargs) if method == "grad_and_hessian" else kwargs)
+        call = bind(args, _unreduced(kwargs) if method == "grad_and_hessian" else kwargs)
         with examine(request, call, grad_output) as (problem, runtime):
             return explain_loss(problem, runtime)
 
@@ -146,11 +162,12 @@ def _build(spec: Spec, doc: str) -> Callable[..., Any]:
         positive = _keyword("positive", False, "bool")
         methods.append((grad_and_hessian, [*unreduced, positive], "tuple[Array, Array]"))
 
-    publish(value, spec.name, own, "Array")
-    value.__doc__ = with_shared_parameters(doc, spec)
+    module = declare.__module__ if spec.name.startswith("_") else "cupyloss"
+    publish(value, spec.name, own, "Array", module)
+    value.__doc__ = with_shared_parameters(inspect.getdoc(declare) or "", spec)
     for function, parameters, returns in methods:
         name = function.__name__
-        publish(function, f"{spec.name}.{name}", parameters, returns)
+        publish(function, f"{spec.name}.{name}", parameters, returns, module)
         function.__doc__ = METHOD_DOCS[name].format(loss=spec.name)
         setattr(value, name, function)
     vars(value)["_spec"] = spec

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from cupyloss._call.cache import PLANS, remember
 from cupyloss._core import options
 from cupyloss._core.buffers import check_workspace
 from cupyloss._core.operands import Array, Direction
-from cupyloss._core.problem import Form, Problem
+from cupyloss._core.problem import Form, Problem, problem_type
 from cupyloss._core.request import Request, take_apart
 from cupyloss._core.results import checked_dtype
 from cupyloss._core.slots import DIVISOR, SAMPLE_WEIGHT, UPSTREAM, WORKSPACE
@@ -165,9 +164,9 @@ def _check_values(
         array = placed.get(slot)
         return runtime.download(array) if isinstance(array, runtime.array_type) else array
 
-    for slot in problem.spec.checked:
+    for slot in problem.checked:
         if isinstance(placed[slot], np.ndarray) or (may_wait and not runtime.is_capturing()):
-            check_values(problem, slot, on_host(slot), partial(on_host, SAMPLE_WEIGHT))
+            check_values(problem, slot, on_host)
 
 
 def _number_or_operand(slot: int, value: Array, operands: dict[int, Array]) -> float:
@@ -189,7 +188,7 @@ def _divide(a: float, b: float) -> float:
 def _problem(form: Form, operands: dict[int, Array], runtime: Runtime | None) -> Problem:
     spec = form.request.spec
     layouts = _arrays.layouts_of(operands, spec.names, spec.leader, runtime)
-    problem = Problem(form, layouts)
+    problem = problem_type(spec.functor)(form, layouts)
     if WORKSPACE in layouts:
         check_workspace(layouts[WORKSPACE], workspace_nbytes(problem, runtime))
     return problem

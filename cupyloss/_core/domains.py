@@ -55,6 +55,16 @@ class Probability(Domain):
         return values.clip(0, 1)
 
 
+class NonNegative(Domain):
+    wanted = "0 or more"
+
+    def is_outside(self, values: NDArray) -> NDArray:
+        return values < 0
+
+    def is_plain(self, values: NDArray) -> bool:
+        return not values.size or bool(values.min() >= 0)
+
+
 class Sign(Domain):
     wanted = "-1 or 1. Turn targets t of 0 and 1 into 2 * t - 1"
 
@@ -63,4 +73,4 @@ class Sign(Domain):
         return (size < 1) | (size > 1)
 
 
-PROBABILITY, SIGN = Probability(), Sign()
+PROBABILITY, NON_NEGATIVE, SIGN = Probability(), NonNegative(), Sign()

@@ -32,6 +32,14 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "biu"
 
 
+def holds(dtype: DType, integer: int) -> bool:
+    if not is_integer(dtype):
+        with np.errstate(over="ignore"):
+            return float(np.array(float(integer)).astype(dtype)) == integer
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= integer <= high
+
+
 def check_real(name: str, dtype: DType) -> None:
     if not (is_float(dtype) or is_integer(dtype)):
         raise TypeError(

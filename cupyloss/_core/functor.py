@@ -13,7 +13,7 @@ class Functor(NamedTuple):
     """The maths of a loss: a struct in ``kernels_src/losses/<file>.hip``, and its NumPy version.
 
     The functor of a row loss declares how many numbers its `Sums` and `Slopes` hold, and the
-    compiler checks that. One that declares neither is elementwise.
+    compiler checks that. One that declares neither is elementwise, unless it has an `own_problem`.
     """
 
     file: str
@@ -23,6 +23,11 @@ class Functor(NamedTuple):
     sums: int = 0
     slopes: int = 0
     first_sweep: Sweep | None = None
+    own_problem: type[Any] | None = None
+    """For a loss that fits no skeleton: its subclass of `Problem`. Its file is then in
+    ``kernels_src/own``, its planner in `cupyloss._plan.own`, and `numpy` takes an `OwnCall`."""
+    sees_dtype: bool = False
+    """Whether `numpy` also takes the dtype in which the first input is stored."""
 
     @property
     def reduces_rows(self) -> bool:
@@ -46,6 +51,8 @@ class Variant(NamedTuple):
     ignore_index: int | None
     weighs_columns: bool
     has_costly_rows: bool
+    functor: Functor | None
+    lifts_domains: bool
 
 
 class Settings(NamedTuple):
@@ -63,6 +70,8 @@ def settings(
     ignore_index: int | None = None,
     weighs_columns: bool = False,
     has_costly_rows: bool = False,
+    functor: Functor | None = None,
+    lifts_domains: bool = False,
 ) -> Settings:
     """Return what a loss's function returns. `axis` and `ignore_index` are checked here.
 
@@ -80,9 +89,22 @@ def settings(
         Whether the functor reads the class weight of every column, and not only the label's.
     has_costly_rows
         Whether merging and finishing a row's sums costs as much as a dozen of its columns.
+    functor
+        One to use in the place of the loss's usual one.
+    lifts_domains
+        Whether the inputs may hold any number under these options.
     """
     own_axis = None if axis is ... else options.integer("axis", axis)
     if ignore_index is not None:
         ignore_index = options.integer("ignore_index", ignore_index)
-    variant = Variant(flags, own_axis, length, ignore_index, weighs_columns, has_costly_rows)
+    variant = Variant(
+        flags,
+        own_axis,
+        length,
+        ignore_index,
+        weighs_columns,
+        has_costly_rows,
+        functor,
+        lifts_domains,
+    )
     return Settings(variant, numbers)

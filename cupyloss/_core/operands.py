@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
-from cupyloss._core.domains import PROBABILITY, Domain
+from cupyloss._core.domains import NON_NEGATIVE, PROBABILITY, SIGN, Domain
 
 Array: TypeAlias = Any
 """A CuPy or NumPy array, or anything that becomes one. CuPy ships no types to name here."""
@@ -49,6 +49,8 @@ class Operand(NamedTuple):
 PREDICTIONS = Operand(Extent.ELEMENT, Direction.PREDICTION)
 TARGETS = Operand(Extent.ELEMENT, Direction.TARGET)
 PROBABILITIES = TARGETS._replace(domain=PROBABILITY)
+NON_NEGATIVES = TARGETS._replace(domain=NON_NEGATIVE)
+SIGNS = TARGETS._replace(domain=SIGN)
 ELEMENT_WEIGHTS = Operand(Extent.ELEMENT, Direction.CONSTANT, is_optional=True)
 CLASS_WEIGHTS = Operand(Extent.CLASS, Direction.CONSTANT, is_optional=True)
 CLASS_LABELS = Operand(Extent.ROW, Direction.CONSTANT, Classes())

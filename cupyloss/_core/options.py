@@ -27,6 +27,10 @@ def plain(value: Any) -> Any:
     return value
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(plain(value), int | float)
+
+
 def number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, hint: str = ""
 ) -> float:

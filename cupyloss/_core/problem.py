@@ -10,11 +10,9 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from cupyloss._core import dtypes, results
 from cupyloss._core.buffers import check_out
-from cupyloss._core.functor import Variant
+from cupyloss._core.functor import Functor, Variant
 from cupyloss._core.layout import DType, Layout, Shape, broadcasts_to
 from cupyloss._core.operands import Classes, Direction, Extent
 from cupyloss._core.overlap import OverlapCheck
@@ -46,12 +44,12 @@ class Form(NamedTuple):
 
 
 class Problem:
-    """A call that has passed its checks."""
+    """A call that has passed its checks. A loss with kernels of its own has a subclass."""
 
     def __init__(self, form: Form, given: Mapping[int, Layout]) -> None:
         self.form, self.request, self.variant = form, form.request, form.variant
         self.spec = spec = form.request.spec
-        self.names, self.functor = spec.names, spec.functor
+        self.names, self.functor = spec.names, form.variant.functor or spec.functor
         self.reduced = form.reduction != "none"
         self.layouts = dict(given)
         """Of every operand, the results that are yet to be allocated included."""
@@ -70,7 +68,13 @@ class Problem:
         self.shape, self.axis = results.common_shape(shapes, self.variant)
         self.length = 1 if self.axis is None else self.shape[self.axis]
         """The number of classes, or of columns in a row."""
-        self.loss_shape = results.loss_shape(spec, self.shape, self.axis)
+        self.loss_axes = self.axes_of_loss(self.functor, self.variant, len(self.shape), self.axis)
+        self.loss_shape = tuple(self.shape[axis] for axis in self.loss_axes)
+        self.checked = tuple(
+            s for s in spec.checked if s in given and not self.variant.lifts_domains
+        )
+        """The slots of the inputs whose values can be wrong."""
+        self.domains = {slot: x for slot, x in spec.domains.items() if slot in self.checked}
         self._extents = self._find_extents()
         self._check_shapes()
         self.ignore_index = self._possible_ignore_index()
@@ -92,6 +96,16 @@ class Problem:
         """After other results are written, so an input that one overwrites must be copied."""
         self.overlap = self._overlap_check(given)
 
+    @staticmethod
+    def axes_of_loss(functor: Functor, variant: Variant, rank: int, axis: int | None) -> Shape:
+        """The axes of the call that the unreduced loss keeps."""
+        return tuple(i for i in range(rank) if i != axis or not functor.reduces_rows)
+
+    @property
+    def whole_axes(self) -> Shape:
+        """Those along which the call cannot be cut into smaller calls."""
+        return () if self.axis is None else (self.axis,)
+
     @property
     def label_count(self) -> int:
         """Labels must lie below this."""
@@ -104,7 +118,7 @@ class Problem:
         every = range(len(self.shape))
         return {
             Extent.ELEMENT: tuple(every),
-            Extent.ROW: tuple(i for i in every if i != self.axis),
+            Extent.ROW: self._row_axes(),
             Extent.CLASS: tuple(i for i in every if i == self.axis),
             Extent.SCALAR: (),
         }[self._extents[slot]]
@@ -123,6 +137,9 @@ class Problem:
     def is_broadcast(self, slot: int) -> bool:
         return self.full_shape(slot) != self.shape
 
+    def _row_axes(self) -> Shape:
+        return tuple(i for i in range(len(self.shape)) if i != self.axis)
+
     def _along_all_axes(self, slot: int, values: Shape, missing: int) -> Shape:
         own = dict(zip(reversed(self.axes(slot)), reversed(values), strict=False))
         return tuple(own.get(axis, missing) for axis in range(len(self.shape)))
@@ -132,7 +149,9 @@ class Problem:
 
     def _find_extents(self) -> dict[int, Extent]:
         spec = self.spec
-        sample = Extent.ROW if self.functor.reduces_rows else Extent.ELEMENT
+        sample = (
+            Extent.ROW if self.functor.reduces_rows or self.functor.own_problem else Extent.ELEMENT
+        )
         result = Extent.SCALAR if self.reduced else sample
         return {
             SAMPLE_WEIGHT: sample,
@@ -145,6 +164,7 @@ class Problem:
 
     def _check_shapes(self) -> None:
         spec, layouts = self.spec, self.layouts
+        self._check_inputs()
         meanings = {
             **dict.fromkeys(spec.streams, f"the shape of {spec.leader}"),
             **dict.fromkeys((*spec.row_inputs, SAMPLE_WEIGHT), "the shape of the unreduced loss"),
@@ -166,8 +186,6 @@ class Problem:
             raise ValueError(
                 f"divisor must be a number or a 0-d array, got shape {layouts[DIVISOR].shape}"
             )
-        if LABELS in layouts:
-            self._check_labels()
         if CLASS_WEIGHT in layouts and layouts[CLASS_WEIGHT].shape != (self.length,):
             raise ValueError(
                 f"{self.names[CLASS_WEIGHT]} must have one entry per class, shape "
@@ -175,15 +193,18 @@ class Problem:
                 f"sample_weight"
             )
 
+    def _check_inputs(self) -> None:
+        if LABELS in self.layouts:
+            self._check_labels()
+
     def _check_labels(self) -> None:
         name, leader, wanted = self.names[LABELS], self.spec.leader, self._span(LABELS)
         shape, _, dtype, _ = self.layouts[LABELS]
         hint = ""
         if shape == self.shape:
             hint = (
-                f". If they are one-hot, pass {name}.argmax(axis={self.axis}). That would change "
-                f"the loss of soft labels: for a mix of classes, add up one call for each class "
-                f"in the mix, with its share as sample_weight"
+                ". For one-hot or soft labels, use softmax_cross_entropy, or sigmoid_focal_loss "
+                "if each class is a question of its own"
             )
         elif len(shape) > len(self.shape) and not dtypes.is_integer(dtype):
             hint = f"; are the arguments swapped? The order is ({leader}, {name})"
@@ -202,9 +223,7 @@ class Problem:
         """None if no label of this dtype can equal it."""
         if (index := self.variant.ignore_index) is None:
             return None
-        dtype = self.layouts[LABELS].dtype
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return index if low <= index <= high else None
+        return index if dtypes.holds(self.layouts[LABELS].dtype, index) else None
 
     def _lay_out_results(self) -> None:
         first = self.layouts[self.spec.slots[0]]
@@ -238,3 +257,7 @@ class Problem:
         elementwise = [s for s in self.request.results if self._extents[s] is Extent.ELEMENT]
         in_place = [(result, slot) for result in elementwise for slot in self.spec.streams]
         return OverlapCheck(given, self.names, written, in_place) if written else None
+
+
+def problem_type(functor: Functor) -> type[Problem]:
+    return functor.own_problem or Problem

@@ -10,7 +10,6 @@ import numpy as np
 from cupyloss._core import dtypes
 from cupyloss._core.functor import Variant
 from cupyloss._core.layout import DType, Shape, broadcast
-from cupyloss._core.spec import Spec
 
 
 def checked_dtype(dtype: Any) -> DType | None:
@@ -55,11 +54,6 @@ def common_shape(predictions: Mapping[str, Shape], variant: Variant) -> tuple[Sh
             )
         common = joint
     return common, axis
-
-
-def loss_shape(spec: Spec, shape: Shape, axis: int | None) -> Shape:
-    """That of the unreduced loss."""
-    return tuple(n for i, n in enumerate(shape) if i != axis or not spec.functor.reduces_rows)
 
 
 def _checked_axis(leader: str, shape: Shape, axis: int) -> int:

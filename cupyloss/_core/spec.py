@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from numpy.typing import DTypeLike
 
+from cupyloss._core import options
 from cupyloss._core.domains import Domain
 from cupyloss._core.functor import Functor, Settings
 from cupyloss._core.operands import Array, Classes, Direction, Extent, Operand
@@ -78,6 +79,7 @@ class Spec:
         self._names = [p.name for p in self.parameters]
         self._defaults: dict[str, Any] = {"reduction": "none"}
         self._defaults |= {p.name: p.default for p in self.parameters}
+        self._may_be_options = [x for x in inputs if isinstance(self._defaults.get(x), float)]
         self._assign_slots(results)
         if fault := self._fault():
             raise TypeError(f"{self.name} cannot be defined: {fault}")
@@ -92,6 +94,10 @@ class Spec:
                 given[name] = value
             else:
                 raise TypeError(f"{self.name}() got an unexpected keyword argument {name!r}")
+        for name in self._may_be_options:
+            # As a number it is among the settings, and needs no array.
+            if options.is_number(given[name]):
+                given[name] = None
         return Call(tuple(map(given.get, self.inputs)), settings, given["reduction"], **shared)
 
     def takes(self, keyword: str) -> bool:
@@ -101,7 +107,7 @@ class Spec:
         return tuple(slot for slot, x in self.operands.items() if x.direction in directions)
 
     def _assign_slots(self, results: int) -> None:
-        extents = [operand.extent for operand in self.inputs.values()]
+        extents = [x.extent for x in self.inputs.values() if not isinstance(x.domain, Classes)]
         end = FIRST_INPUT + 2 * extents.count(Extent.ELEMENT)
         self.streams = tuple(range(FIRST_INPUT, end, 2))
         """The slots of the inputs that have a number for every element."""
@@ -144,7 +150,8 @@ class Spec:
 
     def _fault(self) -> str | None:
         """What the kernels could not give this loss, and would read as 0 or 1 instead."""
-        first, has_rows = self.inputs[self.leader], self.functor.reduces_rows
+        first = self.inputs[self.leader]
+        has_rows = self.functor.reduces_rows or self.functor.own_problem is not None
         others = [x for x in self.inputs.values() if x.extent is not Extent.ELEMENT]
         faults = {
             "every input must be a parameter": not self.inputs.keys() <= set(self._names),
@@ -160,7 +167,7 @@ class Spec:
             ),
             "class weights can have no domain": CLASS_WEIGHT in self.domains,
             "a row functor must declare its sums and its slopes": (
-                has_rows != (self.functor.slopes > 0)
+                self.functor.reduces_rows != (self.functor.slopes > 0)
             ),
             "only a row functor can have class weights, an input for each row, several results "
             "or a first sweep": not has_rows

@@ -12,19 +12,21 @@ import numpy as np
 from cupyloss._core.blocks import NDArray, blocks, first_set, part
 from cupyloss._core.dtypes import all_below
 from cupyloss._core.layout import Shape, broadcast
+from cupyloss._core.own.lists import Fetch, ListProblem
 from cupyloss._core.problem import Problem
 from cupyloss._core.slots import SAMPLE_WEIGHT
 
 
-def check_values(
-    problem: Problem, slot: int, values: NDArray, sample_weight: Callable[[], Any]
-) -> bool:
+def check_values(problem: Problem, slot: int, fetch: Fetch) -> bool:
     """Raise for the first bad value that no weight of 0 masks. Return whether all are plain.
 
     The weights may have to come from the GPU, so they are asked for only if a value is bad.
     """
-    name = problem.names[slot]
-    if domain := problem.spec.domains.get(slot):
+    if isinstance(problem, ListProblem):
+        problem.check_lists(slot, fetch)
+        return False
+    name, values, sample_weight = problem.names[slot], fetch(slot), partial(fetch, SAMPLE_WEIGHT)
+    if domain := problem.domains.get(slot):
         if domain.is_plain(values):
             return True
         if (at := _first(problem, slot, values, domain.is_outside, sample_weight)) is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +26,7 @@ from cupyloss._core.slots import (
 )
 from cupyloss._core.values import check_values
 from cupyloss._cpu.maths import by_columns
+from cupyloss._cpu.own import OwnCall
 from cupyloss._cpu.plan import Plan
 from cupyloss._cpu.rows import Piece, Rows, settle
 
@@ -39,7 +40,7 @@ Views = dict[int, NDArray]
 
 
 class Maths(Protocol):
-    """One block of a loss, built from its inputs in order (None if absent), then its numbers.
+    """One block of a loss, built from its inputs (None if absent), its numbers and its flags.
 
     A row loss gets its `Rows` first, in place of any labels. An elementwise one gets one-hot
     targets in their place. The results are for a weight of 1, and the caller does not modify them.
@@ -57,7 +58,8 @@ class CpuCall:
     """All that the calls with one set of layouts have in common."""
 
     def __init__(self, problem: Problem, given: Sequence[int]) -> None:
-        self.problem, self.plan, self._given = problem, Plan(problem), given
+        self.problem, self._given = problem, given
+        self.plan = None if problem.functor.own_problem else Plan(problem)
         self._written = [slot for slot in (*problem.request.results, WORKSPACE) if slot in given]
 
     @np.errstate(all="ignore")
@@ -71,13 +73,17 @@ class CpuCall:
         for slot in self._written:
             check_writable(problem.names[slot], operands[slot])
         overwritten = problem.overlap.on_host(operands) if problem.overlap else []
-        weights, checked = partial(operands.get, SAMPLE_WEIGHT), problem.spec.checked
-        irregular = [s for s in checked if not check_values(problem, s, operands[s], weights)]
-        if len(plan.sweeps) > 1:
+        irregular = [
+            s for s in problem.checked if not check_values(problem, s, operands.__getitem__)
+        ]
+        if plan and len(plan.sweeps) > 1:
             operands.update({slot: operands[slot].copy() for slot in overwritten})
         for slot in problem.fresh:
             shape, strides, dtype, _ = problem.layouts[slot]
             operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
+        if plan is None:
+            OwnCall(problem, operands, numbers).run()
+            return problem.request.assemble(operands)
         if _UNBUFFERED_ROW <= plan.row_length < np.getbufsize():
             # Leaving `errstate` restores it.
             np.setbufsize(plan.row_length - plan.row_length % _BUFFER_UNIT)
@@ -108,13 +114,16 @@ class _Call:
         if LABELS in operands and not problem.functor.reduces_rows:
             shape = tuple(n if i == problem.axis else 1 for i, n in enumerate(problem.shape))
             self.views[COLUMN] = np.arange(problem.length).reshape(shape).transpose(plan.order)
-        self.scale, self.gradient_scale, *self.numbers = numbers
+        self.scale, self.gradient_scale, *own_numbers = numbers
         divisor = self._total_weight() if problem.mean_by_weight else operands.get(DIVISOR)
         if divisor is not None:
             self.scale, self.gradient_scale = (float(x / np.float64(divisor)) for x in numbers[:2])
         if problem.mean_by_weight and divisor == 0:
             self.gradient_scale = 0.0
         self.total = 0.0
+        self.options: list[Any] = [*own_numbers, *problem.variant.flags]
+        if problem.functor.sees_dtype:
+            self.options.append(problem.layouts[problem.spec.slots[0]].dtype)
 
     def run(self) -> None:
         for summed, slots in self.plan.sweeps.items():
@@ -234,7 +243,7 @@ class _Block:
             values = arrange(_cut(view, columns), problem.real)
         else:
             values = view.astype(problem.real, copy=False)
-        return problem.spec.domains[slot].admit(values) if slot in call.irregular else values
+        return problem.domains[slot].admit(values) if slot in call.irregular else values
 
     def _inputs(self, columns: slice, settled: Sequence[Any] | None) -> list[Any]:
         problem = self.call.problem
@@ -249,7 +258,7 @@ class _Block:
         problem, spec = self.call.problem, self.call.problem.spec
         if LABELS in self.views and not self.rows.length:
             return dict.fromkeys(self.slots, np.zeros(1))
-        maths: Maths = problem.functor.numpy(*self._inputs(columns, settled), *self.call.numbers)
+        maths: Maths = problem.functor.numpy(*self._inputs(columns, settled), *self.call.options)
         results: dict[int, NDArray] = {}
         upstreams: list[Factor] = []
         if len(spec.values) > 1:

@@ -30,6 +30,19 @@ def reciprocal_or_zero(values: NDArray) -> NDArray:
     return np.where(values == 0, 0, 1 / values)
 
 
+def unless_nan(source: NDArray, values: NDArray | float) -> NDArray:
+    """Return `values`, with a NaN wherever `source` has one."""
+    return np.where(np.isnan(source), source, values)
+
+
+def exp_remainder(z: NDArray) -> NDArray:
+    """``(exp(z) - 1 - z) / z**2`` by its series, which is exact to rounding for ``|z| < 0.5``."""
+    total = np.zeros_like(z)
+    for order in range(16 if z.dtype == np.float64 else 9, 1, -1):
+        total = (total * z + 1) / order
+    return total
+
+
 def is_within(values: NDArray, low: float, high: float) -> bool:
     """Whether all values lie strictly between the bounds. NaN does not."""
     return bool(low < np.minimum.reduce(values, None) and np.maximum.reduce(values, None) < high)

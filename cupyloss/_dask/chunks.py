@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import dask.array as da
@@ -50,11 +50,11 @@ def leading_chunks(length: int, candidates: Iterable[tuple[Array, int]]) -> Chun
     return (length,)
 
 
-def split(chunks: Sequence[Chunks], factor: float, keep: int | None = None) -> list[Chunks]:
-    """Cut blocks to 1 / `factor` of their size: leading axes first, and never the axis `keep`."""
+def split(chunks: Sequence[Chunks], factor: float, keep: Container[int] = ()) -> list[Chunks]:
+    """Cut blocks to 1 / `factor` of their size: leading axes first, and never those to `keep`."""
     result = list(chunks)
     for axis, lengths in enumerate(chunks):
-        if factor > 1 and axis != keep and (longest := max(lengths)):
+        if factor > 1 and axis not in keep and (longest := max(lengths)):
             step = max(int(longest / factor), 1)
             result[axis] = tuple(min(step, n - i) for n in lengths for i in range(0, n, step))
             factor *= step / longest

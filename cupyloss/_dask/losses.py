@@ -57,7 +57,7 @@ def evaluate_loss(
     options = {name: _options.plain(value) for name, value in options.items()}
     if problem.reduced:
         # Partial sums must not be rounded to a narrower dtype.
-        options |= {"reduction": "sum", "dtype": problem.real}
+        options["dtype"] = problem.real
     last_divisor = None
     if problem.mean_by_weight:
         weight = operands.get(CLASS_WEIGHT)
@@ -67,7 +67,7 @@ def evaluate_loss(
         options["divisor"] = problem.count
     if problem.reduced and DIVISOR in operands and not request.differentiated:
         # If the blocks waited for the divisor, their inputs would pile up in the meantime.
-        last_divisor, options["divisor"] = operands.pop(DIVISOR), None
+        last_divisor, options["divisor"] = operands.pop(DIVISOR), 1
 
     blocks = grid.map(loss, operands, options)
     results = {slot: grid.collect(blocks, slot) for slot in request.results}
@@ -125,14 +125,18 @@ class _Grid:
         self.chunks = [
             chunking.leading_chunks(
                 length,
-                [(operands[s], axis - len(self.axes)) for s in streams if axis in self._axes(s)],
+                [
+                    (operands[s], self._axes(s).index(axis))
+                    for s in streams
+                    if axis in self._axes(s)
+                ],
             )
             for axis, length in enumerate(problem.shape)
         ]
-        if (axis := problem.axis) is not None and len(self.chunks[axis]) > 1:
+        for axis in (axis for axis in problem.whole_axes if len(self.chunks[axis]) > 1):
             # A block needs whole rows, so it takes fewer of them and keeps its size.
             growth = problem.shape[axis] / max(self.chunks[axis])
-            self.chunks = chunking.split(self.chunks, growth, keep=axis)
+            self.chunks = chunking.split(self.chunks, growth, keep=problem.whole_axes)
             self.chunks[axis] = (problem.shape[axis],)
 
     def _axes(self, slot: int) -> tuple[int, ...]:
@@ -181,7 +185,8 @@ class _Grid:
         elif problem.reduced:
             own, summed, dtype = (), self.axes, problem.real
         else:
-            own, summed = problem.axes(slot), ()
+            own = problem.axes(slot)
+            summed = tuple(i for i in self.axes if i not in own and len(self.chunks[i]) > 1)
 
         # Every block is given the full rank, with length 1 where the result has none.
         lengths = dict(zip(own, shape, strict=True))

@@ -33,7 +33,7 @@ def _squares(sides: NDArray) -> NDArray:
 class _BoxIou:
     """Arrays of sides have the width and the height along their last axis."""
 
-    def __init__(self, rows: Rows, a: NDArray, b: NDArray, eps: float, penalty: float) -> None:
+    def __init__(self, rows: Rows, a: NDArray, b: NDArray, eps: float, penalty: int) -> None:
         self.sides = [box[..., 2:] - box[..., :2] for box in (a, b)]
         self.low, self.high = low, high = a[..., :2] - b[..., :2], a[..., 2:] - b[..., 2:]
         shared = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
@@ -113,7 +113,7 @@ def _documented(function: _F) -> _F:
 
 
 def _settings(eps: float, penalty: int) -> Settings:
-    return settings(options.number("eps", eps, 0), penalty, flags=(penalty,), axis=-1, length=4)
+    return settings(options.number("eps", eps, 0), flags=(penalty,), axis=-1, length=4)
 
 
 @loss(_FUNCTOR, _INPUTS)

@@ -19,6 +19,7 @@ from cupyloss._core.operands import (
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._cpu.maths import times
 from cupyloss._cpu.rows import Rows, Softmax
+from cupyloss._losses.logit_transform import Transform, checked_transform
 
 # Within this of 0, the logits' exponentials, their sums and their ratios are all normal float32.
 _MODERATE = 32
@@ -69,8 +70,50 @@ class _CrossEntropy:
         return softmax.probabilities * softmax.complements * self.mass
 
 
+class _Transformed:
+    """The same of transformed logits, and with the penalty on their log-sum-exp."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        x: NDArray,
+        weight: NDArray | None,
+        smoothing: float,
+        z_loss: float,
+        scale: float,
+        per_cap: float,
+        smooths: bool,
+        penalises: bool,
+        kind: int,
+    ) -> None:
+        self.transform, self.z_loss = Transform(x, scale, per_cap, kind), z_loss
+        self.plain = _CrossEntropy(rows, self.transform.logits, weight, smoothing)
+        if penalises:
+            self.softmax = Softmax(rows, self.transform.logits)
+            self.log_sum = rows.max(self.transform.logits) + self.softmax.log_total
+
+    def value(self) -> NDArray:
+        value = self.plain.value()
+        return value + self.z_loss * self.log_sum**2 if self.z_loss else value
+
+    def gradient(self, index: int = 0) -> NDArray:
+        gradient = self.plain.gradient(index)
+        if self.z_loss:
+            gradient += 2 * self.z_loss * self.log_sum * self.softmax.probabilities
+        return self.transform.chain(gradient)
+
+    def hessian(self, positive: bool) -> NDArray:
+        convex = hessian = self.plain.hessian(positive)
+        if self.z_loss:
+            p, other = self.softmax.probabilities, self.softmax.complements
+            hessian = convex + 2 * self.z_loss * p * (self.log_sum * other + p)
+        hessian = self.transform.chain_twice(hessian, self.gradient)
+        least = 0 if self.z_loss else self.transform.chain(self.transform.chain(convex))
+        return np.maximum(hessian, least) if positive else hessian
+
+
 @loss(
-    Functor("cross_entropy", "CrossEntropy", _CrossEntropy, sums=6, slopes=6),
+    Functor("cross_entropy", "TransformedCrossEntropy", _Transformed, sums=6, slopes=7),
     {"logits": PREDICTIONS, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
     mean_by_weight=True,
 )
@@ -82,6 +125,9 @@ def sparse_softmax_cross_entropy(
     weight: Array = None,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
     reduction: Reduction = "none",
     **shared: Unpack[Shared],
 ) -> Settings:
@@ -109,6 +155,12 @@ def sparse_softmax_cross_entropy(
         Samples with this label have loss 0 and gradient 0, whatever their logits hold.
     label_smoothing : float
         In [0, 1].
+    temperature : float
+        The logits are divided by it, after the soft cap.
+    softcap : float, optional
+        Each logit x becomes ``softcap * tanh(x / softcap)``. One of -inf stays masked.
+    z_loss : float
+        Adds ``z_loss * logsumexp(x)**2`` to each sample that is kept, to hold its logits near 0.
 
     Examples
     --------
@@ -118,7 +170,12 @@ def sparse_softmax_cross_entropy(
     (array([0.6931]), array([[ 0.5, -0.5]]))
     """
     smoothing = options.number("label_smoothing", label_smoothing, 0, 1)
-    smooths = smoothing > 0
+    z_loss = options.number("z_loss", z_loss, 0)
+    scale, per_cap, kind = checked_transform(temperature, softcap)
     return settings(
-        smoothing, flags=(smooths,), axis=axis, ignore_index=ignore_index, weighs_columns=smooths
+        *(smoothing, z_loss, scale, per_cap),
+        flags=(smoothing > 0, z_loss > 0, kind),
+        axis=axis,
+        ignore_index=ignore_index,
+        weighs_columns=smoothing > 0,
     )

@@ -26,7 +26,9 @@ _MAX_IMBALANCE = 3
 
 
 class _Focal(Logistic):
-    def __init__(self, x: NDArray, t: NDArray, alpha: float, beta: float, gamma: float) -> None:
+    def __init__(
+        self, x: NDArray, t: NDArray, alpha: float, beta: float, gamma: float, *flags: int
+    ) -> None:
         super().__init__(x)
         self.gamma, self.tilt = gamma, alpha - beta
         if alpha == beta:

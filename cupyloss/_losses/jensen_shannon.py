@@ -18,7 +18,7 @@ from cupyloss._cpu.rows import Rows, Softmax
 
 class _JensenShannon:
     def __init__(self, rows: Rows, x: NDArray, y: NDArray, scale: float, beta: float) -> None:
-        self.scale, self.weights = scale, (1 - beta, beta)
+        self.rows, self.scale, self.weights = rows, scale, (1 - beta, beta)
         self.softmaxes = p, q = Softmax(rows, x, scale), Softmax(rows, y, scale)
         lead = (p.shifted - q.shifted) - (p.log_total - q.log_total)
         # The logarithms of the two ratios to the mixture, which itself may underflow.
@@ -40,14 +40,23 @@ class _JensenShannon:
             self.weights[index] * self.scale
         )
 
+    def hessian(self, positive: bool) -> NDArray:
+        p = self.softmaxes[0].probabilities
+        # The teacher's share of the mixture.
+        share = np.where(p == 0, 0, self.weights[1] * np.exp(self.ratios[1]))
+        bend = p * (share * (1 - 2 * p) + p * self.rows.sum(p * share))
+        bend *= self.weights[0] * self.scale**2
+        hessian = bend + (1 - 2 * p) * self.gradient(0) * self.scale
+        return np.maximum(hessian, np.maximum(bend, 0)) if positive else hessian
+
 
 @loss(
     Functor(
         "jensen_shannon",
         "JensenShannon",
         _JensenShannon,
-        sums=2,
-        slopes=7,
+        sums=3,
+        slopes=8,
         first_sweep=Sweep("TwoSoftmaxes", sums=6, slopes=4),
     ),
     {"logits": PREDICTIONS, "teacher_logits": TARGETS},

@@ -23,9 +23,15 @@ from cupyloss._cpu.rows import Rows
 
 class _MultiMargin:
     def __init__(
-        self, rows: Rows, x: NDArray, weight: NDArray | None, margin: float, p: float
+        self,
+        rows: Rows,
+        x: NDArray,
+        weight: NDArray | None,
+        margin: float,
+        p: float,
+        is_squared: bool,
     ) -> None:
-        self.rows, self.is_squared = rows, p == 2
+        self.rows, self.is_squared = rows, is_squared
         self.share = rows.label_weight / rows.length
         # Scores are subtracted first: a large shared offset would swallow the margin.
         self.hinge = x - rows.at_label(x)

@@ -69,7 +69,8 @@ class _Triplet:
         margin: float,
         p: float,
         eps: float,
-        swap: float,
+        kind: int,
+        swap: bool,
     ) -> None:
         self.near, self.far = _Distance(rows, a, b, eps, p), _Distance(rows, a, c, eps, p)
         self.other = _Distance(rows, b, c, eps, p) if swap else None
@@ -153,5 +154,5 @@ def triplet_margin_loss(
         raise ValueError(f"p must be above 0, or inf, got {p!r}")
     swap = options.flag("swap", swap)
     kind = _PLAIN_NORMS.get(p, _MILD_NORM if _MIN_MILD_P <= p <= _MAX_MILD_P else _ANY_NORM)
-    numbers = (options.number("margin", margin, 0), p, options.number("eps", eps), float(swap))
+    numbers = (options.number("margin", margin, 0), p, options.number("eps", eps))
     return settings(*numbers, flags=(kind, swap), axis=axis, has_costly_rows=p not in _PLAIN_NORMS)

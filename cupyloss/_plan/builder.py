@@ -17,6 +17,7 @@ from cupyloss._core.slots import (
     LABELS,
     SAMPLE_WEIGHT,
     VALUE,
+    WORKSPACE,
     gradient_slot,
 )
 from cupyloss._core.workspace import Workspace
@@ -50,6 +51,7 @@ class Builder:
         results = problem.request.results
         others = (*problem.spec.values, *map(gradient_slot, problem.folded))
         self.inputs = [slot for slot in problem.spec.streams if slot in self.layouts]
+        self.arrays = [slot for slot in self.layouts if slot != WORKSPACE]
         self.outputs = [slot for slot in results if slot not in others]
         """The gradients and the Hessian that are written element by element."""
         self.sums = problem.reduced and VALUE in results
@@ -84,7 +86,8 @@ class Builder:
 
     @property
     def labels(self) -> Geometry:
-        count = self.problem.label_count if LABELS in self.layouts else 0
+        has_labels = LABELS in self.layouts or self.problem.functor.own_problem
+        count = self.problem.label_count if has_labels else 0
         # The kernel widens a uint64 label to the int64 of the same bits.
         ignored = ((self.problem.ignore_index or 0) + 2**63) % 2**64 - 2**63
         return {"count": count, "ignore_index": ignored}
@@ -123,7 +126,8 @@ class Builder:
             **config,
         }
         words, offsets = pack(geometry, 8 * len(BUFFERS))
-        own_files = [f"losses/{problem.functor.file}.hip"] * has_functor
+        is_apart = has_functor and not problem.functor.own_problem
+        own_files = [f"losses/{problem.functor.file}.hip"] * is_apart
         kernel = Kernel(
             name=f"{spec.name if has_functor else 'cupyloss'}_{skeleton.struct}",
             files=(f"{skeleton.file}.hip", *own_files),
@@ -173,7 +177,9 @@ class Builder:
         layouts, has_labels = self.layouts, LABELS in self.layouts
         types = [device_name(layouts[s].dtype) if s in layouts else "void" for s in spec.streams]
         types += ["Bool"] * (has_labels and not functor.reduces_rows)
-        domains = map(spec.domains.get, (*spec.streams, *spec.row_inputs))
+        domains = (
+            s in problem.checked and spec.domains.get(s) for s in (*spec.streams, *spec.row_inputs)
+        )
         return {
             "InputTypes": type_list(types),
             "Domains": type_list(type(d).__name__ if d else "AnyNumber" for d in domains),

@@ -11,18 +11,24 @@ from cupyloss._plan.builder import ARRIVALS_BYTES, MAX_TOTALS, TOTALS_BYTES, Bui
 from cupyloss._plan.device import Device
 from cupyloss._plan.elements import strategies as elements
 from cupyloss._plan.launches import Plan
+from cupyloss._plan.own import OWN
 from cupyloss._plan.rows import records
 from cupyloss._plan.rows import strategies as rows
 from cupyloss._plan.stages import fold
 
 
 def plan(problem: Problem, device: Device) -> Plan:
+    if own := OWN.get(type(problem)):
+        return own.plan(Builder(problem, device))
     family = rows if problem.functor.reduces_rows else elements
     return family.plan(Builder(problem, device))
 
 
 def workspace_bound(problem: Problem) -> Workspace:
     """This looks at the inputs alone, since a method, `wrt` or `out` may change the strategy."""
+    if own := OWN.get(type(problem)):
+        totals = MAX_TOTALS * TOTALS_BYTES if problem.reduced else 0
+        return Workspace({"totals": totals, **own.buffers(problem)})
     differentiable = problem.spec.slots_with(Direction.PREDICTION, Direction.TARGET)
     may_fold = any(map(problem.is_broadcast, differentiable))
     samples, real = prod(problem.loss_shape), problem.real.itemsize

@@ -1,4 +1,4 @@
-"""Run every operator here, compare it with float64, and print what a bug report needs."""
+"""Run a loss of each family here, compare it with float64, and print what a bug report needs."""
 
 from __future__ import annotations
 

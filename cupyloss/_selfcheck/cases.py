@@ -1,4 +1,4 @@
-"""The calls that the self-check makes: every operator, every dtype and each kind of kernel."""
+"""The self-check's calls: a loss of each family, every dtype, and each kind of kernel."""
 
 from __future__ import annotations
 
@@ -54,6 +54,31 @@ class Triplets(Case):
         return [self._normal(rng) for _ in range(3)]
 
 
+class Logits(Case):
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        return [self._normal(rng), self._normal(rng)]
+
+
+class Boxes(Case):
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        return [
+            (rng.random(self.shape) + np.array([0, 0, 1, 1])).astype(self.dtype) for _ in range(2)
+        ]
+
+
+class Speech(Case):
+    """Each sample has two labels. CTC has time first, so its arrays are turned for the call."""
+
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        samples, frames, classes = self.shape
+        labels = rng.integers(1, classes, (samples, 2))
+        return [self._normal(rng), labels, np.full(samples, frames), np.full(samples, 2)]
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        value, gradient = super().run([arrays[0].swapaxes(0, 1), *arrays[1:]])
+        return value, gradient.swapaxes(0, 1)
+
+
 class Lookup(Case):
     """The gradient of picking rows from a table, whose shape is the option."""
 
@@ -83,6 +108,12 @@ CASES: Sequence[Case] = (
     Labelled("multi_margin_loss", F16, (5003, 100)),
     Triplets("triplet_margin_loss", F32, (1021, 256)),
     Triplets("triplet_margin_loss", BF16, (331, 768)),
+    Case("huber_loss", F16, (250_007,)),
+    Case("poisson_nll_loss", F32, (6301, 80)),
+    Logits("softmax_kl_div", BF16, (31, 8192)),
+    Boxes("box_iou_loss", F32, (20_011, 4)),
+    Labelled("dice_loss", F32, (2, 5, 96, 96), {"axis": 1}),
+    Speech("ctc_loss", F32, (101, 5, 4)),
     Lookup("getitem_backward", F32, (2039, 256), {"shape": (5000, 256)}),
     Lookup("getitem_backward", BF16, (8191, 64), {"shape": (10, 64)}),
 )

@@ -12,6 +12,7 @@ from torch import Tensor
 from cupyloss._api.loss import Loss
 from cupyloss._core import options, results
 from cupyloss._core.operands import Direction
+from cupyloss._core.problem import problem_type
 from cupyloss.torch._bridge import DTYPES, current_stream, dtype_of, view, workspace
 
 _TORCH = {ours: theirs for theirs, ours in DTYPES.items()}
@@ -49,7 +50,12 @@ class Passes:
             results.value_dtype(own, results.checked_dtype(call.dtype), is_wide=is_reduced)
         ]
         shapes = {name: tuple(tensor.shape) for name, tensor in predictions.items()}
-        shape = results.loss_shape(spec, *results.common_shape(shapes, call.settings.variant))
+        variant = call.settings.variant
+        whole, axis = results.common_shape(shapes, variant)
+        functor = variant.functor or spec.functor
+        shape = tuple(
+            whole[i] for i in problem_type(functor).axes_of_loss(functor, variant, len(whole), axis)
+        )
         first: Tensor = values[0]
         if not is_reduced and shape == first.shape:
             return torch.empty_like(first, dtype=dtype)

@@ -53,10 +53,30 @@ struct Probability {
   }
 };
 
+struct NonNegative {
+  template <class T, class AnyPack>
+  DEVICE static bool is_plain(const AnyPack& pack) {
+    auto bits = pack.word[0];
+    using Word = decltype(bits);
+    constexpr Word kSigns = Word(-1) / Unsigned<sizeof(T)>(-1) << (8 * sizeof(T) - 1);
+    UNROLL for (const Word word : pack.word) bits |= word;
+    return (bits & kSigns) == 0;
+  }
+
+  template <class T, class Real>
+  DEVICE static Real admit(Real x) {
+    return x < 0 ? not_a_number<Real>() : x;
+  }
+};
+
 struct Sign {
   template <class T, class AnyPack>
-  DEVICE static bool is_plain(const AnyPack&) {
-    return false;
+  DEVICE static bool is_plain(const AnyPack& pack) {
+    if constexpr (!kIsHalf<T>) return false;
+    constexpr u32 kOnes = kIsSame<T, f16> ? 0x3c003c00u : 0x3f803f80u;
+    u32 differences = 0;
+    UNROLL for (const auto word : pack.word) differences |= u32(word) ^ kOnes;
+    return (differences & 0x7fff7fffu) == 0;
   }
 
   template <class T, class Real>

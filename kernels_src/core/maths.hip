@@ -25,6 +25,11 @@ DEVICE Real not_a_number() {
   return Real(bit_cast<float>(0x7fc00000u));
 }
 
+template <class Real>
+DEVICE Real infinity() {
+  return Real(bit_cast<float>(0x7f800000u));
+}
+
 DEVICE float magnitude(float x) { return fabsf(x); }
 DEVICE double magnitude(double x) { return fabs(x); }
 
@@ -122,6 +127,40 @@ DEVICE float exp_minus_one(float x) {
 }
 DEVICE double exp_minus_one(double x) { return expm1(x); }
 
+// exp(x) for any x.
+DEVICE float any_exponential(float x) { return exponential(x); }
+DEVICE double any_exponential(double x) { return exp(x); }
+
+// (exp(x) - 1 - x) / x^2 by Taylor's series, for |x| < 1/2.
+template <class Real>
+DEVICE Real exp_remainder(Real x) {
+  constexpr int kLast = sizeof(Real) == 4 ? 8 : 15;
+  double coefficient = 1;
+  UNROLL for (int k = 2; k <= kLast; ++k) coefficient /= k;
+  Real sum = Real(coefficient);
+  UNROLL for (int k = kLast; k > 2; --k) sum = sum * x + Real(coefficient *= k);
+  return sum;
+}
+
+// log(x), with an absolute error near 1. The hardware's own would flush a denormal x.
+DEVICE float rough_logarithm(float x) {
+  const bool is_denormal = x < Limits<float>::kTiny;
+  return (fast_log2(is_denormal ? x * 0x1p32f : x) - (is_denormal ? 32 : 0)) * 0.693147181f;
+}
+DEVICE double rough_logarithm(double x) { return log(x); }
+
+DEVICE float logarithm(float x) {
+  return magnitude(x - 1.25f) < 0.75f ? log1p_unit(x - 1, (x - 1) * reciprocal(x))
+                                      : rough_logarithm(x);
+}
+DEVICE double logarithm(double x) { return log(x); }
+
+template <class Real>
+DEVICE Real hyperbolic_tangent(Real x) {
+  const Real shortfall = exp_minus_one(-2 * magnitude(x));
+  return with_sign_of(x, shortfall * reciprocal(2 + shortfall));
+}
+
 // The greatest power of two that is no more than x, as far as its reciprocal is a normal number.
 // Scaling by it is exact.
 template <class Real>
@@ -154,6 +193,12 @@ DEVICE Real times(Real weight, Real x) {
 template <class Real>
 DEVICE Real rectify(Real x) {
   return x <= 0 ? Real(0) : x;
+}
+
+// `value`, unless `x` is NaN.
+template <class Real>
+DEVICE Real unless_nan(Real x, Real value) {
+  return x != x ? x : value;
 }
 
 // A logit folded onto its positive side, where nothing overflows or cancels.

@@ -31,10 +31,15 @@ struct Softmax {
   // The same bits in either order.
   DEVICE Softmax merged(const Softmax& other, Real scale) const {
     const bool leads = top >= other.top;
-    const Softmax high = leads ? *this : other, low = leads ? other : *this;
-    const Real rise = (high.top - low.top) * scale;
-    if (rise == 0) return {high.top, high.ties + low.ties, high.rivals + low.rivals};
-    return {high.top, high.ties, high.rivals + low.total() * exponential(-rise)};
+    return (leads ? Softmax(*this) : Softmax(other))
+        .absorbed(leads ? Softmax(other) : Softmax(*this), scale);
+  }
+
+  // The same, where `low` is known to have no higher top.
+  DEVICE Softmax absorbed(const Softmax& low, Real scale) const {
+    const Real rise = (top - low.top) * scale, faded = low.total() * exponential(-rise);
+    return {top, ties + (rise == 0 ? low.ties : Real(0)),
+            rivals + (rise == 0 ? low.rivals : faded)};
   }
 
   DEVICE Real total() const { return rivals + ties; }

@@ -14,7 +14,7 @@ template <class P, int kPenalty>
 struct BoxIou {
   using Real = typename P::Real;
 
-  Real eps, penalty;  // Only the NumPy version reads `penalty`.
+  Real eps;
 
   struct Sums {
     Real of[2][4] = {};  // By box and corner.

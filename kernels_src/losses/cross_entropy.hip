@@ -5,15 +5,16 @@
 // them: for a confident row, loss and gradient are then small sums and not differences from 1.
 #pragma once
 
-#include "rows/rows.hip"
+#include "losses/logit_transform.hip"
 
 namespace cupyloss {
 
-template <class P, bool kSmooths>
+// With kPenalises, z_loss * logsumexp^2 is added.
+template <class P, bool kSmooths, bool kPenalises>
 struct CrossEntropy {
   using Real = typename P::Real;
 
-  Real smoothing;
+  Real smoothing, z_loss;
 
   struct Sums {
     Real top = -Limits<Real>::kHuge;  // Finite, so that a masked -inf minus it is not NaN.
@@ -23,7 +24,7 @@ struct CrossEntropy {
   };
 
   struct Slopes {
-    Real top, scale, at_label, soft, total, rivals;
+    Real top, scale, at_label, soft, total, rivals, penalty;
   };
 
   template <int N>
@@ -66,7 +67,15 @@ struct CrossEntropy {
     slopes.soft = smoothing * sample.per_class * upstream;
     slopes.total = total;
     slopes.rivals = sums.rivals + (sums.ties - 1);
-    const Real value = (hard + soft) * log_one_plus(sums.others + (own - 1)) + times(hard, gap);
+    const Real log_total = log_one_plus(sums.others + (own - 1));
+    Real value = (hard + soft) * log_total + times(hard, gap);
+    if constexpr (kPenalises) {
+      const Real log_sum = sums.top + log_total, pull = 2 * z_loss * log_sum * share;
+      slopes.scale += pull;
+      slopes.at_label += pull * own;
+      slopes.penalty = 2 * z_loss * share * reciprocal(total);
+      value += z_loss * log_sum * log_sum;
+    }
     return kSmooths ? value + sums.gaps : value;
   }
 
@@ -77,6 +86,10 @@ struct CrossEntropy {
     if constexpr (kSmooths) terms.gradient[0] -= slopes.soft * column.class_weight;
     const Real rest = shifted == 0 ? slopes.rivals : slopes.total - term;
     terms.hessian = terms.least_hessian = term * slopes.scale * (rest * reciprocal(slopes.total));
+    if constexpr (kPenalises) {
+      terms.hessian += slopes.penalty * term * term;
+      terms.least_hessian = 0;
+    }
     return terms;
   }
 
@@ -95,5 +108,8 @@ struct CrossEntropy {
     return high;
   }
 };
+
+template <class P, bool kSmooths, bool kPenalises, int kTransform>
+using TransformedCrossEntropy = Transformed<P, CrossEntropy<P, kSmooths, kPenalises>, kTransform>;
 
 }  // namespace cupyloss

@@ -27,7 +27,7 @@ struct TwoSoftmaxes {
     UNROLL for (int k = 0; k < 2; ++k) {
       Softmax<Real> piece = sums.of[k].piece(columns, k);
       UNROLL for (const Column<P>& column : columns) piece.add((column.x[k] - piece.top) * scale);
-      sums.of[k] = piece.merged(sums.of[k], scale);
+      sums.of[k] = piece.absorbed(sums.of[k], scale);
     }
   }
 
@@ -52,6 +52,7 @@ struct JensenShannon : TwoSoftmaxes<P> {
 
   struct Sums {
     Real student = 0, teacher = 0;  // Each one's divergence from the mixture.
+    Real overlap = 0;               // For the Hessian: of p * q / m.
   };
 
   struct Slopes {
@@ -65,13 +66,15 @@ struct JensenShannon : TwoSoftmaxes<P> {
     Sums piece;
     UNROLL for (const Column<P>& column : columns) {
       const Shares own = shares(bit_cast<Prior>(sample.prior), column);
-      piece = merge(piece, {times(own.p, own.p_ratio), times(own.q, own.q_ratio)});
+      piece = merge(piece, {times(own.p, own.p_ratio), times(own.q, own.q_ratio),
+                            own.p * teacher_share(own)});
     }
     sums = merge(sums, piece);
   }
 
   DEVICE Sums merge(const Sums& a, const Sums& b) const {
-    return {a.student + b.student, a.teacher + b.teacher};
+    return {a.student + b.student, a.teacher + b.teacher,
+            P::kHessian ? a.overlap + b.overlap : Real(0)};
   }
 
   DEVICE Real finish(const Sums& sums, const Sample<P>& sample, Real upstream,
@@ -82,9 +85,15 @@ struct JensenShannon : TwoSoftmaxes<P> {
 
   DEVICE Terms<Real, 2> differentiate(const Slopes& slopes, const Column<P>& column) const {
     const Shares own = shares(slopes.prior, column);
-    return {0,
-            {times(own.p, own.p_ratio - slopes.sums.student) * ((1 - beta) * slopes.upstream),
-             times(own.q, own.q_ratio - slopes.sums.teacher) * (beta * slopes.upstream)}};
+    const Real pull = times(own.p, own.p_ratio - slopes.sums.student),
+               flow = (1 - beta) * slopes.upstream;
+    const Real bend =
+        beta * own.p * (teacher_share(own) * (1 - 2 * own.p) + own.p * slopes.sums.overlap);
+    return {
+        0,
+        {pull * flow, times(own.q, own.q_ratio - slopes.sums.teacher) * (beta * slopes.upstream)},
+        (bend + (1 - 2 * own.p) * pull) * (flow * scale),
+        rectify(bend) * (flow * scale)};
   }
 
  private:
@@ -92,6 +101,10 @@ struct JensenShannon : TwoSoftmaxes<P> {
     Real p, q;
     Real p_ratio, q_ratio;  // log(p / m) and log(q / m)
   };
+
+  DEVICE static Real teacher_share(const Shares& own) {
+    return own.p == 0 ? Real(0) : any_exponential(own.q_ratio);
+  }
 
   DEVICE Shares shares(const Prior& prior, const Column<P>& column) const {
     const Real x = column.x[0] - prior.top[0], y = column.x[1] - prior.top[1];

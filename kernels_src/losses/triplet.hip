@@ -13,7 +13,7 @@ struct Triplet {
   // Of a single number, every norm is the magnitude.
   using Distance = Norm<Real, P::kOneColumn ? kSumNorm : kKind>;
 
-  Real margin, p, eps, swap;  // Only the NumPy version reads `swap`.
+  Real margin, p, eps;
 
   struct Sums {
     Distance near, far, other;

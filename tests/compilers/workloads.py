@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 import cupyloss as cl
+from cupyloss._losses import dice
 from tests.arrays import BF16, F16, F32
 from tests.losses import LOSSES
 from tests.operators import REPRESENTATIVES
@@ -53,6 +54,23 @@ def _last_axis(shape, dtype, backend):
     new = backend.array_type
     index = (..., new((lookups,), np.int64))
     cl.getitem_backward(new((rows, lookups), dtype), (rows, length), index)
+
+
+def _dice(shape, dtype, backend):
+    axis = 1 if shape[1] < shape[-1] else -1
+    labels = backend.array_type(tuple(map(int, np.delete(shape, axis))), np.int64)
+    _both_passes(cl.dice_loss, backend.array_type(shape, dtype), labels, axis=axis)
+
+
+def _ctc(shape, dtype, backend):
+    labels, lengths = (backend.array_type(own, np.int64) for own in ((shape[1], 100), shape[1:2]))
+    cl.ctc_loss.value_and_grad(backend.array_type(shape, dtype), labels, lengths, lengths)
+
+
+def _dice_ratio(backend):
+    dice._dice_ratio.value_and_grad(
+        *(backend.array_type((8, 19), F32) for _ in range(2)), 1.0, "mean"
+    )
 
 
 def _defaults(loss, backend):
@@ -105,6 +123,9 @@ _add(
     ((2**26, 2**26, 256), F16),
 )
 _add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))
+_add("dice", _dice, ((8, 19, 512, 1024), BF16), ((8, 512, 1024, 19), F32))
+_add("ctc", _ctc, ((500, 32, 1024), F32))
+WORKLOADS["dice-ratio-defaults"] = _dice_ratio
 # The other losses are compiled once each, since the skeletons are the same.
 for _name in sorted(LOSSES.keys() - REPRESENTATIVES.keys()):
     WORKLOADS[f"{_name}-defaults"] = partial(_defaults, LOSSES[_name])

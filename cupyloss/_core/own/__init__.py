@@ -1,0 +1,1 @@
+"""The shapes and checks of the losses that have kernels of their own."""

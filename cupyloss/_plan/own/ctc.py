@@ -1,0 +1,76 @@
+"""Plan CTC: the emissions, the lattice, and the gradient."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+from cupyloss._core.layout import ceil_div, round_up
+from cupyloss._core.own.lists import CtcProblem
+from cupyloss._core.slots import LABELS
+from cupyloss._plan.builder import MAX_TOTALS, Builder
+from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
+from cupyloss._plan.packing import Geometry, divisor
+
+# A frame's top logit, the logarithm of its total and the blank's emission precede its labels'.
+_FRAME_HEAD = 3
+_NOTE_BYTES, _LINK_BYTES, _STATE_BYTES = 8, 16, 8
+
+
+def buffers(problem: CtcProblem) -> dict[str, int]:
+    frames, batch, _ = problem.shape
+    lattice = frames * batch * (2 * problem.longest + 1) * _STATE_BYTES
+    return {"priors": _ends(problem)[-1], "states": lattice, "partials": lattice}
+
+
+def _ends(problem: CtcProblem) -> list[int]:
+    """Where the emissions, the notes and the links end."""
+    frames, batch, _ = problem.shape
+    emissions = frames * batch * (_FRAME_HEAD + problem.longest) * problem.real.itemsize
+    links = batch * problem.longest * _LINK_BYTES
+    return list(accumulate((round_up(emissions, 8), batch * _NOTE_BYTES, links)))
+
+
+def plan(builder: Builder) -> Plan:
+    problem, device = builder.problem, builder.device
+    assert isinstance(problem, CtcProblem)
+    wants_gradient = bool(problem.request.differentiated)
+    for name, nbytes in buffers(problem).items():
+        builder.reserve(name, nbytes if wants_gradient or name != "partials" else 0)
+    frames, samples, classes = builder.axes(builder.arrays)
+    notes, links, _ = _ends(problem)
+    tasks, states = frames.length * samples.length, 2 * problem.longest + 1
+
+    def launch(purpose: str, struct: str, blocks: int, threads: int) -> None:
+        geometry: Geometry = {
+            "frame_step": frames.strides,
+            "sample_step": samples.strides,
+            "class_step": classes.strides,
+            "label_step": classes.strides[LABELS],
+            "samples": divisor(samples.length),
+            "batch": samples.length,
+            "frames": frames.length,
+            "classes": classes.length,
+            "labels": problem.longest,
+            "notes": notes,
+            "links": links,
+        }
+        builder.launch(
+            purpose,
+            Skeleton("own/ctc", struct),
+            builder.scalar_access(*builder.arrays),
+            geometry,
+            blocks,
+            (threads, 1),
+            Index=device.index_type(tasks, 2 * samples.length, classes.length, states),
+            kPerLabel=problem.form.reduction == "mean",
+        )
+
+    by_frames = min(ceil_div(tasks * device.wave, device.block()), MAX_BLOCKS), device.block()
+    launch("take the log-softmax at the labels", "CtcEmissions", *by_frames)
+    blocks = max(min(samples.length * (1 + wants_gradient), MAX_TOTALS), 1)
+    threads = min(round_up(states, device.wave), device.max_threads)
+    launch("sum the alignments", "CtcLattice", blocks, threads)
+    builder.finish_sum(blocks)
+    if wants_gradient:
+        launch("write the gradient", "CtcGradient", *by_frames)
+    return builder.plan("a block for each sample and direction", [classes, samples, frames])

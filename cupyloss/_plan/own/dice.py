@@ -1,0 +1,118 @@
+"""Plan Dice: the sums over parts of each sample, their ratios, and the gradient."""
+
+from __future__ import annotations
+
+from math import gcd, prod
+
+from cupyloss._core.layout import (
+    Axis,
+    ceil_div,
+    ceil_power_of_two,
+    count,
+    floor_power_of_two,
+    merge_axes,
+    pack_axes,
+    round_up,
+    sort_axes,
+)
+from cupyloss._core.own.dice import LOGITS, TARGETS, DiceProblem
+from cupyloss._plan.builder import Builder
+from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
+from cupyloss._plan.packing import divisor, pack_access_beside, space
+
+# The parts do not depend on the GPU, so that the size of the workspace does not.
+_MAX_PARTS, _PART_UNIT = 4096, 1024
+_THREAD_PIXELS = 4
+# Where the classes are adjacent, this many lanes read whole sectors between them.
+_MAX_LANES = 8
+_MAX_WINDOW = 256
+
+
+def buffers(problem: DiceProblem) -> dict[str, int]:
+    pairs = prod(problem.loss_shape) * 2 * problem.real.itemsize
+    return {"partials": pairs * _parts(problem)[0], "states": pairs}
+
+
+def _parts(problem: DiceProblem) -> tuple[int, int]:
+    """How many parts a sample has, and how many pixels each of them."""
+    pixels = prod(problem.shape[axis] for axis in problem.pixel_axes)
+    everything = pixels * prod(problem.loss_shape[:-1])
+    size = round_up(max(ceil_div(everything, _MAX_PARTS), 1), _PART_UNIT)
+    return max(ceil_div(pixels, size), 1), size
+
+
+def plan(builder: Builder) -> Plan:
+    problem, device = builder.problem, builder.device
+    assert isinstance(problem, DiceProblem)
+    for name, nbytes in buffers(problem).items():
+        builder.reserve(name, nbytes)
+    slots, streams = problem.spec.slot_count, [LOGITS, TARGETS, *builder.outputs]
+    axes = builder.axes(builder.arrays)
+    *leading, classes = (axes[axis] for axis in problem.loss_axes)
+    samples = leading[0] if leading else Axis(1, (0,) * slots)
+    pixels = merge_axes(sort_axes([axes[axis] for axis in problem.pixel_axes], streams), slots)
+    fastest, *others = pixels
+
+    step, class_step = (abs(axis.strides[LOGITS]) for axis in (fastest, classes))
+    width = gcd(fastest.length, _THREAD_PIXELS) if step == builder.itemsize(LOGITS) else 1
+    lanes = min(floor_power_of_two(classes.length), _MAX_LANES) if class_step < step else 1
+    parts, part_pixels = _parts(problem)
+    window = min(max(classes.length, 1), _MAX_WINDOW)
+    windows, threads = ceil_div(classes.length, window), device.block()
+    tasks, losses = samples.length * parts, samples.length * classes.length
+    index = device.index_type(count(pixels) + part_pixels, tasks * max(windows, 1), losses)
+    starts = [*others, classes, samples]
+
+    def launch(purpose: str, struct: str, blocks: int, shared: int = 0) -> None:
+        builder.launch(
+            purpose,
+            Skeleton("own/dice", struct),
+            {s: pack_access_beside(builder.layouts, s, width, fastest, starts) for s in streams},
+            {
+                "labels": builder.labels,
+                "samples": space([samples]),
+                "packs": space(pack_axes(pixels, width)),
+                "pixel_step": fastest.strides,
+                "class_step": classes.strides,
+                "parts": divisor(parts),
+                "part_packs": part_pixels // width,
+                "windows": divisor(windows),
+                "window": window,
+            },
+            min(blocks, MAX_BLOCKS) if losses else 0,
+            (threads, 1),
+            shared=shared,
+            max_threads=threads,
+            Index=index,
+            kRank=len(pixels),
+            kLanes=lanes,
+            kWidth=width,
+            kDepth=_THREAD_PIXELS // width,
+            kByLabels=problem.by_labels,
+        )
+
+    shared = threads // device.wave * window * 2 * problem.real.itemsize
+    launch("sum the hits and the errors", "DiceSums", tasks * windows, shared)
+    _plan_ratios(
+        builder, [classes, samples], parts, [s for s in builder.arrays if s not in streams]
+    )
+    if builder.outputs:
+        launch("write the gradient", "DiceGradient", tasks)
+    return builder.plan("a block for each part of a sample", [*pixels, classes, samples])
+
+
+def _plan_ratios(builder: Builder, losses: list[Axis], parts: int, slots: list[int]) -> None:
+    device = builder.device
+    lanes = min(ceil_power_of_two(parts), device.wave)
+    teams = builder.threads() // lanes
+    blocks = builder.blocks(ceil_div(count(losses), teams), sums=builder.sums)
+    builder.launch(
+        "turn the sums into losses",
+        Skeleton("own/dice", "DiceRatios"),
+        builder.scalar_access(*slots),
+        {"losses": space(losses), "parts": parts},
+        blocks,
+        (lanes, teams),
+        Index=device.index_type(count(losses)),
+    )
+    builder.finish_sum(blocks)

@@ -1,0 +1,69 @@
+// Losses of the residual alone, for regression.
+#pragma once
+
+#include "elements/elements.hip"
+
+namespace cupyloss {
+
+// The terms of a loss of predictions - targets. Further inputs have no gradient.
+template <int kInputs, class Real>
+DEVICE Terms<Real, kInputs> of_residual(Real residual, Real value, Real slope, Real curvature) {
+  return {value, {slope, -slope}, unless_nan(residual, curvature)};
+}
+
+template <class P>
+struct SquaredError {
+  using Real = typename P::Real;
+
+  DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
+    const Real r = inputs[0] - inputs[1];
+    return of_residual<2>(r, r * r, 2 * r, Real(2));
+  }
+};
+
+// A parabola within `reach` of 0, and lines beyond. With no reach it is the absolute error.
+template <class P>
+struct Huber {
+  using Real = typename P::Real;
+
+  Real reach, curvature, slope;
+
+  DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
+    const Real r = inputs[0] - inputs[1], size = magnitude(r), inner = curvature * r;
+    const bool is_far = size > reach;
+    return of_residual<2>(r, is_far ? slope * (size - reach / 2) : inner * (r / 2),
+                          is_far ? with_sign_of(r, slope) : inner,
+                          size < reach ? curvature : Real(0));
+  }
+};
+
+// Near 0, log cosh r is -log(1 - tanh^2 r) / 2. Further out it is |r| - log 2 + log(1 +
+// exp(-2|r|)).
+template <class P>
+struct LogCosh {
+  using Real = typename P::Real;
+
+  DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
+    const Real r = inputs[0] - inputs[1], size = magnitude(r);
+    const Real slope = hyperbolic_tangent(r), fade = exponential(-2 * size);
+    const bool is_near = size < Real(0.8);
+    const Real tail = log_one_plus(is_near ? -slope * slope : fade);
+    const Real value = is_near ? tail / -2 : size + (tail - Real(0.6931471805599453));
+    return of_residual<2>(r, value, slope, 4 * fade * reciprocal((1 + fade) * (1 + fade)));
+  }
+};
+
+template <class P>
+struct Pinball {
+  using Real = typename P::Real;
+
+  Real quantile;  // Unless it is an array.
+
+  DEVICE Terms<Real, 3> operator()(const Real (&inputs)[3]) const {
+    const Real q = P::template kIsGiven<2> ? inputs[2] : quantile;
+    const Real r = unless_nan(q, inputs[0] - inputs[1]), slope = r > 0 ? 1 - q : r < 0 ? -q : r;
+    return of_residual<3>(r, times(slope, r), slope, Real(0));
+  }
+};
+
+}  // namespace cupyloss

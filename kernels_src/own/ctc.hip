@@ -1,0 +1,325 @@
+// Connectionist temporal classification, in three launches. CtcEmissions takes each frame's
+// log-softmax at the blank and at the sample's labels. CtcLattice sums the alignments forwards, and
+// for a gradient backwards too, in blocks of their own. CtcGradient then writes each frame.
+//
+// State 2j is the blank before label j, and 2j + 1 that label. The lattice holds logarithms, which
+// grow with the frames, so it is in double. Only their small differences go through exp and log.
+#pragma once
+
+#include "core/softmax.hip"
+#include "own/samples.hip"
+
+namespace cupyloss {
+
+template <class P, bool kZeroInfinity, int kBlankClass>
+struct Ctc {
+  static constexpr bool kDropsImpossible = kZeroInfinity;
+  static constexpr i64 kBlank = kBlankClass;
+};
+
+template <class C>
+struct CtcSample {
+  using L = Loss<C>;
+  using Arguments = typename L::Arguments;
+  using Real = typename C::Real;
+  using Index = typename C::Index;
+  using Place = Offsets<L::kSlots>;
+  static constexpr int kLogits = kInput<0>;
+
+  struct Geometry {
+    Buffers buffers;
+    Place frame_step, sample_step, class_step;
+    i64 label_step;
+    Divisor samples;
+    i64 batch, frames, classes, labels;
+    i64 notes, links;  // In the workspace's priors: where they begin after the emissions.
+  };
+
+  // What the forward pass leaves of a sample. For a bad one, it is NaN.
+  struct Note {
+    double log_likelihood;
+  };
+
+  // From one of a sample's labels to the next of the same class.
+  struct Link {
+    Index next;  // Or 0 at the end.
+    Index is_first;
+  };
+
+  const Geometry& g;
+  const Arguments& a;
+  const i64 number;
+  const Place at = Place{}.advanced(number, g.sample_step);
+  Index frames, labels;  // Both are 0 if either is out of range.
+  bool is_bad;
+
+  DEVICE CtcSample(const Geometry& g, const Arguments& a, Index number)
+      : g(g), a(a), number(number) {
+    constexpr int kFrames = L::template kRowInput<0>, kLength = L::template kRowInput<1>;
+    const u64 own_frames = a.template get<kFrames, i64>(at[kFrames]);
+    const u64 own_labels = a.template get<kLength, i64>(at[kLength]);
+    is_bad = own_frames > u64(g.frames) || own_labels > u64(g.labels);
+    frames = is_bad ? 0 : Index(own_frames);
+    labels = is_bad ? 0 : Index(own_labels);
+  }
+
+  DEVICE i64 label(Index j) const {
+    return a.template get<kLabels, i64>(at[kLabels] + j * g.label_step);
+  }
+  DEVICE bool is_class(i64 label) const {
+    return u64(label) < u64(g.classes) && label != C::Op::kBlank;
+  }
+
+  template <int kSlot>
+  DEVICE char* find(Index frame, i64 c) const {
+    return a.address[kSlot] + at[kSlot] + frame * g.frame_step[kSlot] + c * g.class_step[kSlot];
+  }
+
+  DEVICE Real logit(Index frame, i64 c) const {
+    return L::template Array<kLogits>::template get<Real>(find<kLogits>(frame, c));
+  }
+
+  // A frame's top logit, the logarithm of its total, the blank's emission, and then each label's.
+  enum { kTop, kLogTotal, kBlank, kFirstLabel };
+
+  DEVICE Real* emissions(Index frame) const {
+    return a.template buffer<Real>(g.buffers.priors) +
+           (number * g.frames + frame) * (kFirstLabel + g.labels);
+  }
+
+  // Forwards a state includes its own frame's emission, and backwards it does not.
+  DEVICE double* lattice(bool is_backwards, Index frame) const {
+    const i64 row = (number * g.frames + frame) * (2 * g.labels + 1);
+    return a.template buffer<double>(is_backwards ? g.buffers.partials : g.buffers.states) + row;
+  }
+
+  DEVICE Note& note() const { return a.template buffer<Note>(g.buffers.priors + g.notes)[number]; }
+  DEVICE Link* links() const {
+    return a.template buffer<Link>(g.buffers.priors + g.links) + number * g.labels;
+  }
+
+  // PyTorch's mean divides each loss by its number of labels.
+  DEVICE Real share() const { return C::kPerLabel ? 1 / Real(greater(labels, Index(1))) : Real(1); }
+};
+
+// A wave takes each frame of each sample.
+template <class C>
+struct CtcEmissions {
+  using S = CtcSample<C>;
+  using Geometry = typename S::Geometry;
+  using Arguments = typename S::Arguments;
+  using Real = typename C::Real;
+  using Index = typename C::Index;
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    for_each_task_of_wave(Index(g.frames * g.batch), [&](Index task) {
+      const S sample(g, a, g.samples.remainder(task));
+      const Index frame = g.samples.quotient(task), lane = threadIdx.x % kWave;
+      if (frame >= sample.frames) return;
+      Softmax<Real> sums;
+      NO_UNROLL for (Index first = lane; first < Index(g.classes); first += kDepth * kWave) {
+        Real x[kDepth];
+        UNROLL for (int i = 0; i < kDepth; ++i) {
+          const Index c = first + i * kWave;
+          x[i] = c < Index(g.classes) ? sample.logit(frame, c) : -infinity<Real>();
+        }
+        Softmax<Real> piece{sums.top};
+        UNROLL for (const Real own : x) piece.top = maximum(piece.top, own);
+        UNROLL for (const Real own : x) piece.add(own - piece.top);
+        sums = piece.absorbed(sums, 1);
+      }
+      sums = wave_reduce(sums, kWave, [](const auto& x, const auto& y) { return x.merged(y, 1); });
+      Real* const emissions = sample.emissions(frame);
+      const Real log_total = sums.log_total();
+      for (Index j = lane; j <= sample.labels; j += kWave) {
+        const i64 label = j ? sample.label(j - 1) : C::Op::kBlank,
+                  c = sample.is_class(label) ? label : C::Op::kBlank;
+        emissions[S::kBlank + j] = (sample.logit(frame, c) - sums.top) - log_total;
+      }
+      if (lane == 0) emissions[S::kTop] = sums.top;
+      if (lane == 0) emissions[S::kLogTotal] = log_total;
+    });
+  }
+
+ private:
+  static constexpr int kDepth = 8;
+};
+
+// A block takes a sample in one direction, with a barrier between frames.
+template <class C>
+struct CtcLattice {
+  using L = Loss<C>;
+  using S = CtcSample<C>;
+  using Geometry = typename S::Geometry;
+  using Arguments = typename S::Arguments;
+  using Real = typename C::Real;
+  using Index = typename C::Index;
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    const auto scales = L::scales(g.buffers, a);
+    const Index tasks = Index(g.batch) * (1 + C::kWantsGradient);
+    Totals totals;
+    NO_UNROLL for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
+      const S sample(g, a, g.samples.remainder(task));
+      if (g.samples.quotient(task)) {
+        link(sample);
+        sweep<true>(sample);
+      } else {
+        sweep<false>(sample);
+        conclude(sample, {a, scales, sample.at}, totals);
+      }
+    }
+    if constexpr (L::kSums) L::commit(totals, g.buffers, a);
+  }
+
+ private:
+  // log(exp(x) + exp(y) + exp(z)). A NaN goes on.
+  DEVICE static double log_sum(double x, double y, double z) {
+    const double high = maximum(x, y), top = maximum(high, z);
+    const Real rest =
+        exponential(Real(minimum(x, y) - top)) + exponential(Real(minimum(high, z) - top));
+    return unless_nan(x + y + z, top < -Limits<double>::kHuge ? top : top + log_one_plus(rest));
+  }
+
+  // Backwards, the same recurrence runs over the frames and the states in reverse.
+  template <bool kBackwards>
+  DEVICE static void sweep(const S& sample) {
+    const Index states = 2 * sample.labels + 1;
+    const auto turned = [](Index i, Index count) { return kBackwards ? count - 1 - i : i; };
+    const auto may_skip = [&](Index s) {
+      return s % 2 && s > 1 && s < states &&
+             sample.label(turned(s / 2, sample.labels)) !=
+                 sample.label(turned(s / 2 - 1, sample.labels));
+    };
+    const auto emission = [&](Index frame, Index state) {
+      return sample.emissions(frame)[state % 2 ? S::kFirstLabel + state / 2 : Index(S::kBlank)];
+    };
+    const bool first_may_skip = may_skip(threadIdx.x);
+    NO_UNROLL for (Index step = 0; step < sample.frames; ++step) {
+      const Index frame = turned(step, sample.frames), before = turned(step - 1, sample.frames);
+      NO_UNROLL for (Index s = threadIdx.x; s < states; s += blockDim.x) {
+        const auto earlier = [&](Index back, bool exists) {
+          const Index state = turned(s - back, states);
+          if (!exists) return -infinity<double>();
+          return sample.lattice(kBackwards, before)[state] +
+                 (kBackwards ? emission(before, state) : Real(0));
+        };
+        const Index state = turned(s, states);
+        const Real own = kBackwards ? Real(0) : emission(frame, state);
+        const bool skips = s == Index(threadIdx.x) ? first_may_skip : may_skip(s);
+        const double sum = step    ? log_sum(earlier(0, true), earlier(1, s > 0), earlier(2, skips))
+                           : s < 2 ? 0
+                                   : -infinity<double>();
+        sample.lattice(kBackwards, frame)[state] = sum + own;
+      }
+      __syncthreads();
+    }
+  }
+
+  DEVICE static void conclude(const S& sample, const Samples<C>& weights, Totals& totals) {
+    u32 bad = sample.is_bad;
+    for (Index j = threadIdx.x; j < sample.labels; j += blockDim.x)
+      bad |= !sample.is_class(sample.label(j));
+    bad = team_reduce(bad, blockDim.x, [](u32 x, u32 y) { return x | y; });
+    if (threadIdx.x != 0) return;
+    const double nothing = -infinity<double>();
+    double log_likelihood = sample.labels ? nothing : 0;
+    if (sample.frames) {
+      const double* const end = sample.lattice(false, sample.frames - 1) + 2 * sample.labels;
+      log_likelihood = log_sum(end[0], sample.labels ? end[-1] : nothing, nothing);
+    }
+    sample.note() = {bad ? not_a_number<double>() : log_likelihood};
+    const bool is_dropped = C::Op::kDropsImpossible && sample.note().log_likelihood == nothing;
+    weights.report(is_dropped ? 0 : rectify(-sample.note().log_likelihood) * sample.share(),
+                   totals);
+  }
+
+  // The gradient adds up a class's labels in this fixed order, where atomics would have none.
+  DEVICE static void link(const S& sample) {
+    for (Index j = threadIdx.x; j < sample.labels; j += blockDim.x) {
+      const i64 own = sample.label(j);
+      Index before = j - 1, after = j + 1;
+      while (before >= 0 && sample.label(before) != own) --before;
+      while (after < sample.labels && sample.label(after) != own) ++after;
+      sample.links()[j] = {after < sample.labels ? after : 0, before < 0};
+    }
+  }
+};
+
+// A wave takes each frame of each sample. It writes the softmax, and then corrects the classes that
+// the alignments visit.
+template <class C>
+struct CtcGradient {
+  using L = Loss<C>;
+  using S = CtcSample<C>;
+  using Geometry = typename S::Geometry;
+  using Arguments = typename S::Arguments;
+  using Real = typename C::Real;
+  using Index = typename C::Index;
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    const auto scales = L::scales(g.buffers, a);
+    for_each_task_of_wave(Index(g.frames * g.batch), [&](Index task) {
+      const S sample(g, a, g.samples.remainder(task));
+      const Samples<C> weights{a, scales, sample.at};
+      const Index frame = g.samples.quotient(task);
+      const double log_likelihood = sample.note().log_likelihood;
+      const bool is_impossible = log_likelihood < -Limits<double>::kHuge;
+      const bool is_zero = weights.is_masked() || (C::Op::kDropsImpossible && is_impossible) ||
+                           (frame >= sample.frames && !sample.is_bad);
+      if (is_zero || is_impossible || log_likelihood != log_likelihood) {
+        for (Index c = threadIdx.x % kWave; c < Index(g.classes); c += kWave) {
+          write(sample, frame, c, is_zero ? Real(0) : not_a_number<Real>());
+        }
+      } else {
+        write_frame(sample, frame, log_likelihood, weights.upstream() * sample.share());
+      }
+    });
+  }
+
+ private:
+  static constexpr int kDepth = 8;
+
+  DEVICE static void write(const S& sample, Index frame, i64 c, Real gradient) {
+    L::template Array<kGradient<0>>::put(sample.template find<kGradient<0>>(frame, c), gradient);
+  }
+
+  DEVICE static void write_frame(const S& sample, Index frame, double log_likelihood,
+                                 Real upstream) {
+    const Index lane = threadIdx.x % kWave, classes = Index(sample.g.classes);
+    const Real* const emissions = sample.emissions(frame);
+    const Real top = emissions[S::kTop], scale = upstream * exponential(-emissions[S::kLogTotal]);
+    NO_UNROLL for (Index first = lane; first < classes; first += kDepth * kWave) {
+      Real x[kDepth] = {};
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        if (first + i * kWave < classes) x[i] = sample.logit(frame, first + i * kWave);
+      }
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        if (first + i * kWave < classes)
+          write(sample, frame, first + i * kWave, exponential(x[i] - top) * scale);
+      }
+    }
+    wave_barrier();
+    const double *const forwards = sample.lattice(false, frame), *const backwards =
+                                                                     sample.lattice(true, frame);
+    const auto visits = [&](Index state) {
+      return any_exponential(Real(forwards[state] + backwards[state] - log_likelihood));
+    };
+    double blanks = 0;
+    for (Index j = lane; j <= sample.labels; j += kWave) {
+      blanks += visits(2 * j);
+      if (j == sample.labels || !sample.links()[j].is_first) continue;
+      double sum = visits(2 * j + 1);
+      for (Index k = sample.links()[j].next; k; k = sample.links()[k].next)
+        sum += visits(2 * k + 1);
+      write(sample, frame, sample.label(j),
+            (exponential(emissions[S::kFirstLabel + j]) - Real(sum)) * upstream);
+    }
+    blanks = wave_sum(blanks);
+    if (lane == 0)
+      write(sample, frame, C::Op::kBlank,
+            (exponential(emissions[S::kBlank]) - Real(blanks)) * upstream);
+  }
+};
+
+}  // namespace cupyloss

@@ -1,0 +1,236 @@
+"""Dice has kernels of its own, so its layouts are tested here beside its maths."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import cupyloss as cl
+from tests import oracles
+from tests.arrays import BF16, F16, F32, F64, arrange
+from tests.backends import GPU, NUMPY, NumpyBackend, only
+from tests.checks import assert_close, assert_same_bits
+from tests.formulas import torch
+from tests.optional import library
+from tests.problems import BACKWARD, FUSED, Problem
+
+
+def draw(shape, dtype=F32, layout="", masks=None, **options):
+    """The targets are labels, or `masks` of that dtype."""
+    rng, axis = np.random.default_rng(0), options.get("axis", 1)
+    logits = 3 * rng.standard_normal(shape)
+    if options.get("activation", "") is None:
+        logits = rng.random(shape)
+    targets = rng.integers(0, shape[axis], tuple(np.delete(shape, axis)))
+    if masks is not None:
+        targets = (rng.random(shape) * 2).clip(0, 1).astype(masks)
+    if (ignored := options.get("ignore_index")) is not None:
+        targets[rng.random(targets.shape) < 0.2] = ignored
+    inputs = {"logits": arrange(logits.astype(dtype), layout), "targets": targets}
+    return Problem("dice_loss", inputs, options)
+
+
+def by_formula(
+    x,
+    targets,
+    axis=1,
+    activation="softmax",
+    alpha=0.5,
+    beta=0.5,
+    smooth=1e-5,
+    squared=False,
+    per_sample=True,
+    ignore_index=None,
+):
+    is_kept = targets != (-1 if ignore_index is None else ignore_index)
+    x = x.movedim(axis, 1)
+    if targets.ndim < x.ndim:
+        t = torch().nn.functional.one_hot((targets * is_kept).long(), x.shape[1]).movedim(-1, 1)
+        is_kept = is_kept[:, None]
+    else:
+        t, is_kept = targets.movedim(axis, 1), is_kept.movedim(axis, 1)
+    p = {"softmax": x.softmax(1), "sigmoid": x.sigmoid(), None: x}[activation] * is_kept
+    t, power = t * is_kept, 1 + squared
+    summed = [*range(2, x.ndim + 1)] + [0] * (not per_sample)
+    hits, predicted, wanted = (y[..., None].sum(summed) for y in (p * t, p**power, t**power))
+    errors = alpha * (predicted - hits) + beta * (wanted - hits)
+    return 1 - (2 * hits + smooth) / (2 * (hits + errors) + smooth)
+
+
+def verify(problem, backend):
+    options = dict(problem.options)
+    tensors = {
+        name: torch().tensor(x.astype(F64), requires_grad=True)
+        for name, x in problem.inputs.items()
+    }
+    weight, upstream = (
+        torch().tensor(options.pop(name, 1.0), dtype=torch().float64)
+        for name in ("sample_weight", "grad_output")
+    )
+    reduction, wrt = options.pop("reduction", "mean"), options.pop("wrt", ("logits",))
+    value = by_formula(*tensors.values(), **options) * weight
+    value = value if reduction == "none" else getattr(value, reduction)()
+    expected = [value, *torch().autograd.grad((value * upstream).sum(), [tensors[x] for x in wrt])]
+    results = problem.results(backend, FUSED)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result, wanted.detach().numpy(), F64 if problem.first.dtype == F64 else F32)
+    return results
+
+
+WEIGHTS = np.array([0.5, 0.0, 2.0], F32)
+CASES = {
+    "labels": draw((2, 5, 12, 100)),
+    "channels last": draw((3, 7, 9, 11), axis=-1, ignore_index=255, reduction="none"),
+    "sliced and odd": draw(
+        (2, 3, 9, 13), BF16, "padded", squared=True, per_sample=False, sample_weight=WEIGHTS
+    ),
+    "soft masks": draw(
+        (2, 3, 40),
+        F64,
+        masks=F64,
+        activation="sigmoid",
+        alpha=0.3,
+        beta=0.7,
+        wrt=("logits", "targets"),
+    ),
+    "ignored masks": draw(
+        (2, 3, 6, 6),
+        F16,
+        masks=np.uint8,
+        activation=None,
+        ignore_index=255,
+        reduction="none",
+        grad_output=WEIGHTS,
+    ),
+    "many classes": draw((2, 300, 8), smooth=1.0, reduction="sum"),
+    "no pixel axis": draw((700, 4), per_sample=False),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients(backend, case):
+    verify(CASES[case], backend)
+
+
+@only(NUMPY, GPU)
+@pytest.mark.parametrize("axis", [1, -1])
+def test_large_images(backend, axis):
+    problem = draw(
+        (3, 19, 400, 301) if axis == 1 else (3, 400, 301, 19), BF16, axis=axis, ignore_index=255
+    )
+    results = verify(problem, backend)
+    assert_same_bits(problem.results(backend, FUSED), results)
+    assert_same_bits(problem.results(backend) + problem.results(backend, BACKWARD), results)
+
+
+@pytest.mark.parametrize("squared", [False, True])
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_it_is_monais(squared, per_sample):
+    problem = draw((2, 4, 6, 5), F64, squared=squared, per_sample=per_sample)
+    theirs = library("monai.losses").DiceLoss(
+        softmax=True, to_onehot_y=True, squared_pred=squared, batch=not per_sample
+    )
+    logits, labels = problem.inputs.values()
+    expected = theirs(torch().tensor(logits), torch().tensor(labels[:, None]))
+    for targets in (labels, labels[:, None]):
+        assert problem.but(targets=targets).call() == pytest.approx(expected.item(), rel=1e-6)
+
+
+def test_the_gradient_is_that_of_the_value():
+    problem = draw((2, 3, 7), F64, alpha=0.2, beta=0.9, ignore_index=0)
+    direction = np.random.default_rng(1).standard_normal(problem.first.shape)
+    slope = oracles.directional_derivative(
+        lambda x: problem.but(logits=x).call(), problem.first, direction
+    )
+    assert np.vdot(problem.call(BACKWARD), direction) == pytest.approx(slope, rel=1e-6)
+
+
+def test_16_bit_masks_are_summed_in_more_bits(backend):
+    inputs = {
+        "logits": np.full((1, 1, 300, 300), 0.75, F16),
+        "targets": np.ones((1, 1, 300, 300), F16),
+    }
+    (value,) = Problem("dice_loss", inputs, {"activation": None, "smooth": 0}).results(backend)
+    assert_allclose(value, 1 / 7, rtol=1e-6)
+
+
+def test_a_nearly_perfect_mask_keeps_its_digits(backend):
+    inputs = {"logits": np.array([[[30, 0], [0, 30]]], F32), "targets": np.array([[0, 1]])}
+    value, gradient = Problem("dice_loss", inputs, {"smooth": 0}).results(backend, FUSED)
+    assert_allclose(value, np.exp(-30), rtol=1e-5)
+    assert_allclose(gradient, np.exp(-30) / 2 * np.array([[[-1, 1], [1, -1]]]), rtol=1e-5)
+
+
+def test_what_is_masked_may_hold_anything(backend):
+    clean = draw((3, 4, 16), ignore_index=255, sample_weight=np.array([[1], [0], [2]], F32))
+    logits, labels = (x.copy() for x in clean.inputs.values())
+    logits[1], labels[1] = np.nan, 77
+    np.moveaxis(logits, 1, -1)[labels == 255] = [np.nan, -np.inf, np.inf, 0]
+    results = clean.but(logits=logits, targets=labels).results(backend, FUSED)
+    for result, expected in zip(results, verify(clean, backend), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(("masks", "error"), [(None, IndexError), (F32, ValueError)])
+def test_a_bad_target_spoils_its_own_sample_or_is_refused(backend, masks, error):
+    problem = draw((3, 4, 16), masks=masks, reduction="none")
+    problem.inputs["targets"][1, ..., 5] = 9
+    with pytest.raises(error, match=r"targets\[1, "):
+        problem.but(check=True).results(backend)
+    if backend.has_kernels:
+        for result in problem.results(backend, FUSED):
+            assert np.isnan(result[1]).all() and np.isfinite(result[::2]).all()
+
+
+def test_the_gradient_may_overwrite_the_logits(backend):
+    problem = CASES["labels"]
+    placed = problem.on(backend)
+    placed.but(out=placed.first).call(BACKWARD)
+    assert_same_bits([backend.asnumpy(placed.first)], problem.results(backend, BACKWARD))
+
+
+@pytest.mark.parametrize(("shape", "expected"), [((0, 3, 4), np.nan), ((2, 3, 0), 0)])
+def test_nothing_to_sum(backend, shape, expected):
+    value, gradient = draw(shape).results(backend, FUSED)
+    assert_allclose(value, expected)
+    assert gradient.shape == shape
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "words"),
+    [
+        (((2, 1, 5), (2, 1, 5)), {}, 'activation="sigmoid"'),
+        (((2, 3, 5), (2, 4)), {}, "masks of the shape of logits"),
+        (((2, 3, 5), (2, 5)), {}, "integer dtype"),
+        (((3, 5), (3, 5)), {"axis": 0}, "per_sample=False"),
+        (((2, 3), (2, 3)), {"activation": "tanh"}, "activation must be"),
+    ],
+)
+def test_mistakes(shapes, options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        cl.dice_loss(*map(np.zeros, shapes), **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_dask_chunks_along_any_axis(case):
+    array, problem = library("dask.array"), CASES[case]
+    chunked = {
+        name: array.from_array(x, [-(-n // 2) for n in x.shape])
+        for name, x in problem.inputs.items()
+    }
+    value, gradients = problem.but(**chunked).call(FUSED)
+    lazy = [
+        value,
+        *(gradients if isinstance(gradients, tuple) else [gradients]),
+        problem.but(**chunked).call(),
+    ]
+    whole = problem.results(NumpyBackend(), FUSED)
+    for result, expected in zip(lazy, [*whole, whole[0]], strict=True):
+        assert result.dtype == result.compute().dtype == expected.dtype
+        tolerance = 8 * float(ml_dtypes.finfo(expected.dtype).eps)
+        assert_allclose(
+            result.compute().astype(F64),
+            expected.astype(F64),
+            rtol=tolerance,
+            atol=tolerance * np.abs(expected).max(),
+        )
