@@ -1,80 +1,173 @@
-"""Time forward and backward of `cupyloss.torch` beside PyTorch's own, as a Markdown table.
+"""Time the PyTorch drop-in beside PyTorch's own losses, as a Markdown table.
 
-Run ``python -m asv_bench.torch_adapter``. Both sides are eager, and the clock is the host's. As in
-the other benchmarks, autograd stays on the calling thread, unless ``--threads`` is given.
+Run ``python -m asv_bench.torch_adapter``. Each time is that of a forward and a backward pass in
+float32, by the host's clock, with PyTorch's default settings.
 """
 
 from __future__ import annotations
 
 import argparse
-import operator
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import geometric_mean
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
-import cupyloss.torch as ct
 from asv_bench.timing import Effort, Loop, call_times
+from asv_bench.workers import Worker, close_all, default_jobs, share_out
+from cupyloss.torch.nn import functional
 
-SHAPES = {"cuda": [(256, 128), (16384, 4096)], "cpu": [(256, 128), (1024, 512)]}
-EFFORT = Effort(seconds=0.02, rounds=5)
+SHAPES = {"small": (256, 128), "large": (16384, 4096)}
+STEP = "a small MLP's step"
+# The inputs of each function: a letter for each, as `_input` reads them.
+FUNCTIONS = {
+    "cross_entropy": "xl",
+    "nll_loss": "xl",
+    "binary_cross_entropy_with_logits": "xu",
+    "binary_cross_entropy": "pu",
+    "multilabel_soft_margin_loss": "xu",
+    "kl_div": "xu",
+    "mse_loss": "xu",
+    "l1_loss": "xu",
+    "huber_loss": "xu",
+    "smooth_l1_loss": "xu",
+    "poisson_nll_loss": "xu",
+    "gaussian_nll_loss": "xup",
+    "soft_margin_loss": "xs",
+    "hinge_embedding_loss": "xs",
+    "margin_ranking_loss": "xxs",
+    "multi_margin_loss": "xl",
+    "multilabel_margin_loss": "xm",
+    "cosine_embedding_loss": "xxr",
+    "triplet_margin_loss": "xxx",
+    "triplet_margin_with_distance_loss": "xxx",
+    "ctc_loss": "",
+}
+_EFFORT = Effort(seconds=0.015, rounds=7)
+# The compiler has no kernel of its own for these, or cannot take them whole.
+_UNCOMPILED = ("multi_margin_loss", "multilabel_margin_loss", "gaussian_nll_loss", "ctc_loss")
 
-Function = Callable[..., torch.Tensor]
+Times = dict[str, float]
+"""Microseconds, by "cupyloss", "eager" and "compile"."""
 
 
-def focal(logits: torch.Tensor, targets: torch.Tensor, reduction: str) -> torch.Tensor:
-    """PyTorch has no focal loss, so this is the formula in its operators."""
-    miss = torch.lerp(logits.sigmoid(), (-logits).sigmoid(), targets)
-    entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
-    return getattr((0.75 - 0.5 * targets) * entropy * miss**2, reduction)()
+def _input(letter: str, rows: int, columns: int) -> Tensor:
+    uniform, labels = torch.rand(rows, columns), torch.randint(columns, (rows, columns))
+    return {
+        "x": lambda: torch.randn(rows, columns, requires_grad=True),
+        "p": lambda: (0.9 * uniform + 0.05).requires_grad_(),
+        "u": lambda: uniform,
+        "s": lambda: 2 * uniform.round() - 1,
+        "r": lambda: 2 * uniform[:, 0].round() - 1,
+        "l": lambda: labels[:, 0].clone(),
+        "m": lambda: labels.where(torch.arange(columns) < 5, -1),
+    }[letter]()
 
 
-def cases(shape: tuple[int, int], device: str) -> Iterator[tuple[Function, Function, list[Any]]]:
-    """Yield our function, PyTorch's, and their inputs."""
-    x, y, z = (torch.randn(shape, device=device, requires_grad=True) for _ in range(3))
-    targets = (y > 1).float()
-    labels = torch.randint(shape[1], shape[:1], device=device)
-    rows = torch.randint(shape[0], shape[:1], device=device)
-    yield ct.sigmoid_focal_loss, focal, [x, targets]
-    yield ct.binary_cross_entropy_with_logits, F.binary_cross_entropy_with_logits, [x, targets]
-    yield ct.sparse_softmax_cross_entropy, F.cross_entropy, [x, labels]
-    yield ct.multi_margin_loss, F.multi_margin_loss, [x, labels]
-    yield ct.triplet_margin_loss, F.triplet_margin_loss, [x, y, z]
-    yield ct.getitem, operator.getitem, [x, rows]
+def _inputs(name: str, size: str, device: str) -> list[Tensor]:
+    rows, columns = SHAPES[size]
+    with torch.device(device):
+        if name != "ctc_loss":
+            return [_input(letter, rows, columns) for letter in FUNCTIONS[name]]
+        frames = 4 * math.isqrt(rows)
+        batch, count = rows // frames, frames // 5
+        logs = torch.randn(frames, batch, columns).log_softmax(2).requires_grad_()
+        labels = torch.randint(1, columns, (batch, count))
+    return [logs, labels, torch.full((batch,), frames), torch.full((batch,), count)]
 
 
-def microseconds(function: Function, inputs: list[Any], device: str) -> float:
-    if function not in (ct.getitem, operator.getitem):
-        function = partial(function, reduction="mean")
-    wanted = [x for x in inputs if x.requires_grad]
-    upstream = torch.ones_like(function(*inputs))
-    loop = Loop(
-        [lambda: torch.autograd.grad(function(*inputs), wanted, upstream)],
-        lambda _: getattr(torch, device).synchronize(),
+def _both_passes(function: Callable[..., Tensor], inputs: list[Tensor]) -> None:
+    for tensor in inputs:
+        tensor.grad = None
+    function(*inputs).backward()
+
+
+def _time(calls: dict[str, Callable[[], Any]], device: str) -> Times:
+    loops = [
+        Loop([call], lambda _: getattr(torch, device).synchronize()) for call in calls.values()
+    ]
+    for loop in loops:
+        loop.run(5)
+    return dict(zip(calls, call_times(loops, _EFFORT), strict=True))
+
+
+def _calls(name: str, size: str, device: str, compiles: bool) -> dict[str, Callable[[], Any]]:
+    functions = {"cupyloss": getattr(functional, name), "eager": getattr(torch.nn.functional, name)}
+    if compiles and name not in _UNCOMPILED:
+        torch.compiler.reset()
+        functions["compile"] = torch.compile(functions["eager"], dynamic=False)
+    inputs = _inputs(name, size, device)
+    return {peer: partial(_both_passes, function, inputs) for peer, function in functions.items()}
+
+
+def _warm(name: str, size: str, device: str, compiles: bool) -> None:
+    for call in _calls(name, size, device, compiles).values():
+        call()
+    torch.cuda.empty_cache()
+
+
+def _step(device: str) -> Times:
+    layers = (torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
+    model = torch.nn.Sequential(*layers).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
+    images, labels = torch.randn(256, 784, device=device), torch.randint(10, (256,), device=device)
+
+    def step(module: Any) -> None:
+        optimizer.zero_grad()
+        module.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    return _time(
+        {"cupyloss": partial(step, functional), "eager": partial(step, torch.nn.functional)}, device
     )
-    loop.run(3)
-    return call_times([loop], EFFORT)[0]
+
+
+def measure(device: str = "cuda", *, compiles: bool = False) -> Iterator[tuple[str, str, Times]]:
+    """Yield each function's name, size and times. The CPU gets only the small size."""
+    sizes = list(SHAPES) if device == "cuda" else ["small"]
+    jobs = [
+        (name, size, device, compiles and size == "large") for size in sizes for name in FUNCTIONS
+    ]
+    if device == "cuda":
+        # Compiling takes far longer than timing, so a pool fills the caches on disk first.
+        workers = [Worker({"TORCHINDUCTOR_COMPILE_THREADS": "1"}) for _ in range(default_jobs())]
+        try:
+            list(share_out(workers, lambda worker, job: worker.call(_warm, *job), jobs[::-1]))
+        finally:
+            close_all(workers)
+    yield STEP, "small", _step(device)
+    for job in jobs:
+        yield job[0], job[1], _time(_calls(*job), device)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=SHAPES, default="cuda")
-    parser.add_argument("--threads", action="store_true", help="let autograd use its own thread")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument(
+        "--compile", action="store_true", help="time torch.compile on large tensors"
+    )
     options = parser.parse_args()
-    device = options.device
-    torch.autograd.set_multithreading_enabled(options.threads)
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{name}, PyTorch {torch.__version__}, float32, forward and backward\n")
-    print("| function | shape | cupyloss.torch (µs) | PyTorch (µs) | speed-up |")
-    print("|---|---|--:|--:|--:|")
-    for shape in SHAPES[device]:
-        for ours, theirs, inputs in cases(shape, device):
-            mine, other = (microseconds(f, inputs, device) for f in (ours, theirs))
-            size = " x ".join(map(str, shape))
-            print(f"| `{ours.__name__}` | {size} | {mine:.0f} | {other:.0f} | {other / mine:.2f} |")
+    print("| function | size | cupyloss, µs | eager, µs | torch.compile, µs | eager / cupyloss |")
+    print("|---|---|--:|--:|--:|--:|")
+    ratios: dict[str, list[float]] = {}
+    for name, size, times in measure(options.device, compiles=options.compile):
+        ratio = times["eager"] / times["cupyloss"]
+        cells = [
+            f"{times[peer]:.0f}" if peer in times else ""
+            for peer in ("cupyloss", "eager", "compile")
+        ]
+        print(f"| {name} | {size} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+        if name != STEP:
+            ratios.setdefault(size, []).append(ratio)
+    for size, own in ratios.items():
+        print(f"\n{size}: geometric mean {geometric_mean(own):.2f}, worst {min(own):.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    # Workers can find a function only under its module's real name.
+    from asv_bench import torch_adapter
+
+    torch_adapter.main()

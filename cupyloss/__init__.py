@@ -5,6 +5,12 @@ CuPy arrays run on their GPU, and NumPy arrays on the CPU. Each loss is a functi
 """
 
 from cupyloss._api.getitem import getitem_backward
+from cupyloss._heads.losses import (
+    linear_cross_entropy,
+    linear_js_div,
+    linear_kl_div,
+    linear_log_prob_and_entropy,
+)
 from cupyloss._losses.binary_cross_entropy import binary_cross_entropy_with_logits
 from cupyloss._losses.box_iou import (
     box_iou_loss,
@@ -61,6 +67,10 @@ __all__ = [
     "huber_loss",
     "kl_div",
     "l1_loss",
+    "linear_cross_entropy",
+    "linear_js_div",
+    "linear_kl_div",
+    "linear_log_prob_and_entropy",
     "log_cosh_loss",
     "log_prob_and_entropy",
     "margin_ranking_loss",

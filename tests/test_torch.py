@@ -9,11 +9,16 @@ import numpy as np
 import pytest
 
 import cupyloss as cl
+from tests import test_ctc, test_dice
+from tests.arrays import F64
+from tests.losses import LOSSES
 from tests.optional import library
+from tests.problems import FUSED, leaves
 
 torch = library("torch")
 ct = library("cupyloss.torch")
 F = torch.nn.functional
+make_fx = library("torch.fx.experimental.proxy_tensor").make_fx
 
 
 def normal(*shape, dtype=torch.float64, device="cpu"):
@@ -63,7 +68,8 @@ def test_every_loss_is_there_with_its_signature_and_docstring():
         ours, theirs = getattr(ct, name), getattr(cl, name)
         expected = {p.name: p.default for p in inspect.signature(theirs).parameters.values()}
         del expected["out"], expected["workspace"]
-        assert {p.name: p.default for p in inspect.signature(ours).parameters.values()} == expected
+        own = {p.name: p.default for p in inspect.signature(ours).parameters.values()}
+        assert own.pop("process_group", None) is None and own == expected
         assert ours.__doc__.splitlines()[0] == theirs.__doc__.splitlines()[0]
         assert "workspace" not in ours.__doc__
         assert pickle.loads(pickle.dumps(ours)) is ours
@@ -196,6 +202,120 @@ def test_mistakes_are_named(change, error, words):
         ct.multi_margin_loss(**{"scores": normal(5, 4), "labels": LABELS, **change})
 
 
+@pytest.mark.parametrize("name", [*LOSSES, "dice_loss", "ctc_loss"])
+def test_every_loss_gives_what_the_core_does(device, name):
+    if name in LOSSES:
+        loss = LOSSES[name]
+        problem = loss.draw((5, 4), F64, wrt=loss.gradients)
+    else:
+        problem = (
+            test_dice.draw((2, 3, 8), F64)
+            if name == "dice_loss"
+            else test_ctc.draw(9, 3, 4, 3, F64)
+        )
+    wrt = problem.options.get("wrt", ("logits",))
+    inputs = [
+        torch.tensor(x, device=device, requires_grad=k in wrt) for k, x in problem.inputs.items()
+    ]
+    values = leaves(getattr(ct, name)(*inputs))
+    total, wanted = sum(x.sum() for x in values), [x for x in inputs if x.requires_grad]
+    for _ in range(2):
+        results = (*values, *torch.autograd.grad(total, wanted, retain_graph=True))
+        for result, expected in zip(results, leaves(problem.call(FUSED)), strict=True):
+            np.testing.assert_allclose(result.detach().cpu(), expected, rtol=1e-10, atol=1e-14)
+    for tensor, array in zip(inputs, problem.inputs.values(), strict=True):
+        np.testing.assert_array_equal(tensor.detach().cpu(), array)
+
+
+def summed_entropy(x):
+    return ct.sparse_softmax_cross_entropy(x, torch.zeros(1, dtype=torch.long), reduction="sum")
+
+
+TRANSFORMS = {
+    "jacfwd": lambda x: torch.func.jacfwd(summed_entropy)(x),
+    "jvp": lambda x: (
+        torch.func.jvp(summed_entropy, (x,), (torch.eye(2)[:1],))[1] * torch.tensor([[1, -1]])
+    ),
+    "grad": lambda x: torch.func.grad(summed_entropy)(x),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_transform_is_an_error_and_never_a_zero(transform, compiles):
+    torch.compiler.reset()
+    function = TRANSFORMS[transform]
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        (torch.compile(function, backend="aot_eager") if compiles else function)(torch.zeros(1, 2))
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: make_fx(f, pre_dispatch=True)(x),
+        lambda f, x: make_fx(f, tracing_mode="symbolic")(x),
+        lambda f, x: torch.export.export(
+            type("Net", (torch.nn.Module,), {"forward": lambda _, x: f(x)})(), (x,)
+        ).module(),
+    ],
+    ids=["make_fx", "pre-dispatch", "symbolic", "export"],
+)
+def test_a_traced_graph_computes_the_loss_of_new_data(trace):
+    graph = trace(summed_entropy, torch.ones(1, 2).cumsum(1))
+    torch.testing.assert_close(graph(torch.zeros(1, 2)), torch.tensor(0.6931472))
+
+
+def test_tensors_whose_values_are_not_in_their_memory(device):
+    x = normal(5, device=device)
+    ct.sigmoid_focal_loss(x, torch.ones_like(x)).sgn().sum().backward()
+    assert x.grad.tolist() == [0] * 5
+    lazy = torch.complex(x, x).conj().imag
+    assert lazy.is_neg() and ct.mse_loss(lazy, -x) == 0
+
+
+def test_a_masked_array_is_refused():
+    with pytest.raises(TypeError, match="masked array"):
+        ct.sigmoid_focal_loss(normal(2), np.ma.array([1.0, 0], mask=[0, 1]))
+
+
+def test_an_unreduced_loss_is_float32_under_autocast():
+    logits = normal(5, 4, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = ct.sparse_softmax_cross_entropy(logits, LABELS)
+    torch.testing.assert_close(losses, F.cross_entropy(logits.float(), LABELS, reduction="none"))
+
+
+def test_floats_that_change_at_every_step_compile_no_further_graphs():
+    def step(x, divisor, gamma):
+        return ct.sigmoid_focal_loss(x, 1.0, gamma=gamma, divisor=divisor, reduction="sum")
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for turn in range(12):
+        inputs = normal(5), 2.5 + turn, 1.5 + turn / 7
+        # PyTorch takes any float for a constant until it has seen it change.
+        with torch.compiler.set_stance("default" if turn < 2 else "fail_on_recompile"):
+            results = value_and_gradients(compiled, *inputs)
+        torch.testing.assert_close(results, value_and_gradients(step, *inputs))
+
+
+def test_a_divisor_may_have_axes_of_length_1():
+    x = normal(5, 4)
+    assert ct.multi_margin_loss(x, LABELS, divisor=torch.tensor([[7]])) == ct.multi_margin_loss(
+        x, LABELS, divisor=7
+    )
+
+
+def test_a_hook_may_lay_out_the_saved_tensors_anew(device):
+    x = normal(4, 5, device=device).T
+    expected = value_and_gradients(ct.sparse_softmax_cross_entropy, x, LABELS)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        torch.testing.assert_close(
+            value_and_gradients(ct.sparse_softmax_cross_entropy, x, LABELS), expected
+        )
+
+
 ROWS, MASK = torch.tensor([[1, -1, 1], [0, 1, 1]]), torch.tensor([True, False, True])
 INDICES = [
     ROWS,
@@ -212,9 +332,15 @@ INDICES = [
     np.s_[:, ROWS, :, 1],
     np.s_[:, ROWS, ..., ROWS, 0],
     np.s_[2, :, MASK],
+    np.uint8(2),
+    [[0, 1], [2, 1]],
+    [torch.tensor(0), torch.tensor(2)],
+    np.array([0, 1, 1], np.int16),
+    np.s_[np.uint8(1), np.array([0, 1, 1], np.uint8)],
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence", "ignore:indexing with dtype")
 @pytest.mark.parametrize("index", INDICES, ids=map(str, range(len(INDICES))))
 def test_getitem_is_pytorchs_indexing(index):
     x = normal(3, 3, 3, 3)
@@ -230,13 +356,6 @@ def test_getitem_sums_bfloat16_in_float32():
     x = normal(2, dtype=torch.bfloat16)
     ct.getitem(x, torch.zeros(1024, dtype=torch.int32)).sum().backward()
     assert x.grad.tolist() == [1024, 0]
-
-
-@pytest.fixture
-def cuda(gpu):
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no GPU support")
-    return torch.device("cuda")
 
 
 def moved(value, device):
@@ -260,6 +379,22 @@ def test_the_gpu_gives_what_the_cpu_does(cuda, name):
     results = value_and_gradients(getattr(ct, name), *(moved(x, cuda) for x in inputs), **options)
     assert all(result.is_cuda for result in results)
     torch.testing.assert_close(results, expected, check_device=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", ["sparse_softmax_cross_entropy", "softmax_js_div", "multi_margin_loss"]
+)
+def test_long_rows_whose_sums_are_kept_for_the_backward_pass(cuda, name):
+    x = normal(1100, 5003, dtype=torch.float32, device=cuda)
+    other = x.detach().cos() if "js" in name else torch.arange(1100, device=cuda)
+    value, function = getattr(ct, name)(x, other, reduction="mean"), getattr(cl, name)
+    expected = function.value_and_grad(x.detach(), other, reduction="mean")
+    for _ in range(2):
+        results = (value, *torch.autograd.grad(value, x, retain_graph=True))
+        torch.testing.assert_close(
+            results, tuple(map(torch.from_dlpack, expected)), rtol=1e-5, atol=1e-10
+        )
 
 
 @pytest.mark.gpu

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from cupyloss._core.spec import Spec
-
 _REDUCTION = """\
 reduction : {"none", "sum", "mean"}
     A mean over nothing is NaN, with zero gradient.
@@ -44,7 +42,7 @@ grad_output : array or float
     rounding, so it also serves as a loss scale.
 wrt : str or tuple of str, optional
     The inputs to differentiate by: a name gives one array, and a tuple of names a tuple. By
-    default the first input, or all of them for a loss that compares embeddings.
+    default the first input, or all those that a model makes: embeddings, or a layer's inputs.
 """
 
 METHOD_DOCS = {
@@ -111,9 +109,9 @@ object
 }
 
 
-def with_shared_parameters(doc: str, spec: Spec) -> str:
+def with_shared_parameters(doc: str, takes_reduction: bool) -> str:
     """Continue the Parameters section of `doc`, which its Returns or Examples must follow."""
     has_returns = "\nReturns\n" in doc
     own, heading, rest = doc.partition("\n\nReturns\n" if has_returns else "\n\nExamples\n")
-    shared = _REDUCTION * spec.takes("reduction") + _SHARED_PARAMETERS
+    shared = _REDUCTION * takes_reduction + _SHARED_PARAMETERS
     return f"{own}\n{shared}{'' if has_returns else _RETURNS}{heading[1:]}{rest}"

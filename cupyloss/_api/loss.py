@@ -147,10 +147,10 @@ def _build(
         with examine(request, call, grad_output) as (problem, runtime):
             return explain_loss(problem, runtime)
 
-    own = [*spec.parameters, *_SHARED]
+    own = [*spec.parameters, *SHARED]
     first = Parameter("grad_output", Parameter.POSITIONAL_OR_KEYWORD, annotation="Array")
-    wrt, upstream = _keyword("wrt", None, "Wrt"), _keyword("grad_output", None, "Array")
-    method = _keyword("method", "value", "str")
+    wrt, upstream = keyword("wrt", None, "Wrt"), keyword("grad_output", None, "Array")
+    method = keyword("method", "value", "str")
     methods: list[tuple[Callable[..., Any], list[Parameter], str]] = [
         (backward, [first, *own, wrt], "Array | tuple[Array, ...]"),
         (value_and_grad, [*own, upstream, wrt], "tuple[Array, Array | tuple[Array, ...]]"),
@@ -159,12 +159,12 @@ def _build(
     ]
     if spec.has_hessian:
         unreduced = [parameter for parameter in own if parameter.name != "reduction"]
-        positive = _keyword("positive", False, "bool")
+        positive = keyword("positive", False, "bool")
         methods.append((grad_and_hessian, [*unreduced, positive], "tuple[Array, Array]"))
 
     module = declare.__module__ if spec.name.startswith("_") else "cupyloss"
     publish(value, spec.name, own, "Array", module)
-    value.__doc__ = with_shared_parameters(inspect.getdoc(declare) or "", spec)
+    value.__doc__ = with_shared_parameters(inspect.getdoc(declare) or "", spec.takes("reduction"))
     for function, parameters, returns in methods:
         name = function.__name__
         publish(function, f"{spec.name}.{name}", parameters, returns, module)
@@ -183,11 +183,11 @@ def _unreduced(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def _keyword(name: str, default: object, annotation: str) -> Parameter:
+def keyword(name: str, default: object, annotation: str) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-_SHARED = [
-    _keyword(name, Call._field_defaults[name], annotation.__forward_arg__)
+SHARED = [
+    keyword(name, Call._field_defaults[name], annotation.__forward_arg__)
     for name, annotation in Shared.__annotations__.items()
 ]

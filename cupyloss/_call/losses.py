@@ -38,6 +38,11 @@ class Scalars(NamedTuple):
     value: float = 1.0
     upstream: float = 1.0
 
+    def numbers(self, problem: Problem, call: Call) -> tuple[float, ...]:
+        """All that follows the addresses among a kernel's arguments."""
+        scale = self.value * _divide(1.0, problem.count)
+        return (scale, scale * self.upstream, *call.settings.numbers)
+
 
 _NO_SCALARS = Scalars()
 
@@ -50,7 +55,7 @@ def evaluate(
     if runtime and first.data.device_id != runtime.current_device():
         with runtime.on_device(first.data.device_id):
             return evaluate(request, call, grad_output)
-    form, given, scalars = _collect(request, call, grad_output)
+    form, given, scalars = collect(request, call, grad_output)
     may_wait = options.checking(call.check)
 
     operands = placed = given
@@ -59,8 +64,7 @@ def evaluate(
         operands = _upload(request, placed, runtime)
         key = _arrays.key_of((runtime, form), operands, runtime)
     problem, prepared = PLANS.get(key) or remember(key, _prepare(form, operands, runtime))
-    scale = scalars.value * _divide(1.0, problem.count)
-    numbers = (scale, scale * scalars.upstream, *call.settings.numbers)
+    numbers = scalars.numbers(problem, call)
     if runtime and (may_wait or operands is not given):
         _check_values(problem, placed, runtime, may_wait=may_wait)
     elif lookup:
@@ -79,7 +83,7 @@ def examine(
     """Check a call without running it, and make its GPU current."""
     first, runtime = _arrays.as_array(request.spec.leader, call.arrays[0])
     with runtime.on_device(first.data.device_id) if runtime else nullcontext():
-        form, given, _ = _collect(request, call, grad_output)
+        form, given, _ = collect(request, call, grad_output)
         operands = _upload(request, _place(request, first, given, runtime), runtime)
         yield _problem(form, operands, runtime), runtime
 
@@ -101,7 +105,7 @@ def upstreams(request: Request, grad_output: Any) -> dict[int, Array]:
     return dict(zip(slots, grad_output, strict=True))
 
 
-def _collect(
+def collect(
     request: Request, call: Call, grad_output: Array
 ) -> tuple[Form, dict[int, Array], Scalars]:
     """Return a call's form, what it gave for each slot, and the factors that it gave as numbers."""

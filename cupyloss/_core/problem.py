@@ -7,6 +7,7 @@ whatever it accepted once it would accept again under the same key.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
@@ -29,6 +30,14 @@ from cupyloss._core.slots import (
 )
 
 
+class Stage(Enum):
+    """Under autograd a loss is two calls, and the second may get the workspace of the first."""
+
+    ALONE = auto()
+    FORWARD = auto()
+    BACKWARD = auto()
+
+
 class Form(NamedTuple):
     """All that a `Problem` depends on, besides the layouts of its arrays."""
 
@@ -41,6 +50,7 @@ class Form(NamedTuple):
     has_divisor: bool
     masks_all: bool
     """Whether the sample weight is the number 0."""
+    stage: Stage = Stage.ALONE
 
 
 class Problem:
@@ -133,6 +143,13 @@ class Problem:
             return self._along_all_axes(slot, (1,), 0)
         layout = self.layouts[slot]
         return self._along_all_axes(slot, layout.broadcast_strides(layout.shape), 0)
+
+    @property
+    def may_fold(self) -> bool:
+        """Whether any input that can have a gradient is broadcast."""
+        return any(
+            map(self.is_broadcast, self.spec.slots_with(Direction.PREDICTION, Direction.TARGET))
+        )
 
     def is_broadcast(self, slot: int) -> bool:
         return self.full_shape(slot) != self.shape

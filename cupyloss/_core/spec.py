@@ -79,7 +79,7 @@ class Spec:
         self._names = [p.name for p in self.parameters]
         self._defaults: dict[str, Any] = {"reduction": "none"}
         self._defaults |= {p.name: p.default for p in self.parameters}
-        self._may_be_options = [x for x in inputs if isinstance(self._defaults.get(x), float)]
+        self.may_be_options = [x for x in inputs if isinstance(self._defaults.get(x), float)]
         self._assign_slots(results)
         if fault := self._fault():
             raise TypeError(f"{self.name} cannot be defined: {fault}")
@@ -94,7 +94,7 @@ class Spec:
                 given[name] = value
             else:
                 raise TypeError(f"{self.name}() got an unexpected keyword argument {name!r}")
-        for name in self._may_be_options:
+        for name in self.may_be_options:
             # As a number it is among the settings, and needs no array.
             if options.is_number(given[name]):
                 given[name] = None

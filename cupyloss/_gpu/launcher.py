@@ -9,14 +9,20 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from cupyloss._plan.launches import Launch
 
-Program = Callable[[bytes], Any]
-"""Takes the packed addresses and numbers of a call, launches a plan, and returns the stream."""
+
+class Program(Protocol):
+    def __call__(self, packed: bytes, handle: int | None = None) -> Any:
+        """Launch a plan with a call's packed addresses and numbers, on the stream of that `handle`.
+
+        Without one, take CuPy's current stream, and return it.
+        """
+
 
 _MAX_ARGUMENT_BYTES = 4096
 
@@ -39,11 +45,13 @@ class Launcher(threading.local):
             launches.append((start, ctypes.addressof(geometry), (function, geometry)))
         current_stream, null_stream = cuda.get_current_stream, _null_stream(cuda)
 
-        def run(packed: bytes) -> Any:
+        def run(packed: bytes, handle: int | None = None) -> Any:
             arguments, pointers, address = self._buffers or self._enter_thread()
             arguments.raw = packed
-            stream = current_stream()
-            handle = stream.ptr or null_stream
+            stream = None
+            if handle is None:
+                stream = current_stream()
+                handle = stream.ptr or null_stream
             for start, geometry, _ in launches:
                 pointers[0] = geometry
                 start(handle, address, 0)

@@ -34,8 +34,8 @@ _LENGTHS = Operand(Extent.ROW, Direction.CONSTANT, NON_NEGATIVE)
 class _Lattice:
     """State 2j is the blank before label j, and 2j + 1 that label. All sums are of logarithms."""
 
-    def __init__(self, call: OwnCall, blank: int) -> None:
-        self.call, problem = call, call.problem
+    def __init__(self, call: OwnCall, blank: int, normalises: bool) -> None:
+        self.call, self.normalises, problem = call, normalises, call.problem
         self.logits = call.operands[FIRST_INPUT]
         frames, labels = (
             np.where(call.is_masked, 0, call.operands[slot]).astype(np.intp)
@@ -53,17 +53,19 @@ class _Lattice:
 
         self.emissions = np.empty((len(self.logits), *self.classes.shape))
         for block in self._blocks():
-            softmax = self._softmax(block)
-            own = np.take_along_axis(softmax.shifted, part(self.classes[None], block), -1)
-            part(self.emissions, block)[...] = own - softmax.log_total
+            classes = part(self.classes[None], block)
+            part(self.emissions, block)[...] = np.take_along_axis(self._logs(block), classes, -1)
         self.emissions[~(self.is_frame & is_state)] = -np.inf
 
     def _blocks(self) -> Any:
         return blocks(self.logits.shape[:2], self.logits.shape[2] + self.classes.shape[1])
 
-    def _softmax(self, block: Block) -> Softmax:
+    def _logs(self, block: Block) -> NDArray:
         x = part(self.logits, block).astype(self.call.problem.real)
-        return Softmax(Rows(x.shape[-1], None, 1.0), x)
+        if not self.normalises:
+            return x
+        softmax = Softmax(Rows(x.shape[-1], None, 1.0), x)
+        return softmax.shifted - softmax.log_total
 
     @staticmethod
     def _step(before: NDArray, skips: NDArray) -> NDArray:
@@ -93,7 +95,7 @@ class _Lattice:
             state = np.where(self.is_frame[frame], earlier[:, ::-1], state)
         factors = np.where(self.is_frame, factors[:, None], 0)
         for block in self._blocks():
-            gradient = self._softmax(block).probabilities.astype(np.float64)
+            gradient = np.exp(self._logs(block), dtype=np.float64)
             frames, samples, _ = np.ix_(*map(np.arange, gradient.shape))
             np.subtract.at(
                 gradient, (frames, samples, part(self.classes[None], block)), part(sums, block)
@@ -101,15 +103,15 @@ class _Lattice:
             part(result, block)[...] = times(part(factors, block), gradient)
 
 
-def _on_cpu(call: OwnCall, zero_infinity: bool, blank: int) -> list[NDArray]:
-    lattice = _Lattice(call, blank)
+def _on_cpu(call: OwnCall, zero_infinity: bool, blank: int, normalises: bool) -> list[NDArray]:
+    lattice = _Lattice(call, blank, normalises)
     sums, totals = lattice.forwards()
     shares = 1 / np.maximum(lattice.labels, 1) if call.problem.form.reduction == "mean" else 1
     is_dropped = call.is_masked | (zero_infinity & np.isneginf(totals))
     if (result := call.gradient(FIRST_INPUT)) is not None:
         factors = np.where(np.isfinite(totals), call.upstreams[0] * shares, np.nan)
         lattice.write_gradient(result, sums, totals, np.where(is_dropped, 0, factors))
-    return [np.where(is_dropped, 0, np.maximum(-totals, 0) * shares)]
+    return [np.where(is_dropped, 0, (np.maximum(-totals, 0) if normalises else -totals) * shares)]
 
 
 def _with_padded_labels(call: Call) -> Call:
@@ -135,16 +137,40 @@ def _with_padded_labels(call: Call) -> Call:
     return call._replace(arrays=(logits, padded, frames, lengths))
 
 
-@loss(
-    Functor("ctc", "Ctc", _on_cpu, own_problem=CtcProblem),
-    {
-        "logits": PREDICTIONS,
-        "labels": Operand(Extent.ELEMENT, Direction.CONSTANT, Classes()),
-        "input_lengths": _LENGTHS,
-        "label_lengths": _LENGTHS,
-    },
-    rewrite=_with_padded_labels,
-)
+def _settings(blank: int, zero_infinity: bool, *, normalises: bool) -> Settings:
+    if (blank := options.integer("blank", blank)) < 0:
+        raise ValueError(f"blank must be a class, from 0 on, got {blank}")
+    return settings(
+        flags=(options.flag("zero_infinity", zero_infinity), blank, normalises), axis=-1
+    )
+
+
+_FUNCTOR = Functor("ctc", "Ctc", _on_cpu, own_problem=CtcProblem)
+_INPUTS = {
+    "logits": PREDICTIONS,
+    "labels": Operand(Extent.ELEMENT, Direction.CONSTANT, Classes()),
+    "input_lengths": _LENGTHS,
+    "label_lengths": _LENGTHS,
+}
+
+
+@loss(_FUNCTOR, _INPUTS)
+def _ctc_as_given(
+    logits: Array,
+    labels: Array,
+    input_lengths: Array,
+    label_lengths: Array,
+    *,
+    blank: int,
+    zero_infinity: bool,
+    reduction: Reduction,
+    **shared: Unpack[Shared],
+) -> Settings:
+    """PyTorch's takes no log-softmax, so that priors or a penalty on the blank stay in force."""
+    return _settings(blank, zero_infinity, normalises=False)
+
+
+@loss(_FUNCTOR, _INPUTS, rewrite=_with_padded_labels)
 def ctc_loss(
     logits: Array,
     labels: Array,
@@ -182,6 +208,4 @@ def ctc_loss(
     >>> cl.ctc_loss(np.zeros((2, 1, 2)), [[1]], [2], [1]).round(4)  # three of four paths
     np.float64(0.2877)
     """
-    if (blank := options.integer("blank", blank)) < 0:
-        raise ValueError(f"blank must be a class, from 0 on, got {blank}")
-    return settings(flags=(options.flag("zero_infinity", zero_infinity), blank), axis=-1)
+    return _settings(blank, zero_infinity, normalises=True)

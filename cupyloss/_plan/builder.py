@@ -9,7 +9,7 @@ from math import prod
 
 from cupyloss._core.dtypes import FLOAT32, device_name
 from cupyloss._core.layout import Axis, axes_of, round_up
-from cupyloss._core.problem import Problem
+from cupyloss._core.problem import Problem, Stage
 from cupyloss._core.slots import (
     COLUMN,
     DIVISOR,
@@ -47,6 +47,7 @@ class Builder:
         self.device, self.tuning = device, device.tuning
         self._sizes = dict.fromkeys(BUFFERS, 0)
         self._launches: list[Launch] = []
+        self._shares_workspace = False
 
         results = problem.request.results
         others = (*problem.spec.values, *map(gradient_slot, problem.folded))
@@ -94,6 +95,15 @@ class Builder:
 
     def reserve(self, name: str, nbytes: int) -> None:
         self._sizes[name] = max(self._sizes[name], nbytes)
+
+    def share_workspace(self) -> Stage:
+        """Return the call's stage. Both must reserve the same, so that their offsets agree."""
+        if (stage := self.problem.form.stage) is not Stage.ALONE:
+            self._shares_workspace = True
+            self.reserve("weight", self.problem.real.itemsize)
+            self.reserve("totals", MAX_TOTALS * TOTALS_BYTES)
+            self.reserve("arrivals", ARRIVALS_BYTES)
+        return stage
 
     def launch(
         self,
@@ -163,7 +173,7 @@ class Builder:
         workspace = Workspace(self._sizes)
         buffers, _ = pack({name: workspace.offset(name) for name in BUFFERS})
         launches = tuple(replace(x, geometry=buffers + x.geometry) for x in self._launches)
-        return Plan(strategy, tuple(axes), launches, workspace)
+        return Plan(strategy, tuple(axes), launches, workspace, self._shares_workspace)
 
     def _operand(self, slot: int, access: Access | None) -> str:
         if access is None:

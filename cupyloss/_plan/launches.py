@@ -68,6 +68,8 @@ class Plan:
     launches: tuple[Launch, ...]
     workspace: Workspace
     """The sub-buffers that these launches use."""
+    shares_workspace: bool = False
+    """Whether a backward pass takes up what the forward pass has left there."""
 
 
 class Strategy(NamedTuple, Generic[_Call, _Planned]):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from math import prod
 
-from cupyloss._core.operands import Direction
 from cupyloss._core.problem import Problem
 from cupyloss._core.workspace import Workspace
 from cupyloss._plan.builder import ARRIVALS_BYTES, MAX_TOTALS, TOTALS_BYTES, Builder
@@ -29,19 +28,17 @@ def workspace_bound(problem: Problem) -> Workspace:
     if own := OWN.get(type(problem)):
         totals = MAX_TOTALS * TOTALS_BYTES if problem.reduced else 0
         return Workspace({"totals": totals, **own.buffers(problem)})
-    differentiable = problem.spec.slots_with(Direction.PREDICTION, Direction.TARGET)
-    may_fold = any(map(problem.is_broadcast, differentiable))
     samples, real = prod(problem.loss_shape), problem.real.itemsize
     sizes = {
         "weight": real if problem.mean_by_weight else 0,
         "totals": min(samples, MAX_TOTALS) * TOTALS_BYTES if problem.reduced else 0,
-        "partials": min(fold.MAX_PARTS, prod(problem.shape)) * real if may_fold else 0,
+        "partials": min(fold.MAX_PARTS, prod(problem.shape)) * real if problem.may_fold else 0,
     }
     if problem.functor.reduces_rows:
         if (parts := records.most_parts(problem)) > 1:
             sizes["partials"] = max(sizes["partials"], records.sums_bytes(problem, parts))
             sizes["arrivals"] = ARRIVALS_BYTES if problem.reduced else 0
-        if may_fold or records.has_room_for_states(problem):
+        if problem.may_fold or records.has_room_for_states(problem):
             sizes["states"] = records.states_bytes(problem)
         sizes["priors"] = records.priors_bytes(problem)
     return Workspace(sizes)

@@ -6,8 +6,10 @@ GPU tensors are read in place on PyTorch's current stream, and CPU tensors take 
 import typing as _typing
 
 import cupyloss as _cupyloss
+from cupyloss._heads.api import DECLARED as _DECLARED
+from cupyloss.torch._arguments import Function as _Function
 from cupyloss.torch._getitem import getitem
-from cupyloss.torch._losses import Function as _Function
+from cupyloss.torch._heads import function_of as _head_of
 from cupyloss.torch._losses import function_of as _function_of
 
 _LOSSES = {
@@ -15,6 +17,7 @@ _LOSSES = {
     for name in _cupyloss.__all__
     if hasattr(loss := getattr(_cupyloss, name), "_spec")
 }
+_LOSSES |= {name: _head_of(getattr(_cupyloss, name)) for name in _DECLARED}
 globals().update(_LOSSES)
 del loss
 

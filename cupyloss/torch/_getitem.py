@@ -11,6 +11,8 @@ from torch import Tensor
 from cupyloss import getitem_backward
 from cupyloss.torch import _bridge
 from cupyloss.torch._index import decode, encode, gathers, to_numpy_order
+from cupyloss.torch._operators import refuse_second_derivative
+from cupyloss.torch._tensors import describe, is_eager, is_transformed
 
 
 def getitem(x: Tensor, index: Any, *, deterministic: bool = True) -> Tensor:
@@ -37,7 +39,7 @@ def getitem(x: Tensor, index: Any, *, deterministic: bool = True) -> Tensor:
     if not isinstance(deterministic, bool):
         raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
     kinds, numbers, tensors = encode(index, x.device)
-    if not any(gathers(tensor) for tensor in tensors):
+    if is_transformed() or not any(gathers(tensor) for tensor in tensors):
         return x[decode(kinds, numbers, tensors)]
     result: Tensor = Getitem.apply(x, kinds, numbers, deterministic, *tensors)  # type: ignore[no-untyped-call]
     return result
@@ -61,8 +63,8 @@ class Getitem(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = list(ctx.saved_tensors)
-        is_dispatched = torch.is_grad_enabled() or _bridge.needs_dispatcher((upstream, *tensors))
-        run = _operator if is_dispatched else _gradient
+        is_direct = not torch.is_grad_enabled() and is_eager() and describe((upstream, *tensors))
+        run = _gradient if is_direct else _operator
         result = run(upstream, ctx.shape, ctx.kinds, ctx.numbers, tensors, ctx.deterministic)
         return (result, None, None, None) + (None,) * len(tensors)
 
@@ -105,4 +107,7 @@ _operator = torch.library.custom_op(
     ),
 )
 _operator.register_fake(lambda upstream, shape, *_: upstream.new_empty(shape))
-_operator.register_autograd(_bridge.refuse_second_derivative("getitem"))
+_operator.register_autograd(
+    refuse_second_derivative,
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "loss", "getitem"),
+)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from types import EllipsisType, NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 NEW_AXIS, ELLIPSIS, SLICE, INTEGER, TENSOR = "n", "e", "s", "i", "t"
+_LONG_LIST = 32
 
 
 def encode(index: Any, device: torch.device) -> tuple[str, list[int], list[Tensor]]:
     """Return a letter for each item of `index`, and the integers and tensors among them."""
     kinds, numbers, tensors = "", [], []
-    for item in index if isinstance(index, tuple) else (index,):
+    for item in _items(index):
         if item is None or item is Ellipsis:
             kinds += NEW_AXIS if item is None else ELLIPSIS
         elif isinstance(item, slice):
@@ -24,21 +27,33 @@ def encode(index: Any, device: torch.device) -> tuple[str, list[int], list[Tenso
             for bound, default in ((item.start, 0), (item.stop, sys.maxsize), (item.step, 1)):
                 bound = default if bound is None else bound
                 numbers.append(bound if isinstance(bound, int) else bound.__index__())
-        elif isinstance(item, int) and not isinstance(item, bool):
+        elif isinstance(item, (int, np.integer)) and not isinstance(item, bool):
             kinds += INTEGER
-            numbers.append(item)
+            numbers.append(item if isinstance(item, int) else int(item))
         else:
             kinds += TENSOR
             tensors.append(_as_tensor(item, device))
     return kinds, numbers, tensors
 
 
+def _items(index: Any) -> tuple[Any, ...]:
+    """PyTorch takes a short list for a tuple, unless it holds numbers alone."""
+    kinds = (Tensor, Sequence, np.ndarray, slice, EllipsisType, NoneType)
+    if (
+        isinstance(index, list)
+        and len(index) < _LONG_LIST
+        and any(isinstance(x, kinds) for x in index)
+    ):
+        return tuple(index)
+    return index if isinstance(index, tuple) else (index,)
+
+
 def _as_tensor(item: Any, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(item, device=device)
-    if isinstance(item, (list, tuple)) and not tensor.numel():
-        return tensor.long()
     # PyTorch reads uint8 as a mask, where NumPy reads it as positions.
-    return tensor.bool() if tensor.dtype is torch.uint8 else tensor
+    if tensor.dtype in (torch.bool, torch.uint8):
+        return tensor.bool()
+    return tensor if isinstance(item, Tensor) else tensor.long()
 
 
 def decode(kinds: str, numbers: Sequence[int], arrays: Sequence[Any]) -> tuple[Any, ...]:

@@ -2,61 +2,111 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cupyloss._api.loss import Loss
+from cupyloss._call.cache import PLANS, remember
 from cupyloss._core.operands import Direction
-from cupyloss.torch._autograd import routes
-from cupyloss.torch._bridge import needs_dispatcher
-from cupyloss.torch._passes import Passes
+from cupyloss._core.options import checking
+from cupyloss._core.request import request_for
+from cupyloss._core.spec import Spec
+from cupyloss.torch import _eager, _operators
+from cupyloss.torch._arguments import Function, binder, option, padded_labels, place, publish
+from cupyloss.torch._passes import Arguments, Pass, bind, new_values
+from cupyloss.torch._tensors import describe, dtype_of, is_autocast, is_eager
 
-Function: TypeAlias = Callable[..., Tensor]
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def function_of(loss: Loss[...]) -> Function:
-    passes = Passes(loss)
-    eager, operator = routes(passes)
-    signature, names, positional = passes.signature, passes.names, passes.positional
-    parameters = signature.parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-    known, count = set(names), len(passes.arrays)
-    roles = tuple(loss._spec.inputs.get(name) for name in passes.arrays)
-    may_be_number = tuple(role is None for role in roles)
-    is_constant = [role is not None and role.direction is Direction.CONSTANT for role in roles]
-    kinds = tuple((bool(r) and not c, c) for r, c in zip(roles, is_constant, strict=True))
-    checked = tuple(loss._spec.slots.index(slot) for slot in loss._spec.checked)
-    check = names.index("check")
+    spec = loss._spec
+    name, leader = spec.name, spec.leader
+    # For each array, whether it may come from the host, and whether a number stays a number.
+    arrays = {
+        k: (x.direction is Direction.CONSTANT, k in spec.may_be_options)
+        for k, x in spec.inputs.items()
+    }
+    arrays |= dict.fromkeys(("sample_weight", "divisor"), (False, True))
+    checked = tuple(spec.names[slot] for slot in spec.checked)
+    optional = (*(spec.names[slot] for slot in spec.optional), "sample_weight", "divisor")
+    constants = tuple(k for k in arrays if k not in spec.inputs or arrays[k][0])
 
-    def function(*args: Any, **kwargs: Any) -> Tensor:
-        # Signature.bind takes longer than a launch, so it only puts a mistake into words.
-        given = dict(zip(positional, args, strict=False), **kwargs)
-        bound = {**defaults, **given}
-        if len(given) != len(args) + len(kwargs) or set(bound) != known:
-            signature.bind(*args, **kwargs)
-        values = [bound[name] for name in names]
-        if not isinstance(values[0], Tensor):
-            raise TypeError(f"{names[0]} must be a tensor, got a {type(values[0]).__name__}")
-        device, is_dispatched = values[0].device, needs_dispatcher(values[:count])
-        for i in range(1, count):
-            if values[i] is None:
-                continue
-            if i in checked and device.type != "cpu" and _may_be_refused_on_host(values[i]):
-                values[check] = True
-            if is_dispatched or not (may_be_number[i] and isinstance(values[i], (int, float))):
-                values[i] = _place(names[i], values[i], device, *kinds[i])
-        return operator(*values) if is_dispatched else eager(*values)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        given = name_arguments(args, kwargs)
+        first, check, is_traced = given[leader], given.pop("check", False), not is_eager()
+        device, tensors, settings = first.device, {}, {}
+        for key, value in given.items():
+            if key not in arrays or (value is None and key in optional):
+                settings[key] = option(key, value)
+            elif isinstance(value, Tensor) and value.device == device and key != "divisor":
+                tensors[key] = value
+            elif (
+                arrays[key][1]
+                and isinstance(value, (int, float))
+                and not (is_traced and key in ("sample_weight", "divisor"))
+            ):
+                settings[key] = value
+            else:
+                if key in checked and not first.is_cpu and _may_be_refused_on_host(value):
+                    check = True
+                tensors[key] = place(key, value, device, may_upload=arrays[key][0])
+        if name == "ctc_loss" and tensors["labels"].ndim == 1:
+            tensors["labels"] = _in_rows(tensors["labels"], tensors["label_lengths"])
+        if first.dtype in _HALVES and settings.get("dtype") is None and is_autocast(first):
+            settings["dtype"] = torch.float32
+        if not is_traced and (route := _eager.find_route(spec, tensors, settings)):
+            return _eager.run(route, list(tensors.values()), check=check)
+        for key, tensor in tensors.items():
+            dtype_of(key, tensor)
+            if key in constants and tensor.requires_grad and torch.is_grad_enabled():
+                _eager.refuse_constants(spec, [key])
+        return _operators.values(name, tensors, {**settings, "check": check})
 
-    function.__module__ = "cupyloss.torch"
-    function.__name__ = function.__qualname__ = loss.__name__
-    function.__doc__ = _docstring(loss)
-    vars(function)["__signature__"] = signature
+    publish(function, loss)
+    name_arguments = binder(function)
+    _operators.KERNELS[name] = _operators.Kernels(
+        lambda tensors, settings: new_values(spec, bind(spec, {**tensors, **settings})),
+        partial(evaluate, spec, "value"),
+        partial(evaluate, spec, "backward"),
+    )
     return function
+
+
+def evaluate(
+    spec: Spec,
+    method: str,
+    tensors: Mapping[str, Tensor],
+    settings: Arguments,
+    wrt: tuple[str, ...] | None = None,
+    upstreams: Sequence[Tensor] = (),
+    *,
+    in_place: bool = False,
+) -> list[Tensor]:
+    """Run one method on tensors that are in memory. Gradients come in the order of `wrt`."""
+    operands, values = [*tensors.values(), *upstreams], settings.values()
+    if (layouts := describe(operands)) is None:
+        raise TypeError(f"{spec.name} needs plain tensors, got {[type(x) for x in operands]}")
+    request = request_for(spec, method, wrt)
+    key = (request, in_place, layouts, *tensors, *settings, *values, *map(type, values))
+    own: Pass = PLANS.get(key) or remember(
+        key, Pass(request, tensors, settings, upstreams, in_place=in_place)
+    )
+    if method == "value" and checking(settings.get("check", False)):
+        own.check(operands)
+    return own.run(operands)[0]
+
+
+def _in_rows(labels: Tensor, lengths: Tensor) -> Tensor:
+    if (padded := padded_labels(labels, lengths)) is None:
+        raise IndexError(
+            f"label_lengths must not be negative, and must add up to the {len(labels)} labels"
+        )
+    return padded
 
 
 def _may_be_refused_on_host(value: Any) -> bool:
@@ -65,34 +115,3 @@ def _may_be_refused_on_host(value: Any) -> bool:
         # A number is not moved, and one that is a probability needs no wait.
         return not 0 <= value <= 1
     return not isinstance(value, Tensor) or value.is_cpu
-
-
-def _place(
-    name: str, value: Any, device: torch.device, has_gradient: bool, may_upload: bool
-) -> Tensor:
-    if isinstance(value, (int, float)):
-        dtype = torch.int64 if isinstance(value, int) else torch.float64
-        return torch.full((), value, dtype=dtype, device=device)
-    # By way of NumPy, a list of floats stays float64.
-    tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.array(value))
-    if tensor.requires_grad and not has_gradient and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient, but it gets none: pass {name}.detach()")
-    if tensor.device == device:
-        return tensor
-    if tensor.is_cpu and (may_upload or tensor.ndim == 0):
-        return tensor.to(device)
-    raise TypeError(
-        f"{name} is on {tensor.device} but the first input is on {device}: "
-        f"pass {name}.to('{device}')"
-    )
-
-
-def _docstring(loss: Loss[...]) -> str:
-    """The loss's own, less its examples and the buffers, which PyTorch allocates."""
-    lines, is_dropped = [], False
-    for line in (inspect.getdoc(loss) or "").partition("\nExamples\n")[0].splitlines():
-        if not line.startswith(" "):
-            is_dropped = line.startswith(("out :", "workspace :"))
-        if not is_dropped:
-            lines.append("Tensor" if line == "array" else line.replace(" : array", " : Tensor"))
-    return "\n".join(lines)

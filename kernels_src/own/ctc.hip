@@ -11,10 +11,11 @@
 
 namespace cupyloss {
 
-template <class P, bool kZeroInfinity, int kBlankClass>
+template <class P, bool kZeroInfinity, int kBlankClass, bool kTakesLogits>
 struct Ctc {
   static constexpr bool kDropsImpossible = kZeroInfinity;
   static constexpr i64 kBlank = kBlankClass;
+  static constexpr bool kNormalises = kTakesLogits;  // PyTorch's takes its input as it is.
 };
 
 template <class C>
@@ -116,19 +117,8 @@ struct CtcEmissions {
       const S sample(g, a, g.samples.remainder(task));
       const Index frame = g.samples.quotient(task), lane = threadIdx.x % kWave;
       if (frame >= sample.frames) return;
-      Softmax<Real> sums;
-      NO_UNROLL for (Index first = lane; first < Index(g.classes); first += kDepth * kWave) {
-        Real x[kDepth];
-        UNROLL for (int i = 0; i < kDepth; ++i) {
-          const Index c = first + i * kWave;
-          x[i] = c < Index(g.classes) ? sample.logit(frame, c) : -infinity<Real>();
-        }
-        Softmax<Real> piece{sums.top};
-        UNROLL for (const Real own : x) piece.top = maximum(piece.top, own);
-        UNROLL for (const Real own : x) piece.add(own - piece.top);
-        sums = piece.absorbed(sums, 1);
-      }
-      sums = wave_reduce(sums, kWave, [](const auto& x, const auto& y) { return x.merged(y, 1); });
+      const Softmax<Real> sums =
+          C::Op::kNormalises ? normalise(sample, frame) : Softmax<Real>{0, 1};
       Real* const emissions = sample.emissions(frame);
       const Real log_total = sums.log_total();
       for (Index j = lane; j <= sample.labels; j += kWave) {
@@ -143,6 +133,23 @@ struct CtcEmissions {
 
  private:
   static constexpr int kDepth = 8;
+
+  DEVICE static Softmax<Real> normalise(const S& sample, Index frame) {
+    const Index lane = threadIdx.x % kWave, classes = Index(sample.g.classes);
+    Softmax<Real> sums;
+    NO_UNROLL for (Index first = lane; first < classes; first += kDepth * kWave) {
+      Real x[kDepth];
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        const Index c = first + i * kWave;
+        x[i] = c < classes ? sample.logit(frame, c) : -infinity<Real>();
+      }
+      Softmax<Real> piece{sums.top};
+      UNROLL for (const Real own : x) piece.top = maximum(piece.top, own);
+      UNROLL for (const Real own : x) piece.add(own - piece.top);
+      sums = piece.absorbed(sums, 1);
+    }
+    return wave_reduce(sums, kWave, [](const auto& x, const auto& y) { return x.merged(y, 1); });
+  }
 };
 
 // A block takes a sample in one direction, with a barrier between frames.
@@ -230,7 +237,8 @@ struct CtcLattice {
     }
     sample.note() = {bad ? not_a_number<double>() : log_likelihood};
     const bool is_dropped = C::Op::kDropsImpossible && sample.note().log_likelihood == nothing;
-    weights.report(is_dropped ? 0 : rectify(-sample.note().log_likelihood) * sample.share(),
+    const double loss = -sample.note().log_likelihood;
+    weights.report(is_dropped ? 0 : (C::Op::kNormalises ? rectify(loss) : loss) * sample.share(),
                    totals);
   }
 
@@ -296,7 +304,7 @@ struct CtcGradient {
       }
       UNROLL for (int i = 0; i < kDepth; ++i) {
         if (first + i * kWave < classes)
-          write(sample, frame, first + i * kWave, exponential(x[i] - top) * scale);
+          write(sample, frame, first + i * kWave, any_exponential(x[i] - top) * scale);
       }
     }
     wave_barrier();
@@ -313,12 +321,12 @@ struct CtcGradient {
       for (Index k = sample.links()[j].next; k; k = sample.links()[k].next)
         sum += visits(2 * k + 1);
       write(sample, frame, sample.label(j),
-            (exponential(emissions[S::kFirstLabel + j]) - Real(sum)) * upstream);
+            (any_exponential(emissions[S::kFirstLabel + j]) - Real(sum)) * upstream);
     }
     blanks = wave_sum(blanks);
     if (lane == 0)
       write(sample, frame, C::Op::kBlank,
-            (exponential(emissions[S::kBlank]) - Real(blanks)) * upstream);
+            (any_exponential(emissions[S::kBlank]) - Real(blanks)) * upstream);
   }
 };
 

@@ -49,7 +49,7 @@ class _Runtime(EmulatedRuntime):
     def load(self, plan: Plan) -> Program:
         self.plans.append(plan)
 
-        def program(packed: bytes) -> object:
+        def program(packed: bytes, handle: int | None = None) -> object:
             self.launched += [(launch, len(packed)) for launch in plan.launches]
             # What is planned next depends on the count of a mask, so that alone is really run.
             if plan.strategy == "mask":

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from cupyloss._core.layout import ceil_div, round_up
 from cupyloss._core.own.lists import CtcProblem
+from cupyloss._core.problem import Stage
 from cupyloss._core.slots import LABELS
 from cupyloss._plan.builder import MAX_TOTALS, Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
@@ -33,9 +34,10 @@ def _ends(problem: CtcProblem) -> list[int]:
 def plan(builder: Builder) -> Plan:
     problem, device = builder.problem, builder.device
     assert isinstance(problem, CtcProblem)
-    wants_gradient = bool(problem.request.differentiated)
+    stage = builder.share_workspace()
+    both_ways = bool(problem.request.differentiated) or stage is Stage.FORWARD
     for name, nbytes in buffers(problem).items():
-        builder.reserve(name, nbytes if wants_gradient or name != "partials" else 0)
+        builder.reserve(name, nbytes if both_ways or name != "partials" else 0)
     frames, samples, classes = builder.axes(builder.arrays)
     notes, links, _ = _ends(problem)
     tasks, states = frames.length * samples.length, 2 * problem.longest + 1
@@ -63,14 +65,16 @@ def plan(builder: Builder) -> Plan:
             (threads, 1),
             Index=device.index_type(tasks, 2 * samples.length, classes.length, states),
             kPerLabel=problem.form.reduction == "mean",
+            kWantsGradient=both_ways,
         )
 
     by_frames = min(ceil_div(tasks * device.wave, device.block()), MAX_BLOCKS), device.block()
-    launch("take the log-softmax at the labels", "CtcEmissions", *by_frames)
-    blocks = max(min(samples.length * (1 + wants_gradient), MAX_TOTALS), 1)
-    threads = min(round_up(states, device.wave), device.max_threads)
-    launch("sum the alignments", "CtcLattice", blocks, threads)
-    builder.finish_sum(blocks)
-    if wants_gradient:
+    if stage is not Stage.BACKWARD:
+        launch("take the log-softmax at the labels", "CtcEmissions", *by_frames)
+        blocks = max(min(samples.length * (1 + both_ways), MAX_TOTALS), 1)
+        threads = min(round_up(states, device.wave), device.max_threads)
+        launch("sum the alignments", "CtcLattice", blocks, threads)
+        builder.finish_sum(blocks)
+    if problem.request.differentiated:
         launch("write the gradient", "CtcGradient", *by_frames)
     return builder.plan("a block for each sample and direction", [classes, samples, frames])

@@ -16,6 +16,7 @@ from cupyloss._core.layout import (
     sort_axes,
 )
 from cupyloss._core.own.dice import LOGITS, TARGETS, DiceProblem
+from cupyloss._core.problem import Stage
 from cupyloss._plan.builder import Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import divisor, pack_access_beside, space
@@ -92,7 +93,8 @@ def plan(builder: Builder) -> Plan:
         )
 
     shared = threads // device.wave * window * 2 * problem.real.itemsize
-    launch("sum the hits and the errors", "DiceSums", tasks * windows, shared)
+    if builder.share_workspace() is not Stage.BACKWARD:
+        launch("sum the hits and the errors", "DiceSums", tasks * windows, shared)
     _plan_ratios(
         builder, [classes, samples], parts, [s for s in builder.arrays if s not in streams]
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cupyloss._core.layout import ceil_div, ceil_power_of_two, round_up
+from cupyloss._core.problem import Stage
 from cupyloss._core.slots import CLASS_WEIGHT
 from cupyloss._plan.builder import ARRIVALS_BYTES, TOTALS_BYTES, Builder
 from cupyloss._plan.launches import Config, Plan, Skeleton, Strategy, plan_with_first
@@ -24,9 +25,12 @@ _WHOLE, _ACCUMULATE, _DIFFERENTIATE = range(3)
 
 def plan(builder: Builder) -> Plan:
     problem, layout = builder.problem, RowLayout(builder)
-    name, walk = plan_with_first(STRATEGIES, layout)
     if problem.mean_by_weight and problem.request.differentiated:
         weights.plan(builder)
+    if _is_worth_keeping(layout):
+        _plan_with_kept_sums(layout)
+        return builder.plan("rows, with kept sums", [layout.columns, *layout.axes])
+    name, walk = plan_with_first(STRATEGIES, layout)
     if problem.functor.first_sweep:
         builder.reserve("priors", records.priors_bytes(problem))
         _Sweep(layout, is_first=True).read()
@@ -43,6 +47,41 @@ def plan(builder: Builder) -> Plan:
     for slot in folded:
         fold.plan_rows(builder, slot, layout.state_strides)
     return builder.plan(name, [layout.columns, *layout.axes])
+
+
+def _is_worth_keeping(layout: RowLayout) -> bool:
+    """Whether the rows are so long and many that a backward pass gains from not summing again."""
+    problem = layout.builder.problem
+    if problem.form.stage is Stage.ALONE or problem.may_fold or layout.width == 1:
+        return False
+    # Both passes must number the rows alike, so the first input alone has to settle their order.
+    is_ordered = not layout.builder.layouts[layout.inputs[0]].may_overlap_itself
+    least = layout.tuning.kept_row_columns
+    is_large = (
+        layout.length >= least
+        and layout.rows * layout.length >= least * layout.device.multiprocessors * 16
+    )
+    return is_ordered and is_large and not layout.builder.is_one_block
+
+
+def _plan_with_kept_sums(layout: RowLayout) -> None:
+    """The forward pass leaves each row's sums, and the backward pass starts by merging them."""
+    builder, problem, reading = layout.builder, layout.builder.problem, layout.without_outputs()
+    walk = direct.plan(reading, teams.choose(reading))
+    builder.reserve("partials", records.sums_bytes(problem, records.most_parts(problem)))
+    builder.reserve("states", records.states_bytes(problem))
+    builder.reserve("priors", records.priors_bytes(problem))
+    if builder.share_workspace() is Stage.FORWARD:
+        if problem.functor.first_sweep:
+            _Sweep(layout, is_first=True).read()
+        sweep = _Sweep(layout)
+        sweep.launch("sum each row", walk, _ACCUMULATE, writes=False, kWantsGradient=True)
+        sweep.merge(walk)
+    else:
+        sweep = _Sweep(layout, keeps_states=True)
+        sweep.merge(walk)
+        second = direct.plan(layout, teams.second_pass(layout))
+        sweep.launch("the gradient, part by part", second, _DIFFERENTIATE, writes=True)
 
 
 class _Sweep:
@@ -80,9 +119,9 @@ class _Sweep:
             self.launch(f"each row, in {parts} blocks at once", walk, _WHOLE, writes=writes)
         else:
             self.launch(f"each of a row's {parts} parts", walk, _ACCUMULATE, writes=writes)
-            self._merge(walk, parts)
+            self.merge(walk)
 
-    def launch(self, purpose: str, walk: Walk, phase: int, *, writes: bool) -> None:
+    def launch(self, purpose: str, walk: Walk, phase: int, *, writes: bool, **more: bool) -> None:
         builder, parts = self.builder, self.layout.parts(walk.part_columns)
         sums = self.sums and phase == _WHOLE
         tasks = ceil_div(walk.groups * parts, walk.groups_per_block)
@@ -98,7 +137,7 @@ class _Sweep:
             walk.threads,
             shared=walk.shared,
             max_threads=walk.max_threads,
-            **self.config | walk.config,
+            **self.config | walk.config | more,
             Index=builder.device.index_type(self.layout.rows * parts, self.layout.length),
             kPhase=phase,
             kDifferentiates=writes,
@@ -107,7 +146,8 @@ class _Sweep:
         if sums:
             builder.finish_sum(blocks)
 
-    def _merge(self, walk: Walk, parts: int) -> None:
+    def merge(self, walk: Walk) -> None:
+        parts = self.layout.parts(walk.part_columns)
         builder, rows, device = self.builder, self.layout.rows, self.builder.device
         builder.reserve("partials", records.sums_bytes(builder.problem, parts))
         lanes = min(ceil_power_of_two(parts), device.max_threads)

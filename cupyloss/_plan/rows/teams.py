@@ -55,10 +55,16 @@ def line_packs(layout: RowLayout) -> int:
 def choose(layout: RowLayout) -> Team:
     team = _holding_team(layout) or _cluster_team(layout) or _streaming_team(layout)
     if layout.outputs and team.cluster * team.part_columns < layout.length:
-        # With nothing to sum, a part is one batch, and its block is as quick as one of a copy.
-        lanes, depth = layout.builder.threads(), _depth(layout)
-        return Team(lanes, depth, lanes * depth * layout.width, is_second_pass=True)
+        return second_pass(layout)
     return team
+
+
+def second_pass(layout: RowLayout) -> Team:
+    """With nothing to sum, a part is one batch, and its block is as quick as one of a copy."""
+    depth = _depth(layout)
+    wanted = ceil_power_of_two(layout.length // (depth * layout.width))
+    lanes = min(layout.builder.threads(), max(wanted, layout.device.wave))
+    return Team(lanes, depth, lanes * depth * layout.width, is_second_pass=True)
 
 
 def _depth(layout: RowLayout, *, has_two_batches: bool = False) -> int:

@@ -76,6 +76,8 @@ class Tuning:
     """A shorter row is done before the host could launch the merge of its parts."""
     rare_label_packs: int
     """In so long a row, nearly all batches can skip the comparisons with the label."""
+    kept_row_columns: int
+    """From this length on, a backward pass under autograd reuses the forward pass's sums."""
     label_apart_bytes: int
     """In so long a row, the label's gradient is quicker as a store of its own."""
     misaligned_packs: ByInputs

@@ -33,6 +33,7 @@ NVIDIA = Tuning(
     splitting_blocks=(4, 16),
     min_split_lane_bytes=512,
     rare_label_packs=1024,
+    kept_row_columns=2048,
     label_apart_bytes=512,
     misaligned_packs=(2, 2, 4),
     min_cluster_row_bytes=128 * 1024,

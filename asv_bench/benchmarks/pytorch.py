@@ -1,0 +1,100 @@
+"""The PyTorch drop-in and the fused heads. Without PyTorch on a GPU, every row is skipped."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from statistics import geometric_mean
+from typing import Any
+
+from asv_bench.devices import has_gpu
+
+Measured = dict[tuple[str, str], Any]
+
+
+def _can_run() -> bool:
+    return (
+        has_gpu() and find_spec("torch") is not None and find_spec("cupyloss.torch.nn") is not None
+    )
+
+
+class _Looked:
+    """As in `gpu`, `setup_cache` measures everything once."""
+
+    def setup(self, measured: Measured, *key: str) -> None:
+        if key not in measured:
+            raise NotImplementedError("not measured")
+        self.figure = measured[key]
+
+
+class DropIn(_Looked):
+    params = (
+        (
+            "cross_entropy",
+            "binary_cross_entropy_with_logits",
+            "mse_loss",
+            "triplet_margin_loss",
+            "ctc_loss",
+            "every loss",
+            "a small MLP's step",
+        ),
+        ("small", "large"),
+    )
+    param_names = ("function", "size")
+
+    def setup_cache(self) -> Measured:
+        if not _can_run():
+            return {}
+        from asv_bench import torch_adapter
+
+        measured = {
+            (name, size): t["cupyloss"] / t["eager"] for name, size, t in torch_adapter.measure()
+        }
+        for size in torch_adapter.SHAPES:
+            measured["every loss", size] = geometric_mean(
+                measured[name, size] for name in torch_adapter.FUNCTIONS
+            )
+        return measured
+
+    setup_cache.timeout = 900  # type: ignore[attr-defined]
+
+    def track_time_against_eager(self, *_: Any) -> float:
+        return self.figure
+
+    track_time_against_eager.unit = "times PyTorch's"  # type: ignore[attr-defined]
+
+
+class Heads(_Looked):
+    params = (
+        (
+            "Llama 3 8B",
+            "Gemma 2 2B",
+            "Qwen2.5 0.5B",
+            "GPT-2",
+            "Jensen-Shannon",
+            "a step of Qwen2.5 0.5B",
+        ),
+        ("cupyloss", "cupyloss in 256 MB", "cupyloss, 3/4 ignored", "the three products"),
+    )
+    param_names = ("job", "implementation")
+
+    def setup_cache(self) -> Measured:
+        if not _can_run():
+            return {}
+        from asv_bench import heads
+
+        jobs = [heads.cross_entropy, heads.distillation] + [heads.training_step] * bool(
+            find_spec("transformers")
+        )
+        return {figure[:2]: figure[2:] for job in jobs for figure in job()}
+
+    setup_cache.timeout = 900  # type: ignore[attr-defined]
+
+    def track_time(self, *_: Any) -> float:
+        return self.figure[0] / 1e3
+
+    track_time.unit = "seconds"  # type: ignore[attr-defined]
+
+    def track_peak_extra_memory(self, *_: Any) -> float:
+        return self.figure[1] * 1e6
+
+    track_peak_extra_memory.unit = "bytes"  # type: ignore[attr-defined]

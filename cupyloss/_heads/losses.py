@@ -1,0 +1,224 @@
+"""The heads' signatures."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+from cupyloss._api.loss import Loss
+from cupyloss._core.operands import Array
+from cupyloss._core.options import plain
+from cupyloss._core.spec import Reduction, Shared
+from cupyloss._heads.api import head
+from cupyloss._heads.head import Objective
+from cupyloss._losses.cross_entropy import sparse_softmax_cross_entropy
+from cupyloss._losses.jensen_shannon import softmax_js_div
+from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
+from cupyloss._losses.softmax_kl import softmax_kl_div
+
+
+def _objective(loss: Loss[...], **options: Any) -> Objective:
+    loss._spec.bind((None, None), options)
+    return Objective(loss, {name: plain(value) for name, value in options.items()})
+
+
+@head
+def linear_cross_entropy(
+    hidden: Array,
+    linear_weight: Array,
+    labels: Array,
+    *,
+    linear_bias: Array = None,
+    weight: Array = None,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    reduction: Reduction = "mean",
+    max_memory: int = 2**32,
+    **shared: Unpack[Shared],
+) -> Objective:
+    """`sparse_softmax_cross_entropy` of the logits ``hidden @ linear_weight.T + linear_bias``.
+
+    The logits are made a block at a time, to fit `max_memory`. By default the gradient calls return
+    the gradients of `hidden`, of `linear_weight`, and of the bias if there is one. Those are new,
+    contiguous arrays, and cannot overwrite an input.
+
+    Parameters
+    ----------
+    hidden : array of shape (..., width)
+        The input of the layer.
+    linear_weight : array of shape (vocabulary, width)
+        As in ``torch.nn.Linear``.
+    labels : array of integers
+        In [0, vocabulary), with the shape of `hidden` without its last axis.
+    linear_bias : array of shape (vocabulary,), optional
+        It is added to the logits.
+    weight : array of shape (vocabulary,), optional
+        A weight per word.
+    ignore_index : int, optional
+        Tokens with this label count for nothing and cost no products. A call on a GPU waits to
+        learn their number, as it does with `weight` or `sample_weight`.
+    label_smoothing : float
+        In [0, 1].
+    temperature : float
+        The logits are divided by it, after the soft cap.
+    softcap : float, optional
+        Each logit x becomes ``softcap * tanh(x / softcap)``.
+    z_loss : float
+        Adds ``z_loss * logsumexp(x)**2`` to each token that counts.
+    max_memory : int
+        The most bytes to use beyond the inputs and the results.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> hidden, words = [[1.0, 0.0]], [[0.0, 2.0], [0.0, 4.0]]
+    >>> loss, (d_hidden, d_words) = cl.linear_cross_entropy.value_and_grad(hidden, words, [1])
+    >>> loss.round(4), d_hidden
+    (np.float64(0.6931), array([[ 0., -1.]]))
+    """
+    transform = {"temperature": temperature, "softcap": softcap}
+    return _objective(
+        sparse_softmax_cross_entropy, label_smoothing=label_smoothing, z_loss=z_loss, **transform
+    )
+
+
+@head
+def linear_log_prob_and_entropy(
+    hidden: Array,
+    linear_weight: Array,
+    labels: Array,
+    *,
+    linear_bias: Array = None,
+    ignore_index: int | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    max_memory: int = 2**32,
+    **shared: Unpack[Shared],
+) -> Objective:
+    """`log_prob_and_entropy` of a linear layer's logits, as in `linear_cross_entropy`.
+
+    Parameters
+    ----------
+    hidden : array of shape (..., width)
+        The input of the layer.
+    linear_weight : array of shape (vocabulary, width)
+        As in ``torch.nn.Linear``.
+    labels : array of integers
+        In [0, vocabulary), with the shape of `hidden` without its last axis.
+    linear_bias : array of shape (vocabulary,), optional
+        It is added to the logits.
+    ignore_index : int, optional
+        Tokens with this label count for nothing and cost no products. A call on a GPU waits to
+        learn their number, as it does with `sample_weight`.
+    temperature : float
+        The logits are divided by it, after the soft cap.
+    softcap : float, optional
+        Each logit x becomes ``softcap * tanh(x / softcap)``.
+    max_memory : int
+        The most bytes to use beyond the inputs and the results.
+
+    Returns
+    -------
+    log_prob, entropy : array
+        In the shape of `labels`, and in float32 or wider.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> log_prob, entropy = cl.linear_log_prob_and_entropy([[1.0]], [[2.0], [2.0]], [1])
+    >>> log_prob.round(4), entropy.round(4)
+    (array([-0.6931]), array([0.6931]))
+    """
+    return _objective(log_prob_and_entropy, temperature=temperature, softcap=softcap)
+
+
+@head
+def linear_kl_div(
+    hidden: Array,
+    linear_weight: Array,
+    teacher_hidden: Array,
+    teacher_weight: Array,
+    *,
+    linear_bias: Array = None,
+    teacher_bias: Array = None,
+    temperature: float = 1.0,
+    reverse: bool = False,
+    reduction: Reduction = "mean",
+    max_memory: int = 2**32,
+    **shared: Unpack[Shared],
+) -> Objective:
+    """`softmax_kl_div` of the logits of two linear layers, as in `linear_cross_entropy`.
+
+    To leave tokens out, give them a `sample_weight` of 0. They then cost no products.
+
+    Parameters
+    ----------
+    hidden : array of shape (..., width)
+        The input of the layer.
+    linear_weight : array of shape (vocabulary, width)
+        As in ``torch.nn.Linear``.
+    teacher_hidden, teacher_weight : array
+        The same of the teacher, whose width may differ.
+    linear_bias, teacher_bias : array of shape (vocabulary,), optional
+        Each is added to its own logits.
+    temperature : float
+        Both sets of logits are divided by it.
+    reverse : bool
+        Swap the two distributions.
+    max_memory : int
+        The most bytes to use beyond the inputs and the results.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> cl.linear_kl_div([[1.0]], [[1.0], [0.0]], [[1.0]], [[0.0], [1.0]]).round(4)
+    np.float64(0.4621)
+    """
+    return _objective(softmax_kl_div, temperature=temperature, reverse=reverse)
+
+
+@head
+def linear_js_div(
+    hidden: Array,
+    linear_weight: Array,
+    teacher_hidden: Array,
+    teacher_weight: Array,
+    *,
+    linear_bias: Array = None,
+    teacher_bias: Array = None,
+    temperature: float = 1.0,
+    beta: float = 0.5,
+    reduction: Reduction = "mean",
+    max_memory: int = 2**32,
+    **shared: Unpack[Shared],
+) -> Objective:
+    """`softmax_js_div` of the logits of two linear layers, as in `linear_cross_entropy`.
+
+    To leave tokens out, give them a `sample_weight` of 0. They then cost no products.
+
+    Parameters
+    ----------
+    hidden : array of shape (..., width)
+        The input of the layer.
+    linear_weight : array of shape (vocabulary, width)
+        As in ``torch.nn.Linear``.
+    teacher_hidden, teacher_weight : array
+        The same of the teacher, whose width may differ.
+    linear_bias, teacher_bias : array of shape (vocabulary,), optional
+        Each is added to its own logits.
+    temperature : float
+        Both sets of logits are divided by it.
+    beta : float
+        The teacher's share of the mixture, strictly between 0 and 1.
+    max_memory : int
+        The most bytes to use beyond the inputs and the results.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> cl.linear_js_div([[1.0]], [[1.0], [0.0]], [[1.0]], [[0.0], [1.0]]).round(4)
+    np.float64(0.1109)
+    """
+    return _objective(softmax_js_div, temperature=temperature, beta=beta)

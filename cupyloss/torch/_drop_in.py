@@ -1,0 +1,106 @@
+"""Run one of our losses in the place of PyTorch's, or hand the call to PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from cupyloss._api.loss import Loss
+from cupyloss._core.layout import broadcast
+from cupyloss.torch import _eager, _operators
+from cupyloss.torch._eager import Formula
+from cupyloss.torch._tensors import is_autocast, is_eager, is_transformed
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SCALARS = (bool, int, float, str, type(None))
+
+
+def replaces(theirs: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    def decorate(ours: _Function) -> _Function:
+        ours.__doc__ = f"`torch.nn.functional.{ours.__name__}`, in one fused pass each way."
+        # TorchScript compiles what this returns.
+        vars(ours)["__prepare_scriptable__"] = lambda: theirs
+        return ours
+
+    return decorate
+
+
+def are_served(*values: Any) -> bool:
+    """Whether all are tensors with shapes to look at, and the first is a float on our devices."""
+    for value in values:
+        if not isinstance(value, Tensor) or value.is_nested:
+            return False
+    first: Tensor = values[0]
+    if not (first.is_floating_point() and (first.is_cuda or first.is_cpu)):
+        return False
+    return is_eager() or (torch.compiler.is_dynamo_compiling() and not is_transformed())
+
+
+def result_dtype(first: Tensor, *others: Any, widens: bool = True) -> torch.dtype:
+    """That of PyTorch's result. Autocast `widens` most losses to float32."""
+    dtype = first.dtype
+    for other in others:
+        if isinstance(other, Tensor) and other.dtype != dtype and (other.ndim or not first.ndim):
+            dtype = torch.promote_types(dtype, other.dtype)
+    return torch.float32 if dtype.itemsize == 2 and widens and is_autocast(first) else dtype
+
+
+def refuse_outer_product(first: Tensor, second: Tensor) -> None:
+    """PyTorch compares every prediction with every target, which no one means."""
+    if first.shape != second.shape:
+        joint = broadcast([tuple(first.shape), tuple(second.shape)])
+        if joint and torch.Size(joint).numel() > max(first.numel(), second.numel()):
+            raise ValueError(
+                f"shapes {tuple(first.shape)} and {tuple(second.shape)} would broadcast to "
+                f"{joint}, pairing each prediction with every target: give both one shape"
+            )
+
+
+def run(
+    loss: Loss[...],
+    formula: Formula,
+    tensors: dict[str, Any],
+    *,
+    compiles: bool = False,
+    **settings: Any,
+) -> Tensor:
+    """PyTorch gets every call that ours would refuse for its shapes, dtypes or options.
+
+    Under the compiler it gets them all, to fuse with their neighbours, unless the caller knows that
+    this one `compiles`: that ours takes it, and is the quicker.
+    """
+    given = {name: x for name, x in tensors.items() if x is not None}
+    if torch.compiler.is_dynamo_compiling():
+        if (
+            compiles
+            and are_plain(given)
+            and all(isinstance(x, (*_SCALARS, torch.dtype)) for x in settings.values())
+        ):
+            return _operators.values(loss.__name__, given, settings)
+        return formula(**given)
+    try:
+        route = _eager.find_route(loss._spec, given, settings)
+    except (TypeError, ValueError):
+        route = None
+    if route is None:
+        return formula(**given)
+    operands = list(given.values())
+    return _eager.run(route, operands, with_autocast(formula, operands[0]))
+
+
+def are_plain(tensors: dict[str, Tensor]) -> bool:
+    """Whether none is of a subclass, such as DTensor, and all are on one device."""
+    device = next(iter(tensors.values())).device
+    return all(
+        type(x) in (Tensor, torch.nn.Parameter) and x.device == device for x in tensors.values()
+    )
+
+
+def with_autocast(formula: Formula, first: Tensor) -> Formula:
+    """A backward pass that calls the formula runs outside the autocast of its forward pass."""
+    if torch.compiler.is_compiling() or not is_autocast(first):
+        return formula
+    return torch.autocast(first.device.type, torch.get_autocast_dtype(first.device.type))(formula)

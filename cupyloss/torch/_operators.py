@@ -1,0 +1,153 @@
+"""Custom operators, for whatever traces or watches a loss: the compiler, export, a dispatch mode.
+
+One pair serves all losses. A string spells the arguments, and the floats travel beside it.
+"""
+
+from __future__ import annotations
+
+from ast import literal_eval
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
+
+from cupyloss.torch._tensors import is_transformed, materialised
+
+Arguments = Mapping[str, Any]
+_TENSOR, _FLOAT, _CHANGING = "tensor", "float", "changing"
+
+
+class Kernels(NamedTuple):
+    """Each takes the tensors and the other arguments, by name."""
+
+    new_values: Callable[[Mapping[str, Tensor], Arguments], list[Tensor]]
+    values: Callable[[Mapping[str, Tensor], Arguments], list[Tensor]]
+    gradients: Callable[..., list[Tensor]]
+    """It also takes the names to differentiate by, and the upstream gradients."""
+
+
+KERNELS: dict[str, Kernels] = {}
+
+
+def values(name: str, tensors: Mapping[str, Tensor], settings: Arguments) -> Any:
+    results = _values(name, *_encode(name, tensors, settings))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def gradients(
+    name: str,
+    tensors: Mapping[str, Tensor],
+    settings: Arguments,
+    wanted: Sequence[int],
+    upstreams: Sequence[Tensor],
+) -> list[Tensor]:
+    results: list[Tensor] = _gradients(
+        name, *_encode(name, tensors, settings), list(wanted), list(upstreams)
+    )
+    return results
+
+
+def _encode(
+    name: str, tensors: Mapping[str, Tensor], settings: Arguments
+) -> tuple[str, list[Tensor], list[float]]:
+    if is_transformed():
+        raise RuntimeError(
+            f"cupyloss.torch.{name} works neither in forward mode nor under torch.func: "
+            f"cupyloss.torch.nn.functional does"
+        )
+    words, arrays, floats = [f"{key}={_TENSOR}" for key in tensors], list(tensors.values()), []
+    for key, value in settings.items():
+        if isinstance(value, float) and not has_static_value(value):
+            # Only arithmetic keeps the compiler from making a graph for each value.
+            arrays.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+            words.append(f"{key}={_CHANGING}")
+        elif isinstance(value, float):
+            floats.append(value)
+            words.append(f"{key}={_FLOAT}")
+        else:
+            words.append(f"{key}={value!r}")
+    return ";".join(words), arrays, floats
+
+
+def _decode(
+    spelling: str, arrays: Sequence[Tensor], floats: Sequence[float], *, is_fake: bool = False
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors: dict[str, Tensor] = {}
+    settings: dict[str, Any] = {}
+    array, number = iter(arrays), iter(floats)
+    for key, _, word in (item.partition("=") for item in spelling.split(";")):
+        if word == _TENSOR:
+            tensors[key] = next(array) if is_fake else materialised(next(array))
+        elif word == _CHANGING:
+            # No shape depends on a float, so its default will do.
+            settings |= {} if is_fake else {key: next(array).item()}
+        elif word.startswith("torch."):
+            settings[key] = getattr(torch, word.removeprefix("torch."))
+        else:
+            settings[key] = next(number) if word == _FLOAT else literal_eval(word)
+    return tensors, settings
+
+
+@torch.library.custom_op("cupyloss::loss", mutates_args=())
+def _values(name: str, spelling: str, arrays: list[Tensor], floats: list[float]) -> list[Tensor]:
+    return KERNELS[name].values(*_decode(spelling, arrays, floats))
+
+
+@torch.library.custom_op("cupyloss::loss_backward", mutates_args=())
+def _gradients(
+    name: str,
+    spelling: str,
+    arrays: list[Tensor],
+    floats: list[float],
+    wanted: list[int],
+    upstreams: list[Tensor],
+) -> list[Tensor]:
+    tensors, settings = _decode(spelling, arrays, floats)
+    wrt = tuple(list(tensors)[i] for i in wanted)
+    return KERNELS[name].gradients(tensors, settings, wrt, list(map(materialised, upstreams)))
+
+
+@_values.register_fake
+def _(name: str, spelling: str, arrays: list[Tensor], floats: list[float]) -> list[Tensor]:
+    return KERNELS[name].new_values(*_decode(spelling, arrays, floats, is_fake=True))
+
+
+@_gradients.register_fake
+def _(
+    name: str,
+    spelling: str,
+    arrays: list[Tensor],
+    floats: list[float],
+    wanted: list[int],
+    upstreams: list[Tensor],
+) -> list[Tensor]:
+    return [torch.empty_like(arrays[i]) for i in wanted]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.loss, ctx.spelling, arrays, ctx.floats = inputs
+    ctx.save_for_backward(*arrays)
+
+
+def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
+    needs, arrays = ctx.needs_input_grad[2], list(ctx.saved_tensors)
+    wanted = [i for i, is_needed in enumerate(needs) if is_needed]
+    results = iter(_gradients(ctx.loss, ctx.spelling, arrays, ctx.floats, wanted, upstreams))
+    # Autograd takes an empty list for one of tensors.
+    return None, None, [next(results) if x else None for x in needs], None if ctx.floats else []
+
+
+def _save_name(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.loss = inputs[0]
+
+
+def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
+    """`once_differentiable` would not do: under a constant upstream gradient it returns a constant,
+    and a gradient penalty would silently be dropped."""
+    raise RuntimeError(f"cupyloss.torch.{ctx.loss} has no second derivative")
+
+
+_values.register_autograd(_backward, setup_context=_save)
+_gradients.register_autograd(refuse_second_derivative, setup_context=_save_name)

@@ -1,0 +1,65 @@
+"""A backward pass that takes up the workspace of its forward pass, as under autograd."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cupyloss._call.addresses import prepare
+from cupyloss._call.losses import collect
+from cupyloss._core.layout import Layout
+from cupyloss._core.problem import Stage, problem_type
+from cupyloss._core.request import request_for
+from cupyloss._plan.tuning import CDNA
+from tests import test_ctc, test_dice
+from tests.arrays import BF16
+from tests.backends import EmulatorBackend
+from tests.checks import assert_close
+from tests.losses import JENSEN_SHANNON
+from tests.operators import CROSS_ENTROPY, MULTI_MARGIN, Random
+from tests.problems import FUSED
+
+pytestmark = pytest.mark.emulator
+PROBLEMS = {
+    "a mean by weight": CROSS_ENTROPY.draw(
+        (40, 301), BF16, weight=Random(), ignore_index=0, reduction="mean"
+    ),
+    "split rows": MULTI_MARGIN.draw((2, 70_000), reduction="none"),
+    "a first sweep": JENSEN_SHANNON.draw((40, 300), reduction="none"),
+    "dice": test_dice.CASES["labels"],
+    "ctc": test_ctc.CASES["mean"],
+}
+
+
+def run(backend, problem, method, stage, workspace=None):
+    spec = problem.function._spec
+    request, call = (
+        request_for(spec, method),
+        spec.bind(tuple(problem.inputs.values()), problem.options),
+    )
+    form, given, scalars = collect(request, call, None)
+    layouts = {slot: Layout.of(x, x.data.ptr) for slot, x in given.items()}
+    checked = problem_type(spec.functor)(form, layouts)
+    ((slot, layout),) = ((slot, checked.layouts[slot]) for slot in checked.fresh)
+    result = backend.runtime.allocator(layout)()
+    prepared = prepare(form._replace(stage=stage), layouts | {slot: layout}, backend.runtime)
+    assert prepared.shares_workspace
+    workspace = workspace or backend.runtime.scratch(prepared.workspace_nbytes)
+    addresses = [x.data.ptr for x in (*given.values(), result)]
+    prepared.launch([*addresses, workspace.ptr], scalars.numbers(checked, call), 0)
+    return backend.asnumpy(result), workspace
+
+
+@pytest.mark.parametrize("case", PROBLEMS)
+def test_two_stages_give_what_one_call_does(case):
+    tuning = replace(CDNA, kept_row_columns=256, one_block_elements=1)
+    backend = EmulatorBackend(64, multiprocessors=2, max_threads=256, tuning=tuning)
+    expected, placed = PROBLEMS[case].results(backend, FUSED), PROBLEMS[case].on(backend)
+    value, workspace = run(backend, placed, "value", Stage.FORWARD)
+    assert_close(value, expected[0])
+    for _ in range(2):
+        gradient, _ = run(backend, placed, "backward", Stage.BACKWARD, workspace)
+        tolerance = 1e-2 if gradient.dtype == BF16 else 1e-5
+        np.testing.assert_allclose(
+            *(x.astype(float) for x in (gradient, expected[1])), rtol=tolerance, atol=1e-9
+        )
