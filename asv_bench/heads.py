@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import csv
 import importlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -33,7 +32,7 @@ OURS = ("cupyloss", "cupyloss in 1 GB", "cupyloss in 256 MB", "cupyloss, 3/4 ign
 FLOOR = "the three products"
 PEERS = ("PyTorch eager", "torch.compile", "Liger", "cut-cross-entropy")
 _PACKAGES = {"Liger": "liger_kernel", "cut-cross-entropy": "cut_cross_entropy"}
-_ROUNDS = 4
+_CALLS = 4
 
 
 class Figure(NamedTuple):
@@ -68,20 +67,26 @@ def _both_passes(loss: Callable[[], Tensor], wanted: Sequence[Tensor]) -> Any:
 def _race(
     job: str, calls: dict[str, Callable[[], Any]], *, counts_results: bool = False
 ) -> Iterator[Figure]:
-    """The calls take turns, so that all see the same clocks of a card that is warming up."""
+    """Calls run back to back, as in training. At its power limit, a card slows down."""
     figures: dict[str, list[tuple[float, float]]] = {peer: [] for peer in calls}
-    for _ in range(1 + _ROUNDS):
+    # The first round compiles, and warms the card up.
+    for _ in range(2):
         for peer, call in calls.items():
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
-            held, start = torch.cuda.memory_allocated(), time.perf_counter()
+            held = torch.cuda.memory_allocated()
             results = call()
-            torch.cuda.synchronize()
-            seconds = time.perf_counter() - start
             held = 0 if counts_results else held + sum(x.nbytes for x in results)
-            figures[peer].append((seconds * 1e3, (torch.cuda.max_memory_allocated() - held) / 1e6))
+            megabytes = (torch.cuda.max_memory_allocated() - held) / 1e6
             del results
-    yield from (Figure(job, peer, *min(own[1:])) for peer, own in figures.items())
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            for _ in range(_CALLS):
+                call()
+            end.record()
+            end.synchronize()
+            figures[peer].append((start.elapsed_time(end) / _CALLS, megabytes))
+    yield from (Figure(job, peer, *own[-1]) for peer, own in figures.items())
     torch.cuda.empty_cache()
 
 

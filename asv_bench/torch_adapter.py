@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import geometric_mean
@@ -46,7 +47,7 @@ FUNCTIONS = {
     "triplet_margin_with_distance_loss": "xxx",
     "ctc_loss": "",
 }
-_EFFORT = Effort(seconds=0.015, rounds=7)
+_EFFORT = Effort(seconds=0.006, rounds=20)
 # The compiler has no kernel of its own for these, or cannot take them whole.
 _UNCOMPILED = ("multi_margin_loss", "multilabel_margin_loss", "gaussian_nll_loss", "ctc_loss")
 
@@ -138,9 +139,11 @@ def measure(device: str = "cuda", *, compiles: bool = False) -> Iterator[tuple[s
             list(share_out(workers, lambda worker, job: worker.call(_warm, *job), jobs[::-1]))
         finally:
             close_all(workers)
-    yield STEP, "small", _step(device)
+        # The driver clears up after them for a while, which would slow the first timings.
+        time.sleep(2)
     for job in jobs:
         yield job[0], job[1], _time(_calls(*job), device)
+    yield STEP, "small", _step(device)
 
 
 def main() -> None:

@@ -61,7 +61,7 @@ def test_it_is_pytorchs(backend, case):
 
 
 def test_more_states_than_threads(backend):
-    with backend.shrunk({"max_threads": 64}) as small:
+    with backend.shrunk({"max_threads": 64, "shared_per_block": 1024}) as small:
         verify(draw(90, 2, 5, 40), small)
 
 

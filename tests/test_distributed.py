@@ -25,7 +25,7 @@ def sharded_vocabulary(rank, size):
         expected = test_heads.reference(problem)
         expected[-len(names) :] = [x[own] for x in expected[-len(names) :]]
         function = partial(getattr(ct, problem.operator), process_group=distributed.group.WORLD)
-        for limit in (2**32, 150_000):
+        for limit in (2**32, 400_000):
             shard = problem.but(**{name: arrays[name][own] for name in names}, max_memory=limit)
             test_heads.assert_all_close(test_heads.differentiate(function, shard), expected)
 

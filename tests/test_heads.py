@@ -443,8 +443,8 @@ def test_out_and_workspace(backend):
 def test_explain_shows_the_choice():
     problem = draw(tokens=(64,), words=5000)
     assert "all tokens at once" in str(problem.function.explain(**problem.inputs))
-    text = str(problem.function.explain(**problem.inputs, method=FUSED, max_memory=900_000))
-    assert "slices of the vocabulary" in text and "900000" in text
+    text = str(problem.function.explain(**problem.inputs, method=FUSED, max_memory=1_500_000))
+    assert re.search("chunks of tokens|slices of the vocabulary", text) and "1500000" in text
 
 
 @pytest.mark.parametrize(

@@ -84,19 +84,18 @@ class Evaluation:
     def value_and_gradients(self, upstreams: Sequence[Array]) -> list[Array]:
         """Return the values, and leave the gradients in `results`."""
         self._allocate_results()
-        factors = list(map(self.tokens.upstream, upstreams))
         if self.plan.is_sliced:
             values = self._sum_slices()
-            self._differentiate_slices(factors)
+            self._differentiate_slices(upstreams)
         else:
-            values = self._walk(factors)
+            values = self._walk(upstreams)
         self._finish()
         return self.tokens.conclude(values)
 
     def forward(self) -> tuple[list[Array], dict[str, Array]]:
         """Return the values, and what the backward pass needs."""
         if self.plan.is_early:
-            values = self.tokens.conclude(self._walk([self.tokens.upstream(None)]))
+            values = self.tokens.conclude(self._walk([None]))
         else:
             values = self.value()
         kept = {
@@ -112,34 +111,33 @@ class Evaluation:
         if self.plan.is_early:
             self._finish(self.library.cast(upstreams[0], self.head.real))
             return
-        factors = list(map(self.tokens.upstream, upstreams))
         if self.plan.is_sliced:
             self._slice_sums.sums = [self.kept[name] for name in SUMS]
-            self._differentiate_slices(factors)
+            self._differentiate_slices(upstreams)
         else:
-            self._walk(factors)
+            self._walk(upstreams)
         self._finish()
 
-    def _walk(self, factors: Sequence[Array] = ()) -> list[Array]:
-        """Take the tokens in chunks. With `factors`, pass each chunk's gradient on."""
+    def _walk(self, upstreams: Sequence[Array] = ()) -> list[Array]:
+        """Take the tokens in chunks. With `upstreams`, pass each chunk's gradient on."""
         head, words = self.head, slice(0, self.head.words)
         values = [self.library.empty((self.tokens.count,), head.real) for _ in range(head.results)]
-        learners = [layer for layer in self.layers if factors and layer.wants_gradient]
+        learners = [layer for layer in self.layers if upstreams and layer.wants_gradient]
         wrt = tuple(_LOGITS[self.layers.index(layer)] for layer in learners)
         options = {**head.options, "dtype": head.real} | (
             {"reduction": "none"} if head.results == 1 else {}
         )
+        factors: list[Array] = []
         for own in _cuts(head.words, self.plan.summed_words) if self.tokens.count else ():
             for chunk in self._chunks:
                 arrays = dict(zip(_LOGITS, self._logits(chunk, words), strict=False))
+                # The GPU has been idle since the count of the tokens, so a product went first.
+                factors = factors or list(map(self.tokens.upstream, upstreams))
                 if self.tokens.labels is not None:
                     arrays["labels"] = self.tokens.labels[chunk]
                     arrays |= {"weight": head.arrays["weight"]} if "weight" in head.arrays else {}
-                method, upstreams = (
-                    "value_and_grad" if wrt else "value",
-                    [x[chunk] for x in factors],
-                )
-                results = self.library.apply(head.loss, method, arrays, options, wrt, upstreams)
+                method, parts = "value_and_grad" if wrt else "value", [x[chunk] for x in factors]
+                results = self.library.apply(head.loss, method, arrays, options, wrt, parts)
                 for value, result in zip(values, results, strict=True):
                     value[chunk] = result
                 for layer in learners:
@@ -161,9 +159,9 @@ class Evaluation:
         self._slice_sums.join_shards()
         return self._slice_sums.values()
 
-    def _differentiate_slices(self, factors: Sequence[Array]) -> None:
+    def _differentiate_slices(self, upstreams: Sequence[Array]) -> None:
         (layer,), tokens = self.layers, slice(0, self.tokens.count)
-        self._slice_sums.prepare_gradient(factors)
+        self._slice_sums.prepare_gradient(list(map(self.tokens.upstream, upstreams)))
         for words in self._slices:
             self._slice_sums.differentiate(self._logits(tokens, words)[0], words)
             layer.pass_to_hidden(tokens, words)

@@ -39,6 +39,9 @@ class Library(ABC):
     def empty(self, shape: Shape, dtype: DType) -> Array: ...
 
     @abstractmethod
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
+
+    @abstractmethod
     def copy(self, out: Array, source: Array, scale: Array = None) -> None:
         """Broadcast, multiply by a 0-d `scale` if there is one, and round once."""
 
@@ -68,11 +71,6 @@ class Library(ABC):
     def scratch(self, shape: Shape, dtype: DType) -> Array:
         """As `empty`, for the large buffers that a caller's workspace may hold."""
         return self.empty(shape, dtype)
-
-    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
-        result = self.empty(shape, dtype)
-        result[...] = value
-        return result
 
     def cast(self, x: Array, dtype: DType) -> Array:
         if self.dtype(x) == dtype:
@@ -128,6 +126,9 @@ class Arrays(Library):
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self.xp.empty(shape, dtype)
+
+    def full(self, shape: Shape, value: float, dtype: DType) -> Array:
+        return self.xp.full(shape, value, dtype)
 
     def scratch(self, shape: Shape, dtype: DType) -> Array:
         if self._workspace is None or not prod(shape):

@@ -20,6 +20,8 @@ BIAS_COLUMNS = 8
 # this many operations per byte, by the size of an element, and move this much during a launch.
 _OPERATIONS_PER_BYTE = {2: 170, 4: 12, 8: 12}
 _LAUNCH_BYTES = 20e6
+# Between the two walks over slices, the array library does arithmetic on vectors.
+_SLICE_LAUNCHES = 100
 _AS_QUICK = 1.02
 # Vectors of float32 or int64 that are alive at once, for each token; and a row loss's own scratch.
 _TOKEN_BYTES, _KERNEL_BYTES = 160, 2**20
@@ -149,7 +151,7 @@ def _measured(sizes: Sizes, plan: Plan) -> Plan:
     )
 
     scratch = others = at_ends = 0
-    time = blocks * walks * _LAUNCH_BYTES
+    time = (blocks * walks + plan.is_sliced * _SLICE_LAUNCHES) * _LAUNCH_BYTES
     for layer in sizes.layers:
         hidden, weight = tokens * layer.width, words * layer.width
         products = making + layer.wants_hidden + layer.wants_weight

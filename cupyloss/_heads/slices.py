@@ -22,7 +22,7 @@ class Slices:
         self.which = kernels.WEIGHTED_SUM if self.smoothing else kernels.NO_MOMENT
         if head.results == 2:
             self.which = kernels.MEAN
-        self.is_bad = (tokens.labels < 0) | (tokens.labels >= head.vocabulary)
+        self.is_bad = tokens.find_bad_labels()
         self.label = self.library.cast(self.xp.where(self.is_bad, -1, tokens.labels), head.real)
         self.sums: Sequence[Array] = [
             self.library.full((tokens.count,), x, head.real) for x in (-math.inf, 0, 0)

@@ -25,19 +25,21 @@ class Tokens:
         self.weights = self._flat(arrays["sample_weight"]) if "sample_weight" in arrays else None
         masks = [] if self.weights is None else [self.weights != 0]
         self.labels: Array = None
-        self.label_weights = is_bad = None
+        self.label_weights = None
         self.total: Array = head.tokens
         """What a mean divides by."""
         if "labels" in arrays:
             self.labels = library.cast(arrays["labels"], _INDEX).reshape(-1)
-            is_bad = (self.labels < 0) | (self.labels >= head.vocabulary)
-            masks += self._weigh_labels(is_bad)
+            masks += self._weigh_labels()
         self.is_kept = None
         for mask in masks:
             self.is_kept = mask if self.is_kept is None else self.is_kept & mask
-        if is_new and is_bad is not None and (head.check or library.is_host):
+        if is_new and self.labels is not None and (head.check or library.is_host):
+            is_bad = self.find_bad_labels()
             head.refuse_bad_labels(is_bad if self.is_kept is None else is_bad & self.is_kept)
 
+        # All that can be queued is, before the wait.
+        self._divisor = self._find_divisor()
         if is_new and self.is_kept is not None:
             rows = library.positions(self.is_kept)
         self.rows = rows
@@ -51,12 +53,16 @@ class Tokens:
                 self.labels if self.is_kept is None else xp.where(self.is_kept, self.labels, 0)
             )
 
-    def _weigh_labels(self, is_bad: Array) -> list[Array]:
+    def find_bad_labels(self) -> Array:
+        return (self.labels < 0) | (self.labels >= self.head.vocabulary)
+
+    def _weigh_labels(self) -> list[Array]:
         head, library, xp, masks = self.head, self.head.library, self.head.library.xp, []
         counts: Array = None
         if head.ignore_index is not None and holds(_INDEX, head.ignore_index):
             masks.append(counts := self.labels != head.ignore_index)
         if "weight" in head.arrays:
+            is_bad = self.find_bad_labels()
             weights = library.cast(head.arrays["weight"], head.real)[
                 xp.where(is_bad, 0, self.labels)
             ]
@@ -93,7 +99,7 @@ class Tokens:
         )
         if self.weights is not None:
             factors = factors * self.weights
-        if (divisor := self._divisor()) is not None:
+        if (divisor := self._divisor) is not None:
             # A mean over nothing has no gradient.
             is_own = "divisor" not in head.arrays
             factors = xp.where(divisor == 0, 0, factors / divisor) if is_own else factors / divisor
@@ -101,7 +107,7 @@ class Tokens:
 
     def conclude(self, values: Sequence[Array]) -> list[Array]:
         """Turn the results of the tokens that count into those of the call."""
-        head, library, divisor = self.head, self.head.library, self._divisor()
+        head, library, divisor = self.head, self.head.library, self._divisor
         results = []
         for value in values:
             value = self._masked(value if self.weights is None else value * self.take(self.weights))
@@ -117,7 +123,7 @@ class Tokens:
             results.append(result)
         return results
 
-    def _divisor(self) -> Array | None:
+    def _find_divisor(self) -> Array | None:
         head, library = self.head, self.head.library
         if "divisor" in head.arrays:
             return library.cast(head.arrays["divisor"], head.real)

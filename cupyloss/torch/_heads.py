@@ -57,6 +57,9 @@ class Tensors(Library):
     def empty(self, shape: Shape, dtype: DType) -> Tensor:
         return torch.empty(shape, dtype=TORCH_DTYPES[dtype], device=self._device)
 
+    def full(self, shape: Shape, value: float, dtype: DType) -> Tensor:
+        return torch.full(shape, value, dtype=TORCH_DTYPES[dtype], device=self._device)
+
     def copy(self, out: Tensor, source: Tensor, scale: Tensor | None = None) -> None:
         if scale is None:
             out.copy_(source)

@@ -36,6 +36,13 @@ DEVICE double magnitude(double x) { return fabs(x); }
 DEVICE float with_sign_of(float sign, float x) { return copysignf(x, sign); }
 DEVICE double with_sign_of(double sign, double x) { return copysign(x, sign); }
 
+// Both are worked out. For `?:` the compiler would branch around a special function, and then
+// cannot overlap neighbouring elements.
+template <class Real>
+DEVICE Real select(bool condition, Real if_true, Real if_false) {
+  return condition ? if_true : if_false;
+}
+
 // These four ignore a NaN operand.
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE double maximum(double a, double b) { return fmax(a, b); }
@@ -68,6 +75,15 @@ DEVICE double exponential(double x) {
                  0x1p-64);
   return scaled * bit_cast<double>((bit_cast<u64>(rounded) + 1023 + 64) << 52);
 }
+
+// 2^x for x <= 0. A caller that scales x anyway saves a multiplication by it.
+constexpr double kLog2E = 1.4426950408889634, kLog2 = 0.6931471805599453;
+DEVICE float binary_exponential(float x) { return fast_exp2(x); }
+DEVICE double binary_exponential(double x) { return exponential(x * kLog2); }
+
+// log2(x) for a normal x, with an absolute error near 1.
+DEVICE float binary_logarithm(float x) { return fast_log2(x); }
+DEVICE double binary_logarithm(double x) { return log2(x); }
 
 DEVICE float reciprocal(float x) { return fast_reciprocal(x); }
 DEVICE double reciprocal(double x) { return 1 / x; }
@@ -123,7 +139,7 @@ DEVICE float exp_minus_one(float x) {
   factor = fmaf(factor, x, 1.0f / 24);
   factor = fmaf(factor, x, 1.0f / 6);
   factor = fmaf(factor, x, 0.5f);
-  return magnitude(x) < 0.4f ? fmaf(x * x, factor, x) : exponential(x) - 1;
+  return select(magnitude(x) < 0.4f, fmaf(x * x, factor, x), exponential(x) - 1);
 }
 DEVICE double exp_minus_one(double x) { return expm1(x); }
 
@@ -150,16 +166,22 @@ DEVICE float rough_logarithm(float x) {
 DEVICE double rough_logarithm(double x) { return log(x); }
 
 DEVICE float logarithm(float x) {
-  return magnitude(x - 1.25f) < 0.75f ? log1p_unit(x - 1, (x - 1) * reciprocal(x))
-                                      : rough_logarithm(x);
+  return select(magnitude(x - 1.25f) < 0.75f, log1p_unit(x - 1, (x - 1) * reciprocal(x)),
+                rough_logarithm(x));
 }
 DEVICE double logarithm(double x) { return log(x); }
 
 template <class Real>
-DEVICE Real hyperbolic_tangent(Real x) {
-  const Real shortfall = exp_minus_one(-2 * magnitude(x));
-  return with_sign_of(x, shortfall * reciprocal(2 + shortfall));
-}
+struct Tangent {
+  Real fade;          // exp(-2|x|)
+  Real value, slope;  // Of tanh(x).
+
+  DEVICE explicit Tangent(Real x) : fade(exponential(-2 * magnitude(x))) {
+    const Real share = reciprocal(1 + fade);
+    value = with_sign_of(x, exp_minus_one(-2 * magnitude(x)) * share);
+    slope = 4 * fade * share * share;
+  }
+};
 
 // The greatest power of two that is no more than x, as far as its reciprocal is a normal number.
 // Scaling by it is exact.

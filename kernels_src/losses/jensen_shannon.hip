@@ -2,7 +2,8 @@
 // m = (1 - beta) p + beta q. A term needs both denominators, so a first sweep finds those.
 //
 // The mixture is never formed, as it may underflow where its logarithm is needed. The ratios to it
-// follow from the gap between log p and log q, and keep their digits as that gap closes.
+// follow from the gap between log p and log q. As that gap closes, a class's two terms cancel, and
+// their sum comes from its series in (p - q) / m instead. Logarithms are to base 2 until the end.
 #pragma once
 
 #include "core/softmax.hip"
@@ -51,14 +52,14 @@ struct JensenShannon : TwoSoftmaxes<P> {
   using TwoSoftmaxes<P>::beta;
 
   struct Sums {
-    Real student = 0, teacher = 0;  // Each one's divergence from the mixture.
-    Real overlap = 0;               // For the Hessian: of p * q / m.
+    Real value = 0;
+    Real student = 0;  // Its own divergence from the mixture.
+    Real overlap = 0;  // For the Hessian: of p * q / m.
   };
 
   struct Slopes {
     Prior prior;
-    Sums sums;
-    Real upstream;
+    Real student, teacher, overlap, upstream;
   };
 
   template <int N>
@@ -66,54 +67,77 @@ struct JensenShannon : TwoSoftmaxes<P> {
     Sums piece;
     UNROLL for (const Column<P>& column : columns) {
       const Shares own = shares(bit_cast<Prior>(sample.prior), column);
-      piece = merge(piece, {times(own.p, own.p_ratio), times(own.q, own.q_ratio),
-                            own.p * teacher_share(own)});
+      const Real student = own.p * own.p_ratio,
+                 far = (1 - beta) * student + beta * (own.q * own.q_ratio);
+      const Real mixture = (1 - beta) * own.p + beta * own.q;
+      const Real value = select(magnitude(own.lean) < kReach, mixture * series(own.lean), far);
+      piece = merge(piece, {value, student, own.p * (1 - (1 - beta) * own.lean)});
     }
     sums = merge(sums, piece);
   }
 
   DEVICE Sums merge(const Sums& a, const Sums& b) const {
-    return {a.student + b.student, a.teacher + b.teacher,
+    return {a.value + b.value, a.student + b.student,
             P::kHessian ? a.overlap + b.overlap : Real(0)};
   }
 
   DEVICE Real finish(const Sums& sums, const Sample<P>& sample, Real upstream,
                      Slopes& slopes) const {
-    slopes = {bit_cast<Prior>(sample.prior), sums, upstream * scale};
-    return rectify((1 - beta) * sums.student + beta * sums.teacher);
+    const Real teacher = (sums.value - (1 - beta) * sums.student) / beta;
+    slopes = {bit_cast<Prior>(sample.prior), sums.student, teacher, sums.overlap, upstream * scale};
+    return rectify(sums.value) * Real(kLog2);
   }
 
-  DEVICE Terms<Real, 2> differentiate(const Slopes& slopes, const Column<P>& column) const {
-    const Shares own = shares(slopes.prior, column);
-    const Real pull = times(own.p, own.p_ratio - slopes.sums.student),
-               flow = (1 - beta) * slopes.upstream;
-    const Real bend =
-        beta * own.p * (teacher_share(own) * (1 - 2 * own.p) + own.p * slopes.sums.overlap);
-    return {
-        0,
-        {pull * flow, times(own.q, own.q_ratio - slopes.sums.teacher) * (beta * slopes.upstream)},
-        (bend + (1 - 2 * own.p) * pull) * (flow * scale),
-        rectify(bend) * (flow * scale)};
+  DEVICE Terms<Real, 2> differentiate(const Slopes& s, const Column<P>& column) const {
+    const Shares own = shares(s.prior, column);
+    const Real pull = own.p * (own.p_ratio - s.student), flow = (1 - beta) * s.upstream;
+    const Real teacher_share = 1 - (1 - beta) * own.lean;
+    const Real bend = beta * own.p * (teacher_share * (1 - 2 * own.p) + own.p * s.overlap);
+    return {0,
+            {pull * (flow * Real(kLog2)),
+             own.q * (own.q_ratio - s.teacher) * (beta * s.upstream * Real(kLog2))},
+            (bend + (1 - 2 * own.p) * pull * Real(kLog2)) * (flow * scale),
+            rectify(bend) * (flow * scale)};
   }
 
  private:
+  static constexpr Real kReach = sizeof(Real) == 4 ? 0.25 : 0.1;
+  static constexpr int kLastPower = sizeof(Real) == 4 ? 8 : 15;
+
   struct Shares {
     Real p, q;
     Real p_ratio, q_ratio;  // log(p / m) and log(q / m)
+    Real lean;              // (p - q) / m
   };
 
-  DEVICE static Real teacher_share(const Shares& own) {
-    return own.p == 0 ? Real(0) : any_exponential(own.q_ratio);
+  // A class's term over m: the sum of u^k (a (-b)^k + b a^k) / (k (k - 1)), for shares a and b.
+  DEVICE Real series(Real u) const {
+    Real of_student[kLastPower + 1] = {1 - beta}, of_teacher[kLastPower + 1] = {beta}, sum = 0;
+    UNROLL for (int k = 1; k <= kLastPower; ++k) {
+      of_student[k] = of_student[k - 1] * -beta;
+      of_teacher[k] = of_teacher[k - 1] * (1 - beta);
+    }
+    UNROLL for (int k = kLastPower; k >= 2; --k) {
+      sum = sum * u + (of_student[k] + of_teacher[k]) * Real(kLog2E / (k * (k - 1)));
+    }
+    return sum * u * u;
   }
 
   DEVICE Shares shares(const Prior& prior, const Column<P>& column) const {
-    const Real x = column.x[0] - prior.top[0], y = column.x[1] - prior.top[1];
-    const Real lead = (x - y) * scale - (prior.log_total[0] - prior.log_total[1]);
-    const Real gap = magnitude(lead), smaller_weight = lead > 0 ? beta : 1 - beta;
-    const Real larger = -log_one_plus(smaller_weight * exp_minus_one(-gap)), smaller = larger - gap;
-    return {exponential(x * scale - prior.log_total[0]),
-            exponential(y * scale - prior.log_total[1]), lead > 0 ? larger : smaller,
-            lead > 0 ? smaller : larger};
+    // A masked class gets a finite logit, whose ratios vanish under its probability of 0.
+    constexpr Real kLowest = -1e20;
+    const Real x = maximum(column.x[0] - prior.top[0], kLowest),
+               y = maximum(column.x[1] - prior.top[1], kLowest);
+    const Real rate = scale * Real(kLog2E), of_p = prior.log_total[0] * Real(kLog2E),
+               of_q = prior.log_total[1] * Real(kLog2E);
+    const Real lead = (x - y) * rate - (of_p - of_q), gap = magnitude(lead);
+    const Real shortfall = 1 - binary_exponential(-gap);
+    const Real mixture =
+        1 - (lead > 0 ? beta : 1 - beta) * shortfall;  // Over the larger of the two.
+    const Real larger = -binary_logarithm(mixture);
+    return {binary_exponential(x * rate - of_p), binary_exponential(y * rate - of_q),
+            larger + minimum(lead, Real(0)), larger - maximum(lead, Real(0)),
+            with_sign_of(lead, shortfall * reciprocal(mixture))};
   }
 };
 

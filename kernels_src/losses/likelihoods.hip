@@ -44,15 +44,16 @@ struct Tweedie {
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
     const Real x = inputs[0], y = inputs[1], log_y = logarithm(y), d = x - log_y;
     const Real base = any_exponential(times(a, log_y)), high = any_exponential(times(a, x));
-    const Real low = y == 0 ? y : any_exponential(log_y + times(b, x));
+    const Real low = select(y == 0, y, any_exponential(log_y + times(b, x)));
     // `far` is y^a exp(c d), which may be finite although its second factor is not.
     const auto part = [&](Real c, Real far) {
       const Real z = c * d, size = magnitude(c);
-      return magnitude(z) < Real(0.5) ? base * (size * d * d) * exp_remainder(z)
-                                      : (far - base * (1 + z)) * reciprocal(size);
+      return select(magnitude(z) < Real(0.5), base * (size * d * d) * exp_remainder(z),
+                    (far - base * (1 + z)) * reciprocal(size));
     };
-    Real half = magnitude(x) > Limits<Real>::kHuge ? magnitude(x) : part(a, high) + part(b, low);
-    if (y == 0) half = high * reciprocal(a);
+    Real half =
+        select(magnitude(x) > Limits<Real>::kHuge, magnitude(x), part(a, high) + part(b, low));
+    half = select(y == 0, high * reciprocal(a), half);
     const Real lead = b == 0 ? d : exp_minus_one(b * d) * reciprocal(b);
     const Real by_target = y == 0 ? -infinity<Real>() : -any_exponential(b * log_y) * lead;
     return {2 * unless_nan(y, half),

@@ -34,9 +34,9 @@ struct Transformed : Inner {
     if constexpr (kTransform != kNoTransform) {
       Real slope = scale, bend = 0;
       if constexpr (kTransform == kSoftCap) {
-        const Real fade = exponential(-2 * magnitude(column.x[0] * per_cap));
-        slope = 4 * scale * per_cap * fade * reciprocal((1 + fade) * (1 + fade));
-        bend = -2 * per_cap * slope * hyperbolic_tangent(column.x[0] * per_cap);
+        const Tangent<Real> tanh(column.x[0] * per_cap);
+        slope = scale * per_cap * tanh.slope;
+        bend = -2 * per_cap * slope * tanh.value;
       }
       terms.hessian = terms.hessian * slope * slope + terms.gradient[0] * bend;
       terms.least_hessian *= slope * slope;
@@ -49,7 +49,7 @@ struct Transformed : Inner {
   // A logit of -inf stays masked under the cap.
   DEVICE Real transformed(Real x) const {
     if constexpr (kTransform != kSoftCap) return kTransform == kTemperature ? x * scale : x;
-    return x < -Limits<Real>::kHuge ? x : scale * hyperbolic_tangent(x * per_cap);
+    return select(x < -Limits<Real>::kHuge, x, scale * Tangent<Real>(x * per_cap).value);
   }
 
   DEVICE Column<P> transformed(Column<P> column) const {

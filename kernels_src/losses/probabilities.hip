@@ -20,7 +20,8 @@ struct LogLoss {
     const Real against = is_high ? 1 - t : t, along = is_high ? t : 1 - t;
     const Real log_small = maximum(rough_logarithm(small), Real(-100));
     const Real log_large = log1p_unit(-small, -small * per_large);
-    const Real per_small = small == 0 ? kSteepest : reciprocal(maximum(small, Limits<Real>::kTiny));
+    const Real per_small =
+        select(small == 0, kSteepest, reciprocal(maximum(small, Limits<Real>::kTiny)));
     const Real at_end = along - against * kSteepest;
 
     Terms<Real, 2> terms{-(against * log_small + along * log_large)};

@@ -45,11 +45,12 @@ struct LogCosh {
 
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
     const Real r = inputs[0] - inputs[1], size = magnitude(r);
-    const Real slope = hyperbolic_tangent(r), fade = exponential(-2 * size);
+    const Tangent<Real> tanh(r);
     const bool is_near = size < Real(0.8);
-    const Real tail = log_one_plus(is_near ? -slope * slope : fade);
-    const Real value = is_near ? tail / -2 : size + (tail - Real(0.6931471805599453));
-    return of_residual<2>(r, value, slope, 4 * fade * reciprocal((1 + fade) * (1 + fade)));
+    const Real small = is_near ? -tanh.value * tanh.value : tanh.fade;
+    const Real tail = log1p_unit(small, small * reciprocal(1 + small));
+    return of_residual<2>(r, is_near ? tail / -2 : size + (tail - Real(kLog2)), tanh.value,
+                          tanh.slope);
   }
 };
 

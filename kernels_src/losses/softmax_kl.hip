@@ -32,13 +32,16 @@ struct SoftmaxKl {
       piece.top_p = maximum(piece.top_p, column.x[kP]);
       piece.top_q = maximum(piece.top_q, column.x[kQ]);
     }
+    const Real rate = scale * Real(kLog2E);
     UNROLL for (const Column<P>& column : columns) {
-      const Real x = (column.x[kP] - piece.top_p) * scale, y = (column.x[kQ] - piece.top_q) * scale;
-      const Real p = exponential(x), q = exponential(y), d = x - y, lead = times(q, d);
+      const Real x = column.x[kP] - piece.top_p, y = column.x[kQ] - piece.top_q,
+                 d = (x - y) * scale;
+      const Real p = binary_exponential(x * rate), q = binary_exponential(y * rate),
+                 lead = times(q, d);
       piece.p += p;
       piece.q += q;
       piece.lead += lead;
-      piece.excess += magnitude(d) < Real(0.5) ? lead * d * exp_remainder(d) : (p - q) - lead;
+      piece.excess += select(magnitude(d) < Real(0.5), lead * d * exp_remainder(d), (p - q) - lead);
     }
     absorb(piece, sums);
     sums = piece;
@@ -63,9 +66,10 @@ struct SoftmaxKl {
   }
 
   DEVICE Terms<Real, 2> differentiate(const Slopes& s, const Column<P>& column) const {
-    const Real x = (column.x[kP] - s.top_p) * scale, y = (column.x[kQ] - s.top_q) * scale;
-    const Real p = exponential(x) * s.per_p, q = exponential(y) * s.per_q;
-    const Real pull = times(q, s.mean_lead - (x - y)), own = kReverse ? q : p;
+    const Real x = column.x[kP] - s.top_p, y = column.x[kQ] - s.top_q, rate = scale * Real(kLog2E);
+    const Real p = binary_exponential(x * rate) * s.per_p,
+               q = binary_exponential(y * rate) * s.per_q;
+    const Real pull = times(q, s.mean_lead - (x - y) * scale), own = kReverse ? q : p;
     Terms<Real, 2> terms;
     terms.gradient[kP] = (p - q) * s.upstream;
     terms.gradient[kQ] = pull * s.upstream;
@@ -89,7 +93,7 @@ struct SoftmaxKl {
     sums.p += p;
     sums.q += q;
     sums.lead += lead;
-    sums.excess += magnitude(shift) < Real(0.5) && near == near ? near : (p - q) - lead;
+    sums.excess += select(magnitude(shift) < Real(0.5) && near == near, near, (p - q) - lead);
   }
 };
 

@@ -33,7 +33,7 @@ struct CtcSample {
     i64 label_step;
     Divisor samples;
     i64 batch, frames, classes, labels;
-    i64 notes, links;  // In the workspace's priors: where they begin after the emissions.
+    i64 notes, links, recent;  // In the workspace's priors: where they begin after the emissions.
   };
 
   // What the forward pass leaves of a sample. For a bad one, it is NaN.
@@ -73,7 +73,8 @@ struct CtcSample {
 
   template <int kSlot>
   DEVICE char* find(Index frame, i64 c) const {
-    return a.address[kSlot] + at[kSlot] + frame * g.frame_step[kSlot] + c * g.class_step[kSlot];
+    return a.address[kSlot] + at[kSlot] + frame * g.frame_step[kSlot] +
+           c * L::template Array<kSlot>::distance(g.class_step[kSlot]);
   }
 
   DEVICE Real logit(Index frame, i64 c) const {
@@ -92,6 +93,11 @@ struct CtcSample {
   DEVICE double* lattice(bool is_backwards, Index frame) const {
     const i64 row = (number * g.frames + frame) * (2 * g.labels + 1);
     return a.template buffer<double>(is_backwards ? g.buffers.partials : g.buffers.states) + row;
+  }
+
+  DEVICE double* recent_rows() const {
+    return a.template buffer<double>(g.buffers.priors + g.recent) +
+           blockIdx.x * 2 * (2 * g.labels + 1);
   }
 
   DEVICE Note& note() const { return a.template buffer<Note>(g.buffers.priors + g.notes)[number]; }
@@ -188,37 +194,50 @@ struct CtcLattice {
     return unless_nan(x + y + z, top < -Limits<double>::kHuge ? top : top + log_one_plus(rest));
   }
 
-  // Backwards, the same recurrence runs over the frames and the states in reverse.
+  // Backwards, the same recurrence runs over the frames and the states in reverse. Each step waits
+  // for the one before, so the last two pass through shared memory if they fit.
   template <bool kBackwards>
   DEVICE static void sweep(const S& sample) {
-    const Index states = 2 * sample.labels + 1;
+    const Index states = 2 * sample.labels + 1, width = Index(2 * sample.g.labels + 1);
     const auto turned = [](Index i, Index count) { return kBackwards ? count - 1 - i : i; };
     const auto may_skip = [&](Index s) {
       return s % 2 && s > 1 && s < states &&
              sample.label(turned(s / 2, sample.labels)) !=
                  sample.label(turned(s / 2 - 1, sample.labels));
     };
-    const auto emission = [&](Index frame, Index state) {
-      return sample.emissions(frame)[state % 2 ? S::kFirstLabel + state / 2 : Index(S::kBlank)];
+    const auto column = [&](Index s) {
+      return s % 2 ? S::kFirstLabel + turned(s, states) / 2 : Index(S::kBlank);
     };
-    const bool first_may_skip = may_skip(threadIdx.x);
+    const i64 to_next = kBackwards ? -1 : 1,
+              emission_step = to_next * (S::kFirstLabel + sample.g.labels);
+    const Real* emissions = sample.emissions(turned(0, sample.frames));
+    double* lattice = sample.lattice(kBackwards, turned(0, sample.frames));
+    double* const recent = C::kSharesRows ? as<double>(dynamic_shared()) : sample.recent_rows();
+
+    // What a thread needs for its first state is at hand a step early.
+    const Index mine = lesser(Index(threadIdx.x), states - 1);
+    const bool mine_may_skip = may_skip(mine);
+    Real ahead = sample.frames ? emissions[column(mine)] : Real(0);
     NO_UNROLL for (Index step = 0; step < sample.frames; ++step) {
-      const Index frame = turned(step, sample.frames), before = turned(step - 1, sample.frames);
-      NO_UNROLL for (Index s = threadIdx.x; s < states; s += blockDim.x) {
-        const auto earlier = [&](Index back, bool exists) {
-          const Index state = turned(s - back, states);
-          if (!exists) return -infinity<double>();
-          return sample.lattice(kBackwards, before)[state] +
-                 (kBackwards ? emission(before, state) : Real(0));
-        };
-        const Index state = turned(s, states);
-        const Real own = kBackwards ? Real(0) : emission(frame, state);
-        const bool skips = s == Index(threadIdx.x) ? first_may_skip : may_skip(s);
-        const double sum = step    ? log_sum(earlier(0, true), earlier(1, s > 0), earlier(2, skips))
-                           : s < 2 ? 0
-                                   : -infinity<double>();
-        sample.lattice(kBackwards, frame)[state] = sum + own;
+      double *const before = recent + step % 2 * width, *const after =
+                                                            recent + (1 - step % 2) * width;
+      const auto advance = [&](Index s, Real emission, bool skips) {
+        const double nothing = -infinity<double>();
+        const double sum =
+            step ? log_sum(before[s], s ? before[s - 1] : nothing, skips ? before[s - 2] : nothing)
+            : s < 2 ? 0
+                    : nothing;
+        after[s] = sum + emission;
+        lattice[turned(s, states)] = kBackwards ? sum : sum + emission;
+      };
+      const Real emission = ahead;
+      if (step + 1 < sample.frames) ahead = emissions[emission_step + column(mine)];
+      if (mine == Index(threadIdx.x)) advance(mine, emission, mine_may_skip);
+      NO_UNROLL for (Index s = threadIdx.x + blockDim.x; s < states; s += blockDim.x) {
+        advance(s, emissions[column(s)], may_skip(s));
       }
+      emissions += emission_step;
+      lattice += to_next * width;
       __syncthreads();
     }
   }

@@ -25,6 +25,15 @@ struct Dice {
     Real value, by_p, by_t;
   };
 
+  DEVICE Errors on_label(Real p, Real other) const {
+    if constexpr (kSquares) return errors(p, other, 1);
+    return {beta * other, -beta};
+  }
+
+  DEVICE Errors off_label(Real p) const {
+    return kSquares ? Errors{alpha * p * p, 2 * alpha * p} : Errors{alpha * p, alpha};
+  }
+
   // `other` is 1 - p.
   DEVICE Errors errors(Real p, Real other, Real t) const {
     if constexpr (kSquares) {
@@ -66,7 +75,7 @@ struct DicePixels {
     i64 window;
   };
 
-  // One class of all the pixels.
+  // One class of all the pixels. Where one does not count, p and t are 0, and so are its sums.
   struct Plane {
     Real p[kPixels], other[kPixels], t[kPixels];
     bool counts[kPixels];
@@ -116,9 +125,9 @@ struct DicePixels {
     UNROLL for (int i = 0; i < kPixels; ++i) {
       Real &p = plane.p[i], &t = plane.t[i];
       if constexpr (kIsSoftmax) {
-        const Real shifted = p - top[i];
-        p = exponential(shifted) * per_total[i];
-        plane.other[i] = shifted == 0 ? other_at_top[i] : 1 - p;
+        const Real term = exponential(p - top[i]);
+        p = term * per_total[i];
+        plane.other[i] = (1 - term) * per_total[i] + other_at_top[i];
       } else if constexpr (C::Op::kActivation == kSigmoid) {
         const Logistic<Real> z(p);
         p = z.flipped ? z.unlikely : z.likely;
@@ -128,13 +137,27 @@ struct DicePixels {
       }
       plane.counts[i] = label[i] != -1;
       if constexpr (C::kByLabels) {
-        t = label[i] == c ? Real(1) : label[i] == -2 ? not_a_number<Real>() : Real(0);
+        t = Real(label[i] == c);
       } else {
         plane.counts[i] &= !(C::kIgnores && t == Real(g.labels.ignore_index));
-        t = Probability::admit<typename L::template Array<kTargets>::Type>(t);
+        t = plane.counts[i] ? Probability::admit<typename L::template Array<kTargets>::Type>(t) : 0;
       }
+      if (C::kByLabels ? label[i] < 0 : !plane.counts[i])
+        p = label[i] == -2 ? not_a_number<Real>() : Real(0);
     }
     return plane;
+  }
+
+  // Adds a pixel's share. For a target of 0 or 1, most of the arithmetic folds away.
+  DEVICE void add(Overlap<Real>& sums, const Plane& plane, int i) const {
+    const Real p = plane.p[i], other = plane.other[i], t = plane.t[i];
+    if constexpr (C::kByLabels) {
+      sums.hits += t == 1 ? p : Real(0);
+      sums.errors += select(t == 1, a.op.on_label(p, other).value, a.op.off_label(p).value);
+    } else {
+      sums.hits += p * t;
+      sums.errors += a.op.errors(p, plane.counts[i] ? other : Real(1), t).value;
+    }
   }
 
   template <int kSlot>
@@ -231,10 +254,7 @@ struct DiceSums {
       const int c = done + int(pixels.lane);
       const auto plane = pixels.plane(first + lesser(c, count - 1));
       Overlap<Real> sum;
-      UNROLL for (int i = 0; i < Pixels::kPixels; ++i) {
-        const Real errors = pixels.a.op.errors(plane.p[i], plane.other[i], plane.t[i]).value;
-        if (plane.counts[i]) sum = plus(sum, {plane.p[i] * plane.t[i], errors});
-      }
+      UNROLL for (int i = 0; i < Pixels::kPixels; ++i) pixels.add(sum, plane, i);
       UNROLL for (int mask = C::kLanes; mask < kWave; mask *= 2) sum =
           plus(sum, exchange(sum, mask));
       if (threadIdx.x % kWave < C::kLanes && c < count) of_wave[c] = plus(of_wave[c], sum);
@@ -272,12 +292,14 @@ struct DiceRatios {
         hits += parts[part * classes.value].hits;
         errors += parts[part * classes.value].errors;
       }
-      hits = wave_sum(hits, blockDim.x);
-      errors = wave_sum(errors, blockDim.x);
+      const auto all =
+          team_reduce(Overlap<double>{hits, errors}, blockDim.x, [](const auto& x, const auto& y) {
+            return Overlap<double>{x.hits + y.hits, x.errors + y.errors};
+          });
       if (threadIdx.x != 0 || first + Index(threadIdx.y) >= tasks) continue;
       const auto at = g.losses.locate(task);
       const Samples<C> sample{a, scales, at};
-      const auto slopes = conclude(sample, hits, errors, a.op.smooth, totals);
+      const auto slopes = conclude(sample, all.hits, all.errors, a.op.smooth, totals);
       a.template buffer<Overlap<Real>>(g.buffers.states)[task] =
           sample.is_masked() ? Overlap<Real>{} : slopes;
     }
@@ -330,12 +352,20 @@ struct DiceGradient {
   DEVICE static Pulls pulls(const Pixels& pixels, const typename Pixels::Plane& plane,
                             const Overlap<Real> slope) {
     Pulls pulls;
-    const bool is_masked = slope.hits == 0 && slope.errors == 0;
+    const auto& op = pixels.a.op;
     UNROLL for (int i = 0; i < kPixels; ++i) {
-      const auto errors = pixels.a.op.errors(plane.p[i], plane.other[i], plane.t[i]);
-      const bool counts = plane.counts[i] && !is_masked;
-      pulls.by_p[i] = counts ? slope.hits * plane.t[i] + slope.errors * errors.by_p : Real(0);
-      pulls.by_t[i] = counts ? slope.hits * plane.p[i] + slope.errors * errors.by_t : Real(0);
+      const Real p = plane.p[i], other = plane.other[i], t = plane.t[i];
+      if constexpr (C::kByLabels) {
+        const Real on = slope.hits + times(slope.errors, op.on_label(p, other).by_p);
+        pulls.by_p[i] = select(t == 1, on, times(slope.errors, op.off_label(p).by_p));
+      } else {
+        const auto errors = op.errors(p, other, t);
+        pulls.by_p[i] = times(slope.hits, t) + times(slope.errors, errors.by_p);
+        pulls.by_t[i] =
+            plane.counts[i] ? times(slope.hits, p) + times(slope.errors, errors.by_t) : 0;
+      }
+      // A softmax multiplies the pull by p, which is 0 in such a pixel.
+      if (!plane.counts[i] && !(Pixels::kIsSoftmax && C::kByLabels)) pulls.by_p[i] = 0;
     }
     return pulls;
   }

@@ -10,7 +10,7 @@ from cupyloss._core.problem import Stage
 from cupyloss._core.slots import LABELS
 from cupyloss._plan.builder import MAX_TOTALS, Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
-from cupyloss._plan.packing import Geometry, divisor
+from cupyloss._plan.packing import Access, Geometry, divisor
 
 # A frame's top logit, the logarithm of its total and the blank's emission precede its labels'.
 _FRAME_HEAD = 3
@@ -24,11 +24,16 @@ def buffers(problem: CtcProblem) -> dict[str, int]:
 
 
 def _ends(problem: CtcProblem) -> list[int]:
-    """Where the emissions, the notes and the links end."""
+    """Where the emissions, the notes, the links and each block's two recent rows end."""
     frames, batch, _ = problem.shape
     emissions = frames * batch * (_FRAME_HEAD + problem.longest) * problem.real.itemsize
     links = batch * problem.longest * _LINK_BYTES
-    return list(accumulate((round_up(emissions, 8), batch * _NOTE_BYTES, links)))
+    recent = min(2 * batch, MAX_TOTALS) * _recent_bytes(problem)
+    return list(accumulate((round_up(emissions, 8), batch * _NOTE_BYTES, links, recent)))
+
+
+def _recent_bytes(problem: CtcProblem) -> int:
+    return 2 * (2 * problem.longest + 1) * _STATE_BYTES
 
 
 def plan(builder: Builder) -> Plan:
@@ -39,10 +44,16 @@ def plan(builder: Builder) -> Plan:
     for name, nbytes in buffers(problem).items():
         builder.reserve(name, nbytes if both_ways or name != "partials" else 0)
     frames, samples, classes = builder.axes(builder.arrays)
-    notes, links, _ = _ends(problem)
+    notes, links, recent, _ = _ends(problem)
+    shares_rows = _recent_bytes(problem) <= device.shared_per_block
+    access = builder.scalar_access(*builder.arrays)
+    for slot in (*builder.inputs, *builder.outputs):
+        # A constant step saves the arithmetic of each class's address.
+        if access[slot] == Access.STRIDED and classes.strides[slot] == builder.itemsize(slot):
+            access[slot] = Access.ADJACENT
     tasks, states = frames.length * samples.length, 2 * problem.longest + 1
 
-    def launch(purpose: str, struct: str, blocks: int, threads: int) -> None:
+    def launch(purpose: str, struct: str, blocks: int, threads: int, shared: int = 0) -> None:
         geometry: Geometry = {
             "frame_step": frames.strides,
             "sample_step": samples.strides,
@@ -55,14 +66,17 @@ def plan(builder: Builder) -> Plan:
             "labels": problem.longest,
             "notes": notes,
             "links": links,
+            "recent": recent,
         }
         builder.launch(
             purpose,
             Skeleton("own/ctc", struct),
-            builder.scalar_access(*builder.arrays),
+            access,
             geometry,
             blocks,
             (threads, 1),
+            shared=shared,
+            kSharesRows=shares_rows,
             Index=device.index_type(tasks, 2 * samples.length, classes.length, states),
             kPerLabel=problem.form.reduction == "mean",
             kWantsGradient=both_ways,
@@ -73,7 +87,13 @@ def plan(builder: Builder) -> Plan:
         launch("take the log-softmax at the labels", "CtcEmissions", *by_frames)
         blocks = max(min(samples.length * (1 + both_ways), MAX_TOTALS), 1)
         threads = min(round_up(states, device.wave), device.max_threads)
-        launch("sum the alignments", "CtcLattice", blocks, threads)
+        launch(
+            "sum the alignments",
+            "CtcLattice",
+            blocks,
+            threads,
+            shares_rows * _recent_bytes(problem),
+        )
         builder.finish_sum(blocks)
     if problem.request.differentiated:
         launch("write the gradient", "CtcGradient", *by_frames)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import gcd, prod
 
 from cupyloss._core.layout import (
+    VECTOR_BYTES,
     Axis,
     ceil_div,
     ceil_power_of_two,
@@ -22,10 +23,11 @@ from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import divisor, pack_access_beside, space
 
 # The parts do not depend on the GPU, so that the size of the workspace does not.
-_MAX_PARTS, _PART_UNIT = 4096, 1024
-_THREAD_PIXELS = 4
+_MAX_PARTS, _PART_UNIT = 4096, 2048
 # Where the classes are adjacent, this many lanes read whole sectors between them.
 _MAX_LANES = 8
+# Of a thread. With more, it reduces each class's sums across its wave less often.
+_LEAST_PIXELS = 4
 _MAX_WINDOW = 256
 
 
@@ -55,7 +57,8 @@ def plan(builder: Builder) -> Plan:
     fastest, *others = pixels
 
     step, class_step = (abs(axis.strides[LOGITS]) for axis in (fastest, classes))
-    width = gcd(fastest.length, _THREAD_PIXELS) if step == builder.itemsize(LOGITS) else 1
+    most = VECTOR_BYTES // max(builder.itemsize(LOGITS), 2) if problem.by_labels else _LEAST_PIXELS
+    width = gcd(fastest.length, most) if step == builder.itemsize(LOGITS) else 1
     lanes = min(floor_power_of_two(classes.length), _MAX_LANES) if class_step < step else 1
     parts, part_pixels = _parts(problem)
     window = min(max(classes.length, 1), _MAX_WINDOW)
@@ -88,7 +91,7 @@ def plan(builder: Builder) -> Plan:
             kRank=len(pixels),
             kLanes=lanes,
             kWidth=width,
-            kDepth=_THREAD_PIXELS // width,
+            kDepth=max(_LEAST_PIXELS // width, 1),
             kByLabels=problem.by_labels,
         )
 
@@ -105,7 +108,7 @@ def plan(builder: Builder) -> Plan:
 
 def _plan_ratios(builder: Builder, losses: list[Axis], parts: int, slots: list[int]) -> None:
     device = builder.device
-    lanes = min(ceil_power_of_two(parts), device.wave)
+    lanes = min(ceil_power_of_two(ceil_div(parts, 2)), builder.threads())
     teams = builder.threads() // lanes
     blocks = builder.blocks(ceil_div(count(losses), teams), sums=builder.sums)
     builder.launch(

@@ -484,7 +484,8 @@ def nll_loss(
             log_probabilities, labels, weight, size_average, ignore_index, reduce, reduction
         )
 
-    if not (are_served(input, target) and size_average is reduce is None):
+    # There is nothing to fuse, so PyTorch's is as quick. Ours is for the mask of a weight of 0.
+    if weight is None or not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target, weight)
     tensors = {"log_probabilities": input, "labels": target, "weight": weight}
     return run(
