@@ -15,12 +15,13 @@ from cupyloss._plan.device import STATIC_SHARED
 from cupyloss._plan.launches import Kernel
 from tests import emulator, toolchain
 from tests.arrays import FLOATS
+from tests.compilers import flight
 from tests.compilers.__main__ import main
 from tests.compilers.binaries import AmdBinary, read_amd, read_nvidia
 from tests.compilers.covering import covering_sets, operands
 from tests.compilers.recorder import Record, record_everything
 from tests.compilers.targets import CARDS, TARGETS, Target
-from tests.compilers.toolchains import CLANG, HIPRTC, NVDISASM, NVRTC_12, CompileError
+from tests.compilers.toolchains import CLANG, HIPRTC, NVDISASM, NVRTC_12, ROCM_7, CompileError
 from tests.compilers.workloads import WORKLOADS
 
 pytestmark = pytest.mark.compile
@@ -56,6 +57,15 @@ def kernels_for(target: Target) -> dict[Kernel, str]:
     """Return the kernels that `target` is to compile, each with a call that launches it."""
     calls = first_calls(target.arch)
     if os.environ.get("CUPYLOSS_COMPILE_ALL") == "1":
+        return calls
+    if target.compiler is ROCM_7:
+        # It is the slowest by far, so it gets each skeleton at its real sizes, but not each loss.
+        # A Radeon gets one kernel of each skeleton.
+        calls = {
+            k: call for k, call in calls.items() if call in WORKLOADS and "defaults" not in call
+        }
+        if target.arch != PRINCIPAL.arch:
+            calls = dict({k.skeleton: (k, call) for k, call in calls.items()}.values())
         return calls
     if target == PRINCIPAL:
         large = [kernel for kernel in calls if calls[kernel] in WORKLOADS]
@@ -97,6 +107,8 @@ def amd_faults(kernel: Kernel, binary: AmdBinary, wave: int) -> Iterator[str]:
         yield f"it has {binary.static_shared} bytes of static shared memory"
     if dict(kernel.config).get("Real") != "double" and (binary.uses_scratch or binary.spills):
         yield f"it has {binary.scratch} bytes of scratch and spills {binary.spills} registers"
+    if any("flat_" in instruction for instruction in binary.code.instructions):
+        yield "it reaches memory by flat addresses, which also wait on shared memory's counter"
     if promises_wide_loads(kernel) and not binary.code.wide_loads:
         yield "it has no load of 16 bytes"
 
@@ -137,6 +149,22 @@ def test_a_kernel_gets_the_same_code_beside_others_as_alone(target):
         assert replace(together, code=None) == replace(own, code=None)
         assert together.code.loads == own.code.loads
         assert len(together.code.instructions) == len(own.code.instructions) > 0
+
+
+@pytest.mark.parametrize("card", flight.CARDS, ids=lambda card: card.target.arch)
+def test_the_headline_keeps_enough_bytes_in_flight_for_amds_bandwidth(card):
+    emulator.require()
+    card.target.compiler.require()
+    nbytes = {str(x.case): x.threads * x.thread_bytes for x in flight.flights(card)}
+    assert len(nbytes) > 15 and {case: n for case, n in nbytes.items() if n < card.needed} == {}
+
+
+def test_gfx950_rounds_to_bfloat16_in_one_instruction():
+    target = Target(CLANG, "gfx950")
+    target.compiler.require()
+    kernels = [k for k, call in first_calls(target.arch).items() if call == "capped"]
+    instructions = read_amd(target.compile(kernels[0]))[0].code.instructions
+    assert any(text.startswith("v_cvt_pk_bf16_f32") for text in instructions)
 
 
 def test_long_rows_hardly_spill_on_nvidia():
@@ -187,7 +215,9 @@ def test_the_principal_target_sees_every_skeleton_and_operator():
     texts = {name for kernel in kernels_for(PRINCIPAL) for name in kernel.files}
     sources = toolchain.CHECKOUT / "kernels_src"
     entries = [path for path in sources.glob("*/*") if "static void run(" in path.read_text()]
-    assert texts >= {str(p.relative_to(sources)) for p in (*entries, *sources.glob("losses/*"))}
+    wanted = {str(p.relative_to(sources)) for p in (*entries, *sources.glob("losses/*"))}
+    # The one is only ever included by others.
+    assert wanted - texts == {"losses/logit_transform.hip"}
     assert sum(map(promises_wide_loads, kernels_for(PRINCIPAL))) > len(entries)
 
 

@@ -94,10 +94,7 @@ class Evaluation:
 
     def forward(self) -> tuple[list[Array], dict[str, Array]]:
         """Return the values, and what the backward pass needs."""
-        if self.plan.is_early:
-            values = self.tokens.conclude(self._walk([None]))
-        else:
-            values = self.value()
+        values = self.tokens.conclude(self._walk([None])) if self.plan.is_early else self.value()
         kept = {
             k: x for k, x in self.kept.items() if self._has_logits or not k.startswith("logits")
         }

@@ -77,7 +77,7 @@ DEVICE double exponential(double x) {
 }
 
 // 2^x for x <= 0. A caller that scales x anyway saves a multiplication by it.
-constexpr double kLog2E = 1.4426950408889634, kLog2 = 0.6931471805599453;
+[[maybe_unused]] constexpr double kLog2E = 1.4426950408889634, kLog2 = 0.6931471805599453;
 DEVICE float binary_exponential(float x) { return fast_exp2(x); }
 DEVICE double binary_exponential(double x) { return exponential(x * kLog2); }
 

@@ -78,6 +78,10 @@ DEVICE char* keep(char* global) { return global; }
 
 DEVICE void prefetch(const char*) {}
 
+// Ends a branch that writes shared memory, beside one that writes global memory. The compiler would
+// merge the two writes into one by a flat address, which waits on the counters of both memories.
+DEVICE void end_shared_branch() { asm volatile(""); }
+
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
@@ -131,6 +135,8 @@ DEVICE char* keep(char* global) {
   return global;
 }
 
+DEVICE void end_shared_branch() {}
+
 // Starts to bring memory into the L2 cache, and takes no register for it.
 DEVICE void prefetch(const char* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
@@ -176,6 +182,11 @@ DEVICE u32 narrow_to_bfloat16_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
+#elif defined(__gfx950__)
+  // Earlier cards have no such instruction, and there the compiler's own routine is the longer.
+  using Floats = float __attribute__((ext_vector_type(2)));
+  using Halves = __bf16 __attribute__((ext_vector_type(2)));
+  return bit_cast<u32>(__builtin_convertvector(Floats{low, high}, Halves));
 #else
   return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
 #endif

@@ -5,7 +5,7 @@
 
 namespace cupyloss {
 
-constexpr double kHalfLogTwoPi = 0.9189385332046728;
+[[maybe_unused]] constexpr double kHalfLogTwoPi = 0.9189385332046728;
 
 template <class P, bool kLogInput, bool kFull>
 struct Poisson {

@@ -250,7 +250,7 @@ struct DiceSums {
   }
 
   DEVICE static void add(const Pixels& pixels, Index first, int count, Overlap<Real>* of_wave) {
-    UNROLL_TWICE for (int done = 0; done < count; done += C::kLanes) {
+    for (int done = 0; done < count; done += C::kLanes) {
       const int c = done + int(pixels.lane);
       const auto plane = pixels.plane(first + lesser(c, count - 1));
       Overlap<Real> sum;

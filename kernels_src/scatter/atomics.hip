@@ -61,6 +61,7 @@ struct AtomicAdd {
         UNROLL for (int j = 0; j < C::kWidth; ++j) values[j] = widen<Real>(batch.values[i].get(j));
         if (has_slot[i]) {
           UNROLL for (int j = 0; j < C::kWidth; ++j) atomicAdd(sums[slot(i)] + j, values[j]);
+          end_shared_branch();
         } else {
           add_atomically(as<Real>(batch.targets[i]), values);
         }
@@ -69,7 +70,11 @@ struct AtomicAdd {
     if (!is_skewed) return;
     __syncthreads();
     for_own_slots([&](int slot) {
-      if (owners[slot] != kFree) add_atomically(reinterpret_cast<Real*>(owners[slot]), sums[slot]);
+      // As an offset from the target, the address is known to be global.
+      char* const target = a.address[C::kTo];
+      if (owners[slot] != kFree)
+        add_atomically(as<Real>(target + i64(owners[slot] - reinterpret_cast<u64>(target))),
+                       sums[slot]);
     });
   }
 };

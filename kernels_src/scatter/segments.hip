@@ -182,6 +182,7 @@ struct Segments {
         if (own == next) continue;
         if (own == first_key) {
           for_each_element([&](int j, int k) { edges.sums[0][j][k][thread] = sums[j][k]; });
+          end_shared_branch();
         } else if (carry.takes_all) {
           leave(carry, own, sums);
         } else {

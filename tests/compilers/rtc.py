@@ -13,9 +13,9 @@ import sys
 
 def main(path: str, output: str, *options: str) -> int:
     library = ctypes.CDLL(path)
-    prefix, product = (
-        ("hiprtc", "Code") if "hiprtc" in os.path.basename(path) else ("nvrtc", "CUBIN")
-    )
+    prefix, product = "nvrtc", "CUBIN"
+    if "hiprtc" in os.path.basename(path):
+        prefix, product = "hiprtc", "Bitcode" if "-fgpu-rdc" in options else "Code"
     program = ctypes.c_void_p()
 
     def call(name: str, *arguments: object) -> int:

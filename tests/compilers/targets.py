@@ -9,7 +9,7 @@ from cupyloss._gpu.runtime import Runtime
 from cupyloss._gpu.source import assemble, compile_options
 from cupyloss._plan.device import Device
 from cupyloss._plan.launches import Kernel
-from tests.compilers.toolchains import CLANG, HIPRTC, NVRTC_12, NVRTC_13, Compiler
+from tests.compilers.toolchains import CLANG, HIPRTC, NVRTC_12, NVRTC_13, ROCM_7, Compiler
 
 
 def _card(is_hip: bool, name: str, multiprocessors: int, **properties: int) -> Device:
@@ -87,6 +87,7 @@ def _set_apart(kernel: Kernel, number: int) -> str:
 TARGETS = [
     # hiprtc 6.3 predates gfx950.
     *(Target(HIPRTC, arch) for arch in ("gfx90a", "gfx942", "gfx1100", "gfx1201")),
+    *(Target(ROCM_7, arch) for arch in ("gfx942", "gfx1100")),
     *(Target(CLANG, arch) for arch in ("gfx942", "gfx950")),
     *(Target(c, arch) for c in (NVRTC_12, NVRTC_13) for arch in ("sm_75", "sm_90", "sm_120")),
 ]

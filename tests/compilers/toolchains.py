@@ -13,7 +13,8 @@ from pathlib import Path
 from tests.toolchain import CHECKOUT, cached_build, unavailable
 
 _TOOLCHAINS = CHECKOUT / ".toolchains"
-_RTC = (sys.executable, "-I", "-S", Path(__file__).with_name("rtc.py"))
+_PYTHON = (sys.executable, "-I", "-S")
+_RTC = (*_PYTHON, Path(__file__).with_name("rtc.py"))
 _FLUSH_ON_AMD = "-fcuda-flush-denormals-to-zero"
 
 READELF = "llvm-readelf-22"
@@ -76,6 +77,27 @@ class Hiprtc(Compiler):
         return [*_RTC, self.needs[0], output, *options, _FLUSH_ON_AMD, f"--offload-arch={arch}"]
 
 
+class Rocm7(Compiler):
+    """ROCm 7.0's optimiser and code generator. They come without clang, so hiprtc parses."""
+
+    name = package = "rocm7"
+    needs = (_TOOLCHAINS / "rocm-llvm/rocm/llvm/librocmllvm.so", *Hiprtc.needs, "ld.lld-22")
+
+    def command(self, arch, options, output):
+        return [
+            *_PYTHON,
+            Path(__file__).with_name("codegen.py"),
+            self.needs[0],
+            arch,
+            *options,
+            output,
+        ]
+
+    def compile(self, code, arch, options):
+        unoptimised = (*options, "-fgpu-rdc", "-Xclang", "-disable-llvm-passes")
+        return super().compile("", arch, (HIPRTC.compile(code, arch, unoptimised),))
+
+
 class Clang(Compiler):
     """Near ROCm 7, which rejects code that 6.3 accepts: a later clang with HIP 7's headers."""
 
@@ -124,6 +146,7 @@ def _find(need: Path | str) -> Path:
 
 
 HIPRTC = Hiprtc()
+ROCM_7 = Rocm7()
 CLANG = Clang()
 NVRTC_12 = Nvrtc(12, "cuda_nvrtc")
 NVRTC_13 = Nvrtc(13, "cu13")

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import cupyloss as cl
-from cupyloss._losses import dice
+from cupyloss._losses import dice, vocabulary_slice
 from tests.arrays import BF16, F16, F32
 from tests.losses import LOSSES
 from tests.operators import REPRESENTATIVES
@@ -67,6 +67,17 @@ def _ctc(shape, dtype, backend):
     cl.ctc_loss.value_and_grad(backend.array_type(shape, dtype), labels, lengths, lengths)
 
 
+def _slices(backend):
+    logits, vector = backend.array_type((8192, 4096), BF16), backend.array_type((8192,), F32)
+    sums = vocabulary_slice._slice_sums(logits, *[vector] * 4, first=0, which=0)
+    vocabulary_slice._slice_gradient.backward(1.0, logits, *sums, *[vector] * 4, first=0, which=0)
+
+
+def _capped(backend):
+    logits, labels = backend.array_type((64, 1000), BF16), backend.array_type((64,), np.int64)
+    cl.sparse_softmax_cross_entropy.value_and_grad(logits, labels, softcap=30, z_loss=1e-4)
+
+
 def _dice_ratio(backend):
     dice._dice_ratio.value_and_grad(
         *(backend.array_type((8, 19), F32) for _ in range(2)), 1.0, "mean"
@@ -125,7 +136,7 @@ _add(
 _add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))
 _add("dice", _dice, ((8, 19, 512, 1024), BF16), ((8, 512, 1024, 19), F32))
 _add("ctc", _ctc, ((500, 32, 1024), F32))
-WORKLOADS["dice-ratio-defaults"] = _dice_ratio
+WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
 # The other losses are compiled once each, since the skeletons are the same.
 for _name in sorted(LOSSES.keys() - REPRESENTATIVES.keys()):
     WORKLOADS[f"{_name}-defaults"] = partial(_defaults, LOSSES[_name])

@@ -15,15 +15,57 @@ from tests.emulator.memory import HOST, MemoryPointer, arena
 from tests.emulator.server import Settings, server
 
 
+def garbage(reverse: bool) -> int:
+    """As a float one is NaN, which survives a product with 0, and the other survives a maximum."""
+    return 0x7F if reverse else 0xFF
+
+
+def load_kernel(
+    code: str,
+    name: str,
+    options: Sequence[str],
+    device: Device,
+    device_id: int,
+    reverse: bool = False,
+) -> Callable:
+    """Return what checks a launch and copies its arguments, and then returns what runs it."""
+    library = build_kernel(code, name, options)
+    bound = int(re.findall(r"__launch_bounds__\((\d+)\)", code)[-1])
+    sizes = [int(size) for size in re.findall(r"sizeof\(Skeleton::\w+\) == (\d+)", code)]
+
+    def prepare(blocks: int, block: tuple, pointers: Sequence[int], shared: int, current: int):
+        threads = block[0] * block[1]
+        limits = {
+            "the device it was loaded on": current == device_id,
+            "a grid of 1 to 2**32 - 1 threads": 0 < blocks * threads < 2**32,
+            "its launch bounds": threads <= min(bound, device.max_threads),
+            "whole waves": threads % device.wave == 0,
+            "the device's shared memory": shared <= device.shared_per_block,
+        }
+        for limit, is_kept in limits.items():
+            if not is_kept:
+                raise EmulatorError(f"{name}{blocks, block, shared} does not keep to {limit}")
+        settings = Settings(blocks, *block, shared, device.wave, reverse, garbage(reverse))
+        structs = list(map(ctypes.string_at, pointers, sizes))
+
+        def run() -> None:
+            try:
+                server().launch(library, settings, *structs, device_id)
+            except EmulatorError as error:
+                error.add_note(f"in {name}, with {settings}")
+                raise
+
+        return run
+
+    return prepare
+
+
 class Driver:
     """Any number of identical devices, whose launches end before they return."""
 
     def __init__(self, device: Device, reverse: bool) -> None:
         self.device = device
         self._reverse = reverse
-        # As a float one is NaN, which survives a product with 0, and the other is huge, which
-        # survives a maximum.
-        self._garbage = 0x7F if reverse else 0xFF
         self._thread = threading.local()
         self._loaded: dict[int, Callable] = {}
         self._stream = SimpleNamespace(ptr=0, synchronize=lambda: None, _graph_host_funcargs=None)
@@ -44,7 +86,7 @@ class Driver:
     def alloc(self, nbytes: int, phase: int = 0) -> MemoryPointer:
         allocation = arena().allocate(nbytes, self._current_device(), phase)
         pointer = MemoryPointer(allocation, allocation.ptr)
-        pointer.span(nbytes).fill(self._garbage)
+        pointer.span(nbytes).fill(garbage(self._reverse))
         return pointer
 
     def RawModule(self, *, code: str, options: Sequence[str]) -> SimpleNamespace:
@@ -54,41 +96,15 @@ class Driver:
 
     def _launch(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra) -> None:
         assert (gy, gz, bz, stream, extra) == (1, 1, 1, 0, 0)
-        self._loaded[function](
-            (gx,), (bx, by), (ctypes.c_void_p * 2).from_address(parameters), shared
-        )
+        pointers = (ctypes.c_void_p * 2).from_address(parameters)
+        self._loaded[function](gx, (bx, by), pointers, shared, self._current_device())()
 
     def _raw_kernel(self, code: str, name: str, options: Sequence[str]) -> SimpleNamespace:
-        library = build_kernel(code, name, options)
-        bound = int(re.findall(r"__launch_bounds__\((\d+)\)", code)[-1])
-        sizes = [int(size) for size in re.findall(r"sizeof\(Skeleton::\w+\) == (\d+)", code)]
-        device, device_id = self.device, self._current_device()
-
-        def launch(grid: tuple, block: tuple, pointers: Sequence[int], shared: int) -> None:
-            threads = block[0] * block[1]
-            limits = {
-                "the device it was loaded on": self._current_device() == device_id,
-                "a grid of 1 to 2**32 - 1 threads": 0 < grid[0] * threads < 2**32,
-                "its launch bounds": threads <= min(bound, device.max_threads),
-                "whole waves": threads % device.wave == 0,
-                "the device's shared memory": shared <= device.shared_per_block,
-            }
-            for limit, is_kept in limits.items():
-                if not is_kept:
-                    raise EmulatorError(f"{name}{grid, block, shared} does not keep to {limit}")
-            settings = Settings(
-                grid[0], *block[:2], shared, device.wave, self._reverse, self._garbage
-            )
-            try:
-                server().launch(
-                    library, settings, *map(ctypes.string_at, pointers, sizes), device_id
-                )
-            except EmulatorError as error:
-                error.add_note(f"in {name}, with {settings}")
-                raise
-
-        self._loaded[id(launch)] = launch
-        return SimpleNamespace(kernel=SimpleNamespace(ptr=id(launch)))
+        prepare = load_kernel(
+            code, name, options, self.device, self._current_device(), self._reverse
+        )
+        self._loaded[id(prepare)] = prepare
+        return SimpleNamespace(kernel=SimpleNamespace(ptr=id(prepare)))
 
     def _current_device(self) -> int:
         return getattr(self._thread, "device_id", 0)

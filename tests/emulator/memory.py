@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import threading
@@ -14,7 +15,7 @@ import numpy as np
 from cupyloss._core.layout import round_up
 
 ARENA_ADDRESS = 0x2000_0000_0000
-"""Where the server maps the arena, clear of AddressSanitizer's own ranges."""
+"""Where both processes map the arena, clear of AddressSanitizer's own ranges."""
 ARENA_BYTES = 2**30
 HOST = -1
 """The device of pinned memory, which every kernel may touch."""
@@ -36,7 +37,18 @@ class Arena:
     def __init__(self) -> None:
         self.file = os.memfd_create("arena")
         os.ftruncate(self.file, ARENA_BYTES)
-        self.bytes = np.frombuffer(mmap.mmap(self.file, ARENA_BYTES), np.uint8)
+        # The standard module cannot choose the address, by which CuPy reads pinned memory.
+        libc = ctypes.CDLL(None)
+        libc.mmap.restype = ctypes.c_long
+        libc.mmap.argtypes = [ctypes.c_long] * 6
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        assert (
+            libc.mmap(ARENA_ADDRESS, ARENA_BYTES, access, mmap.MAP_SHARED, self.file, 0)
+            == ARENA_ADDRESS
+        )
+        self.bytes = np.frombuffer(
+            (ctypes.c_char * ARENA_BYTES).from_address(ARENA_ADDRESS), np.uint8
+        )
         self._live: weakref.WeakSet[Allocation] = weakref.WeakSet()
         self._lock = threading.RLock()
 

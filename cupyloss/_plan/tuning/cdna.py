@@ -2,6 +2,10 @@
 
 The figures follow from AMD's CDNA 3 white paper and instruction set manual. A threshold between two
 strategies cannot be worked out from those, so it stays where it was timed on NVIDIA's cards.
+
+An MI300X moves 5.3 TB/s. At a latency of 1 microsecond, each of its 304 compute units must then
+keep 17.4 kB in flight. ``tests/compilers/flight.py`` checks from the compiled kernels that these
+blocks and depths do so.
 """
 
 from dataclasses import replace

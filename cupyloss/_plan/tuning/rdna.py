@@ -2,6 +2,9 @@
 
 The figures follow from AMD's RDNA 3 instruction set manual and the RX 7900 XTX's specification. A
 multiprocessor is a pair of compute units. Thresholds between strategies are as for `CDNA`.
+
+That card moves 960 GB/s. At a latency of 1 microsecond, each of its 48 multiprocessors must keep
+20 kB in flight, which is checked as for `CDNA`.
 """
 
 from dataclasses import replace

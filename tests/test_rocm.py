@@ -1,0 +1,58 @@
+"""CuPy's real ROCm wheel on a stand-in for the HIP runtime. One process can hold only one CuPy."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests import emulator
+from tests.compilers.toolchains import HIPRTC
+from tests.rocm.build import HEADERS, WHEEL
+from tests.toolchain import CHECKOUT, unavailable
+
+pytestmark = pytest.mark.rocm
+
+# CuPy asks it for its folders of headers, and the self-check for its version.
+HIPCC = f"""#!/bin/sh
+echo "HIP version: 7.0 (a stand-in)"
+printf '#include <...> search starts here:\\n {HEADERS}\\nEnd of search list.\\n' >&2
+"""
+
+
+@pytest.mark.parametrize(
+    ("arch", "variables"),
+    [("gfx942", {}), ("gfx1100", {}), ("gfx942", {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"})],
+    ids=["MI300X", "Radeon", "per-thread-streams"],
+)
+def test_the_real_wheel(tmp_path, arch, variables):
+    emulator.require()
+    HIPRTC.require()
+    if not (WHEEL.exists() and HEADERS.exists()):
+        unavailable("CuPy's ROCm wheel is missing: run `.ci/install-toolchains cupy-rocm`")
+    (tmp_path / "hipcc").touch(0o755)
+    (tmp_path / "hipcc").write_text(HIPCC)
+    environment = (
+        os.environ
+        | variables
+        | {
+            "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+            "PYTHONPATH": str(WHEEL),
+            "CUPY_CACHE_DIR": str(tmp_path / "cache"),
+            "CUPYLOSS_TEST_ARCH": arch,
+        }
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/rocm/checks.py",
+    ]
+    chosen = ["-k", "stream or graph"] * bool(variables)
+    finished = subprocess.run(
+        [*command, *chosen], cwd=CHECKOUT, env=environment, capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
