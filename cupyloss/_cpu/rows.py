@@ -67,8 +67,8 @@ class Softmax:
         if scale != 1:
             self.shifted *= scale
         self.terms, self.is_top = np.exp(self.shifted), self.shifted == 0
-        ties = rows.sum(self.is_top.astype(logits.dtype))
-        self.rest = rows.sum(np.where(self.is_top, 0, self.terms)) + (ties - 1)
+        tops = self.is_top.astype(logits.dtype)
+        self.rest = rows.sum(self.terms - tops) + (rows.sum(tops) - 1)
         """The total less one top term."""
         self.log_total = np.log1p(self.rest)
 
@@ -79,7 +79,7 @@ class Softmax:
     @cached_property
     def complements(self) -> NDArray:
         """One less each probability."""
-        return np.where(self.is_top, self.rest, (1 + self.rest) - self.terms) / (1 + self.rest)
+        return (self.rest + (1 - self.terms)) / (1 + self.rest)
 
 
 class _Unsettled(Exception):

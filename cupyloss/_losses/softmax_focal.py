@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Unpack
 
 import numpy as np
@@ -33,7 +34,8 @@ class _SoftmaxFocal:
             self.miss < self.floored_miss, 1, times(self.hit, self.entropy) / self.floored_miss
         )
 
-    def _errors(self) -> NDArray:
+    @cached_property
+    def errors(self) -> NDArray:
         errors = self.softmax.probabilities.copy()
         self.rows.set_at_label(errors, -self.miss)
         return errors
@@ -42,10 +44,10 @@ class _SoftmaxFocal:
         return self.focus * self.entropy
 
     def gradient(self, index: int) -> NDArray:
-        return self._errors() * (self.focus * (1 + self.gamma * self.rate))
+        return self.errors * (self.focus * (1 + self.gamma * self.rate))
 
     def hessian(self, positive: bool) -> NDArray:
-        errors, plain = self._errors(), self.softmax.probabilities * self.softmax.complements
+        errors, plain = self.errors, self.softmax.probabilities * self.softmax.complements
         bend = times(self.hit, 2 - self.entropy + (self.gamma - 1) * self.rate)
         excess = self.gamma * (self.rate * plain + bend * errors * (errors / self.floored_miss))
         return self.focus * (plain + (np.maximum(excess, 0) if positive else excess))
