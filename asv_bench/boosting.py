@@ -1,12 +1,14 @@
 """Time a round of boosting beside the library's own objective: ``python -m asv_bench.boosting``.
 
-A round's time is the median over one ``fit``, so that binning the features does not count.
+A round's time is the median over one ``fit``, so that binning the features does not count, and
+the least over the repeats.
 """
 
 from __future__ import annotations
 
 import argparse
 import time
+from functools import partial
 from typing import Any
 
 import lightgbm
@@ -65,7 +67,8 @@ def round_seconds(name: str, x: np.ndarray, y: np.ndarray, **parameters: Any) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     args = parser.parse_args()
     x, labels = table(args.rows)
@@ -74,10 +77,9 @@ def main() -> None:
         kind, loss, *objectives = JOBS[job]
         role = "Classifier" if kind in ("binary", "classes") else "Regressor"
         for library, objective in zip(("XGB", "LGBM"), objectives, strict=True):
-            own, ours = (
-                round_seconds(library + role, x, labels[kind], n_estimators=args.rounds, **choice)
-                for choice in ({"objective": objective}, {"loss": loss})
-            )
+            choices = [{"objective": objective}, {"loss": loss}] * args.repeats
+            fit = partial(round_seconds, library + role, x, labels[kind], n_estimators=args.rounds)
+            own, ours = np.reshape([fit(**choice) for choice in choices], (-1, 2)).min(0)
             print(f"{job:14}{library:5}{own * 1e3:6.0f} ms{ours * 1e3:6.0f} ms{ours / own:6.2f}")
 
 

@@ -244,6 +244,16 @@ def test_lightgbm_train_refuses_a_setting_that_it_would_ignore(setting):
         lgb.train(parameters, lgb.Dataset(x, y), 1)
 
 
+@pytest.mark.parametrize(("loss", "options", "name"), SUITED[::3])
+def test_a_long_table_gives_the_same_in_blocks(monkeypatch, loss, options, name):
+    _, y, weight = table(name)
+    scores = np.random.default_rng(1).normal(size=(len(y), 3) if name == "wine" else len(y))
+    objective = xgboost_objective(loss, **options)
+    whole = objective(y, scores, weight)
+    monkeypatch.setattr(boosting._newton, "BLOCK_ELEMENTS", 50)
+    np.testing.assert_allclose(objective(y, scores, weight), whole, 1e-12)
+
+
 def test_objectives_pickled_by_the_first_release_still_work():
     stored = (
         b"(lp0\nccopy_reg\n_reconstructor\np1\n(ccupyloss.boosting\n_XGBoostObjective\np2\n"
@@ -263,7 +273,7 @@ def test_objectives_pickled_by_the_first_release_still_work():
 
 @only(EMULATOR, GPU)
 def test_the_gpu_gives_what_the_cpu_does(backend, monkeypatch):
-    monkeypatch.setattr(boosting._task, "require_gpu", lambda: backend.runtime)
+    monkeypatch.setattr(boosting._newton, "require_gpu", lambda: backend.runtime)
     rng = np.random.default_rng(0)
     scores = np.asfortranarray(rng.normal(size=(50, 3)))
     labels, weight = rng.integers(3, size=50).astype(np.float32), rng.random(50, np.float32)

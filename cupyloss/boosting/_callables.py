@@ -9,6 +9,7 @@ import numpy as np
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.options import flag
+from cupyloss.boosting._newton import newton
 from cupyloss.boosting._task import Task, row_weights
 
 UNBALANCE = ("is_unbalance", "unbalance", "unbalanced_sets")
@@ -133,13 +134,13 @@ class _Objective:
                 f"{task.name} needs a score per class, got shape {scores.shape}: set "
                 f"num_class, or for two classes use a binary loss"
             )
-        return self.step(task, scores, labels, weights, self.gpu)
+        return self.step(task, scores, labels, weights, gpu=self.gpu)
 
     @classmethod
     def step(
-        cls, task: Task, scores: NDArray, labels: NDArray, weights: NDArray | None, gpu: bool
+        cls, task: Task, scores: NDArray, labels: NDArray, weights: NDArray | None, **where: Any
     ) -> tuple[NDArray, NDArray]:
-        gradient, hessian = task.newton(scores, labels, weights, gpu)
+        gradient, hessian = newton(task, scores, labels, weights, **where)
         if task.link == "softmax" and scores.ndim == 2:
             hessian *= cls._damping(scores.shape[1])
         return gradient, hessian

@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any, Self
 
 import numpy as np
+from joblib import effective_n_jobs
 from scipy.special import expit, softmax
 from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing
@@ -66,6 +67,12 @@ class WithLoss:
 
     def _fit_loss(self, task: Task, fit: Callable[..., Any], arguments: Arguments) -> None:
         raise NotImplementedError
+
+    def _threads(self, *aliases: str) -> int:
+        """Return how many threads the library has, which are idle while the loss is worked out."""
+        params = self.get_params()  # type: ignore[attr-defined]
+        given = [params[name] for name in (*aliases, "n_jobs") if params.get(name)]
+        return effective_n_jobs(int(given[0]) if given else -1)
 
     def _kept(self, X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
         """Return the arrays less the rows that ``ignore_index`` marks."""

@@ -68,9 +68,13 @@ class _WithLoss(shared.WithLoss):
         if link == "sigmoid":
             weights = self._favoured(labels, weights)
 
+        threads = self._threads("num_threads", "num_thread", "nthread", "nthreads")
+
         def objective(scores: NDArray, dataset: Any) -> Any:
             # LightGBM keeps gradients in float32, which takes half the time to compute.
-            return _LightGBMObjective.step(task, scores.astype("f"), labels, weights, gpu=False)
+            return _LightGBMObjective.step(
+                task, scores.astype("f"), labels, weights, threads=threads
+            )
 
         params: dict[str, Any] = {
             "objective": _REFITTING.get(task.name, objective),

@@ -9,6 +9,7 @@ import numpy as np
 
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
+from cupyloss.boosting._newton import newton
 from cupyloss.boosting._task import Task, row_weights
 
 # The sigmoid of this logit is still below 1 in float32, as XGBoost's base_score must be.
@@ -132,7 +133,7 @@ def _class_scores(task: Task, labels: NDArray, weights: NDArray | None) -> NDArr
     classes = np.arange(len(scores))
     for _ in range(200):
         rows = np.broadcast_to(scores, (len(scores), len(scores)))
-        gradient, hessian = (part.sum(0) for part in task.newton(rows, classes, shares))
+        gradient, hessian = (part.sum(0) for part in newton(task, rows, classes, shares))
         step = np.clip(gradient / np.maximum(2 * hessian, 1e-300), -1, 1)
         scores, before = np.maximum(scores - step, scores.max() - _SUREST), scores
         if np.abs(scores - before).max() < 1e-9:

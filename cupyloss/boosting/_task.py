@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import math
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +11,6 @@ import numpy as np
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.spec import Shared
-from cupyloss._gpu.runtime import require_gpu
 
 Link = Literal["identity", "exp", "sigmoid", "softmax"]
 """What turns a score into a prediction."""
@@ -43,10 +40,6 @@ _UNSUITED = {
 _RESERVED = {"axis", "reduction", *Shared.__annotations__}
 # They change what a score means, which the libraries' predictions would not follow.
 _OFF_LINK = {"temperature", "softcap", "z_loss", "log_input"}
-# Both libraries overstate the Poisson curvature by this much, as a step in a logarithm overshoots.
-_POISSON_DAMPING = math.exp(0.7)
-# So many rows tell the size of the residuals well enough.
-_SAMPLE = 8191
 
 
 class Task:
@@ -96,12 +89,12 @@ class Task:
 
     def mean(self, scores: NDArray, labels: NDArray, weights: NDArray | None) -> float:
         """Return the weighted mean of the loss over the rows that are not ignored."""
-        scores = self._widened(scores)
+        scores = self.widened(scores)
         shares = np.ones(len(scores)) if weights is None else weights
         total = self.loss(
             scores,
             labels,
-            sample_weight=self._per_row(weights, scores),
+            sample_weight=self.per_row(weights, scores),
             reduction="sum",
             dtype=np.float64,
             **self.options,
@@ -114,69 +107,13 @@ class Task:
             shares = shares * np.asarray(class_weights)[labels[is_kept]]
         return float(total / shares.sum(dtype=np.float64))
 
-    def newton(
-        self, scores: NDArray, labels: NDArray, weights: NDArray | None, gpu: bool = False
-    ) -> tuple[NDArray, NDArray]:
-        """Return a gradient and a positive curvature, on the scale of the libraries' own."""
-        if self.link == "identity" and self.name != "mse_loss":
-            return self._reweighted(scores, labels, weights, gpu)
-        wide = self._widened(scores)
-        # The libraries halve squared errors and deviances.
-        halved = {"divisor": 2} if self.name in ("mse_loss", "tweedie_loss") else {}
-        derivatives = partial(self.loss.grad_and_hessian, positive=True, **halved)
-        gradient, hessian = self._call(derivatives, wide, labels, weights, gpu)
-        if self.name == "poisson_nll_loss" or self.options.get("power") == 1:
-            hessian *= _POISSON_DAMPING
-        return (gradient, hessian) if wide is scores else (gradient[:, 1], hessian[:, 1])
-
-    def _reweighted(
-        self, scores: NDArray, labels: NDArray, weights: NDArray | None, gpu: bool
-    ) -> tuple[NDArray, NDArray]:
-        """Iteratively reweighted least squares, for a loss that is straight far from its target.
-
-        The curvature of a row is the slope over the distance to its label, so a leaf takes a step
-        of the size of its residuals, whatever their unit. The gradient stays exact.
-        """
-        slope = partial(self.loss.backward, 1, reduction="none")
-        distance = np.abs(scores - labels)
-        typical = _typical(distance, weights)
-        # Without this margin, the rows that are nearly fitted would hold every leaf still.
-        if self.quantile is None:
-            distance += typical / 2
-            curvature = slope(distance, 0, **self.options)
-        else:
-            quantile = np.clip(self.quantile, 1e-3, 1 - 1e-3)
-            distance += typical * 2 * quantile * (1 - quantile)
-            curvature = np.full_like(distance, 0.5 if self.name == "quantile_loss" else 1)
-        curvature /= distance
-        # A mean of 1 lets min_child_weight and reg_lambda count rows. But XGBoost drops a split
-        # whose gain is under 1e-6, so tiny residuals are given more.
-        scale = np.maximum(1, (0.01 / typical) ** 2) / np.average(curvature, 0, weights)
-        (gradient,) = self._call(slope, scores, labels, weights, gpu)
-        gradient *= scale
-        curvature *= scale if weights is None else scale * self._per_row(weights, scores)
-        return gradient, curvature
-
-    def _call(
-        self, method: Callable[..., Any], scores: Any, labels: Any, weights: Any, gpu: bool
-    ) -> list[NDArray]:
-        """Return the results of a method of the loss, on the host."""
-        weights = self._per_row(weights, scores)
-        if gpu:
-            # Classes stay on the host, where the loss checks them.
-            labels = labels if self.link == "softmax" else _upload(labels)
-            scores, weights = _upload(scores), None if weights is None else _upload(weights)
-        results = method(scores, labels, sample_weight=weights, check=gpu, **self.options)
-        download = require_gpu().download if gpu else np.asarray
-        return [download(r) for r in (results if isinstance(results, tuple) else [results])]
-
-    def _widened(self, scores: NDArray) -> NDArray:
+    def widened(self, scores: NDArray) -> NDArray:
         """Two classes share one score, by which the second leads the first."""
         if self.link == "softmax" and scores.ndim == 1:
             return np.stack([np.zeros_like(scores), scores]).T
         return scores
 
-    def _per_row(self, weights: NDArray | None, scores: NDArray) -> Any:
+    def per_row(self, weights: NDArray | None, scores: NDArray) -> Any:
         has_outputs = scores.ndim == 2 and self.link != "softmax"
         return weights[:, None] if weights is not None and has_outputs else weights
 
@@ -196,25 +133,6 @@ def _link(loss: Loss[...], name: str) -> Link:
     else:
         why = _UNSUITED.get(name, "has no grad_and_hessian")
     raise TypeError(f"loss must suit trees, but {name} {why}: use one of {', '.join(_LINKS)}")
-
-
-def _typical(distance: NDArray, weights: NDArray | None) -> Any:
-    """Return a size for each output that outliers do not raise, and exact fits do not lower."""
-    if distance.ndim == 2:
-        return np.array([_typical(column, weights) for column in distance.T], distance.dtype)
-    sample = slice(None, None, len(distance) // _SAMPLE + 1)
-    shares = (distance[sample] > 0) * (1 if weights is None else weights[sample])
-    if not shares.any():
-        return 1.0
-    quartile = np.quantile(distance[sample], 0.75, weights=shares, method="inverted_cdf")
-    # For normal errors this is about the median.
-    return max(0.6 * float(quartile), 1e-15)
-
-
-def _upload(array: NDArray) -> Any:
-    # LightGBM's scores are in Fortran order, which is kept to spare the host a transpose.
-    upload = require_gpu().upload
-    return upload(array.T).T if np.isfortran(array) else upload(array)
 
 
 def _require(is_valid: NDArray, labels: NDArray, wanted: str) -> None:

@@ -56,8 +56,10 @@ class _WithLoss(shared.WithLoss):
         if link == "sigmoid" and self.scale_pos_weight not in (None, 1):
             weights = self._favoured(labels, weights)
 
+        threads = self._threads("nthread")
+
         def objective(y_true: Any, scores: NDArray, sample_weight: Any = None) -> Any:
-            return _XGBoostObjective.step(task, scores, labels, weights, gpu=False)
+            return _XGBoostObjective.step(task, scores, labels, weights, threads=threads)
 
         params: dict[str, Any] = {"objective": _REFITTING.get(task.name, _OBJECTIVES[link])}
         if task.name == "quantile_loss":
