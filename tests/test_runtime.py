@@ -1,22 +1,15 @@
-"""The runtime against stand-ins for CuPy on ROCm and CUDA, and the real CuPy with no driver."""
+"""What neither a GPU nor the ROCm stand-in can show of the runtime, on mocks of CuPy."""
 
 import ctypes
-import gc
-import re
-import struct
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
-from types import SimpleNamespace
 from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import cupyloss as cl
-from cupyloss._core.layout import Layout
 from cupyloss._core.workspace import Workspace
 from cupyloss._gpu import runtime as _runtime
 from cupyloss._gpu.runtime import Runtime
@@ -24,11 +17,7 @@ from cupyloss._plan.device import STATIC_SHARED, Device
 from cupyloss._plan.launches import Kernel, Launch, Plan
 from cupyloss._plan.tuning import CDNA, NVIDIA
 from tests import emulator
-from tests.arrays import BF16, F32
-from tests.backends import EmulatorBackend
-from tests.checks import verify
-from tests.operators import FOCAL
-from tests.toolchain import unavailable
+from tests.arrays import F32
 
 # The figures for CUDA's opt-in to more shared memory are left out: ROCm must not need them.
 MI300X = {
@@ -129,21 +118,10 @@ def passed_structs(cupy, *sizes):
     return list(map(ctypes.string_at, pointers, sizes))
 
 
-def test_launches_with_both_structs_by_value(hipcc):
-    cupy = stand_in(MI300X)
-    program = Runtime(cupy).load(PLAN)
-    program(b"argument")
-    function, *shape, stream, _, extra = cupy.cuda.driver.launchKernel.call_args.args
-    assert function is cupy.RawModule().get_function().kernel.ptr
-    assert (shape, stream, extra) == ([3, 1, 1, 64, 4, 1, 96], 1234, 0)
-    assert passed_structs(cupy, 8, 8) == [b"geometry", b"argument"]
-
-
-@pytest.mark.parametrize("properties", [MI300X, H200], ids=["rocm", "cuda"])
 @pytest.mark.parametrize(("per_thread", "expected"), [("0", 0), ("1", 2)])
-def test_the_null_stream_is_cupys(monkeypatch, hipcc, properties, per_thread, expected):
+def test_the_null_stream_on_cuda_is_cupys(monkeypatch, per_thread, expected):
     monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", per_thread)
-    cupy = stand_in(properties)
+    cupy = stand_in(H200)
     cupy.cuda.get_current_stream().ptr, cupy.cuda.runtime.streamPerThread = 0, 2
     Runtime(cupy).load(PLAN)(b"argument")
     assert cupy.cuda.driver.launchKernel.call_args.args[8] == expected
@@ -176,23 +154,7 @@ def test_compiles_once_for_each_device_however_many_threads_ask(hipcc):
         assert cupy.RawModule.call_count == device_id + 1
 
 
-either_vendor = pytest.mark.parametrize("properties", [MI300X, H200], ids=["rocm", "cuda"])
-
-
-@either_vendor
-def test_scratch_belongs_to_the_graph_that_captured_it(properties):
-    cupy = stand_in(properties)
-    runtime, stream = Runtime(cupy), cupy.cuda.get_current_stream()
-    stream.is_capturing.return_value, stream._graph_host_funcargs = True, []
-    memory = weakref.ref(runtime.scratch(100))
-    gc.collect()
-    assert stream._graph_host_funcargs == [memory()]
-    stream._graph_host_funcargs = None
-    gc.collect()
-    assert memory() is None
-
-
-@either_vendor
+@pytest.mark.parametrize("properties", [MI300X, H200], ids=["rocm", "cuda"])
 def test_scratch_in_a_capture_that_began_elsewhere(properties):
     cupy = stand_in(properties)
     cupy.cuda.get_current_stream().is_capturing.return_value = True
@@ -242,65 +204,3 @@ def test_a_snapshot_is_a_copy_with_the_same_strides_and_alignment(index):
     assert copy.strides == array.strides
     assert (copy.data.ptr - array.data.ptr) % 16 == 0
     assert_array_equal(gpu.runtime.download(copy), host[index], strict=True)
-
-
-@pytest.mark.emulator
-def test_a_call_runs_on_the_device_of_its_first_input():
-    """The emulator lets a kernel touch its own device's memory only."""
-    backend = EmulatorBackend()
-    problem = FOCAL.draw((37, 24))
-    expected = verify(problem, backend)[0]
-    with backend.runtime.on_device(1):
-        elsewhere = problem.on(backend)
-    result = elsewhere.call()
-    assert (result.data.device_id, backend.runtime.current_device()) == (1, 0)
-    assert_array_equal(backend.asnumpy(result), expected)
-    with pytest.raises(TypeError, match="targets is on GPU 0 but logits is on GPU 1"):
-        elsewhere.but(targets=backend.asarray(problem.inputs["targets"])).call()
-
-
-@pytest.fixture
-def undriven(monkeypatch):
-    """The real CuPy's arrays, over memory that is not there, posing as ROCm."""
-    try:
-        import cupy
-    except ImportError:
-        unavailable("needs CuPy, but no GPU: pip install cupy-cuda13x")
-    addresses = iter(range(2**40, 2**41, 2**30))
-
-    def alloc(nbytes):
-        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(next(addresses), nbytes, None, 0), 0)
-
-    def new(shape, dtype):
-        return cupy.ndarray(shape, dtype, alloc(2**20))
-
-    module = stand_in(MI300X)
-    module.ndarray, module.cuda.alloc = cupy.ndarray, alloc
-    runtime = Runtime(module)
-    monkeypatch.setitem(_runtime.RUNTIMES, cupy.ndarray, runtime)
-    return SimpleNamespace(cupy=cupy, runtime=runtime, new=new, module=module)
-
-
-def test_real_cupy_has_what_a_launch_needs(undriven):
-    cuda = undriven.cupy.cuda
-    parameters = re.findall(r"(\w+)[,)]", cuda.driver.launchKernel.__doc__)
-    sides = [f"{what}_dim_{axis}" for what in ("grid", "block") for axis in "xyz"]
-    assert parameters == ["f", *sides, "shared_mem_bytes", "stream", "kernel_params", "extra"]
-    assert hasattr(cuda.function.Function, "ptr")
-    assert cuda.runtime.streamPerThread == 2
-    assert cuda.Stream.null._graph_host_funcargs is None
-
-
-def test_real_cupy_makes_arrays_of_the_planned_layout(undriven):
-    layout = Layout.dense((3, 4, 5), BF16, like=(8, 2, 24))
-    array = undriven.runtime.allocator(layout)()
-    assert Layout.of(array, array.data.ptr) == layout
-
-
-@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
-def test_real_cupy_views_reach_the_kernel_by_their_addresses(undriven, hipcc, dtype):
-    logits, targets, out = (undriven.new((40, 30), dtype)[1:, ::-2] for _ in range(3))
-    assert cl.sigmoid_focal_loss(logits, targets, out=out) is out
-    passed = passed_structs(undriven.module, 0, 12 * 8)[1]
-    for array in (logits, targets, out):
-        assert struct.pack("Q", array.data.ptr) in passed

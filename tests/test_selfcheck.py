@@ -13,7 +13,7 @@ import cupyloss
 from cupyloss import _selfcheck
 from cupyloss._plan.device import Device
 from cupyloss._plan.tuning import CDNA
-from cupyloss._selfcheck import machine
+from cupyloss._selfcheck import machine, rocm
 from cupyloss._selfcheck.cases import CASES, F32, Case, Lookup
 from tests.arrays import FLOATS
 from tests.backends import EMULATOR, NUMPY, only
@@ -125,3 +125,37 @@ def test_an_amd_report_has_the_card_and_the_compiler(script, described, tmp_path
     assert facts["ROCm"] == "runtime 70051831, driver 70051832"
     assert "wave size 64" in facts["Figures"]
     assert described in facts["Compiler"]
+
+
+# It loses the GPU to a CuPy that came first if it is `shy`, as some of PyTorch's ROCm builds do.
+PYTORCH = """import sys, types
+version = types.SimpleNamespace(hip={hip!r})
+cuda = types.SimpleNamespace(is_available=lambda: {hip!r} is not None and is_first)
+is_first = not ({shy} and "cupy" in sys.modules)
+"""
+
+
+@pytest.mark.parametrize(
+    ("build", "home", "hip", "shy", "words"),
+    [
+        ("cupy_rocm_7_0", "rocm", "7.0.51831", False, []),
+        ("cupy_cuda13x", "elsewhere", None, False, []),
+        ("cupy_rocm_7_0", "elsewhere", "7.1.2", False, ["ROCM_HOME is"]),
+        ("cupy_rocm_7_0", "rocm", None, False, ["not a ROCm build"]),
+        ("cupy_rocm_7_0", "rocm", "6.3.42131", True, ["for ROCm 6.3", "Import torch before"]),
+    ],
+)
+def test_the_faults_of_an_amd_installation_are_named(
+    tmp_path, monkeypatch, build, home, hip, shy, words
+):
+    (tmp_path / "rocm" / "bin").mkdir(parents=True)
+    (tmp_path / "rocm" / "bin" / "hipcc").touch(0o755)
+    (tmp_path / "torch.py").write_text(PYTORCH.format(hip=hip, shy=shy))
+    (tmp_path / "cupy.py").write_text("class cuda:\n    is_available = bool")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "rocm" / "bin"))
+    monkeypatch.setenv("ROCM_HOME", str(tmp_path / home))
+    monkeypatch.setattr("importlib.metadata.packages_distributions", lambda: {"cupy": [build]})
+    for sentence, word in zip(rocm.advice(), words, strict=True):
+        assert word in sentence

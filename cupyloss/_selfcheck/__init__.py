@@ -13,7 +13,7 @@ import numpy as np
 
 from cupyloss._core.blocks import NDArray
 from cupyloss._gpu.runtime import Runtime, require_gpu
-from cupyloss._selfcheck import machine
+from cupyloss._selfcheck import machine, rocm
 from cupyloss._selfcheck.cases import BF16, CASES, F16, F32, F64, Case
 
 # The documented bounds. A 16-bit result may be off by one rounding.
@@ -46,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         facts |= machine.describe_gpu(runtime)
     for name, fact in facts.items():
         print(f"{name:<10}{fact}")
+    for sentence in rocm.advice():
+        print(f"{'Advice':<10}{sentence}")
 
     print("\nValue and gradient against float64, and the time of a whole call:")
     print(_ROW.format("operator", "dtype", "shape", "error", "ms", "GB/s", "").rstrip())
