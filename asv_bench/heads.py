@@ -1,4 +1,4 @@
-"""Time the fused heads beside their peers, as a Markdown table.
+"""Time the fused heads beside their peers, as a Markdown table and a plot.
 
 Run ``python -m asv_bench.heads``. Each figure is that of a forward and a backward pass in bfloat16:
 its milliseconds, and its megabytes beyond the inputs and their gradients.
@@ -183,6 +183,9 @@ def main() -> None:
         for job, peer, ms, mb in (x for name in options.jobs for x in JOBS[name](options.peers)):
             writer.writerow((job, peer, f"{ms:.2f}", f"{mb:.0f}"))
             print(f"| {job} | {peer} | {ms:.1f} | {mb:.0f} |", flush=True)
+    from asv_bench.plots import draw_heads
+
+    draw_heads(options.csv, options.csv.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import csv
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -59,6 +61,40 @@ def draw_all(rows: Sequence[Row], folder: Path) -> list[Path]:
                 paths.append(folder / f"{name}.png")
                 draw(data).savefig(paths[-1], dpi=130)
     return paths
+
+
+def draw_heads(figures: Path, path: Path) -> None:
+    """Draw time against memory from the CSV file of `asv_bench.heads`, a panel for each model."""
+    marks = {
+        "PyTorch eager": (_ORANGE, "s"),
+        "torch.compile": (_RED, "D"),
+        "Liger": (_PINK, "X"),
+        "cut-cross-entropy": (_GREEN, "^"),
+    }
+    models: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
+    for row in csv.DictReader(figures.read_text().splitlines()):
+        models[row["job"]][row["peer"]] = (
+            max(float(row["megabytes"]), 1),
+            float(row["milliseconds"]),
+        )
+    models = {job: own for job, own in models.items() if "the three products" in own}
+    if not models:
+        return
+    with mpl.rc_context(_STYLE):
+        figure = Figure((_WIDTH, 3.4))
+        for axes, (job, own) in zip(figure.subplots(1, len(models)), models.items(), strict=True):
+            ours = sorted(v for k, v in own.items() if re.fullmatch("cupyloss( in .*)?", k))
+            axes.plot(*zip(*ours, strict=True), "o-", color=_BLUE, label="cupyloss, by max_memory")
+            for peer in filter(own.__contains__, marks):
+                axes.scatter(*own[peer], color=marks[peer][0], marker=marks[peer][1], label=peer)
+            floor = own["the three products"][1]
+            axes.axhline(floor, color=_GREY, linewidth=0.8, label="the three products alone")
+            axes.set(title=job, xscale="log", xlabel="extra memory, MB", ylim=(0, None))
+            axes.set_xticks([1, 100, 10_000])
+            _plain_ticks(axes)
+        figure.axes[0].set_ylabel("forward and backward, ms")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+        figure.savefig(path, dpi=130)
 
 
 def _large(found: Sequence[Contest]) -> Figure:

@@ -199,12 +199,18 @@ def test_one_workspace_serves_every_call(backend, loss):
     """The size is asked for without `wrt`, and a broadcast input's gradient needs the most."""
     second = loss.gradients[-1]
     broadcast = {second: Random((1, 24))} if second != loss.inputs[0] else {}
-    problem = loss.draw((3000, 24), reduction="sum", **broadcast)
+    problem = loss.draw(
+        (3000, 24), **broadcast, **{"reduction": "sum"} if loss.results == 1 else {}
+    )
+    # The terms of KL against a broadcast target cancel, and they are about 1 in each row.
+    floors = (3000.0 * (loss.name == "kl_div"), 0.0)
     with backend.shrunk(SMALL) as device:
         nbytes = problem.on(device).call("workspace_size")
         garbage = arrange(np.full(nbytes, 0xFF, np.uint8), "misaligned")
         for method in (VALUE, BACKWARD, FUSED):
-            verify(problem.but(wrt=loss.gradients, workspace=garbage), device, method)
+            verify(
+                problem.but(wrt=loss.gradients, workspace=garbage), device, method, floors=floors
+            )
 
 
 @only(EMULATOR, GPU)
@@ -217,10 +223,11 @@ def test_the_workspace_grows_no_faster_than_the_input(backend, operator):
             return backend.view(one, shape, array.dtype, 0, strides)
 
         problem, _ = valid(operator)
-        options = {} if operator == GETITEM else {"reduction": "mean"}
+        options = {"reduction": "mean"} if is_reduced else {}
         return Problem(operator, map_arrays(repeat, problem.inputs), options).call("workspace_size")
 
-    assert 0 < nbytes(10**7) <= 11 * nbytes(10**6)
+    is_reduced = operator != GETITEM and operator.results == 1
+    assert (is_reduced or operator == GETITEM) <= nbytes(10**7) <= 11 * nbytes(10**6)
 
 
 @only(EMULATOR, GPU)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import cupyloss
+from tests.optional import library
 
 ROOT = Path(__file__).parent.parent
 README, DOCS = ROOT / "README.md", ROOT / "docs"
@@ -21,9 +22,9 @@ def session(page):
     return "\n".join(blocks(page, "pycon"))
 
 
-def run_examples(text, name):
+def run_examples(text, name, names=None):
     """Run the doctests in `text`, and return the names that they define."""
-    test = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)
+    test = doctest.DocTestParser().get_doctest(text, names or {}, name, None, 0)
     report = []
     failed, attempted = doctest.DocTestRunner(verbose=False).run(
         test, out=report.append, clear_globs=False
@@ -33,9 +34,25 @@ def run_examples(text, name):
     return test.globs
 
 
-# Pages whose examples need more than CuPy or NumPy, as the adapters' do, are not run here.
+def run_recipes(page, module):
+    """Run a page's programs in order, and check what the sessions between them show."""
+    names = {}
+    for language, code in blocks(DOCS / page, "(python|pycon)"):
+        code = code.replace("import cupy as xp", f"import {module} as xp")
+        if language == "python":
+            exec(code, names)
+        else:
+            names |= run_examples(code, page, names)
+
+
 PAGES = [page for page in (README, *sorted(DOCS.glob("*.md"))) if "cupy as xp" in session(page)]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+RECIPES = {
+    "recipes.md": ["scipy", "sklearn"],
+    "boosting.md": ["xgboost", "lightgbm", "matplotlib"],
+    "pytorch.md": ["torch"],
+    "language_models.md": ["transformers", "accelerate"],
+}
 
 
 @pytest.mark.parametrize("operator", cupyloss.__all__)
@@ -52,6 +69,20 @@ def test_examples_on_numpy(page):
 @pytest.mark.gpu
 def test_examples_on_the_gpu(page, gpu):
     run_examples(session(page), page.name)
+
+
+@pytest.mark.parametrize("page", RECIPES)
+def test_recipes(page, tmp_path, monkeypatch):
+    for name in RECIPES[page]:
+        library(name)
+    monkeypatch.chdir(tmp_path)
+    run_recipes(page, "numpy")
+
+
+@pytest.mark.gpu
+def test_recipes_on_the_gpu(gpu):
+    library("sklearn")
+    run_recipes("recipes.md", "cupy")
 
 
 @pytest.mark.gpu

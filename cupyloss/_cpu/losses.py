@@ -127,6 +127,9 @@ class _Call:
 
     def run(self) -> None:
         for summed, slots in self.plan.sweeps.items():
+            if self.plan.is_one_block:
+                _Block(self, self.views, slots).write(slice(None), {})
+                continue
             for tile, shape in self._tiles(summed):
                 self._run_tile(_parts(self.views, tile), shape, slots)
         if self.problem.reduced and VALUE in self.operands:

@@ -41,6 +41,8 @@ class Plan:
             self.sweeps.setdefault(summed, []).append(slot)
         first = self.sweeps.setdefault(next(iter(self.sweeps), ()), [])
         first += [slot for slot in problem.request.results if slot not in self.folds]
+        self.is_one_block = not self.folds and 0 < prod(shape) <= room
+        """Such a call is spared the walk, which would take a third of its time."""
 
         is_strided = axis is not None and any(0 < abs(s) < abs(strides[axis]) for s in strides)
         rows_in_block = min(prod(self.rows), room // (self.row_length or 1))

@@ -80,7 +80,8 @@ def head(declare: Callable[P, Objective]) -> Loss[P]:
     ]
     publish(value, name, own, "Array")
     takes_reduction = "reduction" in signature.parameters
-    value.__doc__ = with_shared_parameters(inspect.getdoc(declare) or "", takes_reduction)
+    doc = with_shared_parameters(inspect.getdoc(declare) or "", takes_reduction)
+    value.__doc__ = doc.replace("A gradient may overwrite its own", "It must not overlap an")
     for function, parameters, returns in methods:
         function.__doc__ = METHOD_DOCS[method := function.__name__].format(loss=name)
         publish(function, f"{name}.{method}", parameters, returns)
