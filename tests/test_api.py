@@ -199,9 +199,8 @@ def test_one_workspace_serves_every_call(backend, loss):
     """The size is asked for without `wrt`, and a broadcast input's gradient needs the most."""
     second = loss.gradients[-1]
     broadcast = {second: Random((1, 24))} if second != loss.inputs[0] else {}
-    problem = loss.draw(
-        (3000, 24), **broadcast, **{"reduction": "sum"} if loss.results == 1 else {}
-    )
+    options = {"grad_output": (Random(),) * 2} if loss.results == 2 else {"reduction": "sum"}
+    problem = loss.draw((3000, 24), **broadcast, **options)
     # The terms of KL against a broadcast target cancel, and they are about 1 in each row.
     floors = (3000.0 * (loss.name == "kl_div"), 0.0)
     with backend.shrunk(SMALL) as device:
@@ -226,7 +225,7 @@ def test_the_workspace_grows_no_faster_than_the_input(backend, operator):
         options = {"reduction": "mean"} if is_reduced else {}
         return Problem(operator, map_arrays(repeat, problem.inputs), options).call("workspace_size")
 
-    is_reduced = operator != GETITEM and operator.results == 1
+    is_reduced = operator != GETITEM and LOSSES[operator].results == 1
     assert (is_reduced or operator == GETITEM) <= nbytes(10**7) <= 11 * nbytes(10**6)
 
 

@@ -260,6 +260,23 @@ def test_training_goes_on_from_a_model_or_from_given_scores(lib):
     np.testing.assert_allclose(got, expected, 1e-3)
 
 
+def test_a_second_fit_forgets_the_loss_of_the_first(lib):
+    x, y, new_x, _ = split("diabetes")
+    model = lib.make("Regressor", loss=cl.tweedie_loss).fit(x, y).set_params(loss=None).fit(x, y)
+    expected = lib.make("Regressor").fit(x, y).predict(new_x)
+    np.testing.assert_array_equal(model.predict(new_x), expected)
+
+
+def test_xgboost_loads_a_model_and_trains_on(tmp_path):
+    lib, (x, y, new_x, _) = Library("xgboost"), split("diabetes")
+    first, second = (lib.make("Regressor", loss=cl.tweedie_loss) for _ in range(2))
+    first.fit(x, y).save_model(tmp_path / "model.ubj")
+    second.load_model(tmp_path / "model.ubj")
+    np.testing.assert_array_equal(second.predict(new_x), first.predict(new_x))
+    resumed = [model.fit(x, y, xgb_model=model).predict(new_x) for model in (first, second)]
+    np.testing.assert_allclose(*resumed, 1e-5)
+
+
 def test_a_search_varies_the_loss_and_its_options(lib):
     x, y, _, _ = split("breast_cancer")
     grid = {"loss": [cl.sigmoid_focal_loss, cl.softmax_focal_loss], "loss_options__gamma": [0, 2]}
@@ -299,7 +316,7 @@ def test_passes_every_check_of_scikit_learn_that_the_parent_does(lib, role, loss
         ("Classifier", {"loss": "focal"}, TypeError, "not a loss of cupyloss"),
         ("Classifier", {"loss": LOGISTIC}, ValueError, "softmax_focal_loss"),
         ("Regressor", {"loss": None, "loss_options": {"delta": 2}}, ValueError, "needs a loss"),
-        ("Regressor", {"loss": cl.mse_loss, "objective": "mape"}, ValueError, "not both"),
+        ("Regressor", {"loss": cl.mse_loss, "objective": "count:poisson"}, ValueError, "not both"),
         (
             *("Regressor", {"loss": cl.tweedie_loss, "tweedie_variance_power": 1.2}),
             *(ValueError, "loss_options"),

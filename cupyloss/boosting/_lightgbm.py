@@ -46,6 +46,7 @@ class _WithLoss(shared.WithLoss):
     _objective: Any
     booster_: Any
     class_weight: Any
+    objective: Any
     _training: Mapping[str, Any] = {}
     """The parameters that take the place of the user's while ``fit`` runs."""
 
@@ -55,6 +56,9 @@ class _WithLoss(shared.WithLoss):
         plain.__class__ = self._library_class
         own = shared.OWN_PARAMETERS
         plain._other_params = {k: v for k, v in self._other_params.items() if k not in own}
+        if stage == "fit":
+            # The link of an earlier fit must not become the objective of this one.
+            plain._objective = self.objective
         params = plain._process_params(stage)
         self._objective = plain._objective
         return params | dict(self._training)

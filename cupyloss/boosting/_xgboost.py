@@ -32,6 +32,7 @@ _COMPANIONS = {"sample_weight": "sample_weight_eval_set", "base_margin": "base_m
 
 
 class _WithLoss(shared.WithLoss):
+    _default_objective: str
     base_score: Any
     callbacks: Any
     eval_metric: Any
@@ -46,11 +47,13 @@ class _WithLoss(shared.WithLoss):
         return {name: value for name, value in params.items() if name not in hidden}
 
     def _fit_loss(self, task: Task, fit: Callable[..., Any], arguments: shared.Arguments) -> None:
-        self._refuse_rivals(task, (None, *_OBJECTIVES.values(), *_REFITTING.values()), _SETTINGS)
         self._drop_ignored(arguments, _COMPANIONS)
         labels = shared.on_host(arguments["y"]).astype(np.float32)
         labels = labels.ravel() if labels.shape[1:] == (1,) else labels
         link = shared.link_of(task, labels)
+        built_in = _REFITTING.get(task.name, _OBJECTIVES[link])
+        # Loading a model sets the objective to its link.
+        self._refuse_rivals(task, (None, self._default_objective, built_in), _SETTINGS)
         labels = task.labels(labels, labels)
         weights = shared.checked_weights(arguments["sample_weight"], labels)
         if link == "sigmoid" and self.scale_pos_weight not in (None, 1):
@@ -61,7 +64,7 @@ class _WithLoss(shared.WithLoss):
         def objective(y_true: Any, scores: NDArray, sample_weight: Any = None) -> Any:
             return _XGBoostObjective.step(task, scores, labels, weights, threads=threads)
 
-        params: dict[str, Any] = {"objective": _REFITTING.get(task.name, _OBJECTIVES[link])}
+        params: dict[str, Any] = {"objective": built_in}
         if task.name == "quantile_loss":
             params["quantile_alpha"] = np.ravel(task.quantile).tolist()
         if link == "exp" and self.max_delta_step is None:
@@ -73,7 +76,7 @@ class _WithLoss(shared.WithLoss):
         setup = _Setup(task, params, reports=self.eval_metric is None)
         with shared.replaced(
             self,
-            objective=params["objective"] if task.name in _REFITTING else objective,
+            objective=built_in if task.name in _REFITTING else objective,
             eval_metric=setup.metric if setup.reports else _of_scores(self.eval_metric, link),
             callbacks=[setup, *(self.callbacks or ())],
         ):
@@ -131,6 +134,7 @@ def _of_scores(metrics: Any, link: Link) -> Any:
 class XGBClassifier(_WithLoss, xgboost.XGBClassifier):  # type: ignore[misc]
     __doc__ = shared.DOC.format(parent="xgboost.XGBClassifier", example="sigmoid_focal_loss")
     __module__ = "cupyloss.boosting"
+    _default_objective = _OBJECTIVES["sigmoid"]
 
     def __init__(
         self,
@@ -148,6 +152,7 @@ class XGBClassifier(_WithLoss, xgboost.XGBClassifier):  # type: ignore[misc]
 class XGBRegressor(_WithLoss, xgboost.XGBRegressor):  # type: ignore[misc]
     __doc__ = shared.DOC.format(parent="xgboost.XGBRegressor", example="huber_loss")
     __module__ = "cupyloss.boosting"
+    _default_objective = _OBJECTIVES["identity"]
 
     def __init__(
         self,
