@@ -36,6 +36,16 @@ def test_values_and_gradients_with_each_option(backend, loss):
 
 
 @every_loss
+@only(NUMPY)
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_small_value_has_the_same_bits_with_and_without_gradients(backend, loss, reduction):
+    for options in ({}, *options_in_turn(loss)):
+        options |= {"reduction": reduction} if loss.results == 1 else {}
+        problem = draw(loss, SHAPE, **options)
+        assert_same_bits(verify(problem, backend), problem.results(backend, FUSED)[: loss.results])
+
+
+@every_loss
 def test_float64_with_masked_samples_that_hold_anything(backend, loss):
     clean = draw(loss, SHAPE, F64)
     is_masked = every_third(loss.samples(clean.first.shape))

@@ -364,6 +364,19 @@ def moved(value, device):
     return value.detach().to(device).requires_grad_(value.requires_grad)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence", "ignore:indexing with dtype")
+def test_getitem_on_the_gpu_is_pytorchs_indexing(cuda):
+    x = normal(3, 3, 3, 3)
+    for index in (*INDICES, np.s_[..., ~MASK], np.s_[:, MASK & False], np.s_[False, ROWS]):
+        expected = value_and_gradients(lambda x, index=index: x[index], x)
+        for deterministic in (True, False, True):
+            results = value_and_gradients(
+                ct.getitem, moved(x, cuda), index, deterministic=deterministic
+            )
+            torch.testing.assert_close(results, expected, check_device=False)
+
+
 def embedding_inputs(device, dtype=torch.bfloat16):
     rows = torch.arange(4096, device=device) % 7
     return normal(9, 65, dtype=dtype, device=device), rows, rows * 3

@@ -21,7 +21,7 @@ BLOCK_ELEMENTS = 1 << 17
 
 def blocks(shape: Shape, row_length: int = 1) -> Iterable[Block]:
     """Cover `shape` in C order, where each position stands for `row_length` elements."""
-    _warm_allocator()
+    warm_allocator()
     size, room = prod(shape), BLOCK_ELEMENTS // (row_length or 1) or 1
     if size <= room:
         return [()] if size else []
@@ -50,7 +50,7 @@ def first_set(flags: NDArray, block: Block) -> Shape:
 
 
 @cache
-def _warm_allocator() -> None:
+def warm_allocator() -> None:
     """Stop glibc from returning each block's temporaries to the system, to be faulted in again.
 
     It keeps up to twice the largest allocation that it has seen freed. No page of this is touched.

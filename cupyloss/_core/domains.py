@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from functools import cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -48,11 +50,16 @@ class Probability(Domain):
         if values.dtype.kind == "b" or not values.size:
             return True
         # Read as unsigned integers, the numbers from +0 to 1 come before all others.
-        unsigned = np.dtype(f"u{values.itemsize}").newbyteorder(values.dtype.byteorder)
-        return bool(values.view(unsigned).max() <= np.ones((), values.dtype).view(unsigned))
+        one = _bits_of_one(values.dtype)
+        return bool(np.maximum.reduce(values.view(one.dtype), None) <= one)
 
     def admit(self, values: NDArray) -> NDArray:
         return values.clip(0, 1)
+
+
+@cache
+def _bits_of_one(dtype: np.dtype[Any]) -> NDArray:
+    return np.ones((), dtype).view(np.dtype(f"u{dtype.itemsize}").newbyteorder(dtype.byteorder))
 
 
 class NonNegative(Domain):

@@ -75,5 +75,5 @@ def all_below(values: np.ndarray[Any, Any], end: int) -> bool:
     """Whether some integers all lie in [0, end)."""
     if values.dtype == np.int64:
         # Read without their sign, negative ones are huge, so one pass does for both ends.
-        return int(values.view(np.uint64).max()) < end
+        return int(np.maximum.reduce(values.view(np.uint64), None)) < end
     return int(values.min()) >= 0 and int(values.max()) < end

@@ -25,6 +25,7 @@ from cupyloss._core.slots import (
     gradient_slot,
 )
 from cupyloss._core.values import check_values
+from cupyloss._cpu import plain
 from cupyloss._cpu.maths import by_columns
 from cupyloss._cpu.own import OwnCall
 from cupyloss._cpu.plan import Plan
@@ -60,6 +61,7 @@ class CpuCall:
     def __init__(self, problem: Problem, given: Sequence[int]) -> None:
         self.problem, self._given = problem, given
         self.plan = None if problem.functor.own_problem else Plan(problem)
+        self._is_plain = self.plan and plain.is_plain(problem, self.plan, given)
         self._written = [slot for slot in (*problem.request.results, WORKSPACE) if slot in given]
 
     @np.errstate(all="ignore")
@@ -76,6 +78,8 @@ class CpuCall:
         irregular = [
             s for s in problem.checked if not check_values(problem, s, operands.__getitem__)
         ]
+        if self._is_plain and not irregular:
+            return plain.value(problem, operands, numbers[0], _options(problem, numbers))
         if plan and len(plan.sweeps) > 1:
             operands.update({slot: operands[slot].copy() for slot in overwritten})
         for slot in problem.fresh:
@@ -89,6 +93,12 @@ class CpuCall:
             np.setbufsize(plan.row_length - plan.row_length % _BUFFER_UNIT)
         _Call(problem, plan, operands, irregular, numbers).run()
         return problem.request.assemble(operands)
+
+
+def _options(problem: Problem, numbers: tuple[float, ...]) -> list[Any]:
+    """What the maths takes after its inputs. The first two `numbers` are the scales."""
+    dtype = [problem.layouts[problem.spec.slots[0]].dtype] if problem.functor.sees_dtype else []
+    return [*numbers[2:], *problem.variant.flags, *dtype]
 
 
 def _parts(views: Views, block: Block) -> Views:
@@ -114,16 +124,13 @@ class _Call:
         if LABELS in operands and not problem.functor.reduces_rows:
             shape = tuple(n if i == problem.axis else 1 for i, n in enumerate(problem.shape))
             self.views[COLUMN] = np.arange(problem.length).reshape(shape).transpose(plan.order)
-        self.scale, self.gradient_scale, *own_numbers = numbers
+        self.scale, self.gradient_scale = numbers[:2]
         divisor = self._total_weight() if problem.mean_by_weight else operands.get(DIVISOR)
         if divisor is not None:
             self.scale, self.gradient_scale = (float(x / np.float64(divisor)) for x in numbers[:2])
         if problem.mean_by_weight and divisor == 0:
             self.gradient_scale = 0.0
-        self.total = 0.0
-        self.options: list[Any] = [*own_numbers, *problem.variant.flags]
-        if problem.functor.sees_dtype:
-            self.options.append(problem.layouts[problem.spec.slots[0]].dtype)
+        self.total, self.options = 0.0, _options(problem, numbers)
 
     def run(self) -> None:
         for summed, slots in self.plan.sweeps.items():

@@ -17,6 +17,7 @@ _BLOCKS_PER_ROW = 2
 
 class Plan:
     def __init__(self, problem: Problem) -> None:
+        blocks.warm_allocator()
         axis = problem.axis if problem.functor.reduces_rows else None
         room, strides = blocks.BLOCK_ELEMENTS, problem.strides(problem.spec.slots[0])
         order = sorted(range(len(strides)), key=lambda i: (i == axis, -abs(strides[i])))

@@ -22,6 +22,7 @@ class Rows:
 
     def __init__(self, length: int, labels: NDArray | None, label_weight: NDArray | float) -> None:
         self.length, self._labels, self._columns = length, labels, slice(None)
+        self._label_index = () if labels is None else (*_row_indices(labels.shape), labels)
         self.label_weight = label_weight
         """The class weight of each row's label."""
 
@@ -47,11 +48,6 @@ class Rows:
 
     def set_at_label(self, values: NDArray, new: NDArray | float) -> None:
         values[self._label_index] = new
-
-    @cached_property
-    def _label_index(self) -> tuple[NDArray, ...]:
-        assert self._labels is not None
-        return (*_row_indices(self._labels.shape), self._labels)
 
 
 @lru_cache(maxsize=8)

@@ -5,14 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cupyloss import getitem_backward
-from cupyloss.torch import _bridge
+from cupyloss._call.addresses import load_scatter
+from cupyloss._call.cache import PLANS, remember
+from cupyloss._call.index import split
+from cupyloss._core.scatter import FIRST_INDEX, SOURCE, TARGET, ScatterProblem
+from cupyloss._gpu.runtime import cupy_runtime
 from cupyloss.torch._index import decode, encode, gathers, to_numpy_order
 from cupyloss.torch._operators import refuse_second_derivative
-from cupyloss.torch._tensors import describe, is_eager, is_transformed
+from cupyloss.torch._passes import launch
+from cupyloss.torch._tensors import (
+    DTYPES,
+    as_numpy,
+    check_served,
+    describe,
+    dtype_of,
+    is_eager,
+    is_transformed,
+    layout_of,
+    materialised,
+)
 
 
 def getitem(x: Tensor, index: Any, *, deterministic: bool = True) -> Tensor:
@@ -77,23 +93,31 @@ def _gradient(
     tensors: Sequence[Tensor],
     deterministic: bool,
 ) -> Tensor:
-    shape = tuple(shape)
-    upstream = to_numpy_order(upstream, len(shape), decode(kinds, numbers, tensors))
-    with _bridge.current_stream(upstream):
-        index = decode(kinds, numbers, [_bridge.view("index", tensor) for tensor in tensors])
-        arguments = (_bridge.view("x", upstream), shape, index)
-        workspace = _bridge.workspace(
-            upstream,
-            (Getitem, shape, kinds, deterministic, *numbers),
-            (upstream, *tensors),
-            lambda: getitem_backward.workspace_size(*arguments, deterministic=deterministic),
-        )
-        result = upstream.new_empty(shape)
-        out = _bridge.view("out", result)
-        # The forward pass has checked the indices.
-        getitem_backward(
-            *arguments, out=out, deterministic=deterministic, workspace=workspace, check=False
-        )
+    check_served("x", upstream)
+    shape, tensors = tuple(shape), list(map(materialised, tensors))
+    upstream = to_numpy_order(materialised(upstream), len(shape), decode(kinds, numbers, tensors))
+    result = upstream.new_empty(shape)
+    if upstream.is_cpu:
+        dtype_of("x", upstream)
+        index = decode(kinds, numbers, list(map(as_numpy, tensors)))
+        getitem_backward(as_numpy(upstream), shape, index, out=as_numpy(result))
+        return result
+
+    positions = [x.flatten().nonzero()[:, 0] if x.dtype is torch.bool else x for x in tensors]
+    operands = [upstream, result, *positions]
+    described = [(x.shape, x.dtype) for x in tensors]
+    key = (Getitem, kinds, deterministic, describe(operands), *numbers, *described)
+    if (loaded := PLANS.get(key)) is None:
+        # The pattern of an index depends only on the shapes and dtypes of its arrays.
+        blanks = [np.broadcast_to(np.zeros((), DTYPES[dtype]), own) for own, dtype in described]
+        pattern, _ = split(decode(kinds, numbers, blanks), None)
+        slots = (SOURCE, TARGET, *range(FIRST_INDEX, FIRST_INDEX + len(positions)))
+        layouts = {slot: layout_of("x", x) for slot, x in zip(slots, operands, strict=True)}
+        problem = ScatterProblem(shape, pattern, False, deterministic, layouts)
+        with torch.cuda.device(upstream.device):
+            loaded = remember(key, load_scatter(problem, slots, cupy_runtime()))
+    # The forward pass has checked the indices.
+    launch(loaded, upstream.device, operands)
     return result
 
 

@@ -61,6 +61,26 @@ def new_values(spec: Spec, call: Call) -> list[Tensor]:
     return [first.new_empty(shape, dtype=dtype) for _ in spec.values]
 
 
+def launch(
+    loaded: addresses.Loaded,
+    device: torch.device,
+    operands: Sequence[Tensor],
+    numbers: tuple[float, ...] = (),
+    workspace: Tensor | None = None,
+) -> Tensor | None:
+    """Queue a plan on PyTorch's current stream, and return its workspace."""
+    if workspace is None and loaded.workspace_nbytes:
+        workspace = torch.empty(loaded.workspace_nbytes, dtype=torch.uint8, device=device)
+    pointers = [x.data_ptr() for x in operands]
+    pointers.append(0 if workspace is None else workspace.data_ptr())
+    previous = torch.cuda._exchange_device(index := device.index)
+    try:
+        loaded.launch(pointers, numbers, raw_stream(index))
+    finally:
+        torch.cuda._maybe_exchange_device(previous)
+    return workspace
+
+
 class Pass:
     """A checked and planned call, which runs on any tensors that are laid out as these are."""
 
@@ -109,31 +129,22 @@ class Pass:
             runtime = cupy_runtime() if first.is_cuda else None
             self._prepared = addresses.prepare(form._replace(stage=stage), layouts, runtime)
         self._numbers = scalars.numbers(self._prepared.problem, call)
-        self.shares_workspace = self._prepared.shares_workspace
+        self.shares_workspace = first.is_cuda and self._prepared.on_gpu.shares_workspace
 
     def run(
         self, tensors: Sequence[Tensor], workspace: Tensor | None = None
     ) -> tuple[list[Tensor], Tensor | None]:
         """Take the tensors and the upstream gradients. Return the new results and the workspace."""
-        prepared, device, index = self._prepared, self._device, self._index
+        prepared, device = self._prepared, self._device
         fresh = [
             torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for shape, strides, dtype in self._fresh
         ]
         operands = [*tensors, *fresh, *map(tensors.__getitem__, self._overwritten)]
-        if index < 0:
+        if self._index < 0:
             prepared.on_cpu(list(map(as_numpy, operands)), self._numbers)
             return fresh, None
-        if workspace is None and prepared.workspace_nbytes:
-            workspace = torch.empty(prepared.workspace_nbytes, dtype=torch.uint8, device=device)
-        pointers = [x.data_ptr() for x in operands]
-        pointers.append(0 if workspace is None else workspace.data_ptr())
-        previous = torch.cuda._exchange_device(index)
-        try:
-            prepared.launch(pointers, self._numbers, raw_stream(index))
-        finally:
-            torch.cuda._maybe_exchange_device(previous)
-        return fresh, workspace
+        return fresh, launch(prepared.on_gpu, device, operands, self._numbers, workspace)
 
     def check(self, tensors: Sequence[Tensor]) -> None:
         """Wait for the GPU, and raise for a bad label or target."""

@@ -40,11 +40,8 @@ struct RunStarts {
       if constexpr (C::kStages) {
         Index* const ranks = a.template buffer<Index>(g.ranks);
         if (has_key) ranks[item.entry] = own;
-        // A sort may drop an entry without a key. That is staged in the last place, which no run
-        // has.
-        if (items[entries - 1].key == g.keys.none() && !is_in_range(g, a, own)) {
-          ranks[own] = entries - 1;
-        }
+        // A sort may drop an entry without a key. That gets no rank, and is not staged.
+        if (items[entries - 1].key == g.keys.none() && !is_in_range(g, a, own)) ranks[own] = -1;
       }
       const bool leads = has_key && below[2] - below[1] > kWave && own - below[1] < kWave;
       if (own % kWave == 0) a.template buffer<Index>(g.probes)[own / kWave] = leads ? item.key : -1;
@@ -157,7 +154,8 @@ struct ScatterAcross {
         UNROLL for (int k = 0; k < kEntryWidth; ++k) {
           Staged pack;
           UNROLL for (int j = 0; j < kGroups; ++j) pack.set(j, values[i][j].get(k));
-          if (first + i * C::kThreads < size) starts[i][int(ranks[i].get(k))] = pack;
+          const int rank = int(ranks[i].get(k));
+          if (first + i * C::kThreads < size && rank >= 0) starts[i][rank] = pack;
         }
       }
     }
