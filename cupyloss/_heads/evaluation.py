@@ -54,7 +54,7 @@ class Evaluation:
         kept: Mapping[str, Array] | None = None,
     ) -> None:
         self.head, self.library, self.wrt, self.kept = head, head.library, wrt, dict(kept or {})
-        self.tokens = tokens = Tokens(head, self.kept.get("rows"), is_new=kept is None)
+        self.tokens = tokens = Tokens(head, kept)
         is_gathered = not tokens.is_whole or tokens.is_kept is not None
         self.sizes = sizes_of(head, wrt, tokens.count, is_staged=is_staged, is_gathered=is_gathered)
         self.plan = plan or planner.choose(self.sizes, head.max_memory)
@@ -100,7 +100,7 @@ class Evaluation:
         }
         if self.plan.is_sliced:
             kept |= zip(SUMS, self._slice_sums.sums, strict=True)
-        return values, kept if self.tokens.rows is None else {**kept, "rows": self.tokens.rows}
+        return values, kept | self.tokens.to_keep()
 
     def backward(self, upstreams: Sequence[Array]) -> None:
         """Leave the gradients in `results`. Logits that were kept are used up."""
