@@ -102,7 +102,9 @@ CASES = {
         reduction="none",
         grad_output=WEIGHTS,
     ),
+    "some classes of a pixel ignored": draw((2, 27, 10), masks=F32, ignore_index=255),
     "many classes": draw((2, 300, 8), smooth=1.0, reduction="sum"),
+    "more classes than a team holds": draw((2, 800, 3), reduction="sum"),
     "no pixel axis": draw((700, 4), per_sample=False),
 }
 
@@ -121,6 +123,16 @@ def test_large_images(backend, axis):
     results = verify(problem, backend)
     assert_same_bits(problem.results(backend, FUSED), results)
     assert_same_bits(problem.results(backend) + problem.results(backend, BACKWARD), results)
+
+
+@only(GPU)
+@pytest.mark.parametrize("classes", [2, 7, 24, 25, 150, 1000])
+@pytest.mark.parametrize("masks", [None, F16])
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+def test_any_number_of_classes(backend, classes, masks, activation):
+    for shape, axis in (((2, classes, 2200), 1), ((2, 2201, classes), -1)):
+        options = {"axis": axis, "activation": activation, "ignore_index": 2000}
+        verify(draw(shape, masks=masks, **options), backend)
 
 
 @pytest.mark.parametrize("squared", [False, True])

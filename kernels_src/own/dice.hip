@@ -51,7 +51,9 @@ struct alignas(2 * sizeof(Real)) Overlap {
   Real hits = 0, errors = 0;
 };
 
-// A thread's kDepth packs of kWidth pixels. A team of kLanes threads shares their classes.
+// A thread's kDepth packs of kWidth pixels. A team of kLanes threads shares their classes, and each
+// has kHeld of them in its registers. That window holds all classes if it kIsWhole. Otherwise the
+// windows are read in turn, for each sweep anew.
 template <class C>
 struct DicePixels {
   using L = Loss<C>;
@@ -59,8 +61,9 @@ struct DicePixels {
   using Real = typename C::Real;
   using Index = typename C::Index;
   using Place = Offsets<L::kSlots>;
-  static constexpr int kLanes = C::kLanes, kWidth = C::kWidth, kPixels = C::kDepth * kWidth;
-  static constexpr int kLogits = kInput<0>, kTargets = kInput<1>, kBatch = 4;
+  static constexpr int kLanes = C::kLanes, kHeld = C::kHeld, kWindow = kLanes * kHeld;
+  static constexpr int kWidth = C::kWidth, kPixels = C::kDepth * kWidth;
+  static constexpr int kLogits = kInput<0>, kTargets = kInput<1>;
   static constexpr bool kIsSoftmax = C::Op::kActivation == kSoftmax;
 
   struct Geometry {
@@ -71,11 +74,17 @@ struct DicePixels {
     Place pixel_step, class_step;
     Divisor parts;
     i64 part_packs;
-    Divisor windows;  // DiceSums takes so many classes at a time that their sums fit shared memory.
-    i64 window;
+    Divisor windows;
   };
 
-  // One class of all the pixels. Where one does not count, p and t are 0, and so are its sums.
+  // Past the last class, the logits are -inf.
+  struct Window {
+    Index first;
+    Real x[kHeld][kPixels], t[kHeld][kPixels];
+  };
+
+  // One class of all the pixels. A pixel whose label is ignored has p and t of 0. A mask may ignore
+  // one class alone, which keeps its p: through a softmax its logit still moves the others.
   struct Plane {
     Real p[kPixels], other[kPixels], t[kPixels];
     bool counts[kPixels];
@@ -88,21 +97,22 @@ struct DicePixels {
   bool exists[C::kDepth];
   Index label[kPixels];  // Or -1 if the pixel is ignored, and -2 if it is out of range.
   Real top[kPixels], per_total[kPixels], other_at_top[kPixels];
+  Window whole;
 
-  // Calls `visit(pixels)` as often in every thread of a block.
+  // Calls `visit(pixels)` as often in every thread of a block. With `ignores_all`, none counts.
   template <class Visit>
-  DEVICE static void for_each(const Geometry& g, const Arguments& a, Index task,
+  DEVICE static void for_each(const Geometry& g, const Arguments& a, Index task, bool ignores_all,
                               const Visit& visit) {
     const Place sample = g.samples.locate(g.parts.quotient(task));
     const Index begin = g.parts.remainder(task) * Index(g.part_packs), teams = blockDim.x / kLanes;
     const Index end = lesser(begin + Index(g.part_packs), Index(g.packs.size));
     NO_UNROLL for (Index first = begin; first < end; first += teams * C::kDepth) {
-      visit(DicePixels(g, a, sample, first + threadIdx.x / kLanes, teams, end));
+      visit(DicePixels(g, a, sample, first + threadIdx.x / kLanes, teams, end, ignores_all));
     }
   }
 
   DEVICE DicePixels(const Geometry& g, const Arguments& a, const Place& sample, Index first,
-                    Index step, Index end)
+                    Index step, Index end, bool ignores_all)
       : g(g), a(a) {
     UNROLL for (int i = 0; i < C::kDepth; ++i) {
       exists[i] = first + i * step < end;
@@ -110,20 +120,43 @@ struct DicePixels {
     }
     i64 given[kPixels] = {};
     if constexpr (C::kByLabels) load<kTargets>(0, given);
+    if constexpr (C::kIsWhole) whole = read(0);
     if constexpr (kIsSoftmax) normalise();
     UNROLL for (int i = 0; i < kPixels; ++i) {
-      const bool is_ignored =
-          !exists[i / kWidth] || (C::kByLabels && g.labels.template ignores<C>(given[i]));
+      const bool is_ignored = ignores_all || !exists[i / kWidth] ||
+                              (C::kByLabels && g.labels.template ignores<C>(given[i]));
       label[i] = is_ignored ? -1 : g.labels.lacks(given[i]) ? -2 : Index(given[i]);
     }
   }
 
-  DEVICE Plane plane(Index c) const {
+  DEVICE Window window(Index first) const { return C::kIsWhole ? whole : read(first); }
+
+  template <class Visit>
+  DEVICE void for_each_window(const Visit& visit) const {
+    NO_UNROLL for (Index first = 0; first < (C::kIsWhole ? 1 : classes); first += kWindow) {
+      visit(window(first));
+    }
+  }
+
+  // Calls `visit(window, j)` for each of this lane's places in each window.
+  template <class Visit>
+  DEVICE void sweep(const Visit& visit) const {
+    for_each_window(
+        [&](const Window& window) { UNROLL for (int j = 0; j < kHeld; ++j) visit(window, j); });
+  }
+
+  DEVICE Index class_at(const Window& window, int j) const {
+    return window.first + j * kLanes + lane;
+  }
+
+  DEVICE bool has(const Window& window, int j) const {
+    return (C::kIsWhole && (kLanes == 1 || j < kHeld - 1)) || class_at(window, j) < classes;
+  }
+
+  DEVICE Plane plane(const Window& window, int j) const {
     Plane plane;
-    load<kLogits>(c, plane.p);
-    if constexpr (!C::kByLabels) load<kTargets>(c, plane.t);
     UNROLL for (int i = 0; i < kPixels; ++i) {
-      Real &p = plane.p[i], &t = plane.t[i];
+      Real &p = plane.p[i] = window.x[j][i], &t = plane.t[i] = window.t[j][i];
       if constexpr (kIsSoftmax) {
         const Real term = exponential(p - top[i]);
         p = term * per_total[i];
@@ -137,13 +170,12 @@ struct DicePixels {
       }
       plane.counts[i] = label[i] != -1;
       if constexpr (C::kByLabels) {
-        t = Real(label[i] == c);
+        t = Real(label[i] == class_at(window, j));
       } else {
         plane.counts[i] &= !(C::kIgnores && t == Real(g.labels.ignore_index));
         t = plane.counts[i] ? Probability::admit<typename L::template Array<kTargets>::Type>(t) : 0;
       }
-      if (C::kByLabels ? label[i] < 0 : !plane.counts[i])
-        p = label[i] == -2 ? not_a_number<Real>() : Real(0);
+      if (C::kByLabels && label[i] < 0) p = label[i] == -2 ? not_a_number<Real>() : Real(0);
     }
     return plane;
   }
@@ -155,8 +187,8 @@ struct DicePixels {
       sums.hits += t == 1 ? p : Real(0);
       sums.errors += select(t == 1, a.op.on_label(p, other).value, a.op.off_label(p).value);
     } else {
-      sums.hits += p * t;
-      sums.errors += a.op.errors(p, plane.counts[i] ? other : Real(1), t).value;
+      sums.hits += select(plane.counts[i], p * t, Real(0));
+      sums.errors += select(plane.counts[i], a.op.errors(p, other, t).value, Real(0));
     }
   }
 
@@ -186,27 +218,31 @@ struct DicePixels {
     }
   }
 
-  // This read comes from memory, and later ones from the cache.
+  DEVICE Window read(Index first) const {
+    Window window{first};
+    UNROLL for (int j = 0; j < kHeld; ++j) {
+      const Index c = has(window, j) ? class_at(window, j) : 0;
+      load<kLogits>(c, window.x[j]);
+      if constexpr (!C::kByLabels) load<kTargets>(c, window.t[j]);
+      UNROLL for (Real& x : window.x[j]) x = has(window, j) ? x : -infinity<Real>();
+    }
+    return window;
+  }
+
   DEVICE void normalise() {
     Softmax<Real> sums[kPixels];
-    NO_UNROLL for (Index first = lane; first < classes; first += kBatch * kLanes) {
-      Real x[kBatch][kPixels];
-      UNROLL for (int j = 0; j < kBatch; ++j)
-          load<kLogits>(lesser(first + j * kLanes, classes - 1), x[j]);
-      UNROLL for (int i = 0; i < kPixels; ++i) {
-        Softmax<Real> piece{sums[i].top};
-        UNROLL for (int j = 0; j < kBatch; ++j) {
-          if (first + j * kLanes >= classes) x[j][i] = -infinity<Real>();
-          piece.top = maximum(piece.top, x[j][i]);
-        }
-        UNROLL for (int j = 0; j < kBatch; ++j) piece.add(x[j][i] - piece.top);
-        sums[i] = piece.absorbed(sums[i], 1);
-      }
-    }
+    sweep([&](const Window& window, int j) {
+      UNROLL for (int i = 0; i < kPixels; ++i) sums[i].top = maximum(sums[i].top, window.x[j][i]);
+    });
     UNROLL for (int i = 0; i < kPixels; ++i) {
-      const auto all =
-          wave_reduce(sums[i], kLanes, [](const auto& x, const auto& y) { return x.merged(y, 1); });
-      top[i] = all.top;
+      top[i] = wave_reduce(sums[i].top, kLanes, [](Real x, Real y) { return maximum(x, y); });
+    }
+    sweep([&](const Window& window, int j) {
+      UNROLL for (int i = 0; i < kPixels; ++i) sums[i].add(window.x[j][i] - top[i]);
+    });
+    UNROLL for (int i = 0; i < kPixels; ++i) {
+      const Softmax<Real> all{top[i], wave_sum(sums[i].ties, kLanes),
+                              wave_sum(sums[i].rivals, kLanes)};
       per_total[i] = reciprocal(all.total());
       other_at_top[i] = all.rest() * per_total[i];
     }
@@ -221,26 +257,23 @@ struct DiceSums {
   using Real = typename C::Real;
   using Index = typename C::Index;
 
+  static constexpr int kHeld = C::kHeld, kWindow = Pixels::kWindow;
+
   DEVICE static void run(const Geometry& g, const Arguments& a) {
-    const int window = int(g.window), waves = blockDim.x / kWave;
-    Overlap<Real>* const shared = as<Overlap<Real>>(dynamic_shared());
     const Index tasks = Index(g.samples.size * g.parts.value * g.windows.value);
     NO_UNROLL for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
-      const Index first = g.windows.remainder(task) * window, part = g.windows.quotient(task);
-      const int count = int(lesser(Index(window), Index(g.labels.count) - first));
-      for (int i = threadIdx.x; i < waves * window; i += blockDim.x) shared[i] = {};
-      __syncthreads();
-      Pixels::for_each(g, a, part, [&](const Pixels& pixels) {
-        add(pixels, first, count, shared + threadIdx.x / kWave * window);
+      const Index first = g.windows.remainder(task) * kWindow, part = g.windows.quotient(task);
+      Overlap<Real> sums[kHeld];
+      Pixels::for_each(g, a, part, false, [&](const Pixels& pixels) {
+        const auto window = pixels.window(first);
+        UNROLL for (int j = 0; j < kHeld; ++j) {
+          const auto plane = pixels.plane(window, j);
+          UNROLL for (int i = 0; i < Pixels::kPixels; ++i) pixels.add(sums[j], plane, i);
+        }
       });
-      __syncthreads();
-      for (int c = threadIdx.x; c < count; c += blockDim.x) {
-        Overlap<Real> sum;
-        for (int wave = 0; wave < waves; ++wave) sum = plus(sum, shared[wave * window + c]);
-        a.template buffer<Overlap<Real>>(g.buffers.partials)[part * g.labels.count + first + c] =
-            sum;
-      }
-      __syncthreads();
+      Overlap<Real>* const partials = a.template buffer<Overlap<Real>>(g.buffers.partials);
+      const int count = int(lesser(Index(kWindow), Index(g.labels.count) - first));
+      add_up(sums, count, partials + part * g.labels.count + first);
     }
   }
 
@@ -249,16 +282,24 @@ struct DiceSums {
     return {x.hits + y.hits, x.errors + y.errors};
   }
 
-  DEVICE static void add(const Pixels& pixels, Index first, int count, Overlap<Real>* of_wave) {
-    for (int done = 0; done < count; done += C::kLanes) {
-      const int c = done + int(pixels.lane);
-      const auto plane = pixels.plane(first + lesser(c, count - 1));
-      Overlap<Real> sum;
-      UNROLL for (int i = 0; i < Pixels::kPixels; ++i) pixels.add(sum, plane, i);
-      UNROLL for (int mask = C::kLanes; mask < kWave; mask *= 2) sum =
-          plus(sum, exchange(sum, mask));
-      if (threadIdx.x % kWave < C::kLanes && c < count) of_wave[c] = plus(of_wave[c], sum);
+  // Over the block, for the first `count` classes of a window.
+  DEVICE static void add_up(const Overlap<Real> (&sums)[kHeld], int count, Overlap<Real>* totals) {
+    Overlap<Real>* const shared = as<Overlap<Real>>(dynamic_shared());
+    const int lane = threadIdx.x % kWave, waves = blockDim.x / kWave;
+    UNROLL for (int j = 0; j < kHeld; ++j) {
+      Overlap<Real> sum = sums[j];
+      UNROLL for (int mask = C::kLanes; mask < kWave; mask *= 2) {
+        sum = plus(sum, exchange(sum, mask));
+      }
+      if (lane < C::kLanes) shared[threadIdx.x / kWave * kWindow + j * C::kLanes + lane] = sum;
     }
+    __syncthreads();
+    for (int c = threadIdx.x; c < count; c += blockDim.x) {
+      Overlap<Real> sum;
+      for (int wave = 0; wave < waves; ++wave) sum = plus(sum, shared[wave * kWindow + c]);
+      totals[c] = sum;
+    }
+    __syncthreads();
   }
 };
 
@@ -337,75 +378,92 @@ struct DiceGradient {
       const Index task = tasks - 1 - done;
       const auto* const slopes = a.template buffer<Overlap<Real>>(g.buffers.states) +
                                  g.parts.quotient(task) * g.labels.count;
-      Pixels::for_each(g, a, task, [&](const Pixels& pixels) { write(pixels, slopes); });
+      const bool is_masked = kIsLean && are_all_zero(slopes, Index(g.labels.count));
+      Pixels::for_each(g, a, task, is_masked, [&](const Pixels& pixels) { write(pixels, slopes); });
     }
   }
 
  private:
+  using Window = typename Pixels::Window;
   static constexpr int kPixels = Pixels::kPixels;
+  // A class that is masked pulls at nothing, whatever its pixels hold, so a zero must win each
+  // product. But a softmax of labels is NaN in all classes or in none. There it is enough to ignore
+  // the pixels of a sample whose classes are all masked.
+  static constexpr bool kIsLean = Pixels::kIsSoftmax && C::kByLabels;
 
-  struct Pulls {
+  DEVICE static Real weigh(Real weight, Real x) { return kIsLean ? weight * x : times(weight, x); }
+
+  DEVICE static bool are_all_zero(const Overlap<Real>* slopes, Index classes) {
+    bool pulls = false;
+    NO_UNROLL for (Index c = threadIdx.x % kWave; c < classes; c += kWave) {
+      pulls |= slopes[c].hits != 0 || slopes[c].errors != 0;
+    }
+    return !ballot(pulls);
+  }
+
+  // One class of all the pixels, and the slopes of the loss by its p and its t.
+  struct Pulls : Pixels::Plane {
     Real by_p[kPixels], by_t[kPixels];
   };
 
-  // A class that is masked pulls at nothing, whatever its pixels hold.
-  DEVICE static Pulls pulls(const Pixels& pixels, const typename Pixels::Plane& plane,
-                            const Overlap<Real> slope) {
-    Pulls pulls;
+  DEVICE static Pulls pulls(const Pixels& pixels, const Window& window, int j,
+                            const Overlap<Real>* slopes) {
+    const auto slope = pixels.has(window, j) ? slopes[pixels.class_at(window, j)] : Overlap<Real>{};
     const auto& op = pixels.a.op;
+    Pulls own{pixels.plane(window, j)};
     UNROLL for (int i = 0; i < kPixels; ++i) {
-      const Real p = plane.p[i], other = plane.other[i], t = plane.t[i];
+      const Real p = own.p[i], other = own.other[i], t = own.t[i];
       if constexpr (C::kByLabels) {
-        const Real on = slope.hits + times(slope.errors, op.on_label(p, other).by_p);
-        pulls.by_p[i] = select(t == 1, on, times(slope.errors, op.off_label(p).by_p));
+        const Real on = slope.hits + weigh(slope.errors, op.on_label(p, other).by_p);
+        own.by_p[i] = select(t == 1, on, weigh(slope.errors, op.off_label(p).by_p));
       } else {
         const auto errors = op.errors(p, other, t);
-        pulls.by_p[i] = times(slope.hits, t) + times(slope.errors, errors.by_p);
-        pulls.by_t[i] =
-            plane.counts[i] ? times(slope.hits, p) + times(slope.errors, errors.by_t) : 0;
+        own.by_p[i] = times(slope.hits, t) + times(slope.errors, errors.by_p);
+        own.by_t[i] = own.counts[i] ? times(slope.hits, p) + times(slope.errors, errors.by_t) : 0;
       }
-      // A softmax multiplies the pull by p, which is 0 in such a pixel.
-      if (!plane.counts[i] && !(Pixels::kIsSoftmax && C::kByLabels)) pulls.by_p[i] = 0;
+      if (!kIsLean && !own.counts[i]) own.by_p[i] = 0;
     }
-    return pulls;
+    return own;
   }
 
   DEVICE static void write(const Pixels& pixels, const Overlap<Real>* slopes) {
     // Under a softmax, each class's pull counts against the mean pull. That of the likeliest class
     // is taken off all first, or the two would cancel in a confident pixel.
-    Real likeliest[kPixels] = {}, others[kPixels] = {}, mass[kPixels] = {};
+    Real likeliest[kPixels] = {}, mean[kPixels] = {};
     if constexpr (Pixels::kIsSoftmax) {
-      UNROLL_TWICE for (Index c = pixels.lane; c < pixels.classes; c += C::kLanes) {
-        const auto plane = pixels.plane(c);
-        const Pulls own = pulls(pixels, plane, slopes[c]);
+      pixels.sweep([&](const Window& window, int j) {
+        const Pulls own = pulls(pixels, window, j, slopes);
         UNROLL for (int i = 0; i < kPixels; ++i) {
-          if (plane.p[i] > Real(0.75)) {
-            likeliest[i] = own.by_p[i];
-          } else {
-            others[i] += times(own.by_p[i], plane.p[i]);
-            mass[i] += plane.p[i];
-          }
+          if (own.p[i] > Real(0.75)) likeliest[i] = own.by_p[i];
+        }
+      });
+      UNROLL for (Real& pull : likeliest) pull = wave_sum(pull, C::kLanes);
+      pixels.sweep([&](const Window& window, int j) {
+        const Pulls own = pulls(pixels, window, j, slopes);
+        UNROLL for (int i = 0; i < kPixels; ++i) {
+          mean[i] += weigh(own.by_p[i] - likeliest[i], own.p[i]);
+        }
+      });
+      UNROLL for (Real& pull : mean) pull = wave_sum(pull, C::kLanes);
+    }
+    pixels.for_each_window([&](const Window& window) {
+      Pulls all[C::kHeld];
+      UNROLL for (int j = 0; j < C::kHeld; ++j) {
+        Pulls& own = all[j] = pulls(pixels, window, j, slopes);
+        UNROLL for (int i = 0; i < kPixels; ++i) {
+          Real& pull = own.by_p[i];
+          if constexpr (Pixels::kIsSoftmax) pull = weigh((pull - likeliest[i]) - mean[i], own.p[i]);
+          if constexpr (C::Op::kActivation == kSigmoid) pull = times(pull, own.p[i] * own.other[i]);
         }
       }
-      UNROLL for (int i = 0; i < kPixels; ++i) {
-        likeliest[i] = wave_sum(likeliest[i], C::kLanes);
-        others[i] =
-            wave_sum(others[i], C::kLanes) - times(likeliest[i], wave_sum(mass[i], C::kLanes));
+      // After a store, the compiler would load the slopes and work out the pulls again.
+      UNROLL for (int j = 0; j < C::kHeld; ++j) {
+        if (!pixels.has(window, j)) continue;
+        const Index c = pixels.class_at(window, j);
+        pixels.template store<kGradient<0>>(c, all[j].by_p);
+        if constexpr (!C::kByLabels) pixels.template store<kGradient<1>>(c, all[j].by_t);
       }
-    }
-    UNROLL_TWICE for (Index c = pixels.lane; c < pixels.classes; c += C::kLanes) {
-      const auto plane = pixels.plane(c);
-      Pulls own = pulls(pixels, plane, slopes[c]);
-      UNROLL for (int i = 0; i < kPixels; ++i) {
-        Real& pull = own.by_p[i];
-        if constexpr (Pixels::kIsSoftmax)
-          pull = times((pull - likeliest[i]) - others[i], plane.p[i]);
-        if constexpr (C::Op::kActivation == kSigmoid)
-          pull = times(pull, plane.p[i] * plane.other[i]);
-      }
-      pixels.template store<kGradient<0>>(c, own.by_p);
-      if constexpr (!C::kByLabels) pixels.template store<kGradient<1>>(c, own.by_t);
-    }
+    });
   }
 };
 

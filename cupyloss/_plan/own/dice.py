@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import gcd, prod
+from typing import NamedTuple
 
 from cupyloss._core.layout import (
     VECTOR_BYTES,
@@ -13,7 +14,6 @@ from cupyloss._core.layout import (
     floor_power_of_two,
     merge_axes,
     pack_axes,
-    round_up,
     sort_axes,
 )
 from cupyloss._core.own.dice import LOGITS, TARGETS, DiceProblem
@@ -22,13 +22,20 @@ from cupyloss._plan.builder import Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import divisor, pack_access_beside, space
 
-# The parts do not depend on the GPU, so that the size of the workspace does not.
-_MAX_PARTS, _PART_UNIT = 4096, 2048
-# Where the classes are adjacent, this many lanes read whole sectors between them.
-_MAX_LANES = 8
-# Of a thread. With more, it reduces each class's sums across its wave less often.
-_LEAST_PIXELS = 4
-_MAX_WINDOW = 256
+# The parts do not depend on the GPU, so that the size of the workspace does not. One has about so
+# many elements, and so many pixels at least and at most.
+_PART_ELEMENTS, _PART_PIXELS = 49_152, (256, 2048)
+# Of a thread, and of a team. Each pack has addresses of its own.
+_MAX_PIXELS, _MAX_DEPTH, _MAX_LANES = 8, 4, 32
+
+
+class _Share(NamedTuple):
+    """How a team shares out classes and pixels, in the words of `DicePixels`."""
+
+    lanes: int
+    held: int
+    width: int
+    depth: int
 
 
 def buffers(problem: DiceProblem) -> dict[str, int]:
@@ -39,9 +46,24 @@ def buffers(problem: DiceProblem) -> dict[str, int]:
 def _parts(problem: DiceProblem) -> tuple[int, int]:
     """How many parts a sample has, and how many pixels each of them."""
     pixels = prod(problem.shape[axis] for axis in problem.pixel_axes)
-    everything = pixels * prod(problem.loss_shape[:-1])
-    size = round_up(max(ceil_div(everything, _MAX_PARTS), 1), _PART_UNIT)
+    least, most = _PART_PIXELS
+    size = min(max(floor_power_of_two(_PART_ELEMENTS // max(problem.length, 1)), least), most)
     return max(ceil_div(pixels, size), 1), size
+
+
+def _share(builder: Builder, problem: DiceProblem, fastest: Axis, classes: Axis) -> _Share:
+    step, class_step = (abs(axis.strides[LOGITS]) for axis in (fastest, classes))
+    words, length = problem.real.itemsize // 4, max(classes.length, 1)
+    most, adjacent = builder.tuning.dice_classes
+    most //= words
+    wanted = adjacent if class_step < step else most
+    lanes = min(ceil_power_of_two(ceil_div(length, wanted)), _MAX_LANES)
+    held = min(ceil_div(length, lanes), most)
+    registers = held * words * (1 if problem.by_labels else 2)
+    pixels = min(floor_power_of_two(builder.tuning.dice_registers // registers), _MAX_PIXELS)
+    widest = min(pixels, VECTOR_BYTES // max(builder.itemsize(LOGITS), 2))
+    width = gcd(fastest.length, widest) if step == builder.itemsize(LOGITS) else 1
+    return _Share(lanes, held, width, min(pixels // width, _MAX_DEPTH))
 
 
 def plan(builder: Builder) -> Plan:
@@ -56,15 +78,11 @@ def plan(builder: Builder) -> Plan:
     pixels = merge_axes(sort_axes([axes[axis] for axis in problem.pixel_axes], streams), slots)
     fastest, *others = pixels
 
-    step, class_step = (abs(axis.strides[LOGITS]) for axis in (fastest, classes))
-    most = VECTOR_BYTES // max(builder.itemsize(LOGITS), 2) if problem.by_labels else _LEAST_PIXELS
-    width = gcd(fastest.length, most) if step == builder.itemsize(LOGITS) else 1
-    lanes = min(floor_power_of_two(classes.length), _MAX_LANES) if class_step < step else 1
+    lanes, held, width, depth = _share(builder, problem, fastest, classes)
     parts, part_pixels = _parts(problem)
-    window = min(max(classes.length, 1), _MAX_WINDOW)
-    windows, threads = ceil_div(classes.length, window), device.block()
+    windows, threads = max(ceil_div(classes.length, lanes * held), 1), device.block(is_small=True)
     tasks, losses = samples.length * parts, samples.length * classes.length
-    index = device.index_type(count(pixels) + part_pixels, tasks * max(windows, 1), losses)
+    index = device.index_type(count(pixels) + part_pixels, tasks * windows, losses)
     starts = [*others, classes, samples]
 
     def launch(purpose: str, struct: str, blocks: int, shared: int = 0) -> None:
@@ -81,7 +99,6 @@ def plan(builder: Builder) -> Plan:
                 "parts": divisor(parts),
                 "part_packs": part_pixels // width,
                 "windows": divisor(windows),
-                "window": window,
             },
             min(blocks, MAX_BLOCKS) if losses else 0,
             (threads, 1),
@@ -90,12 +107,14 @@ def plan(builder: Builder) -> Plan:
             Index=index,
             kRank=len(pixels),
             kLanes=lanes,
+            kHeld=held,
+            kIsWhole=windows == 1,
             kWidth=width,
-            kDepth=max(_LEAST_PIXELS // width, 1),
+            kDepth=depth,
             kByLabels=problem.by_labels,
         )
 
-    shared = threads // device.wave * window * 2 * problem.real.itemsize
+    shared = threads // device.wave * lanes * held * 2 * problem.real.itemsize
     if builder.share_workspace() is not Stage.BACKWARD:
         launch("sum the hits and the errors", "DiceSums", tasks * windows, shared)
     _plan_ratios(

@@ -60,6 +60,8 @@ class Tuning:
     """The same for long rows that are only read, which have a second batch in flight."""
     uneven_depth: int
     """The same for one 16-bit input whose packs would leave lanes idle."""
+    costly_merge_depth: int
+    """The same for the gradient of a loss whose sums are costly to merge."""
     max_holding_lanes: ByInputs
     """Of a team that holds a row at once. A larger one would leave memory idle while it merges."""
     max_reading_lanes: ByInputs
@@ -144,6 +146,12 @@ class Tuning:
     """A lane's widened share of a row: without a gradient, and with one."""
     grouped_min_load: float
     """With less of the GPU at work, reading the inputs twice is quicker."""
+
+    # Dice.
+    dice_classes: tuple[int, int]
+    """The most that a thread holds. The second is for adjacent ones, so a team fills sectors."""
+    dice_registers: int
+    """For a thread's logits and masks. It takes as many pixels as fit."""
 
     # The gradient of indexing.
     small_cells: int
