@@ -92,8 +92,13 @@ def test_every_loss_is_in_the_table():
 @only(NUMPY, GPU)
 @pytest.mark.parametrize(
     ("shape", "dtype", "layout"),
-    [((70_001, 5), BF16, ""), ((300, 4099), F16, ""), ((3001, 200), F32, "fortran")],
-    ids=["short", "long", "transposed"],
+    [
+        ((70_001, 5), BF16, ""),
+        ((1500, 1001), F32, ""),
+        ((300, 4099), F16, ""),
+        ((3001, 200), F32, "fortran"),
+    ],
+    ids=["short", "medium", "long", "transposed"],
 )
 def test_large_arrays(backend, loss, shape, dtype, layout):
     problem = draw(loss, shape, dtype, layout)

@@ -368,7 +368,7 @@ def moved(value, device):
 @pytest.mark.filterwarnings("ignore:Using a non-tuple sequence", "ignore:indexing with dtype")
 def test_getitem_on_the_gpu_is_pytorchs_indexing(cuda):
     x = normal(3, 3, 3, 3)
-    for index in (*INDICES, np.s_[..., ~MASK], np.s_[:, MASK & False], np.s_[False, ROWS]):
+    for index in (*INDICES, np.s_[..., ~MASK], np.s_[:, MASK & False], np.s_[False, :, []]):
         expected = value_and_gradients(lambda x, index=index: x[index], x)
         for deterministic in (True, False, True):
             results = value_and_gradients(

@@ -28,6 +28,8 @@ class Functor(NamedTuple):
     ``kernels_src/own``, its planner in `cupyloss._plan.own`, and `numpy` takes an `OwnCall`."""
     sees_dtype: bool = False
     """Whether `numpy` also takes the dtype in which the first input is stored."""
+    has_costly_merge: bool = False
+    """Whether merging two `Sums` costs as much as a few columns do, so that teams stay small."""
 
     @property
     def reduces_rows(self) -> bool:

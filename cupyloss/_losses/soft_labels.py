@@ -51,7 +51,14 @@ class _SoftCrossEntropy:
 
 
 @loss(
-    Functor("soft_labels", "SoftCrossEntropy", _SoftCrossEntropy, sums=5, slopes=6),
+    Functor(
+        "soft_labels",
+        "SoftCrossEntropy",
+        _SoftCrossEntropy,
+        sums=5,
+        slopes=6,
+        has_costly_merge=True,
+    ),
     {"logits": PREDICTIONS, "targets": PROBABILITIES, "weight": CLASS_WEIGHTS},
 )
 def softmax_cross_entropy(

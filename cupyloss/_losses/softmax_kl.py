@@ -51,7 +51,7 @@ class _SoftmaxKl:
 
 
 @loss(
-    Functor("softmax_kl", "SoftmaxKl", _SoftmaxKl, sums=6, slopes=6),
+    Functor("softmax_kl", "SoftmaxKl", _SoftmaxKl, sums=6, slopes=6, has_costly_merge=True),
     {"logits": PREDICTIONS, "teacher_logits": TARGETS},
 )
 def softmax_kl_div(

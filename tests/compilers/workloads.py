@@ -38,6 +38,10 @@ def _triplet(shape, dtype, backend):
     _both_passes(cl.triplet_margin_loss, *inputs, axis=1)
 
 
+def _distillation(shape, dtype, backend):
+    cl.softmax_kl_div.value_and_grad(*(backend.array_type(shape, dtype) for _ in range(2)))
+
+
 def _negatives(shape, dtype, backend):
     anchor, positive = (backend.array_type((shape[0], 1, shape[2]), dtype) for _ in range(2))
     _both_passes(cl.triplet_margin_loss, anchor, positive, backend.array_type(shape, dtype))
@@ -123,6 +127,7 @@ _add(
     ((2048, 32_768), BF16),
     ((2**25, 1024), F16),
 )
+_add("distillation", _distillation, ((65_536, 1001), BF16))
 _add("negatives", _negatives, ((4096, 20, 768), BF16), ((4096, 20, 251), F32))
 _add(
     "getitem",
@@ -135,6 +140,7 @@ _add(
 )
 _add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))
 _add("dice", _dice, ((8, 19, 512, 1024), BF16), ((8, 512, 1024, 19), F32))
+_add("dice-defaults", _dice, ((8, 150, 256, 256), F32))
 _add("ctc", _ctc, ((500, 32, 1024), F32))
 WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
 # The other losses are compiled once each, since the skeletons are the same.

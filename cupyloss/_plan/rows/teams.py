@@ -75,6 +75,16 @@ def _depth(layout: RowLayout, *, has_two_batches: bool = False) -> int:
     )
 
 
+def _holding_depth(layout: RowLayout) -> int:
+    """Fewer lanes take more each where merging is costly, as class weights make it."""
+    problem = layout.builder.problem
+    if layout.width == 1 or layout.reads == 3:
+        return _depth(layout)
+    if problem.functor.has_costly_merge and layout.outputs:
+        return layout.tuning.costly_merge_depth
+    return _depth(layout) * (1 + problem.weighs_columns)
+
+
 def _long_gradient_depth(layout: RowLayout) -> int:
     """Three inputs that are shifted against their gradients would spill at the full depth."""
     lead = layout.outputs[0]
@@ -100,10 +110,9 @@ def _spare_lanes(layout: RowLayout, packs: int) -> int:
 def _holding_team(layout: RowLayout) -> Team | None:
     """A team that holds a row in one batch, unless the row is long."""
     tuning, packs = layout.tuning, layout.length // layout.width
-    # Class weights in every column make merging costly, so each lane takes twice as much.
-    is_weighed = layout.builder.problem.weighs_columns and layout.width > 1 and layout.reads < 3
-    device = layout.device.with_registers() if is_weighed else layout.device
-    depth = _depth(layout) * (1 + is_weighed)
+    depth = _holding_depth(layout)
+    is_deep = depth > _depth(layout)
+    device = layout.device.with_registers() if is_deep else layout.device
     most = layout.tuned(tuning.max_holding_lanes if layout.outputs else tuning.max_reading_lanes)
     if _is_uneven(layout):
         depth, most = tuning.uneven_depth, 2
@@ -115,7 +124,7 @@ def _holding_team(layout: RowLayout) -> Team | None:
         least = max(least, 2)
     lanes = max(ceil_div(packs, depth), least, _spare_lanes(layout, packs))
     lanes = ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
-    return Team(lanes, depth, max(layout.length, 1), has_more_registers=is_weighed)
+    return Team(lanes, depth, max(layout.length, 1), has_more_registers=is_deep)
 
 
 def _cluster_team(layout: RowLayout) -> Team | None:
