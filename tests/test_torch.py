@@ -377,6 +377,35 @@ def test_getitem_on_the_gpu_is_pytorchs_indexing(cuda):
             torch.testing.assert_close(results, expected, check_device=False)
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_plain_subclass_is_served_in_each_of_its_layouts(request, device):
+    if device == "cuda":
+        request.getfixturevalue("cuda")
+    rows = LABELS.to(device).as_subclass(Tagged)
+    for shape in ((7, 6), (9, 40)):
+        table = normal(*shape, device=device)
+        expected = value_and_gradients(embedding_model, table, *[LABELS.to(device)] * 2)
+        results = value_and_gradients(embedding_model, table, rows, rows)
+        torch.testing.assert_close(results, expected)
+
+
+@pytest.mark.parametrize("name", ["dice_loss", "linear_cross_entropy"])
+def test_monais_tensors_are_served(name):
+    tagged = library("monai.data").MetaTensor
+    inputs = (
+        (normal(5, 4, 1), LABELS[:, None])
+        if "dice" in name
+        else (normal(5, 3), normal(4, 3), LABELS)
+    )
+    expected = value_and_gradients(getattr(ct, name), *inputs)
+    results = value_and_gradients(lambda *xs: getattr(ct, name)(*map(tagged, xs)), *inputs)
+    torch.testing.assert_close(results, expected)
+
+
 def embedding_inputs(device, dtype=torch.bfloat16):
     rows = torch.arange(4096, device=device) % 7
     return normal(9, 65, dtype=dtype, device=device), rows, rows * 3

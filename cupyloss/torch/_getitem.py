@@ -106,14 +106,15 @@ def _gradient(
     positions = [x.flatten().nonzero()[:, 0] if x.dtype is torch.bool else x for x in tensors]
     operands = [upstream, result, *positions]
     described = [(x.shape, x.dtype) for x in tensors]
-    key = (Getitem, kinds, deterministic, describe(operands), *numbers, *described)
+    layouts = [layout_of("x", x) for x in operands]
+    key = (Getitem, kinds, deterministic, upstream.device, *numbers, *described, *layouts)
     if (loaded := PLANS.get(key)) is None:
         # The pattern of an index depends only on the shapes and dtypes of its arrays.
         blanks = [np.broadcast_to(np.zeros((), DTYPES[dtype]), own) for own, dtype in described]
         pattern, _ = split(decode(kinds, numbers, blanks), None)
         slots = (SOURCE, TARGET, *range(FIRST_INDEX, FIRST_INDEX + len(positions)))
-        layouts = {slot: layout_of("x", x) for slot, x in zip(slots, operands, strict=True)}
-        problem = ScatterProblem(shape, pattern, False, deterministic, layouts)
+        given = dict(zip(slots, layouts, strict=True))
+        problem = ScatterProblem(shape, pattern, False, deterministic, given)
         with torch.cuda.device(upstream.device):
             loaded = remember(key, load_scatter(problem, slots, cupy_runtime()))
     # The forward pass has checked the indices.

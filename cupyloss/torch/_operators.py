@@ -71,6 +71,11 @@ def _encode(
     return ";".join(words), arrays, floats
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    """A subclass that gets past the dispatcher, such as MONAI's, holds its values as any tensor."""
+    return materialised(tensor.as_subclass(Tensor))
+
+
 def _decode(
     spelling: str, arrays: Sequence[Tensor], floats: Sequence[float], *, is_fake: bool = False
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -79,7 +84,7 @@ def _decode(
     array, number = iter(arrays), iter(floats)
     for key, _, word in (item.partition("=") for item in spelling.split(";")):
         if word == _TENSOR:
-            tensors[key] = next(array) if is_fake else materialised(next(array))
+            tensors[key] = next(array) if is_fake else _plain(next(array))
         elif word == _CHANGING:
             # No shape depends on a float, so its default will do.
             settings |= {} if is_fake else {key: next(array).item()}
@@ -106,7 +111,7 @@ def _gradients(
 ) -> list[Tensor]:
     tensors, settings = _decode(spelling, arrays, floats)
     wrt = tuple(list(tensors)[i] for i in wanted)
-    return KERNELS[name].gradients(tensors, settings, wrt, list(map(materialised, upstreams)))
+    return KERNELS[name].gradients(tensors, settings, wrt, list(map(_plain, upstreams)))
 
 
 @_values.register_fake
