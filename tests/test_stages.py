@@ -43,10 +43,10 @@ def run(backend, problem, method, stage, workspace=None):
     ((slot, layout),) = ((slot, checked.layouts[slot]) for slot in checked.fresh)
     result = backend.runtime.allocator(layout)()
     prepared = prepare(form._replace(stage=stage), layouts | {slot: layout}, backend.runtime)
-    assert prepared.shares_workspace
-    workspace = workspace or backend.runtime.scratch(prepared.workspace_nbytes)
+    assert prepared.on_gpu.shares_workspace
+    workspace = workspace or backend.runtime.scratch(prepared.on_gpu.workspace_nbytes)
     addresses = [x.data.ptr for x in (*given.values(), result)]
-    prepared.launch([*addresses, workspace.ptr], scalars.numbers(checked, call), 0)
+    prepared.on_gpu.launch([*addresses, workspace.ptr], scalars.numbers(checked, call), 0)
     return backend.asnumpy(result), workspace
 
 
