@@ -7,7 +7,7 @@ and Jupyter treat it and its methods as what they appear to be.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from inspect import Parameter
 from typing import Any, ParamSpec, Protocol, cast, overload
@@ -147,31 +147,42 @@ def _build(
         with examine(request, call, grad_output) as (problem, runtime):
             return explain_loss(problem, runtime)
 
-    own = [*spec.parameters, *SHARED]
-    first = Parameter("grad_output", Parameter.POSITIONAL_OR_KEYWORD, annotation="Array")
-    wrt, upstream = keyword("wrt", None, "Wrt"), keyword("grad_output", None, "Array")
-    method = keyword("method", "value", "str")
-    methods: list[tuple[Callable[..., Any], list[Parameter], str]] = [
-        (backward, [first, *own, wrt], "Array | tuple[Array, ...]"),
-        (value_and_grad, [*own, upstream, wrt], "tuple[Array, Array | tuple[Array, ...]]"),
-        (workspace_size, own, "int"),
-        (explain, [*own, method, upstream, wrt], "Explanation"),
-    ]
-    if spec.has_hessian:
-        unreduced = [parameter for parameter in own if parameter.name != "reduction"]
-        positive = keyword("positive", False, "bool")
-        methods.append((grad_and_hessian, [*unreduced, positive], "tuple[Array, Array]"))
-
-    module = declare.__module__ if spec.name.startswith("_") else "cupyloss"
-    publish(value, spec.name, own, "Array", module)
-    value.__doc__ = with_shared_parameters(inspect.getdoc(declare) or "", spec.takes("reduction"))
-    for function, parameters, returns in methods:
-        name = function.__name__
-        publish(function, f"{spec.name}.{name}", parameters, returns, module)
-        function.__doc__ = METHOD_DOCS[name].format(loss=spec.name)
-        setattr(value, name, function)
+    methods: list[Callable[..., Any]] = [backward, value_and_grad, workspace_size, explain]
+    attach_methods(value, declare, [*methods, *[grad_and_hessian] * spec.has_hessian])
     vars(value)["_spec"] = spec
     return value
+
+
+def attach_methods(
+    value: Callable[..., Any],
+    declare: Callable[..., Any],
+    methods: Iterable[Callable[..., Any]],
+    *,
+    size_takes_wrt: bool = False,
+) -> None:
+    """Make `value` the loss that `declare` describes, with names, signatures and docstrings."""
+    declared = inspect.signature(declare).parameters
+    own = [*(p for p in declared.values() if p.kind != p.VAR_KEYWORD), *_SHARED]
+    unreduced = [parameter for parameter in own if parameter.name != "reduction"]
+    first = Parameter("grad_output", Parameter.POSITIONAL_OR_KEYWORD, annotation="Array")
+    wrt, upstream = _keyword("wrt", None, "Wrt"), _keyword("grad_output", None, "Array")
+    positive = _keyword("positive", False, "bool")
+    signatures = {
+        "backward": ([first, *own, wrt], "Array | tuple[Array, ...]"),
+        "value_and_grad": ([*own, upstream, wrt], "tuple[Array, Array | tuple[Array, ...]]"),
+        "workspace_size": ([*own, wrt] if size_takes_wrt else own, "int"),
+        "explain": ([*own, _keyword("method", "value", "str"), upstream, wrt], "Explanation"),
+        "grad_and_hessian": ([*unreduced, positive], "tuple[Array, Array]"),
+    }
+    name = declare.__name__
+    module = declare.__module__ if name.startswith("_") else "cupyloss"
+    publish(value, name, own, "Array", module)
+    value.__doc__ = with_shared_parameters(inspect.getdoc(declare) or "", "reduction" in declared)
+    for function in methods:
+        method = function.__name__
+        publish(function, f"{name}.{method}", *signatures[method], module)
+        function.__doc__ = METHOD_DOCS[method].format(loss=name)
+        setattr(value, method, function)
 
 
 def _unreduced(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -183,11 +194,11 @@ def _unreduced(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs
 
 
-def keyword(name: str, default: object, annotation: str) -> Parameter:
+def _keyword(name: str, default: object, annotation: str) -> Parameter:
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-SHARED = [
-    keyword(name, Call._field_defaults[name], annotation.__forward_arg__)
+_SHARED = [
+    _keyword(name, Call._field_defaults[name], annotation.__forward_arg__)
     for name, annotation in Shared.__annotations__.items()
 ]

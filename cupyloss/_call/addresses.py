@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from operator import itemgetter
-from struct import Struct
+from collections.abc import Iterable, Mapping, Sequence
 
 from cupyloss._call.cache import PLANS, remember
 from cupyloss._core.layout import Layout
@@ -12,6 +10,7 @@ from cupyloss._core.problem import Form, problem_type
 from cupyloss._core.scatter import FIRST_INDEX, SCRATCH, ScatterProblem
 from cupyloss._core.slots import WORKSPACE
 from cupyloss._cpu.losses import CpuCall
+from cupyloss._gpu.call import packing
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._plan import losses as planner
 from cupyloss._plan.builder import numbers_format
@@ -23,13 +22,11 @@ class Loaded:
     """A plan on the current GPU. Its addresses come in the `order` of slots, the workspace last."""
 
     def __init__(
-        self, runtime: Runtime, plan: Plan, order: Iterable[int], slots: int, numbers: str = ""
+        self, runtime: Runtime, plan: Plan, order: Sequence[int], slots: int, numbers: str = ""
     ) -> None:
         self.workspace_nbytes, self.shares_workspace = plan.workspace.nbytes, plan.shares_workspace
-        order = list(order)
-        addresses = "".join("Q" if slot in order else "8x" for slot in range(slots))
-        self._by_slot = itemgetter(*map(order.index, sorted(order)))
-        self._pack, self._launch = Struct(addresses + numbers).pack, runtime.load(plan)
+        self._by_slot, self._pack = packing(order, slots, numbers)
+        self._launch = runtime.load(plan)
 
     def launch(self, addresses: list[int], numbers: tuple[float, ...], stream: int) -> None:
         """The workspace must be aligned."""

@@ -56,6 +56,9 @@ class Form(NamedTuple):
 class Problem:
     """A call that has passed its checks. A loss with kernels of its own has a subclass."""
 
+    _ignorable = LABELS
+    """The slot whose values are compared with `ignore_index`."""
+
     def __init__(self, form: Form, given: Mapping[int, Layout]) -> None:
         self.form, self.request, self.variant = form, form.request, form.variant
         self.spec = spec = form.request.spec
@@ -240,7 +243,7 @@ class Problem:
         """None if no label of this dtype can equal it."""
         if (index := self.variant.ignore_index) is None:
             return None
-        return index if dtypes.holds(self.layouts[LABELS].dtype, index) else None
+        return index if dtypes.holds(self.layouts[self._ignorable].dtype, index) else None
 
     def _lay_out_results(self) -> None:
         first = self.layouts[self.spec.slots[0]]

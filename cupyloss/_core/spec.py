@@ -72,13 +72,13 @@ class Spec:
         """Whether a mean divides by the class weights of the labels that are not ignored."""
 
         self._declare = declare
-        self.parameters = [
+        parameters = [
             p for p in inspect.signature(declare).parameters.values() if p.kind != p.VAR_KEYWORD
         ]
         """The loss's own, without the shared keywords."""
-        self._names = [p.name for p in self.parameters]
+        self._names = [p.name for p in parameters]
         self._defaults: dict[str, Any] = {"reduction": "none"}
-        self._defaults |= {p.name: p.default for p in self.parameters}
+        self._defaults |= {p.name: p.default for p in parameters}
         self.may_be_options = [x for x in inputs if isinstance(self._defaults.get(x), float)]
         self._assign_slots(results)
         if fault := self._fault():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from struct import Struct
 from typing import Any, NamedTuple
@@ -31,6 +31,14 @@ class Operands(NamedTuple):
     rereads_inputs: bool = False
 
 
+def packing(
+    order: Sequence[int], slots: int, numbers: str
+) -> tuple[Callable[[list[int]], Any], Callable[..., bytes]]:
+    """Return what sorts addresses that come in `order` by slot, and what packs them and numbers."""
+    addresses = "".join("Q" if slot in order else "8x" for slot in range(slots))
+    return itemgetter(*map(order.index, sorted(order))), Struct(addresses + numbers).pack
+
+
 class GpuCall:
     """All that the calls with one set of layouts have in common."""
 
@@ -42,9 +50,7 @@ class GpuCall:
 
         order = [*operands.given, *operands.fresh, *[operands.workspace] * (self._scratch > 0)]
         self._assemble = assembler(operands.returned, order.index)
-        self._by_slot = itemgetter(*map(order.index, sorted(order)))
-        addresses = "".join("Q" if slot in order else "8x" for slot in range(operands.slots))
-        self._pack = Struct(addresses + operands.numbers).pack
+        self._by_slot, self._pack = packing(order, operands.slots, operands.numbers)
 
     def run(self, arrays: list[Array], numbers: tuple[float, ...] = ()) -> Any:
         """Take the arrays in the order of `Operands.given`, launch, and return the results."""

@@ -5,14 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from inspect import Parameter
 from typing import Any, ParamSpec, cast
 
 import numpy as np
 
-from cupyloss._api.docstrings import METHOD_DOCS, with_shared_parameters
-from cupyloss._api.loss import SHARED, Loss, keyword
-from cupyloss._api.publish import publish
+from cupyloss._api.loss import Loss, attach_methods
 from cupyloss._call import arrays as _arrays
 from cupyloss._call.explain import Explanation, Table
 from cupyloss._core.buffers import check_out, check_workspace, check_writable
@@ -24,7 +21,7 @@ from cupyloss._gpu import dlpack
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._heads import planner
 from cupyloss._heads.evaluation import Evaluation, sizes_of
-from cupyloss._heads.head import ARRAYS, STUDENT, TEACHER, Head, Objective
+from cupyloss._heads.head import ARRAYS, MAY_UPLOAD, REQUIRED, Head, Objective
 from cupyloss._heads.library import Arrays
 
 P = ParamSpec("P")
@@ -37,9 +34,6 @@ def head(declare: Callable[P, Objective]) -> Loss[P]:
     """Make a head of a function like those that `cupyloss._api.loss.loss` takes."""
     name = declare.__name__
     DECLARED[name] = declare
-    own = [p for p in inspect.signature(declare).parameters.values() if p.kind != p.VAR_KEYWORD]
-    own += SHARED
-    signature = inspect.Signature(own)
 
     def value(*args: Any, **kwargs: Any) -> Any:
         return _run(declare, signature.bind(*args, **kwargs).arguments, "value")
@@ -70,22 +64,12 @@ def head(declare: Callable[P, Objective]) -> Loss[P]:
             evaluation = Evaluation(call, () if method == "value" else call.checked_wrt(wrt))
             return _explain(f"{name}, {method}", evaluation)
 
-    first = Parameter("grad_output", Parameter.POSITIONAL_OR_KEYWORD, annotation="Array")
-    wrt, upstream = keyword("wrt", None, "Wrt"), keyword("grad_output", None, "Array")
-    methods: list[tuple[Callable[..., Any], list[Parameter], str]] = [
-        (backward, [first, *own, wrt], "Array | tuple[Array, ...]"),
-        (value_and_grad, [*own, upstream, wrt], "tuple[Array, Array | tuple[Array, ...]]"),
-        (workspace_size, [*own, wrt], "int"),
-        (explain, [*own, keyword("method", "value", "str"), upstream, wrt], "Explanation"),
-    ]
-    publish(value, name, own, "Array")
-    takes_reduction = "reduction" in signature.parameters
-    doc = with_shared_parameters(inspect.getdoc(declare) or "", takes_reduction)
+    attach_methods(
+        value, declare, (backward, value_and_grad, workspace_size, explain), size_takes_wrt=True
+    )
+    signature = inspect.signature(value)
+    doc = value.__doc__ or ""
     value.__doc__ = doc.replace("A gradient may overwrite its own", "It must not overlap an")
-    for function, parameters, returns in methods:
-        function.__doc__ = METHOD_DOCS[method := function.__name__].format(loss=name)
-        publish(function, f"{name}.{method}", parameters, returns)
-        setattr(value, method, function)
     return cast("Loss[P]", value)
 
 
@@ -99,7 +83,7 @@ def _placed(declare: Declare, given: dict[str, Any]) -> Iterator[tuple[Head, Run
         runtime.on_device(first.data.device_id) if runtime else nullcontext(),
         np.errstate(all="ignore"),
     ):
-        names = [k for k in ARRAYS if k in given and (given[k] is not None or k in _REQUIRED)]
+        names = [k for k in ARRAYS if k in given and (given[k] is not None or k in REQUIRED)]
         arrays = {k: _place(k, given[k], runtime) for k in names}
         workspace = given.get("workspace")
         if workspace is not None:
@@ -116,11 +100,8 @@ def _placed(declare: Declare, given: dict[str, Any]) -> Iterator[tuple[Head, Run
                 )
 
 
-_REQUIRED = (*STUDENT[:2], *TEACHER[:2], "labels")
-
-
 def _place(name: str, value: Any, runtime: Runtime | None) -> Array:
-    placed = _arrays.place(name, value, runtime, "hidden", may_upload=name in ("labels", "weight"))
+    placed = _arrays.place(name, value, runtime, "hidden", may_upload=name in MAY_UPLOAD)
     if runtime is None:
         return placed if placed.dtype.isnative else placed.astype(placed.dtype.newbyteorder("="))
     array = _arrays.upload(name, placed, runtime)
@@ -216,13 +197,9 @@ def _checked_outs(
     for key, out in given.items():
         if out is None:
             continue
-        titles.append(
-            title := f"out (the gradient of {key})"
-            if key in gradients
-            else "out"
-            if key != "workspace"
-            else key
-        )
+        title = "out" if isinstance(key, int) else key
+        title = f"out (the gradient of {key})" if key in gradients else title
+        titles.append(title)
         outs[key] = array = _arrays.place_writable(title, out, runtime, "hidden")
         layout = Layout.of(array, 0)
         if runtime is None:

@@ -17,6 +17,9 @@ from cupyloss._heads.library import Library
 STUDENT = ("hidden", "linear_weight", "linear_bias")
 TEACHER = ("teacher_hidden", "teacher_weight", "teacher_bias")
 ARRAYS = (*STUDENT, *TEACHER, "labels", "weight", "sample_weight", "divisor")
+REQUIRED = (*STUDENT[:2], *TEACHER[:2], "labels")
+"""Where a head takes one of these, it cannot be None."""
+MAY_UPLOAD = ("labels", "weight")
 # A kernel reads a label as a float32 when the vocabulary comes in slices.
 MAX_SLICED_WORDS = 2**24
 

@@ -14,9 +14,9 @@ from cupyloss._core.domains import NON_NEGATIVE
 from cupyloss._core.dtypes import is_integer
 from cupyloss._core.functor import Functor, Settings, settings
 from cupyloss._core.operands import (
+    LABEL_LISTS,
     PREDICTIONS,
     Array,
-    Classes,
     Direction,
     Extent,
     Operand,
@@ -148,7 +148,7 @@ def _settings(blank: int, zero_infinity: bool, *, normalises: bool) -> Settings:
 _FUNCTOR = Functor("ctc", "Ctc", _on_cpu, own_problem=CtcProblem)
 _INPUTS = {
     "logits": PREDICTIONS,
-    "labels": Operand(Extent.ELEMENT, Direction.CONSTANT, Classes()),
+    "labels": LABEL_LISTS,
     "input_lengths": _LENGTHS,
     "label_lengths": _LENGTHS,
 }

@@ -10,12 +10,9 @@ from cupyloss._api.loss import loss
 from cupyloss._core.blocks import NDArray, blocks, part
 from cupyloss._core.functor import Functor, Settings, settings
 from cupyloss._core.operands import (
+    LABEL_LISTS,
     PREDICTIONS,
     Array,
-    Classes,
-    Direction,
-    Extent,
-    Operand,
 )
 from cupyloss._core.own.lists import MultilabelProblem, is_listed
 from cupyloss._core.slots import FIRST_INPUT, LABELS
@@ -58,7 +55,7 @@ def _hinges(x: NDArray, labels: NDArray, is_label: NDArray) -> tuple[NDArray, ND
 
 @loss(
     Functor("multilabel_margin", "NoOptions", _on_cpu, own_problem=MultilabelProblem),
-    {"scores": PREDICTIONS, "labels": Operand(Extent.ELEMENT, Direction.CONSTANT, Classes())},
+    {"scores": PREDICTIONS, "labels": LABEL_LISTS},
 )
 def multilabel_margin_loss(
     scores: Array, labels: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]

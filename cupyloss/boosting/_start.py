@@ -98,7 +98,7 @@ def _root(task: Task, labels: NDArray, weights: NDArray | None, column: int | No
         if task.link == "sigmoid":
             labels, positions = np.unique(labels, return_inverse=True)
             weights = np.bincount(positions, weights)
-    shares = weights if weights is None or labels.ndim == 1 else weights[:, None]
+    shares = task.per_row(weights, labels)
 
     def slope(score: float) -> float:
         scores = np.broadcast_to(np.float64(score), labels.shape)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cupyloss._api import publish as _api
 from cupyloss._call.arrays import as_array
 from cupyloss._core.options import plain
 from cupyloss.torch._tensors import TORCH_DTYPES
@@ -30,9 +31,8 @@ def publish(function: Function, loss: Function, *more: inspect.Parameter) -> Non
             is_dropped = line.startswith(("out :", "workspace :"))
         if not is_dropped:
             lines.append("Tensor" if line == "array" else line.replace(" : array", " : Tensor"))
-    function.__module__, function.__doc__ = "cupyloss.torch", "\n".join(lines)
-    function.__name__ = function.__qualname__ = loss.__name__
-    vars(function)["__signature__"] = inspect.Signature([*own, *more], return_annotation="Tensor")
+    _api.publish(function, loss.__name__, [*own, *more], "Tensor", "cupyloss.torch")
+    function.__doc__ = "\n".join(lines)
 
 
 def binder(function: Function) -> Callable[..., dict[str, Any]]:

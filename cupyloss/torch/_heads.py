@@ -17,7 +17,7 @@ from cupyloss._core.blocks import NDArray
 from cupyloss._core.layout import DType, Shape
 from cupyloss._heads.api import DECLARED
 from cupyloss._heads.evaluation import Evaluation
-from cupyloss._heads.head import ARRAYS, STUDENT, TEACHER, Head
+from cupyloss._heads.head import ARRAYS, MAY_UPLOAD, REQUIRED, STUDENT, TEACHER, Head
 from cupyloss._heads.library import Library, multiply_on_host
 from cupyloss.torch import _operators
 from cupyloss.torch._arguments import Function, binder, option, place, publish
@@ -122,10 +122,8 @@ def function_of(loss: Loss[...]) -> Function:
         for key, value in given.items():
             if key not in ARRAYS:
                 settings[key] = option(key, value)
-            elif value is not None or key in (*STUDENT[:2], *TEACHER[:2], "labels"):
-                tensors[key] = place(
-                    key, value, hidden.device, may_upload=key in ("labels", "weight")
-                )
+            elif value is not None or key in REQUIRED:
+                tensors[key] = place(key, value, hidden.device, may_upload=key in MAY_UPLOAD)
         if "labels" in given and not (
             isinstance(given["labels"], Tensor) and given["labels"].device == hidden.device
         ):

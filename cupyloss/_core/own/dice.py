@@ -34,6 +34,8 @@ class _ProbabilityOrIgnored(Probability):
 
 
 class DiceProblem(Problem):
+    _ignorable = TARGETS
+
     @staticmethod
     def axes_of_loss(functor: Functor, variant: Variant, rank: int, axis: int | None) -> Shape:
         assert axis is not None
@@ -91,11 +93,3 @@ class DiceProblem(Problem):
                 f"targets of shape {shape} are labels, and must have an integer dtype, got "
                 f"{dtype}; pass targets.astype(int), or masks of the shape of logits, {self.shape}"
             )
-
-    def _possible_ignore_index(self) -> int | None:
-        index = self.variant.ignore_index
-        return (
-            index
-            if index is not None and dtypes.holds(self.layouts[TARGETS].dtype, index)
-            else None
-        )

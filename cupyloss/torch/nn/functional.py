@@ -63,6 +63,31 @@ def _regression(
     return run(loss, formula, tensors, dtype=dtype, **settings)
 
 
+def _error(
+    loss: Any,
+    theirs: Callable[..., Tensor],
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None,
+    reduce: bool | None,
+    reduction: str,
+    weight: Tensor | None,
+) -> Tensor:
+    """The squared or the absolute error."""
+
+    def formula(
+        predictions: Tensor,
+        targets: Tensor,
+        sample_weight: Tensor | None = None,
+        divisor: Any = None,
+    ) -> Tensor:
+        return theirs(predictions, targets, size_average, reduce, reduction, sample_weight)
+
+    if not size_average is reduce is None:
+        return formula(input, target, weight)
+    return _regression(loss, formula, input, target, weight, divides=True, reduction=reduction)
+
+
 @replaces(F.mse_loss)
 def mse_loss(
     input: Tensor,
@@ -72,19 +97,7 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    def formula(
-        predictions: Tensor,
-        targets: Tensor,
-        sample_weight: Tensor | None = None,
-        divisor: Any = None,
-    ) -> Tensor:
-        return _F.mse_loss(predictions, targets, size_average, reduce, reduction, sample_weight)
-
-    if not size_average is reduce is None:
-        return formula(input, target, weight)
-    return _regression(
-        cl.mse_loss, formula, input, target, weight, divides=True, reduction=reduction
-    )
+    return _error(cl.mse_loss, _F.mse_loss, input, target, size_average, reduce, reduction, weight)
 
 
 @replaces(F.l1_loss)
@@ -96,19 +109,7 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    def formula(
-        predictions: Tensor,
-        targets: Tensor,
-        sample_weight: Tensor | None = None,
-        divisor: Any = None,
-    ) -> Tensor:
-        return _F.l1_loss(predictions, targets, size_average, reduce, reduction, sample_weight)
-
-    if not size_average is reduce is None:
-        return formula(input, target, weight)
-    return _regression(
-        cl.l1_loss, formula, input, target, weight, divides=True, reduction=reduction
-    )
+    return _error(cl.l1_loss, _F.l1_loss, input, target, size_average, reduce, reduction, weight)
 
 
 @replaces(F.huber_loss)
