@@ -148,7 +148,9 @@ def _build(
             return explain_loss(problem, runtime)
 
     methods: list[Callable[..., Any]] = [backward, value_and_grad, workspace_size, explain]
-    attach_methods(value, declare, [*methods, *[grad_and_hessian] * spec.has_hessian])
+    if spec.has_hessian:
+        methods.append(grad_and_hessian)
+    attach_methods(value, declare, methods)
     vars(value)["_spec"] = spec
     return value
 

@@ -75,7 +75,6 @@ class Spec:
         parameters = [
             p for p in inspect.signature(declare).parameters.values() if p.kind != p.VAR_KEYWORD
         ]
-        """The loss's own, without the shared keywords."""
         self._names = [p.name for p in parameters]
         self._defaults: dict[str, Any] = {"reduction": "none"}
         self._defaults |= {p.name: p.default for p in parameters}

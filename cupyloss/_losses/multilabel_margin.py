@@ -9,11 +9,7 @@ import numpy as np
 from cupyloss._api.loss import loss
 from cupyloss._core.blocks import NDArray, blocks, part
 from cupyloss._core.functor import Functor, Settings, settings
-from cupyloss._core.operands import (
-    LABEL_LISTS,
-    PREDICTIONS,
-    Array,
-)
+from cupyloss._core.operands import LABEL_LISTS, PREDICTIONS, Array
 from cupyloss._core.own.lists import MultilabelProblem, is_listed
 from cupyloss._core.slots import FIRST_INPUT, LABELS
 from cupyloss._core.spec import Reduction, Shared

@@ -63,7 +63,7 @@ def _regression(
     return run(loss, formula, tensors, dtype=dtype, **settings)
 
 
-def _error(
+def _mse_or_l1(
     loss: Any,
     theirs: Callable[..., Tensor],
     input: Tensor,
@@ -73,8 +73,6 @@ def _error(
     reduction: str,
     weight: Tensor | None,
 ) -> Tensor:
-    """The squared or the absolute error."""
-
     def formula(
         predictions: Tensor,
         targets: Tensor,
@@ -97,7 +95,9 @@ def mse_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    return _error(cl.mse_loss, _F.mse_loss, input, target, size_average, reduce, reduction, weight)
+    return _mse_or_l1(
+        cl.mse_loss, _F.mse_loss, input, target, size_average, reduce, reduction, weight
+    )
 
 
 @replaces(F.l1_loss)
@@ -109,7 +109,9 @@ def l1_loss(
     reduction: str = "mean",
     weight: Tensor | None = None,
 ) -> Tensor:
-    return _error(cl.l1_loss, _F.l1_loss, input, target, size_average, reduce, reduction, weight)
+    return _mse_or_l1(
+        cl.l1_loss, _F.l1_loss, input, target, size_average, reduce, reduction, weight
+    )
 
 
 @replaces(F.huber_loss)
