@@ -51,7 +51,8 @@ RECIPES = {
     "recipes.md": ["scipy", "sklearn"],
     "boosting.md": ["xgboost", "lightgbm", "matplotlib"],
     "pytorch.md": ["torch"],
-    "language_models.md": ["transformers", "accelerate"],
+    "language_models.md": ["torch"],
+    "transformers.md": ["transformers", "accelerate"],
 }
 
 
