@@ -12,6 +12,7 @@ from cupyloss._core.functor import Functor, Sweep, settings
 from cupyloss._core.operands import (
     CLASS_LABELS,
     CLASS_WEIGHTS,
+    DISTRIBUTIONS,
     ELEMENT_WEIGHTS,
     PREDICTIONS,
     TARGETS,
@@ -108,6 +109,15 @@ def test_each_extent_has_its_shape_checked():
     for name in BOXES[0].inputs:
         with pytest.raises(ValueError, match=f"{name} must have length 4"):
             BOXES[0].draw((5, 4)).but(**{name: np.ones((5, 1))}).call()
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (3,), (1, 1), ()])
+def test_a_distribution_never_broadcasts_along_its_classes(shape):
+    compare = loss(ROWS, {"x": PREDICTIONS, "y": DISTRIBUTIONS})(declare)
+    for rows in [(3, 2), (1, 2), (2,)]:
+        assert compare.workspace_size(np.ones((3, 2)), np.ones(rows)) == 0
+    with pytest.raises(ValueError, match=r"each of the 2 classes.*sparse_softmax_cross_entropy"):
+        compare(np.ones((3, 2)), np.zeros(shape, int))
 
 
 @pytest.mark.parametrize(("name", "value"), [("signs", 0), ("targets", 2)])

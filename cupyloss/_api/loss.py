@@ -22,6 +22,7 @@ from cupyloss._call.explain import Explanation, explain_loss
 from cupyloss._call.losses import evaluate, examine, workspace_nbytes
 from cupyloss._core import options
 from cupyloss._core.functor import Functor, Settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import Array, Operand
 from cupyloss._core.request import Request, Wrt, request_for
 from cupyloss._core.spec import Call, Shared, Spec
@@ -69,6 +70,7 @@ def loss(
     *,
     results: int = 1,
     mean_by_weight: bool = False,
+    link: Link | None = None,
     on_dask: OnDask | None = None,
     rewrite: Callable[[Call], Call] | None = None,
 ) -> Callable[[Callable[P, Settings]], Loss[P]]:
@@ -80,7 +82,7 @@ def loss(
     """
 
     def decorate(declare: Callable[P, Settings]) -> Loss[P]:
-        spec = Spec(declare, functor, inputs, results, mean_by_weight)
+        spec = Spec(declare, functor, inputs, results, mean_by_weight, link)
         return cast("Loss[P]", _build(spec, declare, on_dask, rewrite))
 
     return decorate

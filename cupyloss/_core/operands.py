@@ -44,11 +44,14 @@ class Operand(NamedTuple):
     domain: Domain | Classes | None = None
     is_optional: bool = False
     """If it is not given, it reads as 1."""
+    is_distribution: bool = False
+    """Whether it describes a distribution over the classes, and so cannot repeat along them."""
 
 
 PREDICTIONS = Operand(Extent.ELEMENT, Direction.PREDICTION)
 TARGETS = Operand(Extent.ELEMENT, Direction.TARGET)
 PROBABILITIES = TARGETS._replace(domain=PROBABILITY)
+DISTRIBUTIONS = TARGETS._replace(is_distribution=True)
 NON_NEGATIVES = TARGETS._replace(domain=NON_NEGATIVE)
 SIGNS = TARGETS._replace(domain=SIGN)
 ELEMENT_WEIGHTS = Operand(Extent.ELEMENT, Direction.CONSTANT, is_optional=True)

@@ -185,6 +185,9 @@ class Problem:
     def _check_shapes(self) -> None:
         spec, layouts = self.spec, self.layouts
         self._check_inputs()
+        for slot in spec.streams if self.axis is not None else ():
+            if spec.operands[slot].is_distribution:
+                self._check_distribution(slot)
         meanings = {
             **dict.fromkeys(spec.streams, f"the shape of {spec.leader}"),
             **dict.fromkeys((*spec.row_inputs, SAMPLE_WEIGHT), "the shape of the unreduced loss"),
@@ -216,6 +219,22 @@ class Problem:
     def _check_inputs(self) -> None:
         if LABELS in self.layouts:
             self._check_labels()
+
+    def _check_distribution(self, slot: int) -> None:
+        """A column of labels would broadcast along the classes, and give a plausible loss."""
+        shape, _, dtype, _ = self.layouts[slot]
+        if self.full_shape(slot)[self.axis or 0] == self.length:
+            return
+        hint = ""
+        if prod(shape) == prod(self.loss_shape) or dtypes.is_integer(dtype):
+            hint = (
+                ". If these are class indices, use sparse_softmax_cross_entropy, with labels of "
+                f"shape {self.loss_shape}"
+            )
+        raise ValueError(
+            f"{self.names[slot]} must have an entry for each of the {self.length} classes along "
+            f"axis {self.axis} of {self.spec.leader} {self.shape}, got shape {shape}{hint}"
+        )
 
     def _check_labels(self) -> None:
         name, leader, wanted = self.names[LABELS], self.spec.leader, self._span(LABELS)

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from cupyloss._core import options
 from cupyloss._core.domains import Domain
 from cupyloss._core.functor import Functor, Settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import Array, Classes, Direction, Extent, Operand
 from cupyloss._core.slots import (
     CLASS_WEIGHT,
@@ -62,6 +63,7 @@ class Spec:
         inputs: Mapping[str, Operand],
         results: int = 1,
         mean_by_weight: bool = False,
+        link: Link | None = None,
     ) -> None:
         """`declare` has the loss's name and signature, and checks its options."""
         self.name, self.functor, self.inputs = declare.__name__, functor, inputs
@@ -70,6 +72,8 @@ class Spec:
         self.has_hessian = hasattr(functor.numpy, "hessian")
         self.mean_by_weight = mean_by_weight
         """Whether a mean divides by the class weights of the labels that are not ignored."""
+        self.link = link
+        """What its scores estimate, if it suits boosted trees."""
 
         self._declare = declare
         parameters = [
