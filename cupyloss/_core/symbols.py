@@ -170,7 +170,9 @@ class Symbol:
         return self._collected(((p, k // other) for p, k in self.terms), self.value // other)
 
     def __mod__(self, other: Any) -> Any:
-        return self.value % other if self._is_divided_by(other) else apply(operator.mod, self, other)
+        return (
+            self.value % other if self._is_divided_by(other) else apply(operator.mod, self, other)
+        )
 
     def __lshift__(self, other: Any) -> Any:
         return self * (1 << other)

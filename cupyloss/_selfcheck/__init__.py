@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import math
 import time
 import traceback
@@ -14,12 +15,12 @@ import numpy as np
 from cupyloss._core.blocks import NDArray
 from cupyloss._gpu.runtime import Runtime, require_gpu
 from cupyloss._selfcheck import machine, rocm
-from cupyloss._selfcheck.cases import BF16, CASES, F16, F32, F64, Case
+from cupyloss._selfcheck.cases import BF16, CASES, F16, F32, F64, ON_TENSORS, Case
 
 # The documented bounds. A 16-bit result may be off by one rounding.
 _TOLERANCES = {F16: 2.0**-11, BF16: 2.0**-8, F32: 2e-6, F64: 1e-12}
-# A GPU shows its speed only on inputs for which the float64 formulas would take too long. So it
-# gets several copies of a small input, and the formulas get one.
+# A GPU shows its speed only on inputs for which float64 on the CPU would take too long. So the GPU
+# gets several copies of a small input, and the CPU gets one.
 _GPU_COPIES = 32
 _GPU_CALLS = 20
 _ROW = "{:<33}{:<9}{:<17}{:>8}{:>9}{:>8}  {}"
@@ -35,35 +36,41 @@ class Outcome(NamedTuple):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Return the exit status: 0 if every result is right."""
+    """Return the exit status: 0 if every result is right, and no GPU was passed over."""
     argparse.ArgumentParser(prog="python -m cupyloss", description=__doc__).parse_args(argv)
-    facts, runtime = machine.describe_host(), None
+    # On ROCm this may import PyTorch, which has to come before CuPy.
+    advice = rocm.prepare()
+    facts, runtime, cases = machine.describe_host(), None, list(CASES)
     try:
         runtime = require_gpu()
     except RuntimeError as reason:
         facts["Device"] = f"the CPU, through NumPy. {reason}"
     else:
         facts |= machine.describe_gpu(runtime)
-    for name, fact in facts.items():
+        facts["PyTorch"], shares_gpu = machine.describe_pytorch(runtime)
+        if shares_gpu:
+            cases.append(ON_TENSORS)
+    for name, fact in (*facts.items(), *(("Advice", sentence) for sentence in advice)):
         print(f"{name:<10}{fact}")
-    for sentence in rocm.advice():
-        print(f"{'Advice':<10}{sentence}")
 
     print("\nValue and gradient against float64, and the time of a whole call:")
     print(_ROW.format("operator", "dtype", "shape", "error", "ms", "GB/s", "").rstrip())
-    failures = sum(not _report(case, runtime) for case in CASES)
+    failures = sum(not _report(case, runtime) for case in cases)
     where = "the CPU" if runtime is None else "the GPU"
     if failures:
-        print(f"\n{failures} of {len(CASES)} checks FAILED on {where}. Please report this output.")
+        print(f"\n{failures} of {len(cases)} checks FAILED on {where}. Please report this output.")
         return 1
-    print(f"\nAll {len(CASES)} checks passed on {where}.")
+    print(f"\nAll {len(cases)} checks passed on {where}.")
+    if runtime is None and importlib.util.find_spec("cupy"):
+        print("NO GPU WAS CHECKED, although CuPy is installed. The line `Device` above says why.")
+        return int(machine.has_gpu_driver())
     return 0
 
 
 def _report(case: Case, runtime: Runtime | None) -> bool:
     copies, calls = (1, 1) if runtime is None else (_GPU_COPIES, _GPU_CALLS)
     shape = "x".join(map(str, (copies * case.shape[0], *case.shape[1:])))
-    what = (case.operator, case.dtype.name, shape)
+    what = (case.title, case.dtype.name, shape)
     try:
         error, is_right, seconds, nbytes = check(case, runtime, copies, calls)
     except Exception:

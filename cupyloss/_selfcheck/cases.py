@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import importlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import log
 from typing import Any
 
 import ml_dtypes
@@ -12,7 +14,6 @@ import numpy as np
 import cupyloss
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.operands import Array
-from cupyloss._selfcheck import formulas
 
 F16, BF16, F32, F64 = map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
 
@@ -26,6 +27,10 @@ class Case:
     shape: tuple[int, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def title(self) -> str:
+        return self.operator
+
     def inputs(self, rng: np.random.Generator) -> list[NDArray]:
         return [self._normal(rng), rng.random(self.shape).astype(self.dtype)]
 
@@ -34,9 +39,9 @@ class Case:
         value, gradients = loss.value_and_grad(*arrays, reduction="sum", **self.options)
         return (value, *gradients) if isinstance(gradients, tuple) else (value, gradients)
 
-    def expected(self, arrays: Sequence[NDArray]) -> formulas.Results:
-        formula: Callable[..., formulas.Results] = getattr(formulas, self.operator)
-        return formula(*map(_widen, arrays), **self.options)
+    def expected(self, arrays: Sequence[NDArray]) -> Sequence[NDArray]:
+        """The NumPy path in float64, which shares no maths with the kernels."""
+        return self.run([x if x.dtype.kind == "i" else x.astype(F64) for x in arrays])
 
     def _normal(self, rng: np.random.Generator) -> NDArray:
         return rng.standard_normal(self.shape).astype(self.dtype)
@@ -88,14 +93,39 @@ class Lookup(Case):
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         return (cupyloss.getitem_backward(arrays[0], self.options["shape"], arrays[1]),)
 
-    def expected(self, arrays: Sequence[NDArray]) -> formulas.Results:
-        return formulas.getitem_backward(_widen(arrays[0]), self.options["shape"], arrays[1])
+
+@dataclass(frozen=True, kw_only=True)
+class Known(Case):
+    """One sample with an answer in closed form, which would show a fault that both paths share."""
+
+    prediction: Sequence[float]
+    target: int | Sequence[float]
+    value: float
+    gradient: Sequence[float]
+
+    def inputs(self, rng: np.random.Generator) -> list[NDArray]:
+        return [np.array([self.prediction], self.dtype), np.array([self.target])]
+
+    def expected(self, arrays: Sequence[NDArray]) -> Sequence[NDArray]:
+        return np.array(self.value), np.array([self.gradient])
 
 
-def _widen(array: NDArray) -> NDArray:
-    return array if array.dtype.kind == "i" else array.astype(np.float64)
+class Tensors(Case):
+    """PyTorch makes the inputs on a stream of its own, so each library meets the other's stream."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.operator} of PyTorch's tensors"
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        if isinstance(arrays[0], np.ndarray):
+            return super().run(arrays)
+        torch = importlib.import_module("torch")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return super().run([torch.from_dlpack(array).clone() for array in arrays])
 
 
+ON_TENSORS = Tensors("mse_loss", F32, (6301, 80))
 CASES: Sequence[Case] = (
     Case("sigmoid_focal_loss", F32, (6301, 80)),
     Case("sigmoid_focal_loss", BF16, (6301, 80), {"gamma": 1.5}),
@@ -116,4 +146,31 @@ CASES: Sequence[Case] = (
     Speech("ctc_loss", F32, (101, 5, 4)),
     Lookup("getitem_backward", F32, (2039, 256), {"shape": (5000, 256)}),
     Lookup("getitem_backward", BF16, (8191, 64), {"shape": (10, 64)}),
+    Known(
+        "sparse_softmax_cross_entropy",
+        F64,
+        (1, 3),
+        prediction=(log(1), log(2), log(5)),
+        target=2,
+        value=log(8 / 5),
+        gradient=(1 / 8, 2 / 8, -3 / 8),
+    ),
+    Known(
+        "binary_cross_entropy_with_logits",
+        F64,
+        (1, 2),
+        prediction=(0, log(3)),
+        target=(1.0, 0.0),
+        value=log(2) + log(4),
+        gradient=(-1 / 2, 3 / 4),
+    ),
+    Known(
+        "huber_loss",
+        F64,
+        (1, 2),
+        prediction=(0.5, -3),
+        target=(0.0, 0.0),
+        value=1 / 8 + 5 / 2,
+        gradient=(1 / 2, -1),
+    ),
 )

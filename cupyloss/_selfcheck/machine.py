@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import importlib
 import platform
 import shutil
 import subprocess
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
 import cupyloss
 from cupyloss._gpu.runtime import Runtime
+
+_DRIVERS = (Path("/dev/kfd"), Path("/dev/nvidiactl"))
+
+
+def has_gpu_driver() -> bool:
+    """Whether Linux has AMD's or NVIDIA's driver for computing, whatever CuPy makes of it."""
+    return any(path.exists() for path in _DRIVERS)
 
 
 def describe_host() -> dict[str, str]:
@@ -42,6 +51,17 @@ def describe_gpu(runtime: Runtime) -> dict[str, str]:
             f"{properties['totalGlobalMem'] / 2**30:.0f} GiB"
         ),
     }
+
+
+def describe_pytorch(runtime: Runtime) -> tuple[str, bool]:
+    """Return its version or what ails it, and whether its tensors can be on this GPU."""
+    try:
+        torch = importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        return f"not checked: {error}", False
+    if bool(torch.version.hip) == runtime.is_hip and torch.cuda.is_available():
+        return torch.__version__, True
+    return f"not checked: {torch.__version__} cannot use this GPU", False
 
 
 def _hipcc() -> str:

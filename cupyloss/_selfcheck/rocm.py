@@ -11,51 +11,64 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_ROCM = "7"
-_PROBE = "import torch; print(torch.version.hip, torch.cuda.is_available())"
-_START_CUPY = "import cupy; cupy.cuda.is_available()"
+_ONE_RUNTIME = (
+    "from cupyloss._gpu.hip_runtimes import loaded_copies; assert not loaded_copies()[1:]"
+)
+_SEE_THE_MANUAL = "as the manual's page on installing shows"
 
 
-def advice() -> list[str]:
-    """Return a sentence or two for each fault found. There is none unless CuPy is ROCm's build."""
+def prepare() -> list[str]:
+    """Import PyTorch if CuPy can share its ROCm, and return a sentence or two for each fault found.
+
+    Nothing is done unless CuPy is ROCm's build.
+    """
     builds = importlib.metadata.packages_distributions().get("cupy", [])
     if not any("rocm" in name for name in builds):
         return []
-    return [*_about_rocm(), *_about_pytorch()]
+    return [*_about_hipcc(), *_about_libraries()]
 
 
-def _about_rocm() -> Iterator[str]:
+def _about_hipcc() -> Iterator[str]:
     home, hipcc = os.environ.get("ROCM_HOME"), shutil.which("hipcc")
     if home and not Path(home, "bin", "hipcc").exists():
         yield (
-            f"ROCM_HOME is {home}, which has no bin/hipcc. Set it to the folder of ROCm {_ROCM}, "
-            f"such as /opt/rocm."
+            f"ROCM_HOME is {home}, which has no bin/hipcc. Set it to ROCm's folder, such as "
+            f"/opt/rocm."
         )
     elif hipcc is None:
         yield (
-            "CuPy needs hipcc to compile. Install rocm-hip-sdk, set ROCM_HOME to its folder, such "
-            "as /opt/rocm, and add $ROCM_HOME/bin to PATH."
+            "CuPy needs hipcc to compile. Install amdrocm-core-sdk, or rocm-hip-sdk up to ROCm "
+            "7.2, and add /opt/rocm/bin to PATH."
         )
 
 
-def _about_pytorch() -> Iterator[str]:
-    if importlib.util.find_spec("torch") is None:
-        return
-    version, sees_gpu = _ask(_PROBE)
-    remedy = f"Install PyTorch's build for ROCm {_ROCM}, as the manual's install page shows."
-    if version is None:
-        yield f"PyTorch is not a ROCm build, or does not load, so it cannot use this GPU. {remedy}"
-    elif version.split(".")[0] != _ROCM:
-        yield f"PyTorch is built for ROCm {version}, but CuPy for ROCm {_ROCM}. {remedy}"
-    if sees_gpu and not _ask(f"{_START_CUPY}; {_PROBE}")[1]:
+def _about_libraries() -> Iterator[str]:
+    has_pytorch = importlib.util.find_spec("torch") is not None
+    if has_pytorch and _runs("import torch; assert torch.version.hip"):
+        if _runs(f"import torch, cupy; {_ONE_RUNTIME}"):
+            importlib.import_module("torch")
+            if not _runs(f"import cupy, torch; {_ONE_RUNTIME}"):
+                yield (
+                    "Import torch before cupy in every program, as this check has done. In the "
+                    "other order, CuPy does not find PyTorch's copy of ROCm."
+                )
+            return
         yield (
-            "PyTorch sees no GPU once CuPy has started (PyTorch issue 152941). Import torch before "
-            "cupy in every program that uses both."
+            f"CuPy cannot use the ROCm that PyTorch loads. Install PyTorch's build for ROCm 7 or "
+            f"later, {_SEE_THE_MANUAL}."
+        )
+    elif has_pytorch:
+        yield (
+            f"PyTorch is not a ROCm build, or does not load, so it cannot use this GPU. For "
+            f"cupyloss.torch, install its build for ROCm, {_SEE_THE_MANUAL}."
+        )
+    if importlib.util.find_spec("rocm_sdk") and not _runs("import cupy"):
+        yield (
+            f"ROCm was installed by pip, where CuPy does not look. Add its libraries to "
+            f"LD_LIBRARY_PATH, {_SEE_THE_MANUAL}."
         )
 
 
-def _ask(program: str) -> tuple[str | None, bool]:
-    """What matters is which library starts first, so each question needs a new process."""
-    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    version, sees_gpu = finished.stdout.split()[-2:] if finished.returncode == 0 else ("None", "")
-    return None if version == "None" else version, sees_gpu == "True"
+def _runs(program: str) -> bool:
+    """What matters is which library is imported first, so each question needs a new process."""
+    return subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
