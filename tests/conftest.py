@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -7,14 +8,36 @@ pytest.register_assert_rewrite("tests.checks")
 from tests.backends import BACKENDS, EMULATOR, GPU, NUMPY, require_gpu  # noqa: E402
 from tests.optional import library  # noqa: E402
 
+# Each worker loads PyTorch and takes some of the GPU's memory, and a server has hundreds of cores.
+MAX_WORKERS = 8
+
 
 def pytest_configure(config):
+    if importlib.util.find_spec("torch") is None:
+        raise pytest.UsageError('the right answers come from PyTorch: run pip install ".[test]"')
     # Slow tests come in runs, and pytest-xdist would hand a whole run to one worker.
     if getattr(config.option, "maxschedchunk", 1) is None:
         config.option.maxschedchunk = 1
     # Workers inherit this. The idle threads of BLAS and PyTorch would spin on each other's cores.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # On ROCm, PyTorch must be imported before CuPy, which Dask imports as its tests are collected.
+    if importlib.util.find_spec("cupy"):
+        library("torch")
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min((yield), MAX_WORKERS)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """List the tests that lacked a package, so that `.ci/run` can install it and run them alone."""
+    if hasattr(config, "cache") and not hasattr(config, "workerinput"):
+        skipped = terminalreporter.stats.get("skipped", [])
+        lacking = {x.nodeid for x in skipped if "could not import" in x.longrepr[2]}
+        path = config.cache.mkdir("skipped") / "lacking-a-package"
+        path.write_text("".join(f"{name}\n" for name in sorted(lacking)))
 
 
 @pytest.fixture(params=[NUMPY, EMULATOR, GPU])
@@ -32,8 +55,8 @@ def gpu(request):
 @pytest.fixture
 def cuda(gpu):
     torch = library("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no GPU support")
+    if bool(torch.version.hip) != gpu.runtime.is_hip or not torch.cuda.is_available():
+        pytest.skip(f"PyTorch {torch.__version__} cannot use this GPU")
     return torch.device("cuda")
 
 

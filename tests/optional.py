@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 import sys
 from functools import cache
 from types import ModuleType
@@ -12,11 +11,18 @@ import pytest
 
 from tests.toolchain import CHECKOUT, unavailable
 
+_IN_THE_TEST_EXTRA = ("torch", "scipy", "pandas", "sklearn")
+# The extra keeps any PyTorch that is installed, and an older one still gives the right answers.
+_OLDEST_FOR_THE_ADAPTER = "2.9"
+
 
 def library(name):
-    """Import `name`, or skip the test or module; in CI, which installs everything, fail it."""
-    if os.environ.get("CI") != "true" and importlib.util.find_spec(name.partition(".")[0]) is None:
-        pytest.skip(f"{name} is not installed", allow_module_level=True)
+    """Import `name`. Skip the test or module if it is missing, unless the extra `test` has it."""
+    __tracebackhide__ = True
+    if (package := name.partition(".")[0]) not in _IN_THE_TEST_EXTRA:
+        pytest.importorskip(package)
+    if name.startswith(("cupyloss.torch", "cupyloss.transformers")):
+        pytest.importorskip("torch", _OLDEST_FOR_THE_ADAPTER)
     return importlib.import_module(name)
 
 

@@ -1,6 +1,9 @@
-"""Arrays of other libraries, taken through DLPack."""
+"""Arrays of other libraries, taken through DLPack or `__cuda_array_interface__`."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import time
 import weakref
 from unittest.mock import Mock
@@ -16,11 +19,13 @@ from tests.checks import assert_same_bits
 from tests.operators import CROSS_ENTROPY
 from tests.optional import library
 from tests.test_streams import delay
+from tests.toolchain import CHECKOUT
 
 LOGITS = np.array([[1, 0, -2], [0.5, 3, 1]], np.float32)
 LABELS = np.array([0, 2], np.int32)
 SOFTMAX = cl.sparse_softmax_cross_entropy
 LAST_EXPORTED = []
+STREAMS = {"default": {"null": True}, "own": {"non_blocking": True}, "per-thread": {"ptds": True}}
 
 
 class Foreign:
@@ -118,11 +123,8 @@ def test_cpu_tensors_take_the_numpy_path():
 
 
 @pytest.fixture
-def torch(gpu):
-    torch = library("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no GPU support")
-    return torch
+def torch(cuda):
+    return library("torch")
 
 
 @pytest.mark.gpu
@@ -136,8 +138,9 @@ def test_bfloat16_tensors_are_read_and_written_in_place(gpu, torch):
 
 
 @pytest.mark.gpu
-def test_a_call_waits_for_the_producers_stream(gpu, torch):
-    with torch.cuda.stream(torch.cuda.Stream()), gpu.cupy.cuda.Stream(non_blocking=True):
+@pytest.mark.parametrize("cupys", STREAMS)
+def test_a_call_waits_for_the_producers_stream(gpu, torch, cupys):
+    with torch.cuda.stream(torch.cuda.Stream()), gpu.cupy.cuda.Stream(**STREAMS[cupys]):
         fresh, labels = torch.from_numpy(LOGITS).cuda(), torch.from_numpy(LABELS).cuda()
         logits = torch.zeros_like(fresh)
         gpu.asnumpy(SOFTMAX(logits, labels))
@@ -156,14 +159,12 @@ def test_a_lazily_negated_gpu_tensor(gpu, torch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cupy_has_a_stream", [False, True])
+@pytest.mark.parametrize("cupys", STREAMS)
 @pytest.mark.parametrize("torch_has_a_stream", [False, True])
-def test_pytorch_may_free_change_and_read_tensors_at_once(
-    gpu, torch, cupy_has_a_stream, torch_has_a_stream
-):
+def test_pytorch_may_free_change_and_read_tensors_at_once(gpu, torch, cupys, torch_has_a_stream):
     problem = CROSS_ENTROPY.draw((2048, 512))
     expected = problem.results(gpu)[0]
-    ours = gpu.cupy.cuda.Stream(null=not cupy_has_a_stream, non_blocking=cupy_has_a_stream)
+    ours = gpu.cupy.cuda.Stream(**STREAMS[cupys])
     with torch.cuda.stream(torch.cuda.Stream() if torch_has_a_stream else None), ours:
         for cycles in (1, 1_000_000_000):
             logits, labels = (torch.from_numpy(x).cuda() for x in problem.inputs.values())
@@ -175,6 +176,21 @@ def test_pytorch_may_free_change_and_read_tensors_at_once(
             labels.zero_()
             assert_same_bits(out.cpu().numpy(), expected)
     assert is_running
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("cuda")
+def test_tensors_with_per_thread_default_streams():
+    """CuPy reads the variable as it is imported, so the tests of order get a new process."""
+    chosen = "(at_once and default) or (producers_stream and default)"
+    finished = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen],
+        env=os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"},
+        cwd=CHECKOUT,
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0 and "3 passed" in finished.stdout, finished.stdout
 
 
 @pytest.mark.gpu
@@ -238,3 +254,39 @@ def test_jax_arrays(gpu, jax):
     assert (type(gradient), gradient.dtype) == (gpu.array_type, ml_dtypes.bfloat16)
     expected = SOFTMAX.backward(1.0, LOGITS, LABELS)
     np.testing.assert_allclose(gpu.asnumpy(gradient).astype(float), expected, rtol=2**-8)
+
+
+@pytest.fixture
+def numba(gpu):
+    numba = library("numba.cuda")
+    if gpu.runtime.is_hip or not numba.is_available():
+        pytest.skip("Numba cannot use this GPU")
+    return numba
+
+
+@pytest.mark.gpu
+def test_numba_arrays_are_read_and_written_on_the_gpu(gpu, numba):
+    logits, labels = numba.to_device(np.asfortranarray(LOGITS)), numba.to_device(LABELS)
+    gradient = SOFTMAX.backward(1.0, logits, labels, out=logits)
+    assert type(gradient) is gpu.array_type
+    assert gradient.data.ptr == logits.__cuda_array_interface__["data"][0]
+    expected = SOFTMAX.backward(1.0, LOGITS, LABELS)
+    np.testing.assert_allclose(logits.copy_to_host(), expected, rtol=2e-6, atol=1e-7)
+
+
+@pytest.mark.gpu
+def test_a_call_is_ordered_with_a_numba_arrays_stream(gpu, numba):
+    theirs, ours = (gpu.cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    stream, fresh = numba.external_stream(theirs.ptr), gpu.asarray(LOGITS)
+    logits, labels = numba.to_device(np.zeros_like(LOGITS), stream), gpu.asarray(LABELS)
+    out, alias = numba.device_array(2, np.float32, stream=stream), gpu.cupy.asarray(logits)
+    SOFTMAX(logits, labels, out=out)
+    with theirs:
+        delay(gpu.cupy)
+        alias.data.copy_from_device_async(fresh.data, fresh.nbytes)
+    with ours:
+        SOFTMAX(logits, labels, out=out)
+        assert ours.done
+    result = out.copy_to_host()
+    stream.synchronize()
+    np.testing.assert_allclose(result, SOFTMAX(LOGITS, LABELS), rtol=2e-6)

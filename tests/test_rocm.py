@@ -47,6 +47,8 @@ def test_the_real_wheel(tmp_path, arch, variables):
         "-m",
         "pytest",
         "-q",
+        # It would import PyTorch, whose ROCm build brings the real runtime.
+        "--noconftest",
         "-p",
         "no:cacheprovider",
         "tests/rocm/checks.py",
