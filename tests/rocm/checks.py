@@ -50,7 +50,7 @@ def test_the_self_check(monkeypatch, capsys):
     monkeypatch.setattr(_selfcheck, "CASES", [*SMALL, *FAMILIES])
     monkeypatch.setattr(_selfcheck, "_GPU_COPIES", 1)
     monkeypatch.setattr(_selfcheck, "_GPU_CALLS", 1)
-    monkeypatch.setattr(_selfcheck.rocm, "_about_pytorch", list)
+    monkeypatch.setattr(_selfcheck.rocm, "_about_libraries", list)
     status, report = _selfcheck.main([]), capsys.readouterr().out
     assert status == 0 and report.endswith("passed on the GPU.\n"), report
     assert STAND_IN.arch in report and "HIP version" in report and "Advice" not in report
