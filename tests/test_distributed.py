@@ -1,14 +1,15 @@
-"""Real processes, joined by gloo through a file: a sharded vocabulary, DDP, FSDP2 and DTensor."""
+"""Real processes, joined by gloo through a file: a sharded vocabulary, and DTensors."""
 
-import copy
 from datetime import timedelta
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
 
 from tests import test_heads
 from tests.optional import library
+from tests.problems import leaves
 
 torch, ct = library("torch"), library("cupyloss.torch")
 distributed = torch.distributed
@@ -38,33 +39,46 @@ def smoothing_is_over_the_whole_vocabulary(rank, size):
     np.testing.assert_allclose(loss, 0.770615165, rtol=2e-6)
 
 
-def data_parallel(rank, size):
-    from torch.distributed.fsdp import fully_shard
+def dtensor_weights(rank, size):
+    from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-    from cupyloss.transformers import fuse_loss
-    from tests.test_transformers import tiny
+    mesh, split, copied = distributed.init_device_mesh("cpu", (size,)), Shard(0), Replicate()
+    layouts = [
+        {"linear_weight": split, "linear_bias": split, "teacher_weight": split},
+        {"linear_weight": split, "hidden": copied, "labels": copied},
+        {"linear_weight": copied, "linear_bias": split},
+    ]
+    problems = [test_heads.CASES[case] for case in ("everything", "policy", "distillation")]
+    # With three ranks, one holds neither of these two words.
+    for problem, layout in product([*problems, test_heads.draw(words=2)], layouts):
+        given, _, upstream = test_heads.as_tensors(problem)
+        wrt = [name for name, x in given.items() if getattr(x, "requires_grad", False)]
+        for name in filter(given.__contains__, layout):
+            own = distribute_tensor(given[name].detach(), mesh, [layout[name]])
+            given[name] = own.requires_grad_(name in wrt)
+        values = leaves(getattr(ct, problem.operator)(**given))
+        assert all(isinstance(x, DTensor) == ("hidden" in layout) for x in values)
+        values = list(map(whole, values))
+        factors = leaves(1.0 if upstream is None else upstream)
+        sum((x * factor).sum() for x, factor in zip(values, factors, strict=True)).backward()
+        for name in layout.keys() & wrt:
+            assert given[name].grad.placements == (layout[name],)
+        results = [*values, *(whole(given[name].grad) for name in wrt)]
+        test_heads.assert_all_close(
+            [x.detach().numpy() for x in results], test_heads.reference(problem)
+        )
 
-    mesh = distributed.init_device_mesh("cpu", (size,))
+    hidden, weight, labels = torch.ones(4, 6), torch.ones(9, 6), torch.arange(4)
+    with pytest.raises(ValueError, match=r"linear_weight is a DTensor .* or Shard\(0\)"):
+        ct.linear_cross_entropy(hidden, distribute_tensor(weight, mesh, [Shard(1)]), labels)
+    with pytest.raises(ValueError, match=r"hidden is a DTensor .* must be replicated"):
+        ct.linear_cross_entropy(distribute_tensor(hidden, mesh, [split]), weight, labels)
+    with pytest.raises(ValueError, match="labels differ"):
+        ct.linear_cross_entropy(hidden, distribute_tensor(weight, mesh, [split]), labels.roll(rank))
 
-    def by_layers(model):
-        for module in (*model.model.layers, model.lm_head):
-            fully_shard(module, mesh=mesh)
-        return fully_shard(model, mesh=mesh)
 
-    stock, tokens = tiny("llama"), torch.randint(5, 90, (size, 9))
-    fused = [fuse_loss(copy.deepcopy(stock)) for _ in range(3)]
-    stock(input_ids=tokens, labels=tokens).loss.backward()
-    wrappers = (
-        torch.nn.parallel.DistributedDataParallel,
-        partial(fully_shard, mesh=mesh),
-        by_layers,
-    )
-    for model, wrap in zip(fused, wrappers, strict=True):
-        wrapped = wrap(model)
-        wrapped(input_ids=tokens[rank, None], labels=tokens[rank, None]).loss.backward()
-        for own, theirs in zip(model.parameters(), stock.parameters(), strict=True):
-            gradient = own.grad.full_tensor() if hasattr(own.grad, "full_tensor") else own.grad
-            torch.testing.assert_close(gradient, theirs.grad)
+def whole(x):
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
 def dtensors_go_to_pytorch(rank, size):
@@ -101,15 +115,14 @@ def serve(rank, size, store, checks):
             [
                 sharded_vocabulary,
                 smoothing_is_over_the_whole_vocabulary,
-                data_parallel,
+                dtensor_weights,
                 dtensors_go_to_pytorch,
             ],
         ),
-        (3, [sharded_vocabulary, smoothing_is_over_the_whole_vocabulary]),
+        (3, [sharded_vocabulary, smoothing_is_over_the_whole_vocabulary, dtensor_weights]),
     ],
     ids=["two", "three"],
 )
 def test_processes(tmp_path, monkeypatch, size, checks):
-    library("transformers")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(serve, (size, tmp_path / "store", checks), size)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
@@ -24,6 +24,7 @@ from cupyloss.torch._arguments import Function, binder, option, place, publish
 from cupyloss.torch._eager import Formula, by_formula
 from cupyloss.torch._losses import evaluate
 from cupyloss.torch._passes import Arguments
+from cupyloss.torch._shards import Group, is_dtensor, localised, replicated
 from cupyloss.torch._tensors import (
     DTYPES,
     TORCH_DTYPES,
@@ -97,21 +98,6 @@ class Tensors(Library):
         return evaluate(loss._spec, method, arrays, options, wrt or None, upstreams, in_place=True)
 
 
-class _Shards:
-    def __init__(self, group: Any, weight: Tensor) -> None:
-        self._group = group
-        sizes = self.gather(torch.tensor([len(weight)], device=weight.device))[:, 0].tolist()
-        self.first, self.total = sum(sizes[: distributed.get_rank(group)]), sum(sizes)
-
-    def gather(self, x: Tensor) -> Tensor:
-        whole = x.new_empty((distributed.get_world_size(self._group), *x.shape))
-        distributed.all_gather(list(whole), x, self._group)
-        return whole
-
-    def add_up(self, x: Tensor) -> None:
-        distributed.all_reduce(x, group=self._group)
-
-
 def function_of(loss: Loss[...]) -> Function:
     name = loss.__name__
 
@@ -150,6 +136,14 @@ def run(
     group: Any = None,
 ) -> Any:
     hidden = tensors["hidden"]
+    if any(map(is_dtensor, tensors.values())):
+        if group is not None:
+            raise TypeError("leave out process_group: a DTensor's mesh has the group")
+        local, group = localised(tensors, may_split="labels" in tensors)
+        values = run(name, local, settings, None, group)
+        if isinstance(values, tuple):
+            return tuple(replicated(x, hidden) for x in values)
+        return replicated(values, hidden)
     if is_autocast(hidden) and hidden.dtype != torch.float64:
         storage = torch.get_autocast_dtype("cuda" if hidden.is_cuda else "cpu")
         settings = {**settings, "storage": storage, "dtype": settings.get("dtype") or torch.float32}
@@ -161,7 +155,7 @@ def run(
         if group is not None:
             raise RuntimeError(f"{name} takes a process_group only eagerly, on plain tensors")
         return _operators.values(name, tensors, settings)
-    shards = None if group is None else _Shards(group, tensors["linear_weight"])
+    shards = None if group is None else Group(group, tensors["linear_weight"], tensors["labels"])
     call = partial(_head, name, settings=settings, shards=shards)
     values = LinearHead.apply(call, tuple(tensors), wrt, formula, *tensors.values())  # type: ignore[no-untyped-call]
     return values if len(values) > 1 else values[0]
@@ -228,7 +222,7 @@ def _as_written(tensor: Tensor) -> Any:
 
 
 def _head(
-    name: str, tensors: Mapping[str, Tensor], settings: Arguments, shards: _Shards | None = None
+    name: str, tensors: Mapping[str, Tensor], settings: Arguments, shards: Group | None = None
 ) -> Head:
     given = {
         **tensors,
