@@ -99,12 +99,13 @@ struct PairedProbe {
   }
 
   DEVICE Pair finish(const Sums& sums, const Sample<P>& sample, Pair upstream, Slopes& s) const {
-    s = {2 * upstream.of[0], 2 * upstream.of[1] * sample.inputs.of[0]};
+    s = {2 * upstream.of[0], times(2 * upstream.of[1], sample.inputs.of[0])};
     return {{sums.joint, sample.inputs.of[0] * sums.own}};
   }
 
   DEVICE Terms<Real, 2> differentiate(const Slopes& s, const Column<P>& column) const {
-    return {0, {s.joint * pull(column) + s.own * column.x[0], s.joint * pull(column)}};
+    const Real joint = times(s.joint, pull(column));
+    return {0, {joint + times(s.own, column.x[0]), joint}};
   }
 
  private:

@@ -17,6 +17,7 @@ from cupyloss._core.operands import (
     Extent,
     Operand,
 )
+from cupyloss._cpu.maths import times
 
 FILE = "../../tests/probes"
 SIGNS = Operand(Extent.ROW, Direction.CONSTANT, SIGN)
@@ -49,7 +50,7 @@ class _Paired:
         return self.rows.sum(self.pull * self.joint), self.signs * self.rows.sum(self.first**2)
 
     def gradient(self, index, joint, own):
-        return 2 * (joint * self.pull + (index == 0) * own * self.signs * self.first)
+        return 2 * (times(joint, self.pull) + times((index == 0) * own, self.signs * self.first))
 
 
 @loss(

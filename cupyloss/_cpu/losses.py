@@ -19,7 +19,6 @@ from cupyloss._core.slots import (
     HESSIAN,
     LABELS,
     SAMPLE_WEIGHT,
-    UPSTREAM,
     VALUE,
     WORKSPACE,
     gradient_slot,
@@ -47,7 +46,7 @@ class Maths(Protocol):
     targets in their place. The results are for a weight of 1, and the caller does not modify them.
 
     With several results, `value` returns a tuple, and `gradient` also takes each one's upstream
-    gradient.
+    gradient. One of 0 must mask that result's share, if it can be NaN while another's is finite.
     """
 
     def value(self) -> Any: ...
@@ -75,9 +74,10 @@ class CpuCall:
         for slot in self._written:
             check_writable(problem.names[slot], operands[slot])
         overwritten = problem.overlap.on_host(operands) if problem.overlap else []
-        irregular = [
-            s for s in problem.checked if not check_values(problem, s, operands.__getitem__)
-        ]
+        # Given the number 0 as its upstream gradient, a backward pass has no sample that counts.
+        is_void = numbers[1] == 0 and VALUE not in problem.request.results
+        fetch = operands.__getitem__
+        irregular = [s for s in problem.checked if is_void or not check_values(problem, s, fetch)]
         if self._is_plain and not irregular:
             return plain.value(problem, operands, numbers[0], _options(problem, numbers))
         if plan and len(plan.sweeps) > 1:
@@ -130,6 +130,8 @@ class _Call:
             self.scale, self.gradient_scale = (float(x / np.float64(divisor)) for x in numbers[:2])
         if problem.mean_by_weight and divisor == 0:
             self.gradient_scale = 0.0
+        self.is_upstream_zero = numbers[1] == 0
+        """Whether it was given as the number 0."""
         self.total, self.options = 0.0, _options(problem, numbers)
 
     def run(self) -> None:
@@ -214,8 +216,13 @@ class _Block:
             if call.class_weight is not None and plan.row_length:
                 label_weight = call.class_weight[labels].astype(problem.real, copy=False)
                 masks += [] if problem.weighs_columns else [label_weight == 0]
-        masked = reduce(np.logical_or, masks) if masks else None
-        self.masked = masked if masked is not None and masked.any() else None
+        self.masked = _union(masks)
+        self.upstreams = [self._read(slot, slice(None)) for slot in problem.spec.upstreams]
+        zeros: list[Any] = [np.True_] if call.is_upstream_zero else []
+        if self.upstreams[0] is not None:
+            zeros = [reduce(np.logical_and, (upstream == 0 for upstream in self.upstreams))]
+        self.without_gradient = _union(masks + zeros) if zeros else self.masked
+        """The samples that are masked, and those whose upstream gradients are all 0."""
         self.labels, self.rows = labels, Rows(plan.row_length, labels, label_weight)
         self.settled = settle(plan.cuts, self._results) if len(plan.cuts) > 1 else None
 
@@ -224,19 +231,20 @@ class _Block:
         call = self.call
         scale = 1.0 if call.problem.reduced else call.scale
         slope = _times(call.gradient_scale, self.weight)
-        if len(call.problem.spec.values) == 1:
-            slope = _times(slope, self._read(UPSTREAM, slice(None)))
+        if len(self.upstreams) == 1:
+            slope = _times(slope, self.upstreams[0])
         # Every result is worked out before any is written, as one may overwrite an input.
         for slot, values in self._results(columns, self.settled).items():
             if slot in sums:
                 axes = tuple(axis for axis, length in enumerate(sums[slot].shape) if length == 1)
-                sums[slot] += self._scaled(values, slope).sum(axes, np.float64, keepdims=True)
+                terms = _scaled(values, slope, self.without_gradient)
+                sums[slot] += terms.sum(axes, np.float64, keepdims=True)
             elif slot not in call.problem.spec.values:
-                self._store(self.views[slot][..., columns], values, slope)
+                _store(self.views[slot][..., columns], values, slope, self.without_gradient)
             elif not call.problem.reduced:
-                self._store(self.views[slot], values, _times(scale, self.weight))
+                _store(self.views[slot], values, _times(scale, self.weight), self.masked)
             elif not columns.start:
-                values = self._scaled(values, _times(scale, self.weight))
+                values = _scaled(values, _times(scale, self.weight), self.masked)
                 call.total += float(np.add.reduce(values, None, np.float64))
 
     def _read(self, slot: int, columns: slice) -> NDArray | None:
@@ -270,9 +278,7 @@ class _Block:
             return dict.fromkeys(self.slots, np.zeros(1))
         maths: Maths = problem.functor.numpy(*self._inputs(columns, settled), *self.call.options)
         results: dict[int, NDArray] = {}
-        upstreams: list[Factor] = []
-        if len(spec.values) > 1:
-            upstreams = [_times(1.0, self._read(slot, columns)) for slot in spec.upstreams]
+        upstreams = [_times(1.0, own) for own in self.upstreams] if self.upstreams[1:] else []
         if VALUE in self.slots:
             values = maths.value()
             results = dict(zip(spec.values, values, strict=True)) if upstreams else {VALUE: values}
@@ -283,17 +289,25 @@ class _Block:
             results[HESSIAN] = maths.hessian(problem.request.positive)
         return results
 
-    def _scaled(self, values: NDArray, factor: Factor) -> NDArray:
-        values = values if _is_one(factor) else values * factor
-        return values if self.masked is None else np.where(self.masked, 0, values)
 
-    def _store(self, out: NDArray, values: NDArray, factor: Factor) -> None:
-        if _is_one(factor):
-            out[...] = values
-        else:
-            np.multiply(values, factor, out=out, casting="unsafe")
-        if self.masked is not None:
-            np.copyto(out, np.zeros((), out.dtype), where=self.masked)
+def _union(masks: Sequence[NDArray]) -> NDArray | None:
+    """None if no sample is in any of them."""
+    union = reduce(np.logical_or, masks) if masks else None
+    return union if union is not None and union.any() else None
+
+
+def _scaled(values: NDArray, factor: Factor, masked: NDArray | None) -> NDArray:
+    values = values if _is_one(factor) else values * factor
+    return values if masked is None else np.where(masked, 0, values)
+
+
+def _store(out: NDArray, values: NDArray, factor: Factor, masked: NDArray | None) -> None:
+    if _is_one(factor):
+        out[...] = values
+    else:
+        np.multiply(values, factor, out=out, casting="unsafe")
+    if masked is not None:
+        np.copyto(out, np.zeros((), out.dtype), where=masked)
 
 
 def _cut(view: NDArray, columns: slice) -> NDArray:

@@ -9,7 +9,7 @@
 //   kValues           how many results the loss has
 //   Domains           the values that each of those inputs may hold
 //   kHasLabels        whether there are labels; with kIgnores, one may be that to ignore
-//   kMayMask          whether a sample weight may be 0; with kMasksAll, it is the number 0
+//   kMasksAll         whether the sample weight is the number 0
 //   kReduces          whether the value is summed
 //   kMeanByWeight     whether the divisor is the sum of the labels' weights
 //   kPositive         whether the Hessian is raised to the functor's lower bound
@@ -152,6 +152,12 @@ struct Loss {
 
   // A sample weight of 0 gives results of exactly 0, where a product could give NaN.
   DEVICE static bool is_masked(Real sample_weight) { return C::kMasksAll || sample_weight == 0; }
+
+  // An upstream gradient of 0 does the same to the derivatives, and leaves the value alone.
+  // `upstream` is as stored. One that was given as a number is a factor of the gradient's scale.
+  DEVICE static bool is_zero_upstream(const Arguments& a, Real upstream) {
+    return Array<kUpstream>::kPresent ? upstream == 0 : Real(a.gradient_scale) == 0;
+  }
 
   // The slots that are written once per element: the gradients, then the Hessian.
   static constexpr int kOutputs = C::kInputs + 1;

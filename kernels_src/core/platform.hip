@@ -48,6 +48,20 @@ DEVICE u32 round_to_bfloat16(float x) {
   return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
 }
 
+// Compilers fuse `a * b - c` into one rounding, so it is not 0 where c is the same product,
+// rounded. This product is never fused. HIP's own `__fmul_rn` is a plain one, and would be.
+#ifdef __HIP__
+template <class Real>
+DEVICE Real rounded_product(Real a, Real b) {
+  Real product = a * b;
+  asm("" : "+v"(product));
+  return product;
+}
+#else
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+#endif
+
 // The wave functions must be reached by every lane of the wave. The fast_ functions are one
 // instruction each, good to about 2 ulp, the reciprocal to 1, and flush denormals.
 #ifdef __HIP__

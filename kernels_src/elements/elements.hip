@@ -18,6 +18,10 @@ struct Elements {
   static constexpr bool kHasLabels = C::kHasLabels;
   static constexpr int kGiven = C::kInputs + kHasLabels;
 
+  // Whether the upstream gradient is a number, or the same all along a row of packs.
+  static constexpr bool kUpstreamRepeats = !L::template Array<kUpstream>::kPresent ||
+                                           L::template Array<kUpstream>::kAccess == kBroadcast;
+
   template <int kSlot>
   static constexpr bool kIsRead = kSlot == kSampleWeight || kSlot == kUpstream ||
                                   (kHasLabels && (kSlot == kLabels || kSlot == kColumn)) ||
@@ -45,13 +49,14 @@ struct Elements {
   }
 
   // Evaluates N elements, hands each result to `store(Constant<slot>, pack)`, and returns the sum
-  // of the weighted values.
-  template <int N, class Store>
+  // of the weighted values. With kOneUpstream, all N have the same upstream gradient.
+  template <bool kOneUpstream, int N, class Store>
   DEVICE static Real evaluate(const Packs<C, N>& in, const typename L::Arguments& a,
                               const typename L::Scales& scales, const Store& store,
                               const Labels& labels = {}) {
     Real inputs[N][kGiven], values[N], outputs[L::kOutputs][N], sum = 0;
     unpack(in, inputs);
+    const auto upstream = [&](int i) { return widen<Real>(in.template of<kUpstream>().get(i)); };
     UNROLL for (int i = 0; i < N; ++i) {
       Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
       bool is_masked = L::is_masked(weight);
@@ -63,26 +68,34 @@ struct Elements {
         if (labels.lacks(label)) weight = not_a_number<Real>();
       }
       const auto terms = a.op(inputs[i]);
-      const Real slope = scales.gradient * weight * widen<Real>(in.template of<kUpstream>().get(i));
+      const Real slope = scales.gradient * weight * upstream(i);
       if (!is_masked) sum += terms.value * weight;
       values[i] = is_masked ? Real(0) : terms.value * (weight * scales.value);
+      if constexpr (!kOneUpstream) is_masked |= L::is_zero_upstream(a, upstream(i));
       static_for<L::kOutputs>([&](auto k) {
         constexpr int kIndex = decltype(k)::kValue;
         outputs[kIndex][i] = is_masked ? Real(0) : L::template output<kIndex>(terms) * slope;
       });
     }
-    if constexpr (!C::kReduces) emit<kValue>(values, store);
+    if constexpr (!C::kReduces) emit<kValue>(values, false, store);
+    const bool are_zero = kOneUpstream && L::is_zero_upstream(a, upstream(0));
     static_for<L::kOutputs>([&](auto k) {
-      emit<L::template kOutput<decltype(k)::kValue>>(outputs[decltype(k)::kValue], store);
+      constexpr int kIndex = decltype(k)::kValue;
+      emit<L::template kOutput<kIndex>>(outputs[kIndex], are_zero, store);
     });
     return sum;
   }
 
  private:
+  // Zeroing the pack's words takes fewer instructions than zeroing each 16-bit result would.
   template <int kSlot, int N, class Store>
-  DEVICE static void emit(const Real (&results)[N], const Store& store) {
+  DEVICE static void emit(const Real (&results)[N], bool are_zero, const Store& store) {
     using Array = typename L::template Array<kSlot>;
-    if constexpr (Array::kPresent) store(Constant<kSlot>{}, narrow<typename Array::Type>(results));
+    if constexpr (Array::kPresent) {
+      auto pack = narrow<typename Array::Type>(results);
+      if (__builtin_expect(are_zero, false)) pack = {};
+      store(Constant<kSlot>{}, pack);
+    }
   }
 };
 

@@ -126,7 +126,8 @@ struct ElementsPacks {
         Array::store(address<kSlot>(g, a, first), g.space.stride[0][kSlot], pack);
       }
     };
-    return Elements<C>::evaluate(in, a, scales, store, g.labels);
+    constexpr bool kOneUpstream = Elements<C>::kUpstreamRepeats && !kIsScattered<kUpstream>;
+    return Elements<C>::template evaluate<kOneUpstream>(in, a, scales, store, g.labels);
   }
 
   template <int kSlot>

@@ -78,9 +78,10 @@ struct ElementsPatches {
             rows[r].template of<kSlot>().set(c, columns[c].template of<kSlot>().get(r));
           }
         });
-        sum += Elements<C>::evaluate(rows[r], a, scales, [&](auto slot, const auto& pack) {
-          store<decltype(slot)::kValue>(pack, r);
-        });
+        constexpr bool kOneUpstream = Elements<C>::kUpstreamRepeats && kByRows<kUpstream>;
+        sum += Elements<C>::template evaluate<kOneUpstream>(
+            rows[r], a, scales,
+            [&](auto slot, const auto& pack) { store<decltype(slot)::kValue>(pack, r); });
       }
       return sum;
     }

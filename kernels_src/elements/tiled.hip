@@ -86,11 +86,12 @@ struct ElementsTiled {
         }
       }
     });
-    return Elements<C>::evaluate(in, tiles.a, scales, [&](auto slot, const auto& pack) {
+    const auto store = [&](auto slot, const auto& pack) {
       UNROLL for (int i = 0; i < N; ++i) {
         Tiles<C>::template cell<decltype(slot)::kValue>(cells[i]) = pack.get(i);
       }
-    });
+    };
+    return Elements<C>::template evaluate<!kIsTiled<kUpstream>>(in, tiles.a, scales, store);
   }
 };
 

@@ -158,6 +158,8 @@ struct RowsGrouped {
       const auto state =
           R::conclude(g.layout, a, scales, at, batch.header, row, sums, threadIdx.x == 0, tally);
       tally.add_to(totals);
+      // A branch around a void row would make the compiler unpack the inputs twice.
+      const bool is_void = R::is_void(state);
       UNROLL for (int i = 0; i < kDepth; ++i) {
         typename R::Column columns[kWidth];
         unpack(batch, i, columns);
@@ -165,18 +167,22 @@ struct RowsGrouped {
           constexpr int kSlot = decltype(slot)::kValue;
           if constexpr (kIsSummed<kSlot>) {
             Real* const sums = gradients[(kSlot - kFirstInput) / 2].sums[i];
-            UNROLL for (int k = 0; k < kWidth; ++k) sums[k] += results[k];
+            UNROLL for (int k = 0; k < kWidth; ++k) {
+              sums[k] = is_void ? sums[k] : sums[k] + results[k];
+            }
           } else if (has_pack(i)) {
-            write<kSlot>(at, i, results);
+            write<kSlot>(at, i, results, is_void);
           }
         });
       }
     }
 
     template <int kSlot>
-    DEVICE void write(const Place& at, int i, const Real (&results)[kWidth]) const {
-      Array<kSlot>::store(find<kSlot>(at, i), g.layout.step[kSlot],
-                          narrow<typename Array<kSlot>::Type>(results));
+    DEVICE void write(const Place& at, int i, const Real (&results)[kWidth],
+                      bool is_void = false) const {
+      auto pack = narrow<typename Array<kSlot>::Type>(results);
+      if (is_void) pack = {};
+      Array<kSlot>::store(find<kSlot>(at, i), g.layout.step[kSlot], pack);
     }
 
     // Leaves the sum with the first sharer. Each place is written once, so one barrier a step does.

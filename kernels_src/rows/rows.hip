@@ -8,8 +8,12 @@
 //   Real finish(const Sums&, const Sample<P>&, Real upstream, Slopes&) const;    the loss
 //   Terms<Real, kInputs> differentiate(const Slopes&, const Column<P>&) const;
 //
-// With N results, `finish` takes and returns Several<Real, N>. An input that is outside its domain
-// arrives as NaN. The results are dropped for a row that is masked, or whose label is out of range.
+// An input that is outside its domain arrives as NaN. The results are dropped for a row that is
+// masked, or whose label is out of range, and the derivatives for one whose upstream gradient is 0.
+//
+// With N results, `finish` takes and returns Several<Real, N>, and the derivatives are dropped if
+// all N upstream gradients are 0. Where one result can be NaN while another is finite, the functor
+// multiplies its share of the gradient by `times`, so that its own upstream of 0 masks that share.
 #pragma once
 
 #include "core/loss.hip"
@@ -229,9 +233,14 @@ struct Rows {
                              const Header& header, const Row& row, const Sums& sums,
                              Values& values) {
     State state{};
-    state.label = label_after_masks(header, row);
+    const Index label = label_after_masks(header, row);
     Values upstream = header.upstream;
-    UNROLL for (Real& own : upstream.of) own *= scales.gradient * header.weight;
+    bool has_no_gradient = true;
+    UNROLL for (Real& own : upstream.of) {
+      has_no_gradient &= L::is_zero_upstream(a, own);
+      own *= scales.gradient * header.weight;
+    }
+    state.label = has_no_gradient ? kIgnored : label;
     if constexpr (C::kValues == 1) {
       values.of[0] = a.op.finish(sums, row.sample, upstream.of[0], state.slopes);
     } else {
@@ -248,7 +257,7 @@ struct Rows {
     UNROLL for (Real& value : values.of) {
       value *= header.weight;
       if constexpr (!C::kReduces) value *= scales.value;
-      if (state.label < 0) value = filler(state.label);
+      if (label < 0) value = filler(label);
     }
     return state;
   }
@@ -277,12 +286,9 @@ struct Rows {
     }
     emit<N>(store, [&](auto k, int i) {
       constexpr int kOutput = decltype(k)::kValue;
-      if constexpr (kHasLabels) {
-        if (columns[i].is_label) return state.at_label[kOutput];
-      } else if constexpr (C::kMayMask) {
-        if (state.label < 0) return Real(0);
-      }
-      return L::template output<kOutput>(terms[i]);
+      Real at_mark = 0;  // Without labels, only the columns of a void row are marked.
+      if constexpr (kHasLabels) at_mark = state.at_label[kOutput];
+      return columns[i].is_label ? at_mark : L::template output<kOutput>(terms[i]);
     });
   }
 
@@ -293,9 +299,9 @@ struct Rows {
     }
   }
 
-  // A row with a label is void if it is masked, or the label is out of range. It gets `fill` for
-  // all its columns.
-  DEVICE static bool is_void(const State& state) { return kHasLabels && state.label < 0; }
+  // A row is void if it is masked, its upstream gradient is 0, or its label is out of range. It
+  // gets `fill` for all its columns.
+  DEVICE static bool is_void(const State& state) { return state.label < 0; }
 
   template <int N, class Store>
   DEVICE static void fill(const State& state, const Store& store) {
@@ -374,7 +380,7 @@ struct Rows {
   }
 
   DEVICE static Real filler(Index label) {
-    return label == kIgnored ? Real(0) : not_a_number<Real>();
+    return !kHasLabels || label == kIgnored ? Real(0) : not_a_number<Real>();
   }
 };
 

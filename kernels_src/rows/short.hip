@@ -217,9 +217,10 @@ struct RowsShort {
     }
 
     // Marks the columns that agree with the label in these `bits`, which is a single instruction.
+    // With no bits, it marks them all.
     DEVICE static void mark(typename R::Column (&columns)[kColumns], i32 label, i32 bits) {
       UNROLL for (int j = 0; j < kColumns; ++j) columns[j].is_label =
-          R::kHasLabels && ((label ^ j) & bits) == 0;
+          R::kHasLabels ? ((label ^ j) & bits) == 0 : bits == 0;
     }
 
     // Each bit of the label halves the choice, so there is a comparison only for each of those.

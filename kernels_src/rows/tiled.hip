@@ -224,15 +224,13 @@ struct RowsTiled {
       for_own_columns(first, [&](int i, int, const auto& columns, const Cursor* cells) {
         R::differentiate(a, states[i], columns, writer(cells));
       });
-      if (R::kHasLabels) {
-        UNROLL for (int i = 0; i < kRows; ++i) correct(first, i, states[i]);
-      }
+      UNROLL for (int i = 0; i < kRows; ++i) correct(first, i, states[i]);
       __syncthreads();
       static_for<L::kOutputs>(
           [&](auto k) { tile.template store<L::template kOutput<decltype(k)::kValue>>(); });
     }
 
-    // Overwrites those of this lane's results that the label changes.
+    // Overwrites those of this lane's results that are the label's, or a void row's.
     DEVICE void correct(Index first, int i, const typename R::State& state) const {
       const Tiles<C> tile = tiles(first);
       const int width = count_columns(first);
@@ -242,7 +240,7 @@ struct RowsTiled {
           const Cursor cell = find(tile, i, column);
           R::template fill<1>(state, writer(&cell));
         }
-      } else if ((C::kResident || (label >= 0 && label < width)) &&
+      } else if (R::kHasLabels && (C::kResident || (label >= 0 && label < width)) &&
                  (int(label) & (lanes - 1)) == lane) {
         const Cursor cell = find(tile, i, int(label));
         R::store_label(state, writer(&cell));

@@ -94,7 +94,8 @@ struct Fold {
           const Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
           const Real upstream = widen<Real>(in.template of<kUpstream>().get(i));
           const Real term = a.op(inputs[i]).gradient[C::kFolded];
-          terms[i] = L::is_masked(weight) ? Real(0) : term * (scales.gradient * weight * upstream);
+          const bool is_masked = L::is_masked(weight) || L::is_zero_upstream(a, upstream);
+          terms[i] = is_masked ? Real(0) : term * (scales.gradient * weight * upstream);
         }
       }
     }
@@ -112,7 +113,7 @@ struct Fold {
       const i64 index = at[kColumn] + i * g.step[kColumn];
       const Real weight = widen<Real>(in.template of<kClassWeight>().get(i));
       columns[i] = R::column(layout, in, i, index, weight);
-      columns[i].is_label = R::is_void(state) || index == state.label;
+      columns[i].is_label = R::is_void(state) || (R::kHasLabels && index == state.label);
     }
     R::differentiate(a, state, columns, [&](auto, const Real(&results)[kWidth]) {
       UNROLL for (int i = 0; i < kWidth; ++i) terms[i] = results[i];
