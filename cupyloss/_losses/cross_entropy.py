@@ -10,6 +10,7 @@ from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import (
     CLASS_LABELS,
     CLASS_WEIGHTS,
@@ -116,6 +117,7 @@ class _Transformed:
     Functor("cross_entropy", "TransformedCrossEntropy", _Transformed, sums=6, slopes=7),
     {"logits": PREDICTIONS, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
     mean_by_weight=True,
+    link=Link("softmax", broken_by=("temperature", "softcap", "z_loss")),
 )
 def sparse_softmax_cross_entropy(
     logits: Array,

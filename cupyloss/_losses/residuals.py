@@ -12,6 +12,7 @@ from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.domains import PROBABILITY
 from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import (
     ELEMENT_WEIGHTS,
     PREDICTIONS,
@@ -102,7 +103,7 @@ class _Pinball(_Residual):
 _HUBER = Functor("residuals", "Huber", _Huber)
 
 
-@loss(Functor("residuals", "SquaredError", _SquaredError), _INPUTS)
+@loss(Functor("residuals", "SquaredError", _SquaredError), _INPUTS, link=Link("identity", power=0))
 def mse_loss(
     predictions: Array, targets: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]
 ) -> Settings:
@@ -124,7 +125,7 @@ def mse_loss(
     return settings()
 
 
-@loss(_HUBER, _INPUTS)
+@loss(_HUBER, _INPUTS, link=Link("identity", quantile=0.5))
 def l1_loss(
     predictions: Array, targets: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]
 ) -> Settings:
@@ -146,7 +147,7 @@ def l1_loss(
     return settings(0.0, 0.0, 1.0)
 
 
-@loss(_HUBER, _INPUTS)
+@loss(_HUBER, _INPUTS, link=Link("identity"))
 def huber_loss(
     predictions: Array,
     targets: Array,
@@ -176,7 +177,7 @@ def huber_loss(
     return settings(delta, 1.0, delta)
 
 
-@loss(_HUBER, _INPUTS)
+@loss(_HUBER, _INPUTS, link=Link("identity"))
 def smooth_l1_loss(
     predictions: Array,
     targets: Array,
@@ -209,7 +210,7 @@ def smooth_l1_loss(
     return settings(beta, 1 / beta, 1.0) if beta > 1e-38 else settings(0.0, 0.0, 1.0)
 
 
-@loss(Functor("residuals", "LogCosh", _LogCosh), _INPUTS)
+@loss(Functor("residuals", "LogCosh", _LogCosh), _INPUTS, link=Link("identity"))
 def log_cosh_loss(
     predictions: Array, targets: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]
 ) -> Settings:
@@ -234,6 +235,7 @@ def log_cosh_loss(
 @loss(
     Functor("residuals", "Pinball", _Pinball),
     {**_INPUTS, "quantile": ELEMENT_WEIGHTS._replace(domain=PROBABILITY)},
+    link=Link("identity", quantile="quantile"),
 )
 def quantile_loss(
     predictions: Array,

@@ -11,6 +11,7 @@ from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import (
     CLASS_LABELS,
     CLASS_WEIGHTS,
@@ -57,6 +58,7 @@ class _SoftmaxFocal:
     Functor("softmax_focal", "SoftmaxFocal", _SoftmaxFocal, sums=6, slopes=11),
     {"logits": PREDICTIONS, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
     mean_by_weight=True,
+    link=Link("softmax"),
 )
 def softmax_focal_loss(
     logits: Array,
