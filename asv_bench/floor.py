@@ -64,7 +64,7 @@ def retune(change: Mapping[str, object]) -> None:
     """Change some fields of this GPU's tuning table, and forget what was planned before."""
     if change:
         # Imported late, so that asv can time commits that are laid out otherwise.
-        from cupyloss._call.cache import PLANS
+        from cupyloss._call.cache import forget
         from cupyloss._gpu.runtime import require_gpu
 
         runtime = require_gpu()
@@ -72,7 +72,7 @@ def retune(change: Mapping[str, object]) -> None:
         runtime.devices[runtime.current_device()] = replace(
             device, tuning=replace(device.tuning, **change)
         )
-        PLANS.clear()
+        forget()
 
 
 def _run_retuned(case: Case, change: Mapping[str, object], kind: str) -> None:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from cupyloss._call.cache import PLANS
+from cupyloss._call import cache as _cache
 from cupyloss._gpu import runtime as _runtime
 from tests.arrays import extent, image
 
@@ -113,7 +113,7 @@ class GpuBackend(DeviceBackend):
 
 
 def forget_plans():
-    PLANS.clear()
+    _cache.forget()
 
 
 @cache

@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cupyloss as cl
-from cupyloss._api import getitem as getitem_backward
 from cupyloss._api import loss as _loss
 from tests.arrays import F32, F64
 from tests.backends import EMULATOR, GPU, NUMPY, forget_plans, only
@@ -22,10 +21,7 @@ SHAPE = (37, 24)
 @contextmanager
 def by_shortcut_alone():
     refusal = AssertionError("the call took the long way")
-    with (
-        patch.object(_loss, "evaluate", side_effect=refusal),
-        patch.object(getitem_backward, "evaluate", side_effect=refusal),
-    ):
+    with patch.object(_loss, "evaluate", side_effect=refusal):
         yield
 
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cupyloss._call.addresses import prepare
+from cupyloss._call.library import describe, library_of
 from cupyloss._call.losses import collect
-from cupyloss._core.layout import Layout
-from cupyloss._core.problem import Stage, problem_type
+from cupyloss._call.numbers import numbers_of
+from cupyloss._call.prepared import calls_of
+from cupyloss._core.problem import Stage
 from cupyloss._core.request import request_for
 from cupyloss._plan.tuning import CDNA
 from tests import test_ctc, test_dice
@@ -37,16 +38,15 @@ def run(backend, problem, method, stage, workspace=None):
         request_for(spec, method),
         spec.bind(tuple(problem.inputs.values()), problem.options),
     )
-    form, given, scalars = collect(request, call, None)
-    layouts = {slot: Layout.of(x, x.data.ptr) for slot, x in given.items()}
-    checked = problem_type(spec.functor)(form, layouts)
-    ((slot, layout),) = ((slot, checked.layouts[slot]) for slot in checked.fresh)
-    result = backend.runtime.allocator(layout)()
-    prepared = prepare(form._replace(stage=stage), layouts | {slot: layout}, backend.runtime)
-    assert prepared.on_gpu.shares_workspace
-    workspace = workspace or backend.runtime.scratch(prepared.on_gpu.workspace_nbytes)
+    form, given = collect(request, call, None)
+    kinds, sizes = describe(given, backend.runtime)
+    calls = calls_of(form._replace(stage=stage), kinds, library_of(backend.runtime))
+    loaded, ((allocate, arguments),), per_count = calls.prepared[sizes]
+    assert loaded.shares_workspace
+    result = allocate(*arguments)
+    workspace = workspace or backend.runtime.scratch(loaded.workspace_nbytes)
     addresses = [x.data.ptr for x in (*given.values(), result)]
-    prepared.on_gpu.launch([*addresses, workspace.ptr], scalars.numbers(checked, call), 0)
+    loaded.launch([*addresses, workspace.ptr], numbers_of(call, None).for_kernel(per_count), 0)
     return backend.asnumpy(result), workspace
 
 

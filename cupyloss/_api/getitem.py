@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, Protocol, cast
 from cupyloss._api.publish import publish
 from cupyloss._call.arrays import is_dask
 from cupyloss._call.explain import Explanation, explain_getitem
-from cupyloss._call.getitem import Call, evaluate, examine, workspace_nbytes
-from cupyloss._call.shortcuts import find
+from cupyloss._call.getitem import Call, evaluate, examine
+from cupyloss._call.scatters import workspace_nbytes
 from cupyloss._core.operands import Array
 from cupyloss._gpu.runtime import RUNTIMES
 
@@ -110,15 +110,9 @@ def getitem_backward(
     >>> cl.getitem_backward([1.0, 2.0, 4.0], (4,), [0, -1, 0])
     array([5., 0., 0., 2.])
     """
-    values = (grad_output, shape, index, out, accumulate, deterministic, workspace, check)
-    lookup = None
-    if runtime := RUNTIMES.get(type(grad_output)):
-        head = (Call, runtime, runtime.current_device())
-        shortcut, lookup = find(head, values, runtime.array_type)
-        if shortcut:
-            return shortcut(lookup[1])
-    elif is_dask(grad_output):
+    call = Call(grad_output, shape, index, out, accumulate, deterministic, workspace, check)
+    if type(grad_output) not in RUNTIMES and is_dask(grad_output):
         from cupyloss._dask import evaluate_getitem
 
-        return evaluate_getitem(Call(*values))
-    return evaluate(Call(*values), lookup)
+        return evaluate_getitem(call)
+    return evaluate(call)

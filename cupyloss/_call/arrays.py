@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from cupyloss._call.library import wrong_device
 from cupyloss._core.dtypes import check_real, native
-from cupyloss._core.layout import VECTOR_BYTES, Layout
 from cupyloss._core.operands import Array
 from cupyloss._gpu import dlpack
 from cupyloss._gpu.dlpack import is_instance
@@ -33,13 +34,38 @@ def as_array(name: str, value: Any, *, is_written: bool = False) -> tuple[Array,
             )
         # DLPack would drop the sign that PyTorch has yet to apply.
         value = value if is_written else value.resolve_neg()
+        if value.is_cpu and str(value.layout) == "torch.strided" and not is_written:
+            return host_view(name, value), None
     if not dlpack.is_on_gpu(value):
         return _as_host_array(name, value), None
     runtime = cupy_runtime()
-    if is_written:
-        return dlpack.borrow_writable(name, value, runtime), runtime
-    # The exchange makes the current stream wait for the producer's.
-    return runtime.cupy.from_dlpack(value), runtime
+    return dlpack.borrow(name, value, runtime, is_written=is_written), runtime
+
+
+def host_view(name: str, tensor: Any) -> np.ndarray[Any, Any]:
+    """Return a CPU tensor as an array in the same memory.
+
+    PyTorch's own `numpy` has no bfloat16, and forbids for good that the tensor is resized.
+    """
+    dtype, address = _numpy_dtype(name, tensor.dtype), tensor.data_ptr()
+    if not address:
+        return np.zeros(tensor.shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": tuple(tensor.shape),
+        "strides": tuple([stride * dtype.itemsize for stride in tensor.stride()]),
+        "typestr": f"|V{dtype.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+
+
+@cache
+def _numpy_dtype(name: str, dtype: object) -> np.dtype[Any]:
+    try:
+        return np.dtype(str(dtype).removeprefix("torch."))
+    except TypeError:
+        raise TypeError(f"{name} must hold real numbers, got {dtype}") from None
 
 
 def _as_host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
@@ -117,38 +143,6 @@ def upload(name: str, array: Array, runtime: Runtime | None) -> Array:
     return runtime.upload(array.astype(dtype, copy=False))
 
 
-def layouts_of(
-    operands: Mapping[int, Array], names: Mapping[int, str], leader: str, runtime: Runtime | None
-) -> dict[int, Layout]:
-    """Describe a call's arrays. On a GPU they must all be on the current device."""
-    if runtime is None:
-        return {s: Layout(a.shape, a.strides, native(a.dtype)) for s, a in operands.items()}
-    for slot, array in operands.items():
-        check_same_device(names[slot], array, leader, runtime.current_device())
-    return {slot: Layout.of(array, array.data.ptr) for slot, array in operands.items()}
-
-
-def key_of(
-    key: tuple[object, ...], operands: Mapping[int, Array], runtime: Runtime | None
-) -> tuple[object, ...] | None:
-    """Extend `key` by all that `layouts_of` would see, or return None if one needs `place`."""
-    for slot, array in operands.items():
-        if runtime is None:
-            if type(array) is not np.ndarray:
-                return None
-            key += (slot, array.shape, array.strides, array.dtype)
-        elif isinstance(array, runtime.array_type):
-            data = array.data
-            phase = data.ptr % VECTOR_BYTES
-            key += (slot, array.shape, array.strides, array.dtype, phase, data.device_id)
-        else:
-            return None
-    return key
-
-
 def check_same_device(name: str, array: Array, leader: str, device_id: int) -> None:
     if array.size and array.data.device_id != device_id:
-        raise TypeError(
-            f"{name} is on GPU {array.data.device_id} but {leader} is on GPU {device_id}: "
-            f"copy {name} to GPU {device_id}"
-        )
+        raise wrong_device(name, array.data.device_id, leader, device_id)

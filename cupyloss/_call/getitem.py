@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -10,22 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cupyloss._call import arrays as _arrays
-from cupyloss._call import shortcuts
-from cupyloss._call.cache import PLANS, remember
+from cupyloss._call.classes import Sizes
 from cupyloss._call.index import split
+from cupyloss._call.library import describe, library_of
 from cupyloss._call.mask import positions
+from cupyloss._call.scatters import Scatters, scatters_of
 from cupyloss._core import dtypes, options
-from cupyloss._core.buffers import check_workspace, check_writable
+from cupyloss._core.buffers import check_writable
 from cupyloss._core.layout import Shape
 from cupyloss._core.operands import Array
 from cupyloss._core.scatter import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
-from cupyloss._core.selection import Item
+from cupyloss._core.selection import Item, without_numbers
 from cupyloss._cpu import scatter as cpu
 from cupyloss._gpu import dlpack
-from cupyloss._gpu.call import GpuCall, Operands
-from cupyloss._gpu.index_check import CheckedCall
-from cupyloss._gpu.runtime import Runtime
-from cupyloss._plan.scatter import strategies as planner
+from cupyloss._gpu.runtime import RUNTIMES, Runtime
 
 _LEADER = name_of(SOURCE)
 
@@ -41,12 +40,7 @@ class Call(NamedTuple):
     check: bool
 
 
-Signature = tuple[Shape, tuple[Item, ...], bool, bool]
-"""What shapes a call besides its arrays: shape, index pattern, accumulate and deterministic."""
-
-
-def evaluate(call: Call, lookup: shortcuts.Lookup | None = None) -> Array:
-    """Run a call. Given the `lookup` that found no shortcut, leave one for the next."""
+def evaluate(call: Call) -> Array:
     source, runtime = _locate(call)
     if runtime is None:
         return _evaluate_on_cpu(call, source)
@@ -54,21 +48,18 @@ def evaluate(call: Call, lookup: shortcuts.Lookup | None = None) -> Array:
         with runtime.on_device(source.data.device_id):
             return evaluate(call)
 
-    signature, operands, indices = _gather(call, source, runtime)
-    operands |= _upload(indices, runtime)
-    key = _arrays.key_of((runtime, signature), operands, runtime)
-    problem, plain, checked = PLANS.get(key) or remember(
-        key, _prepare(signature, operands, runtime)
-    )
+    operands, pattern, indices = _gather(call, source, runtime)
+    waits = _put_indices(call, operands, indices, runtime)
+    scatters, sizes = _find(call, operands, pattern, runtime, waits=waits)
+    is_own = source is call.grad_output and call.out is operands.get(TARGET)
+    if is_own and call.workspace is None and call.selector is operands.get(FIRST_INDEX):
+        return _run(scatters, sizes, list(operands.values()), runtime)
+
     for which, index in enumerate(indices):
         if isinstance(index, np.ndarray) and index.dtype.kind != "b":
-            problem.selection.check_values(which, index)
-    run = checked.run if _waits(call, problem, indices) else plain.run
-    # What the environment alone asks for must not outlast it.
-    if lookup and not options.checking():
-        shortcuts.leave(lookup, run, list(operands.values()))
+            scatters.problems[sizes].selection.check_values(which, index)
     try:
-        return run(list(operands.values()))
+        return _run(scatters, sizes, list(operands.values()), runtime)
     finally:
         items = call.selector if isinstance(call.selector, tuple) else (call.selector,)
         written = (call.out, call.workspace)
@@ -81,30 +72,39 @@ def examine(call: Call) -> Iterator[tuple[ScatterProblem, Runtime | None, bool]]
     """Check a call without running it, and make its GPU current. Say too if it would wait."""
     source, runtime = _locate(call)
     with runtime.on_device(source.data.device_id) if runtime else nullcontext():
-        signature, operands, indices = _gather(call, source, runtime)
-        problem = _problem(signature, operands | _upload(indices, runtime), runtime)
-        yield problem, runtime, _waits(call, problem, indices)
+        operands, pattern, indices = _gather(call, source, runtime)
+        waits = _put_indices(call, operands, indices, runtime)
+        scatters, sizes = _find(call, operands, pattern, runtime)
+        problem = scatters.problem(sizes)
+        yield problem, runtime, waits and problem.entry_count > 0
 
 
-def _waits(call: Call, problem: ScatterProblem, indices: Sequence[Array]) -> bool:
-    """Whether the call checks an index that is on the GPU. A mask holds none that is wrong."""
-    is_asked = options.checking(call.check)
-    on_gpu = (not isinstance(x, np.ndarray) and x.dtype.kind != "b" for x in indices)
-    return is_asked and problem.entry_count > 0 and any(on_gpu)
-
-
-def workspace_nbytes(
-    problem: ScatterProblem, runtime: Runtime | None, *, least: bool = False
-) -> int:
-    if runtime is None:
-        return 0
-    device = runtime.device(runtime.current_device())
-    return planner.workspace_bound(problem, device, least=least).caller_nbytes
+def _run(scatters: Scatters, sizes: Sizes, arrays: list[Array], runtime: Runtime) -> Array:
+    """A check of the index arrays, which come last, is one short launch and a wait for it alone."""
+    call, result, check = scatters.prepared[sizes]
+    indices = arrays[len(arrays) + FIRST_INDEX - call.slots.count :]
+    if result:
+        arrays.append(result[0](*result[1]))
+    if check is None or runtime.is_capturing():
+        return call.run(arrays)
+    flag = runtime.flag()
+    flag.lower()
+    # The flag takes the workspace's slot, and the two before it stay empty.
+    check(struct.pack(f"16x{1 + len(indices)}Q", flag.address, *[x.data.ptr for x in indices]))
+    flag.mark_launched()
+    # A new result can be thrown away, so the GPU need not idle while the host looks.
+    gradient = call.run(arrays) if result else None
+    if flag.is_raised():
+        for which, index in enumerate(indices):
+            scatters.problems[sizes].selection.check_values(which, runtime.download(index))
+    return gradient if result else call.run(arrays)
 
 
 def _locate(call: Call) -> tuple[Array, Runtime | None]:
     """Return `grad_output` as an array, and the runtime of its GPU."""
     source = call.grad_output
+    if runtime := RUNTIMES.get(type(source)):
+        return source, runtime
     if type(source) in (int, float) and call.out is not None:
         # As in add.at(a, index, 1), a bare number takes after the array that it is added to.
         out, runtime = _arrays.as_array("out", call.out)
@@ -116,27 +116,54 @@ def _locate(call: Call) -> tuple[Array, Runtime | None]:
 
 def _gather(
     call: Call, source: Array, runtime: Runtime | None
-) -> tuple[Signature, dict[int, Array], list[Array]]:
+) -> tuple[dict[int, Array], tuple[Item, ...], list[Array]]:
     """The index arrays come last and apart, as they may be masks, or still on the host."""
-    shape = _checked_shape(call.shape)
-    accumulate, deterministic = call.accumulate, call.deterministic
-    if type(accumulate) is not bool or type(deterministic) is not bool:
-        accumulate = options.flag("accumulate", accumulate)
-        deterministic = options.flag("deterministic", deterministic)
     operands = {SOURCE: source}
     for slot, array in ((TARGET, call.out), (SCRATCH, call.workspace)):
         if array is not None:
             operands[slot] = _arrays.place_writable(name_of(slot), array, runtime, _LEADER)
             if runtime is None:
                 check_writable(name_of(slot), operands[slot])
-    pattern, indices = split(call.selector, runtime)
-    return (shape, pattern, accumulate, deterministic), operands, indices
+    return operands, *split(call.selector, runtime)
 
 
-def _upload(indices: Sequence[Array], runtime: Runtime | None) -> dict[int, Array]:
-    """Return the index arrays by slot, on the side of the call, with positions for each mask."""
-    integers = (positions(x, runtime) if x.dtype.kind == "b" else x for x in indices)
-    return {s: _arrays.upload("index", x, runtime) for s, x in enumerate(integers, FIRST_INDEX)}
+def _put_indices(
+    call: Call, operands: dict[int, Array], indices: Sequence[Array], runtime: Runtime | None
+) -> bool:
+    """Give each index array its slot, on the side of the call. Return whether the GPU checks them.
+
+    A mask becomes its positions, none of which can be wrong.
+    """
+    is_on_gpu = False
+    for slot, index in enumerate(indices, FIRST_INDEX):
+        if index.dtype.kind == "b":
+            index = positions(index, runtime)
+        elif type(index) is not np.ndarray:
+            is_on_gpu = True
+        operands[slot] = _arrays.upload("index", index, runtime)
+    return options.checking(call.check) and is_on_gpu
+
+
+def _find(
+    call: Call,
+    operands: dict[int, Array],
+    pattern: tuple[Item, ...],
+    runtime: Runtime | None,
+    *,
+    waits: bool = False,
+) -> tuple[Scatters, Sizes]:
+    shape, accumulate, deterministic = (
+        _checked_shape(call.shape),
+        call.accumulate,
+        call.deterministic,
+    )
+    if type(accumulate) is not bool or type(deterministic) is not bool:
+        accumulate = options.flag("accumulate", accumulate)
+        deterministic = options.flag("deterministic", deterministic)
+    (pattern, numbers), described = without_numbers(pattern), describe(operands, runtime)
+    assert described
+    form = (pattern, len(shape), accumulate, deterministic, waits)
+    return scatters_of(form, described[0], library_of(runtime)), (shape, numbers, *described[1])
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -156,50 +183,19 @@ def _checked_shape(shape: Any) -> Shape:
     return lengths
 
 
-def _problem(
-    signature: Signature, operands: dict[int, Array], runtime: Runtime | None
-) -> ScatterProblem:
-    names = {slot: name_of(slot) for slot in operands}
-    layouts = _arrays.layouts_of(operands, names, _LEADER, runtime)
-    problem = ScatterProblem(*signature, layouts)
-    if SCRATCH in layouts:
-        least = workspace_nbytes(problem, runtime, least=True)
-        check_workspace(layouts[SCRATCH], workspace_nbytes(problem, runtime), least)
-    return problem
-
-
 def _evaluate_on_cpu(call: Call, source: Array) -> Array:
-    signature, operands, indices = _gather(call, source, None)
-    options.checking(call.check)
+    operands, pattern, indices = _gather(call, source, None)
     if len(indices) == 1 and indices[0].dtype.kind == "b":
         # A lone mask is read in blocks, so only the number of its positions is needed here.
-        operands[FIRST_INDEX] = np.broadcast_to(0, int(np.count_nonzero(indices[0])))
+        _put_indices(call, operands, [np.broadcast_to(0, np.count_nonzero(indices[0]))], None)
     else:
-        operands |= _upload(indices, None)
+        _put_indices(call, operands, indices, None)
         indices = [array for slot, array in operands.items() if slot >= FIRST_INDEX]
-    key = _arrays.key_of(signature, operands, None)
-    problem = PLANS.get(key) or remember(key, _problem(signature, operands, None))
+    scatters, sizes = _find(call, operands, pattern, None)
+    problem = scatters.problems[sizes]
     if problem.overlap:
         problem.overlap.on_host(operands)
     if not problem.has_unique_keys:
         for which, index in enumerate(indices):
             problem.selection.check_values(which, index)
     return cpu.run(problem, source, indices, operands.get(TARGET))
-
-
-def _prepare(
-    signature: Signature, operands: dict[int, Array], runtime: Runtime
-) -> tuple[ScatterProblem, GpuCall, CheckedCall]:
-    problem = _problem(signature, operands, runtime)
-    plan = planner.plan(problem, runtime.device(runtime.current_device()))
-    described = Operands(
-        slots=FIRST_INDEX + len(problem.indices),
-        numbers="",
-        given=tuple(operands),
-        fresh={} if TARGET in operands else {TARGET: problem.target},
-        workspace=SCRATCH,
-        returned=TARGET,
-        overlap=problem.overlap,
-    )
-    plain = GpuCall(runtime, plan, described)
-    return problem, plain, CheckedCall(runtime, problem, plain.run)

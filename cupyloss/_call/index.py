@@ -9,17 +9,15 @@ import numpy as np
 
 from cupyloss._call import arrays as _arrays
 from cupyloss._core.operands import Array
-from cupyloss._core.selection import INTEGERS, Item, Mask, Slice
+from cupyloss._core.selection import INTEGERS, ONE_ARRAY, Item, Mask, Slice
 from cupyloss._gpu.runtime import Runtime
-
-_ONE_ARRAY: tuple[Item, ...] = (INTEGERS,)
 
 
 def split(index: Any, runtime: Runtime | None) -> tuple[tuple[Item, ...], list[Array]]:
     """Return the hashable pattern of `index`, and its arrays, wherever they live."""
     ready = runtime.array_type if runtime else np.ndarray
     if type(index) is ready and index.dtype.kind != "b":
-        return _ONE_ARRAY, [index]
+        return ONE_ARRAY, [index]
     pattern: list[Item] = []
     arrays = []
     for item in index if isinstance(index, tuple) else (index,):

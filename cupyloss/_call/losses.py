@@ -1,50 +1,30 @@
-"""Take one call of a loss from its arguments to its results.
-
-Everything that depends on layouts alone is done once, in `Problem` and `GpuCall`, and cached.
-"""
+"""Take one call of a loss on NumPy or CuPy arrays from its arguments to its results."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cupyloss._call import arrays as _arrays
 from cupyloss._call import shortcuts
-from cupyloss._call.cache import PLANS, remember
+from cupyloss._call.classes import Sizes
+from cupyloss._call.library import describe, library_of
+from cupyloss._call.numbers import as_number, numbers_of
+from cupyloss._call.prepared import Calls, calls_of
+from cupyloss._call.prepared import workspace_nbytes as workspace_nbytes
 from cupyloss._core import options
-from cupyloss._core.buffers import check_workspace
 from cupyloss._core.operands import Array, Direction
-from cupyloss._core.problem import Form, Problem, problem_type
+from cupyloss._core.problem import Form, Problem
 from cupyloss._core.request import Request, take_apart
 from cupyloss._core.results import checked_dtype
 from cupyloss._core.slots import DIVISOR, SAMPLE_WEIGHT, UPSTREAM, WORKSPACE
 from cupyloss._core.spec import Call
 from cupyloss._core.values import check_values
-from cupyloss._cpu.losses import CpuCall
 from cupyloss._gpu import dlpack
-from cupyloss._gpu.call import GpuCall, Operands
-from cupyloss._gpu.runtime import RUNTIMES, Runtime
-from cupyloss._plan import losses as planner
-from cupyloss._plan.builder import numbers_format
-
-
-class Scalars(NamedTuple):
-    """The factors that were given as numbers on the host, multiplied together."""
-
-    value: float = 1.0
-    upstream: float = 1.0
-
-    def numbers(self, problem: Problem, call: Call) -> tuple[float, ...]:
-        """All that follows the addresses among a kernel's arguments."""
-        scale = self.value * _divide(1.0, problem.count)
-        return (scale, scale * self.upstream, *call.settings.numbers)
-
-
-_NO_SCALARS = Scalars()
+from cupyloss._gpu.runtime import Runtime
 
 
 def evaluate(
@@ -55,20 +35,24 @@ def evaluate(
     if runtime and first.data.device_id != runtime.current_device():
         with runtime.on_device(first.data.device_id):
             return evaluate(request, call, grad_output)
-    form, given, scalars = collect(request, call, grad_output)
-    may_wait = options.checking(call.check)
+    form, given = collect(request, call, grad_output)
+    may_wait, numbers = options.checking(call.check), numbers_of(call, grad_output)
 
-    operands = placed = given
-    if (key := _arrays.key_of((runtime, form), given, runtime)) is None:
+    as_written = lookup and not (runtime and may_wait) and _in_order(given, lookup[1])
+    operands = placed = given = as_written or given
+    is_plain = runtime or all(type(array) is np.ndarray for array in given.values())
+    if not (is_plain and (found := _find(form, given, runtime))):
         placed = _place(request, first, given, runtime)
         operands = _upload(request, placed, runtime)
-        key = _arrays.key_of((runtime, form), operands, runtime)
-    problem, prepared = PLANS.get(key) or remember(key, _prepare(form, operands, runtime))
-    numbers = scalars.numbers(problem, call)
-    if runtime and (may_wait or operands is not given):
-        _check_values(problem, placed, runtime, may_wait=may_wait)
-    elif lookup:
-        shortcuts.leave(lookup, prepared.run, list(operands.values()), numbers)
+        found = _find(form, operands, runtime)
+    assert found
+    calls, sizes = found
+    prepared = calls.prepared[sizes]
+    if lookup and as_written:
+        shortcuts.leave(lookup[0], call, calls)
+    is_masked = not numbers.upstream and request.method == "backward"
+    if runtime and (may_wait or operands is not given) and not is_masked:
+        _check_values(calls.problems[sizes], placed, runtime, may_wait=may_wait)
     results = prepared.run(list(operands.values()), numbers)
     if runtime and operands is not given:
         written = map(given.get, (*request.results, WORKSPACE))
@@ -83,13 +67,28 @@ def examine(
     """Check a call without running it, and make its GPU current."""
     first, runtime = _arrays.as_array(request.spec.leader, call.arrays[0])
     with runtime.on_device(first.data.device_id) if runtime else nullcontext():
-        form, given, _ = collect(request, call, grad_output)
+        form, given = collect(request, call, grad_output)
         operands = _upload(request, _place(request, first, given, runtime), runtime)
-        yield _problem(form, operands, runtime), runtime
+        found = _find(form, operands, runtime)
+        assert found
+        yield found[0].problem(found[1]), runtime
 
 
-def workspace_nbytes(problem: Problem, runtime: Runtime | None) -> int:
-    return planner.workspace_bound(problem).caller_nbytes if runtime else 0
+def _find(
+    form: Form, operands: dict[int, Array], runtime: Runtime | None
+) -> tuple[Calls, Sizes] | None:
+    """Return None if some operand has yet to be placed."""
+    if (described := describe(operands, runtime)) is None:
+        return None
+    return calls_of(form, described[0], library_of(runtime)), described[1]
+
+
+def _in_order(operands: dict[int, Array], arrays: list[Array]) -> dict[int, Array] | None:
+    """Return the operands in the order of `arrays`, if each is one of those, and only once."""
+    slot_of = {id(array): slot for slot, array in operands.items()}
+    if len(slot_of) == len(operands) == len(arrays) and slot_of.keys() == set(map(id, arrays)):
+        return {slot_of[id(array)]: array for array in arrays}
+    return None
 
 
 def upstreams(request: Request, grad_output: Any) -> dict[int, Array]:
@@ -105,10 +104,8 @@ def upstreams(request: Request, grad_output: Any) -> dict[int, Array]:
     return dict(zip(slots, grad_output, strict=True))
 
 
-def collect(
-    request: Request, call: Call, grad_output: Array
-) -> tuple[Form, dict[int, Array], Scalars]:
-    """Return a call's form, what it gave for each slot, and the factors that it gave as numbers."""
+def collect(request: Request, call: Call, grad_output: Array) -> tuple[Form, dict[int, Array]]:
+    """Return a call's form, and what it gave for each slot that a kernel has to read or write."""
     arrays, settings, reduction, weight, divisor, out, workspace, _, dtype = call
     if type(reduction) is not str or reduction not in options.REDUCTIONS:
         options.check_reduction(reduction)
@@ -120,20 +117,17 @@ def collect(
         # There is one scale for all results, so each number becomes an array.
         operands |= upstreams(request, grad_output)
         grad_output = None
-    scalars = _NO_SCALARS
-    if not (weight is divisor is grad_output is None):
-        weight = _number_or_operand(SAMPLE_WEIGHT, weight, operands)
-        divisor = _number_or_operand(DIVISOR, divisor, operands)
-        upstream = _number_or_operand(UPSTREAM, grad_output, operands)
-        scalars = Scalars(_divide(weight, divisor), upstream)
+    for slot, factor in ((SAMPLE_WEIGHT, weight), (DIVISOR, divisor), (UPSTREAM, grad_output)):
+        if as_number(factor) is None:
+            operands[slot] = factor
     if out is not None:
         take_apart(request.structure, out, operands)
     if workspace is not None:
         operands[WORKSPACE] = workspace
-    variant, numbers = settings
+    variant, numbers, masks_all = *settings, as_number(weight) == 0
     dtype, has_divisor = checked_dtype(dtype), call.divisor is not None
-    form = Form(request, variant, len(numbers), reduction, dtype, has_divisor, weight == 0)
-    return form, operands, scalars
+    form = Form(request, variant, len(numbers), reduction, dtype, has_divisor, masks_all)
+    return form, operands
 
 
 def _place(
@@ -171,48 +165,3 @@ def _check_values(
     for slot in problem.checked:
         if isinstance(placed[slot], np.ndarray) or (may_wait and not runtime.is_capturing()):
             check_values(problem, slot, on_host)
-
-
-def _number_or_operand(slot: int, value: Array, operands: dict[int, Array]) -> float:
-    if value is None:
-        return 1.0
-    if type(value) is not float and type(value) not in RUNTIMES:
-        value = options.plain(value)
-    if isinstance(value, float | int):
-        return float(value)
-    operands[slot] = value
-    return 1.0
-
-
-def _divide(a: float, b: float) -> float:
-    """Divide as the device does, where a zero divisor is no exception."""
-    return a / b if b else a * math.copysign(math.inf, b)
-
-
-def _problem(form: Form, operands: dict[int, Array], runtime: Runtime | None) -> Problem:
-    spec = form.request.spec
-    layouts = _arrays.layouts_of(operands, spec.names, spec.leader, runtime)
-    problem = problem_type(spec.functor)(form, layouts)
-    if WORKSPACE in layouts:
-        check_workspace(layouts[WORKSPACE], workspace_nbytes(problem, runtime))
-    return problem
-
-
-def _prepare(
-    form: Form, operands: dict[int, Array], runtime: Runtime | None
-) -> tuple[Problem, GpuCall | CpuCall]:
-    problem = _problem(form, operands, runtime)
-    if runtime is None:
-        return problem, CpuCall(problem, tuple(operands))
-    plan = planner.plan(problem, runtime.device(runtime.current_device()))
-    described = Operands(
-        slots=problem.spec.slot_count,
-        numbers=numbers_format(problem),
-        given=tuple(operands),
-        fresh={slot: problem.layouts[slot] for slot in problem.fresh},
-        workspace=WORKSPACE,
-        returned=form.request.structure,
-        overlap=problem.overlap,
-        rereads_inputs=problem.rereads_inputs,
-    )
-    return problem, GpuCall(runtime, plan, described)

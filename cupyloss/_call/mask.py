@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
-from cupyloss._call import arrays as _arrays
 from cupyloss._call.cache import PLANS, remember
-from cupyloss._core.layout import Layout
+from cupyloss._call.classes import BySize, Sizes
+from cupyloss._call.library import Kind, Library, describe, library_of
 from cupyloss._core.operands import Array
 from cupyloss._gpu.launcher import Program
 from cupyloss._gpu.runtime import Runtime
@@ -24,11 +26,12 @@ def positions(mask: Array, runtime: Runtime | None) -> Array:
             "index holds a boolean mask, whose count a graph cannot wait for: find its positions "
             "with cupy.nonzero before the capture, and pass those"
         )
-    device_id = runtime.current_device()
-    _arrays.check_same_device("index", mask, "grad_output", device_id)
-    layout = Layout.of(mask, mask.data.ptr)
-    key = (runtime, device_id, layout)
-    tiles, count, write = PLANS.get(key) or remember(key, _prepare_mask(layout, runtime))
+    described, library = describe({0: mask}, runtime), library_of(runtime)
+    assert described
+    kinds, sizes = described
+    if (searches := PLANS.get(key := (positions, kinds, library))) is None:
+        searches = remember(PLANS, key, BySize(partial(_prepare, kinds, library)))
+    tiles, count, write = searches[sizes]
     counts = runtime.array_type((tiles,), np.int64)
     count(mask_planner.ARGUMENTS.pack(mask.data.ptr, counts.data.ptr, 0))
     ends = np.cumsum(runtime.download(counts))
@@ -39,6 +42,10 @@ def positions(mask: Array, runtime: Runtime | None) -> Array:
     return found
 
 
-def _prepare_mask(layout: Layout, runtime: Runtime) -> tuple[int, Program, Program]:
-    tiles, counting, writing = mask_planner.plans(layout, runtime.device(runtime.current_device()))
+def _prepare(
+    kinds: tuple[Kind, ...], library: Library, sizes: Sizes
+) -> tuple[int, Program, Program]:
+    layout, runtime = library.layouts(kinds, sizes, {0: "index"}, "grad_output")[0], library.runtime
+    assert runtime
+    tiles, counting, writing = mask_planner.plans(layout, runtime.device(library.device))
     return tiles, runtime.load(counting), runtime.load(writing)

@@ -1,79 +1,110 @@
-"""Repeat a call straight from its arguments, as the caller wrote them.
+"""Repeat a call of a loss straight from its arguments, as the caller wrote them.
 
 A small call is bound by Python, and half of that is spent on sorting out the arguments. So a call
-that passed its checks leaves a shortcut. Its key holds every array's layout and every other value
-with its type, so a call that finds it would have passed the same checks.
+that passed its checks leaves a shortcut. Its key holds all that the checks look at, but for the
+arrays' sizes and the values of numbers. Those two are checked again whenever they change.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from types import EllipsisType, NoneType
-from typing import Any
+from collections.abc import Iterable
+from types import NoneType
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from cupyloss._call.cache import PLANS, remember
+from cupyloss._call.cache import SHORTCUTS, remember
+from cupyloss._call.numbers import Numbers, numbers_of
+from cupyloss._core.functor import Variant
 from cupyloss._core.layout import VECTOR_BYTES
 from cupyloss._core.operands import Array
 from cupyloss._core.options import checking
+from cupyloss._core.spec import Call
 
-Key = tuple[object, ...]
-Lookup = tuple[Key | None, list[Array]]
-"""A call's key, if it can have one, and its arrays in the order of the key."""
-Shortcut = Callable[[list[Array]], Any]
+Key: TypeAlias = tuple[object, ...]
+Lookup: TypeAlias = tuple[Key, list[Array]]
+"""A call's key, and its arrays in the order of the key."""
+_Target = TypeVar("_Target")
 
-_PLAIN = frozenset((NoneType, str, bool, int, EllipsisType))
+NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64, np.int32))
+_PLAIN = frozenset((NoneType, str, bool, type))
 
 
-def find(head: Key, values: Iterable[Any], array_type: type) -> tuple[Shortcut | None, Lookup]:
+class Shortcut(Generic[_Target]):
+    """Leads to what has been prepared for the calls that share a key."""
+
+    def __init__(self) -> None:
+        self.targets: dict[Variant, _Target] = {}
+        """A number can choose another kernel, as a temperature of 1 does."""
+        self.last: tuple[object, Any] = (None, None)
+        """The numbers that were given last, and what `follow` made of them."""
+
+    def follow(self, given: object, call: Call, upstream: Array) -> tuple[_Target, Numbers] | None:
+        if (target := self.targets.get(call.settings.variant)) is None:
+            return None
+        self.last = given, (found := (target, numbers_of(call, upstream)))
+        return found
+
+
+def leave(key: Key, call: Call, target: object) -> None:
+    shortcut = SHORTCUTS.get(key) or remember(SHORTCUTS, key, Shortcut[object]())
+    shortcut.targets[call.settings.variant] = target
+
+
+def find(head: Any, values: tuple[Any, ...], array_type: type) -> tuple[Any, Any]:
     """Return the shortcut of the call with these `values`, if any, and what was looked up."""
     arrays: list[Array] = []
-    key = _describe(head, values, array_type, arrays)
-    shortcut = PLANS.get(key)
-    return shortcut if shortcut and not checking() else None, (key, arrays)
+    sizes: list[Any] = []
+    given: list[float] = []
+    if (key := _describe(head, values, array_type, arrays, sizes, given)) is None:
+        return None, None
+    if (shortcut := SHORTCUTS.get(key)) and not checking():
+        last, found = shortcut.last
+        if given != last:
+            count = head[3]
+            call = head[0].spec.bind(
+                values[:count], dict(zip(head[4:], values[count + 1 :], strict=True))
+            )
+            found = shortcut.follow(given, call, values[count])
+        if found:
+            calls, numbers = found
+            prepared = calls.prepared[tuple(sizes)]
+            return lambda arrays: prepared.run(arrays, numbers), (key, arrays)
+    return None, (key, arrays)
 
 
-def _describe(key: Key, values: Iterable[Any], array_type: type, arrays: list[Array]) -> Key | None:
-    """Extend `key` by `values` and collect their `arrays`, or return None if any is unusual."""
+def _describe(
+    key: Key,
+    values: Iterable[Any],
+    array_type: type,
+    arrays: list[Array],
+    sizes: list[Any],
+    numbers: list[float],
+) -> Key | None:
+    """Extend `key` by `values`, and collect the rest of them. Return None if any is unusual."""
     for value in values:
         kind = type(value)
         if kind is array_type:
             if kind is np.ndarray:
-                key += (value.shape, value.strides, value.dtype)
+                key += (value.dtype, value.ndim)
             else:
                 data = value.data
-                phase = data.ptr % VECTOR_BYTES
-                key += (value.shape, value.strides, value.dtype, phase, data.device_id)
+                key += (value.dtype, value.ndim, data.ptr % VECTOR_BYTES, data.device_id)
             arrays.append(value)
+            sizes += (value.shape, value.strides)
         elif kind in _PLAIN:
             key += (kind, value)
-        elif kind is float:
-            key += (kind, value.hex())  # Unlike the number, this tells the zeros apart.
-        elif kind is tuple or kind is slice:
-            parts = value if kind is tuple else (value.start, value.stop, value.step)
-            if (longer := _describe((*key, kind, len(parts)), parts, array_type, arrays)) is None:
+        elif kind in NUMBERS:
+            # A weight of 0 masks, and the sign of a zero shows in a quotient.
+            key += (kind, bool(value) or repr(value))
+            numbers.append(value)
+        elif kind is tuple:
+            longer = _describe((*key, kind, len(value)), value, array_type, arrays, sizes, numbers)
+            if longer is None:
                 return None
             key = longer
-        elif kind is type or isinstance(value, np.dtype):
+        elif isinstance(value, np.dtype):
             key += (kind, value)
         else:
             return None
     return key
-
-
-def leave(
-    lookup: Lookup, run: Callable[..., Any], operands: list[Array], numbers: tuple[float, ...] = ()
-) -> None:
-    """Cache ``run(operands, numbers)`` as a function of the call's arrays, if they are the same."""
-    key, arrays = lookup
-    if key is None:
-        return
-    place_of = {id(array): place for place, array in enumerate(arrays)}
-    if len(place_of) < len(arrays) or sorted(place_of) != sorted(map(id, operands)):
-        return
-    places = [place_of[id(array)] for array in operands]
-    if places == sorted(places):
-        remember(key, lambda given: run(given, numbers))
-    else:
-        remember(key, lambda given: run([given[place] for place in places], numbers))

@@ -171,6 +171,14 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def common_power_of_two(n: int, most: int) -> int:
+    """The largest that divides both. Unlike `math.gcd`, it takes a symbolic length."""
+    power = most & -most
+    while n % power:
+        power //= 2
+    return power
+
+
 def ceil_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 

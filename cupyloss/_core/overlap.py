@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from cupyloss._core.layout import Layout
+from cupyloss._core.replay import Sized
 
 # Deciding overlap exactly is NP-complete. Views that people make take a handful of steps.
 _MAX_WORK = 100_000
 
 
-class OverlapCheck:
+class OverlapCheck(Sized):
     """The pairs of operands that must be apart, prepared once for a plan."""
 
     def __init__(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from abc import ABC
 from collections.abc import Callable
 from math import inf, prod
 from typing import Any
@@ -25,7 +26,7 @@ _INFIX = {
 }
 
 
-class Sized:
+class Sized(ABC):  # noqa: B024
     """An object that is built for given sizes. A replay makes a copy with the new ones."""
 
 
@@ -38,8 +39,10 @@ def compiled(tape: Tape, inputs: tuple[Any, ...], result: Any) -> Callable[[Any]
     tape.is_closed = True
     source = _Source(tape)
     source.lines.append(f"{source.value(inputs)} = sizes")
-    for number, (terms, (low, high)) in enumerate(tape.ranges.items()):
-        if high < inf or low > _least(tape, terms):
+    # The inputs' own ranges cost least to test, and tell most classes apart.
+    inputs_first = sorted(tape.ranges.items(), key=lambda item: not _is_input(tape, item[0]))
+    for number, (terms, (low, high)) in enumerate(inputs_first):
+        if _is_input(tape, terms) or high < inf or low > _least(tape, terms):
             x = source.polynomial(terms)
             tests = [f"{x} != {low}"] if low == high else [f"{x} < {low}", f"{x} > {high}"]
             failing = " or ".join(test for test in tests if not test.endswith("inf"))
@@ -49,12 +52,18 @@ def compiled(tape: Tape, inputs: tuple[Any, ...], result: Any) -> Callable[[Any]
     return source.constants.pop("replay")
 
 
+def _is_input(tape: Tape, terms: Polynomial) -> bool:
+    (product, _), *others = terms
+    return not (others or product[1:] or tape.atoms[product[0]].function)
+
+
 def _least(tape: Tape, terms: Polynomial) -> float:
-    """What the ranges of the inputs, which are tested anyway, tell of a sum of their products."""
-    atoms = {atom for product, _ in terms for atom in product}
-    lows = {atom: tape.ranges.get((((atom,), 1),), (-inf, inf))[0] for atom in atoms}
-    is_derived = len(terms) > 1 or len(terms[0][0]) > 1
-    if not is_derived or min(*lows.values(), *(k for _, k in terms)) < 0:
+    """What the ranges of the inputs tell of a sum of their products, such as a size."""
+    lows = {atom: -inf for product, _ in terms for atom in product}
+    for atom in lows:
+        if _is_input(tape, alone := (((atom,), 1),)) and alone in tape.ranges:
+            lows[atom] = tape.ranges[alone][0]
+    if min(*lows.values(), *(k for _, k in terms)) < 0:
         return -inf
     return sum(k * prod(lows[atom] for atom in product) for product, k in terms)
 

@@ -18,6 +18,7 @@ from cupyloss._core.layout import (
     sort_axes,
 )
 from cupyloss._core.overlap import OverlapCheck
+from cupyloss._core.replay import Sized
 from cupyloss._core.selection import Item, Mask, Selection
 
 # The operands, numbered as in kernels_src/scatter/scatter.hip. Index arrays follow.
@@ -28,7 +29,7 @@ def name_of(slot: int) -> str:
     return ("grad_output", "out", "workspace", "index")[min(slot, FIRST_INDEX)]
 
 
-class ScatterProblem:
+class ScatterProblem(Sized):
     """A call that has passed its checks. All lists of axes are merged, and fastest first."""
 
     def __init__(

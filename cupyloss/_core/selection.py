@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +11,9 @@ import numpy as np
 
 from cupyloss._core.blocks import blocks, first_set, part
 from cupyloss._core.dtypes import all_below
-from cupyloss._core.layout import Shape, broadcast
+from cupyloss._core.layout import Shape, broadcast, ceil_div
+from cupyloss._core.replay import Sized
+from cupyloss._core.symbols import Symbol
 
 
 class Slice(NamedTuple):
@@ -20,6 +22,16 @@ class Slice(NamedTuple):
     start: int | None
     stop: int | None
     step: int | None
+
+    def within(self, length: int) -> tuple[int, int, int]:
+        """Its first position, count and step. Python's own `slice` would fix symbolic numbers."""
+        step = self.step or 1
+        ends = (0, length) if step > 0 else (length - 1, -1)
+        first, last = (
+            end if bound is None else min(max(bound + length * (bound < 0), min(ends)), max(ends))
+            for bound, end in zip((self.start, self.stop), ends, strict=True)
+        )
+        return first, max(ceil_div(last - first, step), 0), step
 
 
 class Mask(NamedTuple):
@@ -34,6 +46,39 @@ INTEGERS = Marker()
 Item: TypeAlias = int | Slice | Mask | Marker | EllipsisType | None
 
 
+ONE_ARRAY: tuple[Item, ...] = (INTEGERS,)
+
+
+def without_numbers(pattern: tuple[Item, ...]) -> tuple[tuple[Item, ...], Shape]:
+    """Take out what may change from call to call, as sizes do: integers, bounds, masks' shapes."""
+    if pattern is ONE_ARRAY:
+        return pattern, ()
+    numbers: list[int] = []
+
+    def take(number: int) -> int:
+        numbers.append(number)
+        return 0
+
+    return _replaced(pattern, take), tuple(numbers)
+
+
+def with_numbers(pattern: tuple[Item, ...], numbers: Shape) -> tuple[Item, ...]:
+    remaining = iter(numbers)
+    return _replaced(pattern, lambda _: next(remaining))
+
+
+def _replaced(pattern: tuple[Item, ...], new: Callable[[int], int]) -> tuple[Item, ...]:
+    def replaced(item: Item) -> Item:
+        if isinstance(item, Slice):
+            start, stop = [None if bound is None else new(bound) for bound in item[:2]]
+            return Slice(start, stop, item.step)
+        if isinstance(item, Mask):
+            return Mask(tuple(map(new, item.shape)))
+        return new(item) if isinstance(item, int) else item
+
+    return tuple(map(replaced, pattern))
+
+
 class Kept(NamedTuple):
     """An axis of the result that a slice or None makes."""
 
@@ -42,7 +87,7 @@ class Kept(NamedTuple):
     step: int
 
 
-class Selection:
+class Selection(Sized):
     """An index, worked out against the shape of the indexed array."""
 
     def __init__(self, shape: Shape, pattern: Sequence[Item], arrays: Sequence[Shape]) -> None:
@@ -58,7 +103,7 @@ class Selection:
         advanced: list[int] = []
         axis = self.entry_axis = 0
         for place, item in enumerate(pattern if Ellipsis in pattern else (*pattern, ...)):
-            if isinstance(item, int | Mask | Marker):
+            if isinstance(item, int | Symbol | Mask | Marker):
                 self.entry_axis = self.entry_axis if advanced else len(self.kept)
                 advanced.append(place)
             axis += self._take(item, axis, spare)
@@ -100,10 +145,10 @@ class Selection:
         if isinstance(item, Slice):
             if item.step == 0:
                 raise ValueError("index: a slice's step must not be 0")
-            chosen = range(length)[slice(*item)]
-            self.origin[axis] = chosen.start if chosen else 0
-            self.kept.append(Kept(axis, len(chosen), chosen.step if len(chosen) > 1 else 1))
-        elif isinstance(item, int):
+            first, count, step = item.within(length)
+            self.origin[axis] = first if count else 0
+            self.kept.append(Kept(axis, count, step if count > 1 else 1))
+        elif not isinstance(item, Marker):
             if not -length <= item < length:
                 raise IndexError(f"index {item} {_out_of_range(axis, length)}")
             self.origin[axis] = item % length

@@ -44,7 +44,7 @@ class Tape:
     def result(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Symbol:
         key = (function, *(x.terms if type(x) is Symbol else repr(x) for x in operands))
         if key not in self._known:
-            value = function(*map(_value, operands))
+            value = function(*map(value_of, operands))
             self._known[key] = self._atom(Atom(function, operands), value)
         return self._known[key]
 
@@ -81,7 +81,8 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
     return function(*operands) if symbol is None else symbol.tape.result(function, operands)
 
 
-def _value(x: Any) -> Any:
+def value_of(x: Any) -> Any:
+    """What `x` is at the recorded size. Only its type holds for the whole class."""
     return x.value if type(x) is Symbol else x
 
 
@@ -97,7 +98,7 @@ def _comparison(function: Callable[[Any, Any], bool], first_above: int | None = 
     """An order changes its answer at a difference of `first_above`. Equality has no such place."""
 
     def compare(self: Symbol, other: Any) -> Any:
-        if not isinstance(_value(other), int | float):
+        if not isinstance(value_of(other), int | float):
             return NotImplemented
         if not self.is_exact_with(other):
             return bool(apply(function, self, other))
@@ -107,7 +108,7 @@ def _comparison(function: Callable[[Any, Any], bool], first_above: int | None = 
             sides = ((-inf, below), (above, inf), (0, 0))
             low, high = next(side for side in sides if side[0] <= difference.value <= side[1])
             self.tape.narrow(difference.terms, low, high)
-        return function(self.value, _value(other))
+        return function(self.value, value_of(other))
 
     return compare
 
@@ -122,7 +123,7 @@ class Symbol:
 
     def is_exact_with(self, other: Any) -> bool:
         """Floats round, so their sums and products must not be rearranged."""
-        return isinstance(self.value, int) and isinstance(_value(other), int)
+        return isinstance(self.value, int) and isinstance(value_of(other), int)
 
     def _collected(self, terms: Any, value: int) -> Any:
         sums: dict[Product, int] = {}
@@ -134,7 +135,7 @@ class Symbol:
     def __add__(self, other: Any) -> Any:
         if not self.is_exact_with(other):
             return apply(operator.add, self, other)
-        return self._collected(self.terms + _terms(other), self.value + _value(other))
+        return self._collected(self.terms + _terms(other), self.value + value_of(other))
 
     def __radd__(self, other: Any) -> Any:
         return self + other if self.is_exact_with(other) else apply(operator.add, other, self)
@@ -143,7 +144,7 @@ class Symbol:
         if not self.is_exact_with(other):
             return apply(operator.mul, self, other)
         terms = ((tuple(sorted(p + q)), j * k) for p, j in self.terms for q, k in _terms(other))
-        return self._collected(terms, self.value * _value(other))
+        return self._collected(terms, self.value * value_of(other))
 
     __rmul__ = __mul__
 

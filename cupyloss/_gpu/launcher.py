@@ -1,7 +1,7 @@
 """Launch loaded kernels through the driver call that CuPy's own kernels end in.
 
 A kernel object converts its grid and every argument on each call, which adds a quarter to the
-launch. A plan's grids and geometry never change, so here they are converted once.
+launch. Here a plan's geometry comes as bytes, which only need copying.
 """
 
 from __future__ import annotations
@@ -9,63 +9,57 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Iterable
-from functools import partial
-from typing import Any, Protocol
-
-from cupyloss._plan.launches import Launch
-
-
-class Program(Protocol):
-    def __call__(self, packed: bytes, handle: int | None = None) -> Any:
-        """Launch a plan with a call's packed addresses and numbers, on the stream of that `handle`.
-
-        Without one, take CuPy's current stream, and return it.
-        """
-
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 _MAX_ARGUMENT_BYTES = 4096
 
+Step: TypeAlias = tuple[int, int, int, int, int, bytes]
+"""A loaded function's handle, the blocks, the two sides of one, shared bytes, and the geometry."""
 
-class Launcher(threading.local):
-    """Each thread has its own buffers. The driver has copied them by the time a launch returns."""
 
-    def __init__(self, cuda: Any) -> None:
-        self._cuda = cuda
-        self._buffers: tuple[Any, Any, int] | None = None
+class Program(NamedTuple):
+    """A plan's launches, as the driver takes them."""
 
-    def program(self, steps: Iterable[tuple[Any, Launch]]) -> Program:
-        """`steps` pair each launch with its loaded function."""
-        cuda, launches = self._cuda, []
-        for function, launch in steps:
-            grid = (launch.blocks, 1, 1, *launch.threads, 1)
-            start = partial(cuda.driver.launchKernel, function.ptr, *grid, launch.shared)
-            geometry = ctypes.create_string_buffer(launch.geometry)
-            # The last two are here to stay alive for as long as their addresses are used.
-            launches.append((start, ctypes.addressof(geometry), (function, geometry)))
-        current_stream, null_stream = cuda.get_current_stream, _null_stream(cuda)
+    launch: Callable[[tuple[Step, ...], bytes, int | None], Any]
+    steps: tuple[Step, ...]
 
-        def run(packed: bytes, handle: int | None = None) -> Any:
-            arguments, pointers, address = self._buffers or self._enter_thread()
-            arguments.raw = packed
-            stream = None
-            if handle is None:
-                stream = current_stream()
-                handle = stream.ptr or null_stream
-            for start, geometry, _ in launches:
-                pointers[0] = geometry
-                start(handle, address, 0)
-            return stream
+    def __call__(self, packed: bytes, handle: int | None = None) -> Any:
+        """Launch with a call's packed addresses and numbers, on the stream of that `handle`.
 
-        return run
+        Without one, take CuPy's current stream, and return it.
+        """
+        return self[0](self[1], packed, handle)
 
-    def _enter_thread(self) -> tuple[Any, Any, int]:
-        # The driver needs the thread to have a context, which only a call of the runtime gives it.
-        self._cuda.runtime.memGetInfo()
-        arguments = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
-        pointers = (ctypes.c_void_p * 2)(None, ctypes.addressof(arguments))
-        self._buffers = (arguments, pointers, ctypes.addressof(pointers))
-        return self._buffers
+
+def launcher(cuda: Any) -> Callable[[tuple[Step, ...], bytes, int | None], Any]:
+    start, current_stream = cuda.driver.launchKernel, cuda.get_current_stream
+    null_stream, of_thread = _null_stream(cuda), threading.local()
+
+    def launch(steps: tuple[Step, ...], packed: bytes, handle: int | None) -> Any:
+        try:
+            geometry, arguments, address, _ = of_thread.buffers
+        except AttributeError:
+            geometry, arguments, address, _ = of_thread.buffers = _enter_thread(cuda)
+        arguments.raw, stream = packed, None
+        if handle is None:
+            stream = current_stream()
+            handle = stream.ptr or null_stream
+        for function, blocks, x, y, shared, words in steps:
+            geometry.raw = words
+            start(function, blocks, 1, 1, x, y, 1, shared, handle, address, 0)
+        return stream
+
+    return launch
+
+
+def _enter_thread(cuda: Any) -> tuple[Any, Any, int, Any]:
+    """Return a thread's own buffers. The driver has copied them by the time a launch returns."""
+    # The driver needs the thread to have a context, which only a call of the runtime gives it.
+    cuda.runtime.memGetInfo()
+    buffers = [ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES) for _ in range(2)]
+    pointers = (ctypes.c_void_p * 2)(*map(ctypes.addressof, buffers))
+    return buffers[0], buffers[1], ctypes.addressof(pointers), pointers
 
 
 def _null_stream(cuda: Any) -> int:

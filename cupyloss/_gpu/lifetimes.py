@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from operator import attrgetter
 from typing import Any
 
-# CuPy's public way into this list, `launch_host_func`, would call Python at every replay, and is
-# refused on ROCm.
-owned_by_graph = attrgetter("_graph_host_funcargs")
-"""Of a stream that has begun a capture, the list that `end_capture` hands to the Graph, or None."""
+from cupyloss._gpu.private import owned_by_graph
 
 
 class Lifetimes:

@@ -12,14 +12,14 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from cupyloss._core.layout import VECTOR_BYTES, Layout
+from cupyloss._core.layout import VECTOR_BYTES, DType, Layout, Shape
 from cupyloss._gpu.flag import Flag
-from cupyloss._gpu.launcher import Launcher, Program
+from cupyloss._gpu.launcher import Program, launcher
 from cupyloss._gpu.lifetimes import Lifetimes
 from cupyloss._gpu.source import assemble, compile_options
 from cupyloss._plan.device import STATIC_SHARED, Device
@@ -47,7 +47,7 @@ class Runtime:
         self.on_device = cupy.cuda.Device
         self._alloc = cupy.cuda.alloc
         self.current_stream = cupy.cuda.get_current_stream
-        self._launcher = Launcher(cupy.cuda)
+        self._launch = launcher(cupy.cuda)
         self.devices: dict[int, Device] = {}
         self._functions: dict[tuple[int, Kernel], Any] = {}
         self._compiling = threading.Lock()
@@ -55,6 +55,9 @@ class Runtime:
         lifetimes = Lifetimes(cupy.cuda)
         self.is_capturing, self.scratch = lifetimes.is_capturing, lifetimes.scratch
         self.hold_until_done = lifetimes.hold_until_done
+
+    def made_current(self, device_id: int) -> AbstractContextManager[Any]:
+        return nullcontext() if device_id == self.current_device() else self.on_device(device_id)
 
     def device(self, device_id: int) -> Device:
         if device_id not in self.devices:
@@ -65,7 +68,9 @@ class Runtime:
         properties = self.cupy.cuda.runtime.getDeviceProperties(device_id)
         if self.is_hip:
             tuning = CDNA if properties["warpSize"] == 64 else RDNA
-            per_block = per_multiprocessor = properties["sharedMemPerBlock"]
+            # On a Radeon, HIP counts pairs of compute units, and reports the memory of one unit.
+            per_block = properties["sharedMemPerBlock"]
+            per_multiprocessor = per_block * (2 if tuning is RDNA else 1)
         else:
             tuning, per_block = NVIDIA, properties["sharedMemPerBlockOptin"]
             per_multiprocessor = properties["sharedMemPerMultiprocessor"]
@@ -87,9 +92,11 @@ class Runtime:
         """Compile what `plan` needs for the current device, before any of it is launched."""
         device_id = self.current_device()
         self._provide(device_id, [launch.kernel for launch in plan.launches])
-        return self._launcher.program(
-            (self._functions[device_id, x.kernel], x) for x in plan.launches
-        )
+        steps = [
+            (self._functions[device_id, x.kernel].ptr, x.blocks, *x.threads, x.shared, x.geometry)
+            for x in plan.launches
+        ]
+        return Program(self._launch, tuple(steps))
 
     def _provide(self, device_id: int, kernels: Sequence[Kernel]) -> None:
         def missing() -> list[Kernel]:
@@ -119,7 +126,8 @@ class Runtime:
         if self.is_hip and shutil.which("hipcc") is None:
             raise RuntimeError(
                 "CuPy needs hipcc to compile for AMD GPUs, and it is not on PATH: install ROCm's "
-                "HIP SDK (the package rocm-hip-sdk) and add /opt/rocm/bin to PATH"
+                "SDK (the package amdrocm-core-sdk, or rocm-hip-sdk up to ROCm 7.2) and add "
+                "/opt/rocm/bin to PATH"
             )
         module = self.cupy.RawModule(code=assemble(kernel), options=compile_options(device.wave))
         raw = module.get_function(kernel.name)
@@ -129,13 +137,15 @@ class Runtime:
             )
         return raw.kernel
 
-    def allocator(self, layout: Layout) -> Callable[[], Any]:
-        """Return the cheapest way to make new arrays of the dense `layout`."""
-        new, alloc = self.array_type, self._alloc
-        shape, strides, dtype, nbytes = layout.shape, layout.strides, layout.dtype, layout.nbytes
+    def allocation(self, layout: Layout) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """Return the cheapest way to make a new array of the dense `layout`, and its arguments."""
+        shape, strides, dtype, _ = layout
         if layout.is_c_contiguous:
-            return partial(new, shape, dtype)
-        return lambda: new(shape, dtype, alloc(nbytes), strides)
+            return self.array_type, (shape, dtype)
+        return self._new_strided, (shape, dtype, layout.nbytes, strides)
+
+    def _new_strided(self, shape: Shape, dtype: DType, nbytes: int, strides: Shape) -> Any:
+        return self.array_type(shape, dtype, self._alloc(nbytes), strides)
 
     def flag(self) -> Flag:
         flags: dict[int, Flag] = vars(self._of_thread).setdefault("flags", {})
@@ -190,8 +200,8 @@ def cupy_runtime() -> Runtime:
         raise RuntimeError(f"CuPy is not installed: {_INSTALL}") from error
     except ImportError as error:
         raise RuntimeError(
-            f"CuPy is installed but cannot load its GPU libraries: install ROCm 7 or the CUDA "
-            f"driver, and the CuPy build that matches it ({_INSTALL})"
+            f"CuPy is installed but cannot load its GPU libraries: install ROCm 7 or later, or "
+            f"the CUDA driver, and the CuPy build that matches it ({_INSTALL})"
         ) from error
     if cupy.ndarray not in RUNTIMES:
         RUNTIMES.setdefault(cupy.ndarray, Runtime(cupy))
@@ -201,7 +211,7 @@ def cupy_runtime() -> Runtime:
 def require_gpu() -> Runtime:
     """Return CuPy's runtime if it sees a GPU, or raise `RuntimeError` saying what is missing."""
     runtime = cupy_runtime()
-    driver = "ROCm 7 with the amdgpu driver" if runtime.is_hip else "the NVIDIA driver"
+    driver = "ROCm 7 or later with the amdgpu driver" if runtime.is_hip else "the NVIDIA driver"
     try:
         if runtime.cupy.cuda.runtime.getDeviceCount() > 0:
             return runtime

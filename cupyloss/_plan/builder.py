@@ -9,6 +9,7 @@ from math import prod
 
 from cupyloss._core.dtypes import FLOAT32, device_name
 from cupyloss._core.layout import Axis, axes_of, round_up
+from cupyloss._core.operands import Direction
 from cupyloss._core.problem import Problem, Stage
 from cupyloss._core.slots import (
     COLUMN,
@@ -22,7 +23,7 @@ from cupyloss._core.slots import (
 )
 from cupyloss._core.workspace import Workspace
 from cupyloss._plan.device import Device
-from cupyloss._plan.launches import MAX_BLOCKS, Config, Kernel, Launch, Plan, Skeleton
+from cupyloss._plan.launches import MAX_BLOCKS, Config, Kernel, Launch, Plan, Skeleton, constants
 from cupyloss._plan.packing import Access, Geometry, operand, pack, scalar_access, type_list
 
 BUFFERS = ("weight", "totals", "partials", "states", "priors", "arrivals")
@@ -56,6 +57,8 @@ class Builder:
         self.outputs = [slot for slot in results if slot not in others]
         """The gradients and the Hessian that are written element by element."""
         self.sums = problem.reduced and VALUE in results
+        targets = problem.spec.slots_with(Direction.TARGET)
+        self.differentiates_targets = any(s in targets for s in problem.request.differentiated)
         most = self.tuning.one_block_elements * device.max_threads
         self.is_one_block = problem.reduced and prod(problem.shape) <= most
 
@@ -135,16 +138,16 @@ class Builder:
             **(self._functor() if has_functor else {"Op": f"Unused<{_functor_bytes(problem)}>"}),
             **config,
         }
-        words, offsets = pack(geometry, 8 * len(BUFFERS))
+        words, nbytes, offsets = pack(geometry, 8 * len(BUFFERS))
         is_apart = has_functor and not problem.functor.own_problem
         own_files = [f"losses/{problem.functor.file}.hip"] * is_apart
         kernel = Kernel(
             name=f"{spec.name if has_functor else 'cupyloss'}_{skeleton.struct}",
             files=(f"{skeleton.file}.hip", *own_files),
             skeleton=skeleton.struct,
-            config=tuple(members.items()),
-            max_threads=max_threads or self.device.max_threads,
-            geometry_bytes=8 * len(BUFFERS) + len(words),
+            config=constants(members),
+            max_threads=int(max_threads or self.device.max_threads),
+            geometry_bytes=8 * len(BUFFERS) + nbytes,
             argument_bytes=8 * spec.slot_count + struct.calcsize(numbers_format(problem)),
             members=offsets,
         )
@@ -160,7 +163,7 @@ class Builder:
             return
         self.reserve("totals", blocks * TOTALS_BYTES)
         self.launch(
-            f"add {blocks} partial sums",
+            "add the partial sums",
             Skeleton("stages/sum", "Sum"),
             {} if of_weights else self.scalar_access(VALUE),
             {"count": blocks},
@@ -171,7 +174,7 @@ class Builder:
 
     def plan(self, strategy: str, axes: Sequence[Axis]) -> Plan:
         workspace = Workspace(self._sizes)
-        buffers, _ = pack({name: workspace.offset(name) for name in BUFFERS})
+        buffers = pack({name: workspace.offset(name) for name in BUFFERS}).data
         launches = tuple(replace(x, geometry=buffers + x.geometry) for x in self._launches)
         return Plan(strategy, tuple(axes), launches, workspace, self._shares_workspace)
 
@@ -204,6 +207,7 @@ class Builder:
             "kMasksAll": problem.form.masks_all,
             "kOneColumn": functor.reduces_rows and problem.length == 1,
             "kWantsGradient": bool(problem.request.differentiated),
+            "kWantsTargetGradient": self.differentiates_targets,
             "kWantsHessian": HESSIAN in problem.request.results,
             "kPositive": problem.request.positive,
         }

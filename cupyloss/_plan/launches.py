@@ -72,6 +72,11 @@ class Plan:
     """Whether a backward pass takes up what the forward pass has left there."""
 
 
+def constants(config: Config) -> tuple[tuple[str, str | int | bool], ...]:
+    """A class of sizes has one set of kernels, so this fixes any symbol that is compiled in."""
+    return tuple((name, x if isinstance(x, str | int) else int(x)) for name, x in config.items())
+
+
 class Strategy(NamedTuple, Generic[_Call, _Planned]):
     name: str
     applies: Callable[[_Call], Any]

@@ -5,14 +5,23 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
-from math import gcd
-from typing import TypeAlias
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
 
 from cupyloss._core.dtypes import device_name
-from cupyloss._core.layout import VECTOR_BYTES, Axis, DType, Layout, ceil_div, count
+from cupyloss._core.layout import (
+    VECTOR_BYTES,
+    Axis,
+    DType,
+    Layout,
+    ceil_div,
+    common_power_of_two,
+    count,
+)
+from cupyloss._core.symbols import Symbol, apply, value_of
 
 Words: TypeAlias = "int | float | Sequence[Words] | Geometry"
-Geometry: TypeAlias = Mapping[str, Words]
+Geometry: TypeAlias = dict[str, Words]
 """A struct of 64-bit words, by the names of its members. The compiler checks that they agree."""
 
 MAX_RANK = 20
@@ -34,25 +43,40 @@ MISALIGNED = (Access.PAIRED, Access.SHIFTED, Access.ADJACENT)
 """Packs whose elements are neighbours, and take several loads all the same."""
 
 
-def pack(geometry: Geometry, start: int = 0) -> tuple[bytes, tuple[tuple[str, int], ...]]:
-    """Return the bytes of a struct from its offset `start` on, and the offset of each member."""
-    packed, members = bytearray(), []
+class Struct(NamedTuple):
+    data: bytes
+    nbytes: int
+    offsets: tuple[tuple[str, int], ...]
+    """Of each member, by its name."""
+
+
+def pack(geometry: Geometry, start: int = 0) -> Struct:
+    """Lay out a struct from its offset `start` on."""
+    flat: list[Any] = []
+    members = []
 
     def append(words: Words, name: str) -> None:
-        if isinstance(words, int | float):
-            packed.extend(struct.pack("d" if type(words) is float else "q", words))
-        elif isinstance(words, Mapping):
+        if isinstance(words, dict):
             for member, part in words.items():
                 path = f"{name}.{member}" if name else member
-                if not isinstance(part, Mapping):
-                    members.append((path, start + len(packed)))
+                if not isinstance(part, dict):
+                    members.append((path, start + 8 * len(flat)))
                 append(part, path)
-        else:
+        elif isinstance(words, tuple | list):
             for number, part in enumerate(words):
                 append(part, f"{name}[{number}]")
+        else:
+            flat.append(words)
 
     append(geometry, "")
-    return bytes(packed), tuple(members)
+    # Most words are the same for a whole class of sizes, so their runs are packed only once.
+    formats, parts = "", []
+    for is_symbolic, run in groupby(flat, lambda word: type(word) is Symbol):
+        words = list(run)
+        own = "".join("d" if type(value_of(word)) is float else "q" for word in words)
+        formats += own if is_symbolic else f"{8 * len(words)}s"
+        parts += words if is_symbolic else [struct.pack(own, *words)]
+    return Struct(apply(struct.Struct(formats).pack, *parts), 8 * len(flat), tuple(members))
 
 
 def divisor(value: int) -> Words:
@@ -128,7 +152,7 @@ def pack_access_beside(
 
 def widest_pack(layout: Layout, most: int, length: int, step: int, starts: Sequence[int]) -> int:
     """The most elements that are one aligned load, along an axis of `length` that they divide."""
-    width = gcd(most, length)
+    width = common_power_of_two(length, most)
     while width > 1 and pack_access(layout, width, step, starts) != Access.VECTOR:
         width //= 2
     return width

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from math import gcd
 from typing import NamedTuple
 
-from cupyloss._core.layout import VECTOR_BYTES, Axis, ceil_div, round_up
+from cupyloss._core.layout import VECTOR_BYTES, Axis, ceil_div, common_power_of_two, round_up
 from cupyloss._plan.builder import Builder
 from cupyloss._plan.packing import Access, Words, divisor, scalar_access, slot_mask
 
@@ -143,7 +142,7 @@ def _place(
     if is_vector:
         slack = (VECTOR_BYTES - size) * _is_misaligned(*corners)
         pieces, nbytes = ceil_div(length * size + slack, VECTOR_BYTES), nbytes + slack
-    period = VECTOR_BYTES // gcd(run_stride, VECTOR_BYTES)
+    period = VECTOR_BYTES // common_power_of_two(run_stride, VECTOR_BYTES)
     tile = _Tile(
         *(int(is_one_run), run_stride, step, *layout.extent),
         is_ragged=int(_is_misaligned(*(layout.phase + end for end in layout.extent))),
@@ -158,9 +157,13 @@ def _is_misaligned(*offsets: int) -> bool:
     return any(offset % VECTOR_BYTES for offset in offsets)
 
 
-@lru_cache(maxsize=4096)
 def bank_conflicts(banks: int, row_pitch: int, column_pitch: int, lanes: int, size: int) -> int:
     """How many different words of one bank are read by threads that are served together."""
+    return _bank_conflicts(banks, int(row_pitch), int(column_pitch), int(lanes), size)
+
+
+@lru_cache(maxsize=4096)
+def _bank_conflicts(banks: int, row_pitch: int, column_pitch: int, lanes: int, size: int) -> int:
     threads = range(banks * _BANK_BYTES // max(size, _BANK_BYTES))
     words = {(t // lanes * row_pitch + t % lanes * column_pitch) // _BANK_BYTES for t in threads}
     return max(Counter(word % banks for word in words).values())

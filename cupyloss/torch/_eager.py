@@ -8,48 +8,53 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from cupyloss._call.cache import PLANS, remember
+from cupyloss._call import shortcuts
+from cupyloss._call.classes import Sizes
+from cupyloss._call.numbers import Numbers, numbers_of
+from cupyloss._call.prepared import Prepared
 from cupyloss._core.operands import Direction
 from cupyloss._core.options import checking
 from cupyloss._core.problem import Stage
 from cupyloss._core.request import request_for
-from cupyloss._core.spec import Spec
+from cupyloss._core.spec import Call, Spec
 from cupyloss.torch import _operators
-from cupyloss.torch._passes import Arguments, Pass
-from cupyloss.torch._tensors import describe, is_eager
+from cupyloss.torch._passes import Arguments, Pass, bind, form_of, look_up
+from cupyloss.torch._private import eager_apply, is_eager
+from cupyloss.torch._tensors import describe, savable
 
 Formula: TypeAlias = Callable[..., Tensor]
 """PyTorch's own way to the same value. It takes the call's tensors by name."""
 
 
 class Route:
-    """The passes of the calls of one loss that have the same layouts and options."""
+    """The passes of the calls of one loss that differ only in their sizes and numbers."""
 
     def __init__(
-        self, spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments, needs: Sequence[bool]
+        self, spec: Spec, call: Call, tensors: Mapping[str, Tensor], needs: Sequence[bool]
     ) -> None:
-        self.spec, self.names, self.settings = spec, tuple(tensors), settings
+        self.spec, self.names = spec, tuple(tensors)
         self.wanted = [i for i, is_needed in enumerate(needs) if is_needed]
         self.wrt = tuple(self.names[i] for i in self.wanted)
         refuse_constants(spec, self.wrt)
-        self.layouts = describe(tensors.values())
+        form, self._slots = form_of(request_for(spec, "value"), call, self.names)
         stage = Stage.FORWARD if self.wanted else Stage.ALONE
-        self.forward = Pass(request_for(spec, "value"), tensors, settings, stage=stage)
+        self.forward = Pass(form._replace(stage=stage), self._slots, list(tensors.values()))
         self._backward: dict[Any, Pass] = {}
 
-    def gradients(
-        self, tensors: Sequence[Tensor], key: Any, workspace: Tensor | None
-    ) -> list[Tensor]:
-        """`tensors` end with the upstream gradients, and `key` describes them all."""
-        if (backward := self._backward.get(key)) is None:
-            # A hook on saved tensors may have laid them out anew.
-            is_alike = self.layouts is not None and key[: len(self.layouts)] == self.layouts
-            stage = Stage.BACKWARD if is_alike and workspace is not None else Stage.ALONE
-            request, count = request_for(self.spec, "backward", self.wrt), len(self.names)
-            named = dict(zip(self.names, tensors, strict=False))
-            backward = Pass(request, named, self.settings, tensors[count:], stage)
-            self._backward[key] = backward
-        return backward.run(tensors, workspace if backward.shares_workspace else None)[0]
+    def backward(self, tensors: Sequence[Tensor], kinds: Any, shares_workspace: bool) -> Pass:
+        """`tensors` end with the upstream gradients."""
+        if (found := self._backward.get((kinds, shares_workspace))) is None:
+            form = self.forward.form._replace(
+                request=request_for(self.spec, "backward", self.wrt),
+                stage=Stage.BACKWARD if shares_workspace else Stage.ALONE,
+            )
+            found = Pass(form, [*self._slots, *self.spec.upstreams], tensors)
+            self._backward[kinds, shares_workspace] = found
+        return found
+
+
+Found: TypeAlias = tuple[Route, Prepared, Numbers, tuple[Any, Sizes], Arguments]
+"""A call's route and forward pass, its numbers, what `describe` says of it, and its settings."""
 
 
 def refuse_constants(spec: Spec, wrt: Sequence[str]) -> None:
@@ -58,54 +63,68 @@ def refuse_constants(spec: Spec, wrt: Sequence[str]) -> None:
             raise ValueError(f"{name} requires a gradient, but it gets none: pass {name}.detach()")
 
 
-def find_route(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -> Route | None:
+def find_route(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -> Found | None:
     """Return None if some tensor has to go through the dispatcher. Raise for a mistake."""
-    if (layouts := describe(tensors.values())) is None:
+    if (described := describe(tensors.values())) is None:
         return None
     needs = [x.requires_grad for x in tensors.values()] if torch.is_grad_enabled() else []
-    values = settings.values()
-    key = (spec, layouts, *needs, *tensors, *settings, *values, *map(type, values))
-    return PLANS.get(key) or remember(key, Route(spec, tensors, settings, needs))
+    key, found = look_up(spec, (spec, described[0], len(needs), *needs), tensors, settings)
+    if found is None:
+        call = bind(spec, {**tensors, **settings})
+        found = Route(spec, call, tensors, needs), numbers_of(call, None)
+        shortcuts.leave(key, call, found[0])
+    route, numbers = found
+    return route, route.forward.prepared[described[1]], numbers, described, settings
 
 
 def run(
-    route: Route, tensors: Sequence[Tensor], formula: Formula | None = None, check: Any = False
+    found: Found, tensors: Sequence[Tensor], formula: Formula | None = None, check: Any = False
 ) -> Any:
+    route, prepared, numbers, described, _ = found
     if checking(check):
-        route.forward.check(tensors)
+        route.forward.check(described[1], tensors)
     if route.wanted:
-        return _apply(route, formula, *tensors)
-    values = route.forward.run(tensors)[0]
+        return _apply((found, formula), *tensors)
+    values = route.forward.run(prepared, tensors, numbers)[0]
     return tuple(values) if values[1:] else values[0]
 
 
 class Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: Route, formula: Formula | None, *tensors: Tensor) -> Any:
-        values, workspace = route.forward.run(tensors)
-        ctx.save_for_backward(*tensors, workspace if route.forward.shares_workspace else None)
-        ctx.route, ctx.formula = route, formula
+    def forward(ctx: Any, call: tuple[Found, Formula | None], *tensors: Tensor) -> Any:
+        route, prepared, numbers, _, _ = call[0]
+        values, workspace = route.forward.run(prepared, tensors, numbers)
+        ctx.save_for_backward(*savable(tensors), workspace)
+        ctx.call = call
         return tuple(values) if values[1:] else values[0]
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        route: Route = ctx.route
+        (route, _, numbers, (first_kinds, first_sizes), settings), formula = ctx.call
         *tensors, workspace = ctx.saved_tensors
         operands = [*tensors, *upstreams]
-        if not torch.is_grad_enabled() and is_eager() and (key := describe(operands)):
-            results = route.gradients(operands, key, workspace)
-        elif ctx.formula:
+        if not torch.is_grad_enabled() and is_eager() and (described := describe(operands)):
+            kinds, sizes = described
+            # A hook on saved tensors may have laid them out anew.
+            shares = (
+                workspace is not None
+                and kinds[: len(first_kinds)] == first_kinds
+                and sizes[: len(first_sizes)] == first_sizes
+            )
+            backward = route.backward(operands, kinds, shares)
+            results = backward.run(backward.prepared[sizes], operands, numbers, workspace)[0]
+        elif formula:
             results = by_formula(
-                ctx.formula, dict(zip(route.names, tensors, strict=True)), route.wrt, upstreams
+                formula, dict(zip(route.names, tensors, strict=True)), route.wrt, upstreams
             )
         else:
             named = dict(zip(route.names, tensors, strict=True))
             results = _operators.gradients(
-                route.spec.name, named, route.settings, route.wanted, upstreams
+                route.spec.name, named, settings, route.wanted, upstreams
             )
-        gradients: list[Tensor | None] = [None] * (2 + len(tensors))
+        gradients: list[Tensor | None] = [None] * (1 + len(tensors))
         for place, result in zip(route.wanted, results, strict=True):
-            gradients[2 + place] = result
+            gradients[1 + place] = result
         return tuple(gradients)
 
 
@@ -124,5 +143,4 @@ def by_formula(
         )
 
 
-# `Function.apply` first prepares for `torch.func`, which takes as long as a launch.
-_apply: Any = super(torch.autograd.Function, Loss).apply
+_apply = eager_apply(Loss)

@@ -5,28 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cupyloss import getitem_backward
-from cupyloss._call.addresses import load_scatter
-from cupyloss._call.cache import PLANS, remember
-from cupyloss._call.index import split
-from cupyloss._core.scatter import FIRST_INDEX, SOURCE, TARGET, ScatterProblem
-from cupyloss._gpu.runtime import cupy_runtime
-from cupyloss.torch._index import decode, encode, gathers, to_numpy_order
+from cupyloss._call.scatters import scatters_of
+from cupyloss._core.scatter import FIRST_INDEX, SOURCE
+from cupyloss._core.selection import without_numbers
+from cupyloss.torch._index import decode, encode, gathers, pattern_of, to_numpy_order
 from cupyloss.torch._operators import refuse_second_derivative
 from cupyloss.torch._passes import launch
+from cupyloss.torch._private import eager_apply, is_eager, is_transformed
 from cupyloss.torch._tensors import (
-    DTYPES,
     as_numpy,
     check_served,
     describe,
     dtype_of,
-    is_eager,
-    is_transformed,
-    layout_of,
+    kinds_of,
+    library_on,
     materialised,
 )
 
@@ -57,7 +53,8 @@ def getitem(x: Tensor, index: Any, *, deterministic: bool = True) -> Tensor:
     kinds, numbers, tensors = encode(index, x.device)
     if is_transformed() or not any(gathers(tensor) for tensor in tensors):
         return x[decode(kinds, numbers, tensors)]
-    result: Tensor = Getitem.apply(x, kinds, numbers, deterministic, *tensors)  # type: ignore[no-untyped-call]
+    apply: Any = _apply if is_eager() else Getitem.apply
+    result: Tensor = apply(x, kinds, numbers, deterministic, *tensors)
     return result
 
 
@@ -85,6 +82,9 @@ class Getitem(torch.autograd.Function):
         return (result, None, None, None) + (None,) * len(tensors)
 
 
+_apply = eager_apply(Getitem)
+
+
 def _gradient(
     upstream: Tensor,
     shape: Sequence[int],
@@ -95,30 +95,29 @@ def _gradient(
 ) -> Tensor:
     check_served("x", upstream)
     shape, tensors = tuple(shape), list(map(materialised, tensors))
-    upstream = to_numpy_order(materialised(upstream), len(shape), decode(kinds, numbers, tensors))
-    result = upstream.new_empty(shape)
+    index = decode(kinds, numbers, tensors)
+    upstream = to_numpy_order(materialised(upstream), len(shape), index)
     if upstream.is_cpu:
         dtype_of("x", upstream)
-        index = decode(kinds, numbers, list(map(as_numpy, tensors)))
+        index, result = (
+            decode(kinds, numbers, list(map(as_numpy, tensors))),
+            upstream.new_empty(shape),
+        )
         getitem_backward(as_numpy(upstream), shape, index, out=as_numpy(result))
         return result
 
     positions = [x.flatten().nonzero()[:, 0] if x.dtype is torch.bool else x for x in tensors]
-    operands = [upstream, result, *positions]
-    described = [(x.shape, x.dtype) for x in tensors]
-    layouts = [layout_of("x", x) for x in operands]
-    key = (Getitem, kinds, deterministic, upstream.device, *numbers, *described, *layouts)
-    if (loaded := PLANS.get(key)) is None:
-        # The pattern of an index depends only on the shapes and dtypes of its arrays.
-        blanks = [np.broadcast_to(np.zeros((), DTYPES[dtype]), own) for own, dtype in described]
-        pattern, _ = split(decode(kinds, numbers, blanks), None)
-        slots = (SOURCE, TARGET, *range(FIRST_INDEX, FIRST_INDEX + len(positions)))
-        given = dict(zip(slots, layouts, strict=True))
-        problem = ScatterProblem(shape, pattern, False, deterministic, given)
-        with torch.cuda.device(upstream.device):
-            loaded = remember(key, load_scatter(problem, slots, cupy_runtime()))
+    operands, device = [upstream, *positions], upstream.device
+    pattern, bounds = without_numbers(pattern_of(index))
+    slots = (SOURCE, *range(FIRST_INDEX, FIRST_INDEX + len(positions)))
     # The forward pass has checked the indices.
-    launch(loaded, upstream.device, operands)
+    form = (pattern, len(shape), False, deterministic, False)
+    scatters = scatters_of(form, kinds_of(slots, operands), library_on(device))
+    sizes = (shape, bounds, *[part for x in operands for part in (x.shape, x.stride())])
+    call, allocation, _ = scatters.prepared[sizes]
+    assert allocation
+    result = allocation[0](*allocation[1])
+    launch(call, device, [*operands, result])
     return result
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cupyloss._core.selection import INTEGERS, ONE_ARRAY, Item, Mask, Slice
+
 NEW_AXIS, ELLIPSIS, SLICE, INTEGER, TENSOR = "n", "e", "s", "i", "t"
 _LONG_LIST = 32
 
@@ -67,6 +69,18 @@ def decode(kinds: str, numbers: Sequence[int], arrays: Sequence[Any]) -> tuple[A
         else:
             index.append(None if kind == NEW_AXIS else Ellipsis)
     return tuple(index)
+
+
+def pattern_of(index: Sequence[Any]) -> tuple[Item, ...]:
+    """Say a decoded index in the terms of `getitem_backward`."""
+
+    def item(x: Any) -> Item:
+        if isinstance(x, Tensor):
+            return Mask(tuple(x.shape)) if x.dtype is torch.bool else INTEGERS
+        return Slice(x.start, x.stop, x.step) if isinstance(x, slice) else x
+
+    pattern = tuple(map(item, index))
+    return ONE_ARRAY if pattern == ONE_ARRAY else pattern
 
 
 def gathers(item: object) -> bool:

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from cupyloss._api.loss import Loss
-from cupyloss._call.cache import PLANS, remember
+from cupyloss._call import shortcuts
+from cupyloss._call.numbers import numbers_of
 from cupyloss._core.operands import Direction
 from cupyloss._core.options import checking
 from cupyloss._core.request import request_for
+from cupyloss._core.slots import gradient_slot
 from cupyloss._core.spec import Spec
 from cupyloss.torch import _eager, _operators
 from cupyloss.torch._arguments import Function, binder, option, padded_labels, place, publish
-from cupyloss.torch._passes import Arguments, Pass, bind, new_values
+from cupyloss.torch._passes import Arguments, Pass, bind, form_of, look_up, new_values
 from cupyloss.torch._tensors import describe, dtype_of, is_autocast, is_eager
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -70,11 +72,29 @@ def function_of(loss: Loss[...]) -> Function:
     publish(function, loss)
     name_arguments = binder(function)
     _operators.KERNELS[name] = _operators.Kernels(
-        lambda tensors, settings: new_values(spec, bind(spec, {**tensors, **settings})),
-        partial(evaluate, spec, "value"),
-        partial(evaluate, spec, "backward"),
+        partial(_new_values, spec), partial(_values, spec), partial(_gradients, spec)
     )
     return function
+
+
+def _new_values(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:
+    return new_values(spec, bind(spec, {**tensors, **settings}))
+
+
+def _values(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:
+    """An operator's results must have the strides that its fake has promised to the compiler."""
+    return evaluate(spec, "value", tensors, settings, out=_new_values(spec, tensors, settings))
+
+
+def _gradients(
+    spec: Spec,
+    tensors: Mapping[str, Tensor],
+    settings: Arguments,
+    wrt: tuple[str, ...],
+    upstreams: Sequence[Tensor],
+) -> list[Tensor]:
+    out = [torch.empty_like(tensors[name]) for name in wrt]
+    return evaluate(spec, "backward", tensors, settings, wrt, upstreams, out=out)
 
 
 def evaluate(
@@ -86,19 +106,33 @@ def evaluate(
     upstreams: Sequence[Tensor] = (),
     *,
     in_place: bool = False,
+    out: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """Run one method on tensors that are in memory. Gradients come in the order of `wrt`."""
-    operands, values = [*tensors.values(), *upstreams], settings.values()
-    if (layouts := describe(operands)) is None:
-        raise TypeError(f"{spec.name} needs plain tensors, got {[type(x) for x in operands]}")
+    """Run one method on tensors that are in memory. Gradients come in the order of `wrt`.
+
+    The last results go to `out`. With `in_place` the gradients overwrite their inputs, and only
+    the values are returned.
+    """
     request = request_for(spec, method, wrt)
-    key = (request, in_place, layouts, *tensors, *settings, *values, *map(type, values))
-    own: Pass = PLANS.get(key) or remember(
-        key, Pass(request, tensors, settings, upstreams, in_place=in_place)
-    )
+    if in_place:
+        inputs = {gradient_slot(slot): spec.names[slot] for slot in request.differentiated}
+        out = [tensors[inputs[slot]] for slot in request.results if slot in inputs]
+    operands = [*tensors.values(), *upstreams, *out]
+    if (described := describe(operands)) is None:
+        raise TypeError(f"{spec.name} needs plain tensors, got {[type(x) for x in operands]}")
+    kinds, sizes = described
+    key, found = look_up(spec, (request, kinds, len(out)), tensors, settings)
+    if found is None:
+        call = bind(spec, {**tensors, **settings})
+        form, slots = form_of(request, call, tuple(tensors), upstreams)
+        slots += request.results[len(request.results) - len(out) :]
+        found = Pass(form, slots, operands), numbers_of(call, None)
+        shortcuts.leave(key, call, found[0])
+    own, numbers = found
+    prepared = own.prepared[sizes]
     if method == "value" and checking(settings.get("check", False)):
-        own.check(operands)
-    return own.run(operands)[0]
+        own.check(sizes, operands)
+    return [*own.run(prepared, operands, numbers)[0], *(() if in_place else out)]
 
 
 def _in_rows(labels: Tensor, lengths: Tensor) -> Tensor:

@@ -7,30 +7,33 @@ for streams and graph capture cover all the memory that a kernel touches.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cupyloss._call import addresses
+from cupyloss._call.cache import SHORTCUTS
+from cupyloss._call.classes import Sizes
 from cupyloss._call.losses import collect
+from cupyloss._call.numbers import Numbers
+from cupyloss._call.prepared import Prepared, calls_of
+from cupyloss._call.shortcuts import NUMBERS, Key
 from cupyloss._core import options, results
 from cupyloss._core.operands import Direction
-from cupyloss._core.problem import Stage, problem_type
+from cupyloss._core.problem import Form, problem_type
 from cupyloss._core.request import Request
-from cupyloss._core.slots import gradient_slot
 from cupyloss._core.spec import Call, Spec
 from cupyloss._core.values import check_values
-from cupyloss._gpu.runtime import cupy_runtime
+from cupyloss._gpu.call import GpuCall
+from cupyloss.torch._private import raw_stream
 from cupyloss.torch._tensors import (
     DTYPES,
     TORCH_DTYPES,
     as_numpy,
     check_served,
     dtype_of,
-    layout_of,
-    raw_stream,
+    kinds_of,
+    library_on,
 )
 
 Arguments = Mapping[str, Any]
@@ -61,94 +64,106 @@ def new_values(spec: Spec, call: Call) -> list[Tensor]:
     return [first.new_empty(shape, dtype=dtype) for _ in spec.values]
 
 
+def look_up(
+    spec: Spec, key: Key, tensors: Mapping[str, Tensor], settings: Arguments
+) -> tuple[Key, tuple[Any, Numbers] | None]:
+    """Complete the `key` of a shortcut. Return it, with its target and numbers if it has any."""
+    given = []
+    for value in settings.values():
+        if type(value) in NUMBERS and value:
+            given.append(value)
+            key += (type(value),)
+        else:
+            key += ((type(value), value),)
+    key += (*tensors, *settings)
+    if not (shortcut := SHORTCUTS.get(key)):
+        return key, None
+    last, found = shortcut.last
+    if given != last:
+        found = shortcut.follow(given, spec.bind((), {**tensors, **settings}), None)
+    return key, found
+
+
+def form_of(
+    request: Request, call: Call, names: Sequence[str], upstreams: Sequence[Tensor] = ()
+) -> tuple[Form, list[int]]:
+    """Return too the slots of the tensors of these `names`, and then of the upstream gradients."""
+    spec = request.spec
+    upstream = tuple(upstreams) if upstreams[1:] else next(iter(upstreams), None)
+    form, given = collect(request, call, upstream)
+    for slot, tensor in given.items():
+        dtype_of(spec.names[slot], tensor)
+    slot_of = {name: slot for slot, name in spec.names.items()}
+    return form, [*map(slot_of.__getitem__, names), *spec.upstreams[: len(upstreams)]]
+
+
+class Pass:
+    """The calls of one form on tensors that are like these but for their sizes."""
+
+    def __init__(self, form: Form, slots: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        spec, self._slots = form.request.spec, slots
+        first = tensors[slots.index(spec.slots[0])]
+        check_served(spec.leader, first)
+        for slot, tensor in zip(slots, tensors, strict=True):
+            if tensor.device != first.device:
+                raise TypeError(
+                    f"{spec.names[slot]} is on {tensor.device} but the first input is on "
+                    f"{first.device}: pass {spec.names[slot]}.to('{first.device}')"
+                )
+        self.form, self.device = form, first.device
+        self._calls = calls_of(form, kinds_of(slots, tensors), library_on(first.device))
+        self.prepared = self._calls.prepared
+
+    def run(
+        self,
+        prepared: Prepared,
+        tensors: Sequence[Tensor],
+        numbers: Numbers,
+        workspace: Tensor | None = None,
+    ) -> tuple[list[Tensor], Tensor | None]:
+        """Return the new results, and the workspace if a backward pass can take it up."""
+        call, allocations, per_count = prepared
+        fresh = [allocate(*arguments) for allocate, arguments in allocations]
+        if type(call) is not GpuCall:
+            call.run(list(map(as_numpy, (*tensors, *fresh))), numbers.for_kernel(per_count))
+            return fresh, None
+        shares = call.shares_workspace
+        workspace = launch(
+            call,
+            self.device,
+            (*tensors, *fresh),
+            numbers.for_kernel(per_count),
+            workspace if shares else None,
+        )
+        return fresh, workspace if shares else None
+
+    def check(self, sizes: Sizes, tensors: Sequence[Tensor]) -> None:
+        """Wait for the GPU, and raise for a bad label or target."""
+        if self.device.type != "cpu" and not torch.cuda.is_current_stream_capturing():
+            problem, given = (
+                self._calls.problems[sizes],
+                dict(zip(self._slots, tensors, strict=True)),
+            )
+            for slot in problem.checked:
+                check_values(
+                    problem, slot, lambda s: as_numpy(given[s].cpu()) if s in given else None
+                )
+
+
 def launch(
-    loaded: addresses.Loaded,
+    call: GpuCall,
     device: torch.device,
     operands: Sequence[Tensor],
     numbers: tuple[float, ...] = (),
     workspace: Tensor | None = None,
 ) -> Tensor | None:
-    """Queue a plan on PyTorch's current stream, and return its workspace."""
-    if workspace is None and loaded.workspace_nbytes:
-        workspace = torch.empty(loaded.workspace_nbytes, dtype=torch.uint8, device=device)
-    pointers = [x.data_ptr() for x in operands]
-    pointers.append(0 if workspace is None else workspace.data_ptr())
-    previous = torch.cuda._exchange_device(index := device.index)
-    try:
-        loaded.launch(pointers, numbers, raw_stream(index))
-    finally:
-        torch.cuda._maybe_exchange_device(previous)
+    """Queue a call on PyTorch's current stream, and return its workspace."""
+    if workspace is None and call.workspace_nbytes:
+        workspace = torch.empty(call.workspace_nbytes, dtype=torch.uint8, device=device)
+    addresses = [*map(Tensor.data_ptr, operands), 0 if workspace is None else workspace.data_ptr()]
+    if (index := device.index) == call.runtime.current_device():
+        call.launch(addresses, numbers, raw_stream(index))
+    else:
+        with torch.cuda.device(index):
+            call.launch(addresses, numbers, raw_stream(index))
     return workspace
-
-
-class Pass:
-    """A checked and planned call, which runs on any tensors that are laid out as these are."""
-
-    def __init__(
-        self,
-        request: Request,
-        tensors: Mapping[str, Tensor],
-        settings: Arguments,
-        upstreams: Sequence[Tensor] = (),
-        stage: Stage = Stage.ALONE,
-        *,
-        in_place: bool = False,
-    ) -> None:
-        """With `in_place`, each gradient overwrites its input."""
-        spec, first = request.spec, tensors[request.spec.leader]
-        check_served(spec.leader, first)
-        call = bind(spec, {**tensors, **settings})
-        upstream = tuple(upstreams) if upstreams[1:] else next(iter(upstreams), None)
-        form, given, scalars = collect(request, call, upstream)
-        slot_of = {name: slot for slot, name in spec.names.items()}
-        self._slots = [*map(slot_of.__getitem__, tensors), *spec.upstreams[: len(upstreams)]]
-        for slot in given:
-            dtype_of(spec.names[slot], given[slot])
-            if given[slot].device != first.device:
-                raise TypeError(
-                    f"{spec.names[slot]} is on {given[slot].device} but the first input is on "
-                    f"{first.device}: pass {spec.names[slot]}.to('{first.device}')"
-                )
-
-        fresh: dict[int, Tensor] = {}
-        if spec.values[0] in request.results:
-            fresh |= zip(spec.values, new_values(spec, call), strict=True)
-        sources = sorted(
-            request.differentiated, key=lambda s: request.results.index(gradient_slot(s))
-        )
-        self._overwritten = [self._slots.index(slot) for slot in sources if in_place]
-        for slot in sources:
-            fresh[gradient_slot(slot)] = given[slot] if in_place else torch.empty_like(given[slot])
-        allocated = list(fresh.values())[: len(fresh) - len(self._overwritten)]
-        self._fresh = [(x.shape, x.stride(), x.dtype) for x in allocated]
-        operands = {slot: given[slot] for slot in self._slots} | fresh
-        layouts = {slot: layout_of(spec.names[slot], x) for slot, x in operands.items()}
-
-        self._device, self._index = first.device, first.get_device()
-        with torch.cuda.device(self._index) if first.is_cuda else nullcontext():
-            runtime = cupy_runtime() if first.is_cuda else None
-            self._prepared = addresses.prepare(form._replace(stage=stage), layouts, runtime)
-        self._numbers = scalars.numbers(self._prepared.problem, call)
-        self.shares_workspace = first.is_cuda and self._prepared.on_gpu.shares_workspace
-
-    def run(
-        self, tensors: Sequence[Tensor], workspace: Tensor | None = None
-    ) -> tuple[list[Tensor], Tensor | None]:
-        """Take the tensors and the upstream gradients. Return the new results and the workspace."""
-        prepared, device = self._prepared, self._device
-        fresh = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype in self._fresh
-        ]
-        operands = [*tensors, *fresh, *map(tensors.__getitem__, self._overwritten)]
-        if self._index < 0:
-            prepared.on_cpu(list(map(as_numpy, operands)), self._numbers)
-            return fresh, None
-        return fresh, launch(prepared.on_gpu, device, operands, self._numbers, workspace)
-
-    def check(self, tensors: Sequence[Tensor]) -> None:
-        """Wait for the GPU, and raise for a bad label or target."""
-        if self._index >= 0 and not torch.cuda.is_current_stream_capturing():
-            problem = self._prepared.problem
-            for slot in problem.checked:
-                check_values(problem, slot, lambda s: as_numpy(tensors[self._slots.index(s)].cpu()))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from typing import NamedTuple
 
 from cupyloss._core.layout import (
     VECTOR_BYTES,
     Axis,
     ceil_div,
+    common_power_of_two,
     count,
     floor_power_of_two,
     merge_axes,
@@ -37,7 +37,7 @@ def choose(layout: ElementLayout) -> Packs:
     if len(axes) == 1 or columns % width == 0:
         return Packs(width)
     # Where rows have gaps between them, packs of half the width beat a load for each element.
-    if not _is_linear(axes, lead) and 2 * gcd(width, columns) == width > 2:
+    if not _is_linear(axes, lead) and 2 * common_power_of_two(columns, width) == width > 2:
         return Packs(width // 2)
     return Packs(width, straddle=True)
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from math import gcd
-
 from cupyloss._core.dtypes import FLOAT32
-from cupyloss._core.layout import VECTOR_BYTES, count, floor_power_of_two, round_up
+from cupyloss._core.layout import (
+    VECTOR_BYTES,
+    common_power_of_two,
+    count,
+    floor_power_of_two,
+    round_up,
+)
 from cupyloss._plan import tiles
 from cupyloss._plan.launches import Skeleton
 from cupyloss._plan.packing import Access, in_steps, scalar_access, slot_mask, space
@@ -92,7 +96,9 @@ class Groups:
     def _packs(self, slot: int) -> int:
         """The loads or stores of a group."""
         length = self.layout.length
-        return length if self._lies_across(slot) else length // gcd(length, self.run)
+        return (
+            length if self._lies_across(slot) else length // common_power_of_two(length, self.run)
+        )
 
     def _has_packs_across(self, width: int) -> bool:
         lead, *others = (self.layout.access_across(slot, width) for slot in self.layout.streams)
@@ -106,7 +112,7 @@ class Groups:
     def _has_aligned_rows(self, slot: int) -> bool:
         """Whether rows are contiguous, and aligned as far as their length would have them."""
         layout = self.layout
-        unit = gcd(layout.length * layout.itemsize(slot), VECTOR_BYTES)
+        unit = common_power_of_two(layout.length * layout.itemsize(slot), VECTOR_BYTES)
         is_aligned = not any(axis.strides[slot] % unit for axis in layout.axes)
         return layout.is_adjacent(slot) and layout.builder.layouts[slot].phase == 0 and is_aligned
 

@@ -54,6 +54,9 @@ def _is_worth_keeping(layout: RowLayout) -> bool:
     problem = layout.builder.problem
     if problem.form.stage is Stage.ALONE or problem.may_fold or layout.width == 1:
         return False
+    # A target's gradient may need further sums, and the forward pass cannot know that it is wanted.
+    if layout.builder.differentiates_targets:
+        return False
     # Both passes must number the rows alike, so the first input alone has to settle their order.
     is_ordered = not layout.builder.layouts[layout.inputs[0]].may_overlap_itself
     least = layout.tuning.kept_row_columns
@@ -113,12 +116,12 @@ class _Sweep:
 
     def evaluate(self, walk: Walk, *, writes: bool) -> None:
         """Add the launches that conclude each row."""
-        if (parts := self.layout.parts(walk.part_columns)) == 1:
+        if self.layout.parts(walk.part_columns) == 1:
             self.launch("each row", walk, _WHOLE, writes=writes)
         elif walk.cluster > 1:
-            self.launch(f"each row, in {parts} blocks at once", walk, _WHOLE, writes=writes)
+            self.launch("each row, in a cluster of blocks", walk, _WHOLE, writes=writes)
         else:
-            self.launch(f"each of a row's {parts} parts", walk, _ACCUMULATE, writes=writes)
+            self.launch("each part of a row", walk, _ACCUMULATE, writes=writes)
             self.merge(walk)
 
     def launch(self, purpose: str, walk: Walk, phase: int, *, writes: bool, **more: bool) -> None:

@@ -10,7 +10,7 @@ from cupyloss._core.layout import VECTOR_BYTES, Axis, Layout, count, pack_axes
 from cupyloss._core.scatter import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem
 from cupyloss._core.workspace import Workspace
 from cupyloss._plan.device import Device
-from cupyloss._plan.launches import MAX_BLOCKS, Config, Kernel, Launch, Plan, Skeleton
+from cupyloss._plan.launches import MAX_BLOCKS, Config, Kernel, Launch, Plan, Skeleton, constants
 from cupyloss._plan.packing import (
     Geometry,
     operand,
@@ -184,14 +184,14 @@ class ScatterBuilder:
             "kThreads": threads,
             **config,
         }
-        words, offsets = pack(geometry)
+        words, nbytes, offsets = pack(geometry)
         kernel = Kernel(
             name=f"getitem_backward_{skeleton.struct}",
             files=(f"{skeleton.file}.hip",),
             skeleton=skeleton.struct,
-            config=tuple(members.items()),
-            max_threads=self.device.max_threads if is_lean else threads,
-            geometry_bytes=len(words),
+            config=constants(members),
+            max_threads=self.device.max_threads if is_lean else int(threads),
+            geometry_bytes=nbytes,
             argument_bytes=8 * (FIRST_INDEX + len(self.problem.indices)),
             members=offsets,
         )

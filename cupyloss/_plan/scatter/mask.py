@@ -22,7 +22,7 @@ def plans(mask: Layout, device: Device) -> tuple[int, Plan, Plan]:
     axes = merge_axes(axes_of(mask.shape, [mask.strides])[::-1], 1)
     threads = device.block()
     tiles = ceil_div(mask.size, threads * DEPTH)
-    geometry, offsets = pack({"cells": space(axes), "tiles": tiles})
+    geometry, nbytes, offsets = pack({"cells": space(axes), "tiles": tiles})
 
     def plan(purpose: str, *, writes: bool) -> Plan:
         config: Config = {
@@ -32,9 +32,7 @@ def plans(mask: Layout, device: Device) -> tuple[int, Plan, Plan]:
             "kWrites": writes,
         }
         files, members = ("scatter/mask.hip",), tuple(config.items())
-        kernel = Kernel(
-            "mask", files, "Mask", members, threads, len(geometry), ARGUMENTS.size, offsets
-        )
+        kernel = Kernel("mask", files, "Mask", members, threads, nbytes, ARGUMENTS.size, offsets)
         launch = Launch(purpose, kernel, min(tiles, MAX_BLOCKS), (threads, 1), 0, geometry)
         return Plan("mask", tuple(axes), (launch,), Workspace({}))
 

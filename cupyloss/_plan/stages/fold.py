@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd
 from typing import NamedTuple
 
 from cupyloss._core.layout import (
@@ -11,6 +10,7 @@ from cupyloss._core.layout import (
     Axis,
     ceil_div,
     ceil_power_of_two,
+    common_power_of_two,
     count,
     merge_axes,
     pack_axes,
@@ -125,7 +125,7 @@ def _in_packs(
     layouts = {slot: builder.layouts[slot] for slot in read if slot in builder.layouts}
     most = VECTOR_BYTES // max(2, *map(builder.itemsize, layouts))
     # Each row has a state of its own, so packs stay within rows.
-    width = 1 if fastest.strides[WORKSPACE] else gcd(fastest.length, most)
+    width = 1 if fastest.strides[WORKSPACE] else common_power_of_two(fastest.length, most)
     access = {slot: pack_access_beside(layouts, slot, width, fastest, others) for slot in layouts}
     if sums_packs:
         return _Sum(kept, pack_axes(summed, width), access, fastest.strides, width, width > 1)

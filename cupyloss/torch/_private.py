@@ -1,0 +1,46 @@
+"""Every private name of PyTorch that is used. Each stands where PyTorch has no public one as quick.
+
+``tests/test_private_names.py`` says which of them a new PyTorch has broken.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+# Inductor and Triton ask this way too: the public call builds a Stream object each time.
+raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+
+
+def is_known_zero(tensor: Tensor) -> bool:
+    """Whether it is a gradient that PyTorch knows to be all zeros, and has given no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work. Neither has a rule for these kernels."""
+    return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
+
+
+def is_eager() -> bool:
+    """Whether nothing traces, transforms or watches the operators that run now."""
+    return not (
+        torch.compiler.is_compiling()
+        or _C._len_torch_dispatch_stack()
+        or is_transformed()
+        or _C._is_tracing()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Any:
+    """`Function.apply` first prepares for `torch.func`, which takes as long as a launch."""
+    return super(torch.autograd.Function, function).apply
