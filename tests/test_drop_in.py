@@ -399,14 +399,8 @@ def test_pytorch_gets_what_is_not_served():
     assert ops.generalized_box_iou_loss(x[:0], x[:0], "mean") == 0
 
 
-def test_the_differences_from_pytorch():
+def test_limits_and_masks_where_pytorch_gives_nan():
     x = torch.tensor([[0.0, -torch.inf]])
-    with pytest.raises(ValueError, match="each prediction with every target"):
-        F.mse_loss(torch.ones(3, 1), torch.ones(3))
-    with pytest.raises(ValueError, match="probabilities in"):
-        F.binary_cross_entropy_with_logits(x, torch.full_like(x, 255))
-    with pytest.raises(ValueError, match="-1 or 1"):
-        F.margin_ranking_loss(x, x, torch.zeros_like(x))
     assert F.cross_entropy(x, torch.tensor([[1.0, 0]])) == 0
     assert F.binary_cross_entropy_with_logits(x, torch.ones_like(x), torch.tensor([0.0, 0])) == 0
 

@@ -78,7 +78,7 @@ def test_nearly_equal_embeddings_and_one_of_zeros(backend):
     value, *gradients = run(backend, "cosine_embedding_loss", first, second, [1, 1])
     angle = exactly(lambda a, b: mpmath.atan2(*a) - mpmath.atan2(*b), first[0], second[0])
     assert_allclose(value, [angle**2 / 2, 1], rtol=2e-3)
-    assert not np.array(gradients)[:, 1].any()
+    assert_allclose(np.array(gradients)[:, 1], [np.array([-1, -2]) / 5**0.5, [0, 0]], rtol=2e-6)
 
 
 def test_a_box_with_no_area(backend):
@@ -327,7 +327,7 @@ def test_a_column_against_a_row_is_refused(loss, shapes):
         ("gaussian_nll_loss", "variance", -1),
         ("binary_cross_entropy", "probabilities", 1.5),
         ("kl_div", "targets", -0.5),
-        ("softmax_cross_entropy", "targets", 255),
+        ("softmax_cross_entropy", "targets", -1),
         ("multilabel_margin_loss", "labels", -2),
     ],
 )

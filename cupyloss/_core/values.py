@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -18,18 +17,19 @@ from cupyloss._core.slots import SAMPLE_WEIGHT
 
 
 def check_values(problem: Problem, slot: int, fetch: Fetch) -> bool:
-    """Raise for the first bad value that no weight of 0 masks. Return whether all are plain.
+    """Raise for the first bad value that is not masked. Return whether all are plain.
 
-    The weights may have to come from the GPU, so they are asked for only if a value is bad.
+    The masks may have to come from the GPU, so they are asked for only if a value is bad.
     """
     if isinstance(problem, ListProblem):
         problem.check_lists(slot, fetch)
         return False
-    name, values, sample_weight = problem.names[slot], fetch(slot), partial(fetch, SAMPLE_WEIGHT)
+    name, values = problem.names[slot], fetch(slot)
     if domain := problem.domains.get(slot):
-        if domain.is_plain(values):
+        if (domain := domain.under(problem.variant.flags)).is_plain(values):
             return True
-        if (at := _first(problem, slot, values, domain.is_outside, sample_weight)) is not None:
+        if (at := _first(problem, slot, values, domain.is_outside, fetch)) is not None:
+            at = at[:-1] if domain.judges_rows else at
             raise ValueError(
                 f"{name}{list(at) or ''} is {values[at]}, but {name} must be {domain.wanted}"
             )
@@ -39,7 +39,7 @@ def check_values(problem: Problem, slot: int, fetch: Fetch) -> bool:
     if not values.size or all_below(values, end):
         return True
     is_bad = partial(_is_bad_label, end, problem.ignore_index)
-    if (at := _first(problem, slot, values, is_bad, sample_weight)) is not None:
+    if (at := _first(problem, slot, values, is_bad, fetch)) is not None:
         label = int(values[at])
         way = f"pass ignore_index={label}, or " if problem.spec.takes("ignore_index") else ""
         raise IndexError(
@@ -54,24 +54,38 @@ def _is_bad_label(classes: int, ignore_index: int | None, labels: NDArray) -> ND
     return is_bad if ignore_index is None else is_bad & (labels != ignore_index)
 
 
+def _masks(problem: Problem) -> list[tuple[int, ...]]:
+    """Each is some slots, and masks a sample where all of them hold 0.
+
+    An upstream gradient masks only the gradients, so it is no excuse in a call with a value.
+    """
+    spec = problem.spec
+    masks: list[tuple[int, ...]] = [(SAMPLE_WEIGHT,)]
+    masks += [] if spec.values[0] in problem.request.results else [spec.upstreams]
+    return [mask for mask in masks if all(slot in problem.layouts for slot in mask)]
+
+
 def _first(
     problem: Problem,
     slot: int,
     values: NDArray,
     is_bad: Callable[[NDArray], NDArray],
-    sample_weight: Callable[[], Any],
+    fetch: Fetch,
 ) -> Shape | None:
     """Return the position in `values` of the first bad one that belongs to a sample that counts."""
-    full, weights = values.reshape(problem.full_shape(slot)), None
-    shape = full.shape if prod(problem.loss_shape) else (0,)
-    if SAMPLE_WEIGHT in problem.layouts:
-        shape = broadcast([full.shape, problem.full_shape(SAMPLE_WEIGHT)]) or ()
-    for block in () if problem.form.masks_all else blocks(shape):
-        bad = is_bad(part(full, block))
-        if bad.any() and SAMPLE_WEIGHT in problem.layouts:
-            if weights is None:
-                weights = np.reshape(sample_weight(), problem.full_shape(SAMPLE_WEIGHT))
-            bad = bad & (part(weights, block) != 0)
+    if problem.form.masks_all or not prod(problem.loss_shape):
+        return None
+    full, masks = values.reshape(problem.full_shape(slot)), _masks(problem)
+    shape = broadcast([full.shape, *(problem.full_shape(s) for mask in masks for s in mask)]) or ()
+    fetched: dict[int, NDArray] = {}
+    for block in blocks(shape):
+        if not (bad := is_bad(part(full, block))).any():
+            continue
+        fetched = fetched or {
+            s: np.reshape(fetch(s), problem.full_shape(s)) for mask in masks for s in mask
+        }
+        for mask in masks:
+            bad = bad & reduce(np.logical_or, [part(fetched[s], block) != 0 for s in mask])
         if bad.any():
             position = first_set(bad, block)
             axes = problem.axes(slot)[::-1][: values.ndim][::-1]

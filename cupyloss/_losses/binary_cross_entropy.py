@@ -9,6 +9,7 @@ import numpy as np
 from cupyloss._api.loss import loss
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import (
     ELEMENT_WEIGHTS,
     PREDICTIONS,
@@ -47,6 +48,7 @@ class _BinaryCrossEntropy(Logistic):
 @loss(
     Functor("binary_cross_entropy", "BinaryCrossEntropy", _BinaryCrossEntropy),
     {"logits": PREDICTIONS, "targets": PROBABILITIES, "pos_weight": ELEMENT_WEIGHTS},
+    link=Link("logit"),
 )
 def binary_cross_entropy_with_logits(
     logits: Array,

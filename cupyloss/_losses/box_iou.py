@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TypeVar, Unpack
+from functools import reduce
+from typing import Literal, TypeAlias, TypeVar, Unpack
 
 import numpy as np
 
 from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
+from cupyloss._core.domains import BOX, BOX_FORMATS
 from cupyloss._core.functor import Functor, Settings, settings
 from cupyloss._core.operands import PREDICTIONS, TARGETS, Array
 from cupyloss._core.spec import Reduction, Shared
@@ -18,6 +20,8 @@ from cupyloss._cpu.maths import reciprocal_or_zero, times
 from cupyloss._cpu.rows import Rows
 
 _F = TypeVar("_F", bound=Callable[..., Settings])
+BoxFormat: TypeAlias = Literal["xyxy", "xywh", "cxcywh"]
+_CORNERS, _CORNER_AND_SIZE, _CENTRE_AND_SIZE = range(3)
 _NO_PENALTY, _EMPTY_HULL, _CENTRE_DISTANCE, _DISTANCE_AND_ASPECT = range(4)
 
 
@@ -33,11 +37,12 @@ def _squares(sides: NDArray) -> NDArray:
 class _BoxIou:
     """Arrays of sides have the width and the height along their last axis."""
 
-    def __init__(self, rows: Rows, a: NDArray, b: NDArray, eps: float, penalty: int) -> None:
-        self.sides = [box[..., 2:] - box[..., :2] for box in (a, b)]
-        self.low, self.high = low, high = a[..., :2] - b[..., :2], a[..., 2:] - b[..., 2:]
-        shared = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-        hull = np.maximum(a[..., 2:], b[..., 2:]) - np.minimum(a[..., :2], b[..., :2])
+    def __init__(
+        self, rows: Rows, a: NDArray, b: NDArray, eps: float, box_format: int, penalty: int
+    ) -> None:
+        self.box_format = box_format
+        shared, hull = self._measure(a, b)
+        low, high = self.low, self.high
         beyond = [np.maximum(-sign * low, 0) + np.maximum(sign * high, 0) for sign in (1, -1)]
         overlap = (shared[..., :1] > 0) & (shared[..., 1:] > 0)
         shared = np.where(overlap, shared, 0)
@@ -79,7 +84,28 @@ class _BoxIou:
             outer = np.heaviside(sign * outward * lead, 0.5)
             growth = self.by_side[index] + outer * self.by_hull + (1 - outer) * self.by_shared
             corners.append(outward * growth + sign * self.by_offset)
-        return np.concatenate(corners, -1)
+        low, high = corners
+        by_place = low if self.box_format == _CORNERS else low + high
+        by_size = (high - low) / 2 if self.box_format == _CENTRE_AND_SIZE else high
+        return np.concatenate([by_place, by_size], -1)
+
+    def _measure(self, a: NDArray, b: NDArray) -> tuple[NDArray, NDArray]:
+        """Set the sides and the leads of the corners. Return the shared and the enclosing sides."""
+        step, growth = a[..., :2] - b[..., :2], a[..., 2:] - b[..., 2:]
+        if self.box_format == _CORNERS:
+            self.sides = [box[..., 2:] - box[..., :2] for box in (a, b)]
+            self.low, self.high = step, growth
+            shared = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+            hull = np.maximum(a[..., 2:], b[..., 2:]) - np.minimum(a[..., :2], b[..., :2])
+            return shared, hull
+        below = 0.5 if self.box_format == _CENTRE_AND_SIZE else 0.0
+        self.sides = own, other = [a[..., 2:], b[..., 2:]]
+        self.low, self.high = step - below * growth, step + (1 - below) * growth
+        # From each box's low end to the other's high end.
+        up = step + ((1 - below) * own + below * other)
+        down = (below * own + (1 - below) * other) - step
+        spans = own, other, up, down
+        return reduce(np.minimum, spans), reduce(np.maximum, spans)
 
     def _add_aspect(self, miss: NDArray) -> None:
         own, target = (np.arctan(times(sides[..., :1], 1 / sides[..., 1:])) for sides in self.sides)
@@ -93,14 +119,21 @@ class _BoxIou:
 
 
 _FUNCTOR = Functor("box_iou", "BoxIou", _BoxIou, sums=8, slopes=8)
-_INPUTS = {"boxes": PREDICTIONS, "targets": TARGETS}
+ANY_BOX_IOU = _FUNCTOR._replace(struct="AnyBoxIou")
+"""For inverted targets too."""
+_INPUTS = {"boxes": PREDICTIONS, "targets": TARGETS._replace(domain=BOX)}
 _PARAMETERS = """Parameters
     ----------
     boxes : array of shape (..., 4)
-        The corners (x1, y1, x2, y2), with x1 <= x2 and y1 <= y2. A box with no area has a finite
-        loss and gradient.
+        The predicted boxes, whose width and height should not be negative. A box with no area has
+        a finite loss and gradient.
     targets : array of shape (..., 4)
-        The true boxes. They broadcast to the shape of `boxes`.
+        The true boxes, which broadcast to the shape of `boxes`. One with a negative width or
+        height is a bad target.
+    box_format : str
+        What the four numbers of both are: "xyxy" for the corners (x1, y1, x2, y2), "xywh" for the
+        corner (x1, y1) and the size, or "cxcywh" for the centre and the size. The gradients are
+        by those numbers.
     eps : float
         Added to each denominator."""
 
@@ -112,8 +145,11 @@ def _documented(function: _F) -> _F:
     return function
 
 
-def _settings(eps: float, penalty: int) -> Settings:
-    return settings(options.number("eps", eps, 0), flags=(penalty,), axis=-1, length=4)
+def _settings(box_format: BoxFormat, eps: float, penalty: int) -> Settings:
+    if not isinstance(box_format, str) or box_format not in BOX_FORMATS:
+        raise ValueError(f'box_format must be "xyxy", "xywh" or "cxcywh", got {box_format!r}')
+    flags = BOX_FORMATS.index(box_format), penalty
+    return settings(options.number("eps", eps, 0), flags=flags, axis=-1, length=4)
 
 
 @loss(_FUNCTOR, _INPUTS)
@@ -122,6 +158,7 @@ def box_iou_loss(
     boxes: Array,
     targets: Array,
     *,
+    box_format: BoxFormat = "xyxy",
     eps: float = 1e-7,
     reduction: Reduction = "none",
     **shared: Unpack[Shared],
@@ -136,7 +173,7 @@ def box_iou_loss(
     >>> cl.box_iou_loss([[0.0, 0.0, 2.0, 2.0]], [[1.0, 1.0, 3.0, 5.0]]).round(4)
     array([0.9091])
     """
-    return _settings(eps, _NO_PENALTY)
+    return _settings(box_format, eps, _NO_PENALTY)
 
 
 @loss(_FUNCTOR, _INPUTS)
@@ -145,6 +182,7 @@ def generalized_box_iou_loss(
     boxes: Array,
     targets: Array,
     *,
+    box_format: BoxFormat = "xyxy",
     eps: float = 1e-7,
     reduction: Reduction = "none",
     **shared: Unpack[Shared],
@@ -159,7 +197,7 @@ def generalized_box_iou_loss(
     >>> cl.generalized_box_iou_loss([[0.0, 0.0, 2.0, 2.0]], [[1.0, 1.0, 3.0, 5.0]]).round(4)
     array([1.1758])
     """
-    return _settings(eps, _EMPTY_HULL)
+    return _settings(box_format, eps, _EMPTY_HULL)
 
 
 @loss(_FUNCTOR, _INPUTS)
@@ -168,6 +206,7 @@ def distance_box_iou_loss(
     boxes: Array,
     targets: Array,
     *,
+    box_format: BoxFormat = "xyxy",
     eps: float = 1e-7,
     reduction: Reduction = "none",
     **shared: Unpack[Shared],
@@ -182,7 +221,7 @@ def distance_box_iou_loss(
     >>> cl.distance_box_iou_loss([[0.0, 0.0, 2.0, 2.0]], [[1.0, 1.0, 3.0, 5.0]]).round(4)
     array([1.0561])
     """
-    return _settings(eps, _CENTRE_DISTANCE)
+    return _settings(box_format, eps, _CENTRE_DISTANCE)
 
 
 @loss(_FUNCTOR, _INPUTS)
@@ -191,6 +230,7 @@ def complete_box_iou_loss(
     boxes: Array,
     targets: Array,
     *,
+    box_format: BoxFormat = "xyxy",
     eps: float = 1e-7,
     reduction: Reduction = "none",
     **shared: Unpack[Shared],
@@ -207,4 +247,4 @@ def complete_box_iou_loss(
     >>> cl.complete_box_iou_loss([[0.0, 0.0, 2.0, 2.0]], [[1.0, 1.0, 3.0, 5.0]]).round(4)
     array([1.058])
     """
-    return _settings(eps, _DISTANCE_AND_ASPECT)
+    return _settings(box_format, eps, _DISTANCE_AND_ASPECT)

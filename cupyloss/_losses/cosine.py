@@ -13,34 +13,49 @@ from cupyloss._core.domains import SIGN
 from cupyloss._core.functor import Functor, Settings, settings
 from cupyloss._core.operands import PREDICTIONS, Array, Direction, Extent, Operand
 from cupyloss._core.spec import Reduction, Shared
-from cupyloss._cpu.maths import reciprocal_or_zero
+from cupyloss._cpu.maths import times
 from cupyloss._cpu.rows import Rows
 
 
 class _CosineEmbedding:
+    padding = 0.0
+    """One more entry of each vector, in a column where the other has 0."""
+
     def __init__(self, rows: Rows, a: NDArray, b: NDArray, sign: NDArray, margin: float) -> None:
         self.rows, self.sign = rows, sign
-        self.directions, self.inverses = [], []
+        self.directions, self.inverses, self.paddings = [], [], []
         for vector in (a, b):
             # Relative to the largest entry, no square overflows or vanishes.
-            top = np.maximum(rows.max(np.abs(vector)), np.finfo(vector.dtype).tiny)
-            scaled = vector / top
-            per_length = reciprocal_or_zero(np.sqrt(rows.sum_of_squares(scaled)))
+            top = np.maximum(rows.max(np.abs(vector)), self.padding)
+            # A vector of zeros counts as having length 1, so its gradient is the other's direction.
+            top = np.where(top == 0, 1, top)
+            scaled, padding = vector / top, np.square(self.padding / top)
+            squares = np.maximum(rows.sum_of_squares(scaled) + padding, 1)
+            per_length = 1 / np.sqrt(squares)
             self.directions.append(scaled * per_length)
+            self.paddings.append(padding / squares)
             self.inverses.append((per_length, top))
         self.cosine = rows.sum(self.directions[0] * self.directions[1])
-        self.excess = (self.cosine - margin) * -sign
+        self.excess = times(-sign, self.cosine - margin)
 
     def value(self) -> NDArray:
         chord = self.rows.sum_of_squares(self.directions[0] - self.directions[1])
-        distance = np.where(self.cosine > 0.5, chord / 2, 1 - self.cosine)
+        distance = np.where(self.cosine > 0.5, (chord + sum(self.paddings)) / 2, 1 - self.cosine)
         return np.where(self.sign > 0, distance, np.maximum(self.excess, 0))
 
     def gradient(self, index: int) -> NDArray:
-        flow = np.where(self.sign > 0, -1, np.heaviside(self.excess, 1))
+        flow = np.where(self.sign > 0, -1, -self.sign * np.heaviside(self.excess, 1))
         per_length, top = self.inverses[index]
         across = self.directions[1 - index] - self.cosine * self.directions[index]
         return across * (flow * per_length) / top
+
+
+class _PaddedCosineEmbedding(_CosineEmbedding):
+    padding = 1e-6
+
+
+PADDED_COSINE = Functor("cosine", "PaddedCosineEmbedding", _PaddedCosineEmbedding, sums=6, slopes=6)
+"""PyTorch's, which adds 1e-12 to each squared length."""
 
 
 @loss(
@@ -64,8 +79,9 @@ def cosine_embedding_loss(
     """Loss of the angle between two embeddings: ``1 - cos``, or ``max(0, cos - margin)``.
 
     The first form is for pairs that should be alike, and the second for those that should differ.
-    A vector of zeros has a cosine of 0 with any other, and gradient 0. By default the gradient
-    calls return the gradients of both embeddings.
+    A vector of zeros has a cosine of 0 with any other. Its gradient is that of a vector of length
+    1 at a right angle, so a layer that starts at zero learns. By default the gradient calls return
+    the gradients of both embeddings.
 
     Parameters
     ----------

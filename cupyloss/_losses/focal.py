@@ -11,6 +11,7 @@ from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import (
     CLASS_LABELS,
     PREDICTIONS,
@@ -92,7 +93,7 @@ class _Focal(Logistic):
         return gradient
 
     def _target_gradient(self) -> NDArray:
-        underflow = self.miss < self.limits.tiny
+        underflow = np.abs(self.miss) < self.limits.tiny
         focus = np.where(underflow, np.exp(-times(self.gamma, self.size)), self.focus)
         lean = self.gamma * self.balance * self.sign * (self.unlikely - self.likely)
         own_tail = self.tail()
@@ -111,6 +112,13 @@ class _Focal(Logistic):
         return curvature
 
 
+class _AnyTargetFocal(_Focal):
+    @cached_property
+    def floored_miss(self) -> NDArray:
+        miss, tiny = self.miss, self.limits.tiny
+        return np.where(np.abs(miss) < tiny, tiny, miss)
+
+
 def _settings(alpha: float | None, gamma: float, **more: Any) -> Settings:
     gamma, alpha = options.number("gamma", gamma, 0), options.plain(alpha)
     if alpha is None or (isinstance(alpha, int | float) and alpha == -1):
@@ -124,9 +132,11 @@ def _settings(alpha: float | None, gamma: float, **more: Any) -> Settings:
 
 
 _FOCAL = Functor("focal", "Focal", _Focal)
+ANY_TARGET_FOCAL = Functor("focal", "AnyTargetFocal", _AnyTargetFocal)
+"""For targets outside [0, 1] too, under which q may be negative."""
 
 
-@loss(_FOCAL, {"logits": PREDICTIONS, "targets": PROBABILITIES})
+@loss(_FOCAL, {"logits": PREDICTIONS, "targets": PROBABILITIES}, link=Link("logit"))
 def sigmoid_focal_loss(
     logits: Array,
     targets: Array,

@@ -11,6 +11,7 @@ from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.links import Link
 from cupyloss._core.operands import (
     NON_NEGATIVES,
     PREDICTIONS,
@@ -109,6 +110,7 @@ class _Gaussian:
 @loss(
     Functor("likelihoods", "Poisson", _Poisson),
     {"predictions": PREDICTIONS, "targets": NON_NEGATIVES},
+    link=Link("log", power=1, broken_by=("log_input",)),
 )
 def poisson_nll_loss(
     predictions: Array,
@@ -148,6 +150,7 @@ def poisson_nll_loss(
 @loss(
     Functor("likelihoods", "Tweedie", _Tweedie),
     {"log_predictions": PREDICTIONS, "targets": NON_NEGATIVES},
+    link=Link("log", power="power", is_deviance=True),
 )
 def tweedie_loss(
     log_predictions: Array,

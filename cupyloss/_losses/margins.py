@@ -16,7 +16,7 @@ from cupyloss._core.operands import (
     Array,
 )
 from cupyloss._core.spec import Reduction, Shared
-from cupyloss._cpu.maths import Logistic, times
+from cupyloss._cpu.maths import Logistic, times, unless_nan
 
 
 class _SoftMargin:
@@ -66,16 +66,17 @@ class _MarginRanking(_Ramp):
 
 
 class _HingeEmbedding(_Ramp):
+    """The drop-in also passes a sign of 0, which has both terms, as in PyTorch."""
+
     def __init__(self, x: NDArray, sign: NDArray, margin: float) -> None:
-        super().__init__(x, np.abs(sign), margin, at_kink=1)
-        self.is_alike = sign > 0
+        super().__init__(unless_nan(sign, x), np.ones((), x.dtype), margin, at_kink=1)
+        self.pulls, self.pushes = sign != -1, sign != 1
 
     def value(self) -> NDArray:
-        return np.where(self.is_alike, self.lead, super().value())
+        return np.where(self.pulls, self.lead, 0) + np.where(self.pushes, super().value(), 0)
 
     def gradient(self, index: int) -> NDArray:
-        zero = 0 * self.flow
-        return zero if index else np.where(self.is_alike, zero + 1, -self.flow)
+        return 0 * self.flow if index else self.pulls - self.pushes * self.flow
 
 
 @loss(Functor("margins", "SoftMargin", _SoftMargin), {"scores": PREDICTIONS, "signs": SIGNS})

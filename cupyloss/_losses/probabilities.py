@@ -9,12 +9,13 @@ import numpy as np
 from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
-from cupyloss._core.domains import PROBABILITY
+from cupyloss._core.domains import MASS, PROBABILITY
 from cupyloss._core.functor import Functor, Settings, settings
 from cupyloss._core.layout import DType
 from cupyloss._core.operands import (
     CLASS_LABELS,
     CLASS_WEIGHTS,
+    DISTRIBUTIONS,
     PREDICTIONS,
     PROBABILITIES,
     Array,
@@ -24,6 +25,8 @@ from cupyloss._cpu.maths import times, unless_nan
 from cupyloss._cpu.rows import Rows
 
 _LOWEST_LOG = -100
+# A slope stays this far below the largest power of two, to leave room for a weight or a loss scale.
+_HEADROOM = 2**17
 
 
 class _LogLoss:
@@ -36,9 +39,8 @@ class _LogLoss:
         return np.maximum(np.log(self.p), _LOWEST_LOG), np.maximum(np.log1p(-self.p), _LOWEST_LOG)
 
     def _inverse(self, share: NDArray) -> NDArray:
-        return np.where(
-            share == 0, self.steepest, 1 / np.maximum(share, np.finfo(share.dtype).tiny)
-        )
+        least = np.finfo(share.dtype).tiny * _HEADROOM
+        return np.where(share == 0, self.steepest, 1 / np.maximum(share, least))
 
     def value(self) -> NDArray:
         log_yes, log_no = self._logs()
@@ -57,6 +59,20 @@ class _LogLoss:
     def hessian(self, positive: bool) -> NDArray:
         per_yes, per_no = self._inverse(self.p), self._inverse(1 - self.p)
         return self.t * per_yes * per_yes + (1 - self.t) * per_no * per_no
+
+
+class _ClampedLogLoss(_LogLoss):
+    def gradient(self, index: int) -> NDArray:
+        if index:
+            return super().gradient(index)
+        spread = self.p * (1 - self.p)
+        inverse = np.where(spread == 0, self.steepest, 1 / np.maximum(spread, np.float32(1e-12)))
+        gradient: NDArray = (self.p - self.t) * inverse
+        return gradient
+
+
+CLAMPED_LOG_LOSS = Functor("probabilities", "ClampedLogLoss", _ClampedLogLoss, sees_dtype=True)
+"""PyTorch's gradient, whose denominator is at least 1e-12."""
 
 
 class _KlTerms:
@@ -116,8 +132,9 @@ def binary_cross_entropy(
 ) -> Settings:
     """Log loss of probabilities p and targets t: ``-t * log(p) - (1 - t) * log(1 - p)``.
 
-    Each logarithm is at least -100. The gradient is exact between 0 and 1. At those two ends, an
-    infinite slope counts as 1e12, or as 65504 in float16. If you have the logits,
+    Each logarithm is at least -100. The gradient is exact between 0 and 1, up to a slope of 6e32,
+    or 3e302 in float64, so that a weight does not make it overflow. At 0 and 1, an infinite slope
+    counts as 1e12, or as 65504 in float16. If you have the logits,
     `binary_cross_entropy_with_logits` is more accurate.
 
     Parameters
@@ -141,7 +158,7 @@ _KL_TERMS = Functor("probabilities", "KlTerm", _KlTerms)
 
 @loss(
     Functor("probabilities", "KlDivergence", _KlDivergence, sums=1, slopes=1),
-    {"log_probabilities": PREDICTIONS, "targets": PROBABILITIES},
+    {"log_probabilities": PREDICTIONS, "targets": DISTRIBUTIONS._replace(domain=MASS)},
 )
 def kl_div(
     log_probabilities: Array,
@@ -162,7 +179,8 @@ def kl_div(
     log_probabilities : array
         The logarithms of the predicted probabilities.
     targets : array
-        Probabilities in [0, 1]. They broadcast to the shape of `log_probabilities`.
+        Probabilities, or any numbers from 0 up. They broadcast to the shape of
+        `log_probabilities`, but not along `axis`.
     axis : int or None
         The class axis. None gives one loss for each element, and sums nothing.
     log_target : bool

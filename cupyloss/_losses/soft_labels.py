@@ -9,11 +9,12 @@ import numpy as np
 from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
+from cupyloss._core.domains import MASS
 from cupyloss._core.functor import Functor, Settings, settings
 from cupyloss._core.operands import (
     CLASS_WEIGHTS,
+    DISTRIBUTIONS,
     PREDICTIONS,
-    PROBABILITIES,
     Array,
 )
 from cupyloss._core.spec import Reduction, Shared
@@ -59,7 +60,11 @@ class _SoftCrossEntropy:
         slopes=6,
         has_costly_merge=True,
     ),
-    {"logits": PREDICTIONS, "targets": PROBABILITIES, "weight": CLASS_WEIGHTS},
+    {
+        "logits": PREDICTIONS,
+        "targets": DISTRIBUTIONS._replace(domain=MASS),
+        "weight": CLASS_WEIGHTS,
+    },
 )
 def softmax_cross_entropy(
     logits: Array,
@@ -81,8 +86,8 @@ def softmax_cross_entropy(
     logits : array
         Scores before the softmax.
     targets : array
-        In [0, 1], such as those of mixup. They need not sum to 1, and broadcast to the shape of
-        `logits`.
+        Any numbers from 0 up, such as the probabilities of mixup, or counts. They need not sum to
+        1. They broadcast to the shape of `logits`, but not along `axis`.
     axis : int
         The class axis.
     weight : array of shape (C,), optional

@@ -39,24 +39,48 @@ def are_served(*values: Any) -> bool:
     return is_eager() or (torch.compiler.is_dynamo_compiling() and not is_transformed())
 
 
-def result_dtype(first: Tensor, *others: Any, widens: bool = True) -> torch.dtype:
-    """That of PyTorch's result. Autocast `widens` most losses to float32."""
+def result_dtype(
+    first: Tensor, *others: Any, widens: bool = True, spreads: bool = False
+) -> torch.dtype:
+    """That of PyTorch's result. Autocast `widens` most losses to float32.
+
+    A tensor with no axes has no say, unless the loss first `spreads` it to the shape of the others.
+    """
     dtype = first.dtype
     for other in others:
-        if isinstance(other, Tensor) and other.dtype != dtype and (other.ndim or not first.ndim):
+        if (
+            isinstance(other, Tensor)
+            and other.dtype != dtype
+            and (spreads or other.ndim or not first.ndim)
+        ):
             dtype = torch.promote_types(dtype, other.dtype)
     return torch.float32 if dtype.itemsize == 2 and widens and is_autocast(first) else dtype
 
 
-def refuse_outer_product(first: Tensor, second: Tensor) -> None:
-    """PyTorch compares every prediction with every target, which no one means."""
-    if first.shape != second.shape:
-        joint = broadcast([tuple(first.shape), tuple(second.shape)])
-        if joint and torch.Size(joint).numel() > max(first.numel(), second.numel()):
-            raise ValueError(
-                f"shapes {tuple(first.shape)} and {tuple(second.shape)} would broadcast to "
-                f"{joint}, pairing each prediction with every target: give both one shape"
-            )
+def paired(input: Tensor, target: Tensor, reduction: str) -> Tensor | None:
+    """Return the predictions in the shape of the unreduced loss, or None to leave it to PyTorch.
+
+    A matrix of costs is meant. Shapes such as (N, 1) and (N,) lack an axis by mistake, which only
+    an unreduced loss would show.
+    """
+    if input.shape == target.shape:
+        return input
+    own, other = tuple(input.shape), tuple(target.shape)
+    if (joint := broadcast([own, other])) == own:
+        return input
+    if joint is None or not own:
+        return None
+    is_squeezed = len(own) != len(other) and [n for n in own if n != 1] == [
+        n for n in other if n != 1
+    ]
+    if not (is_squeezed and torch.Size(joint).numel() > input.numel()):
+        return input.expand(joint) if reduction == "none" else None
+    if reduction != "none":
+        raise ValueError(
+            f"shapes {own} and {other} would broadcast to {joint}, pairing each prediction with "
+            f"every target: give both one shape, or one rank if that is meant"
+        )
+    return None
 
 
 def run(

@@ -1,18 +1,21 @@
-"""The four losses of `torchvision.ops`, with its signatures. They do not need torchvision."""
+"""The four losses of `torchvision.ops`, with its signatures. They do not need torchvision.
+
+TorchScript compiles only each function's formula, but it parses the whole function. So whatever it
+could not parse, such as a closure, is in a helper.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-import cupyloss as cl
-from cupyloss._core.options import REDUCTIONS, check_reduction
-from cupyloss.torch._drop_in import are_served, result_dtype, run
+from cupyloss._core.options import REDUCTIONS
+from cupyloss.torch import _lenient
+from cupyloss.torch._drop_in import are_served, paired, result_dtype, run
 
 __all__ = [
     "complete_box_iou_loss",
@@ -26,22 +29,53 @@ def sigmoid_focal_loss(
     inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2, reduction: str = "none"
 ) -> Tensor:
     """`torchvision.ops.sigmoid_focal_loss`, in one fused pass each way."""
-
-    def formula(logits: Tensor, targets: Tensor) -> Tensor:
-        miss = targets * (-logits).sigmoid() + (1 - targets) * logits.sigmoid()
-        losses = binary_cross_entropy_with_logits(logits, targets, reduction="none") * miss**gamma
-        balance = 1 if alpha == -1 else alpha * targets + (1 - alpha) * (1 - targets)
-        return _reduce(balance * losses, reduction)
-
     if not (0 <= alpha <= 1 or alpha == -1):
-        raise ValueError(f"alpha must be in [0, 1], or -1 for no weighting, got {alpha!r}")
+        raise ValueError(f"alpha must be in [0, 1], or -1 for no weighting, got {alpha}")
+    if torch.jit.is_scripting():
+        return _focal_formula(inputs, targets, alpha, gamma, reduction)
+    return _focal_loss(inputs, targets, alpha, gamma, reduction)
+
+
+def generalized_box_iou_loss(
+    boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
+) -> Tensor:
+    """`torchvision.ops.generalized_box_iou_loss`, in one fused pass each way."""
+    if torch.jit.is_scripting():
+        return _box_formula("generalized", boxes1, boxes2, reduction, eps)
+    return _box_loss("generalized", boxes1, boxes2, reduction, eps)
+
+
+def distance_box_iou_loss(
+    boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
+) -> Tensor:
+    """`torchvision.ops.distance_box_iou_loss`, in one fused pass each way."""
+    if torch.jit.is_scripting():
+        return _box_formula("distance", boxes1, boxes2, reduction, eps)
+    return _box_loss("distance", boxes1, boxes2, reduction, eps)
+
+
+def complete_box_iou_loss(
+    boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
+) -> Tensor:
+    """`torchvision.ops.complete_box_iou_loss`, in one fused pass each way."""
+    # torchvision gives its `eps` to the penalty on the aspect alone, where ours has one for all.
+    if torch.jit.is_scripting() or eps != 1e-7:
+        return _box_formula("complete", boxes1, boxes2, reduction, eps)
+    return _box_loss("complete", boxes1, boxes2, reduction, eps)
+
+
+def _focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: str
+) -> Tensor:
+    def formula(logits: Tensor, targets: Tensor) -> Tensor:
+        return _focal_formula(logits, targets, alpha, gamma, reduction)
+
     if not (are_served(inputs, targets) and inputs.shape == targets.shape):
         return formula(inputs, targets)
-    tensors = {"logits": inputs, "targets": targets}
     return run(
-        cl.sigmoid_focal_loss,
+        _lenient.sigmoid_focal_loss[reduction == "none"],
         formula,
-        tensors,
+        {"logits": inputs, "targets": targets},
         alpha=alpha,
         gamma=gamma,
         reduction=reduction,
@@ -49,83 +83,85 @@ def sigmoid_focal_loss(
     )
 
 
-def generalized_box_iou_loss(
-    boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
-) -> Tensor:
-    """`torchvision.ops.generalized_box_iou_loss`, in one fused pass each way."""
-    return _box_loss(
-        cl.generalized_box_iou_loss, _Boxes.generalized, boxes1, boxes2, reduction, eps
-    )
-
-
-def distance_box_iou_loss(
-    boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
-) -> Tensor:
-    """`torchvision.ops.distance_box_iou_loss`, in one fused pass each way."""
-    return _box_loss(cl.distance_box_iou_loss, _Boxes.distance, boxes1, boxes2, reduction, eps)
-
-
-def complete_box_iou_loss(
-    boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
-) -> Tensor:
-    """`torchvision.ops.complete_box_iou_loss`, in one fused pass each way."""
-    return _box_loss(cl.complete_box_iou_loss, _Boxes.complete, boxes1, boxes2, reduction, eps)
-
-
-def _box_loss(
-    loss: Any,
-    own: Callable[[_Boxes], Tensor],
-    first: Tensor,
-    second: Tensor,
-    reduction: str,
-    eps: float,
-) -> Tensor:
-    # As in torchvision, the mean of no boxes is 0, and the loss has at least float32.
-    reduction = (
-        "sum" if reduction == "mean" and not (first.numel() and second.numel()) else reduction
-    )
-    dtype = torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
-
+def _box_loss(kind: str, first: Tensor, second: Tensor, reduction: str, eps: float) -> Tensor:
     def formula(boxes: Tensor, targets: Tensor) -> Tensor:
-        return _reduce(own(_Boxes(boxes.to(dtype), targets.to(dtype), eps)), reduction)
+        return _box_formula(kind, boxes, targets, reduction, eps)
 
-    if not are_served(first, second):
+    if not (are_served(first, second) and first.numel() and second.numel()):
         return formula(first, second)
-    is_plain = (
-        first.shape == second.shape and first.is_cuda and reduction in REDUCTIONS and eps >= 0
+    # torchvision refuses shapes such as (N, 1, 4) and (N, 4), even in an unreduced call.
+    if paired(first, second, "sum") is None:
+        return formula(first, second)
+    compiles = (
+        is_dynamo_compiling()
+        and first.is_cuda
+        and first.shape == second.shape
+        and first.shape[-1:] == (4,)
+        and reduction in REDUCTIONS
+        and eps >= 0
     )
-    tensors = {"boxes": first, "targets": second}
-    return run(loss, formula, tensors, compiles=is_plain, eps=eps, reduction=reduction, dtype=dtype)
+    return run(
+        _lenient.BOX_LOSSES[kind],
+        formula,
+        {"boxes": first, "targets": second},
+        compiles=compiles,
+        eps=eps,
+        reduction=reduction,
+        dtype=torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32,
+    )
 
 
-class _Boxes:
-    def __init__(self, a: Tensor, b: Tensor, eps: float) -> None:
-        self.eps, self.sides = eps, [x[..., 2:] - x[..., :2] for x in (a, b)]
-        low, high = a.minimum(b), a.maximum(b)
-        inner, self.hull = low[..., 2:] - high[..., :2], high[..., 2:] - low[..., :2]
-        shared = _area(inner) * (inner > 0).all(-1)
-        self.union = _area(self.sides[0]) + _area(self.sides[1]) - shared
-        self.plain = 1 - shared / (self.union + eps)
-        self.shift = ((a - b)[..., :2] + (a - b)[..., 2:]) / 2
+def _focal_formula(
+    logits: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: str
+) -> Tensor:
+    losses = binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    losses = losses * (targets * (-logits).sigmoid() + (1 - targets) * logits.sigmoid()) ** gamma
+    if alpha != -1:
+        losses = losses * (alpha * targets + (1 - alpha) * (1 - targets))
+    return _reduce(losses, reduction)
 
-    def generalized(self) -> Tensor:
-        return self.plain + (_area(self.hull) - self.union) / (_area(self.hull) + self.eps)
 
-    def distance(self) -> Tensor:
-        return self.plain + self.shift.square().sum(-1) / (self.hull.square().sum(-1) + self.eps)
-
-    def complete(self) -> Tensor:
-        own, other = (torch.atan2(x[..., 0], x[..., 1]) for x in self.sides)
-        mismatch = (2 / math.pi * (own - other)) ** 2
+def _box_formula(kind: str, first: Tensor, second: Tensor, reduction: str, eps: float) -> Tensor:
+    if first.size(-1) != 4 or second.size(-1) != 4:
+        raise ValueError(f"boxes must have shape (..., 4), got {first.shape} and {second.shape}")
+    # As in torchvision, the loss has at least float32, and the mean of no boxes is 0.
+    a, b = _widened(first), _widened(second)
+    own, other = a[..., 2:] - a[..., :2], b[..., 2:] - b[..., :2]
+    low, high = a.minimum(b), a.maximum(b)
+    inner, hull = low[..., 2:] - high[..., :2], high[..., 2:] - low[..., :2]
+    shared = _area(inner) * (inner > 0).all(-1)
+    union = _area(own) + _area(other) - shared
+    floor = 1e-7 if kind == "complete" else eps
+    miss = 1 - shared / (union + floor)
+    if kind == "generalized":
+        losses = miss + (_area(hull) - union) / (_area(hull) + floor)
+    else:
+        shift = ((a - b)[..., :2] + (a - b)[..., 2:]) / 2
+        losses = miss + shift.square().sum(-1) / (hull.square().sum(-1) + floor)
+    if kind == "complete":
+        mismatch = (2 / math.pi * (_angle(own) - _angle(other))) ** 2
         with torch.no_grad():
-            weight = mismatch / (self.plain + mismatch + self.eps)
-        return self.distance() + weight * mismatch
+            weight = mismatch / (miss + mismatch + eps)
+        losses = losses + weight * mismatch
+    return _reduce(losses, "sum" if reduction == "mean" and losses.numel() == 0 else reduction)
+
+
+def _widened(boxes: Tensor) -> Tensor:
+    return boxes.to(torch.promote_types(boxes.dtype, torch.float32))
 
 
 def _area(sides: Tensor) -> Tensor:
     return sides[..., 0] * sides[..., 1]
 
 
+def _angle(sides: Tensor) -> Tensor:
+    """``atan(width / height)``, which is 0 for a box of no size."""
+    width, height = sides.unbind(-1)
+    sign = torch.where(height < 0, -1, 1)
+    return torch.atan2(sign * width, sign * height)
+
+
 def _reduce(losses: Tensor, reduction: str) -> Tensor:
-    check_reduction(reduction)
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f'reduction must be "none", "sum" or "mean", got "{reduction}"')
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()

@@ -22,6 +22,12 @@ struct AnyNumber {
   }
 };
 
+// How far rounding may put a probability past 0 or 1. It then counts as that end.
+template <class T>
+constexpr float kSlack = kIsSame<T, bf16>  ? 0x1p-6f
+                         : kIsSame<T, f16> ? 0x1p-9f
+                                           : 0x1p-18f;
+
 struct Probability {
   // Read as unsigned integers, the floats from +0 to 1 come before all others.
   template <class T, class AnyPack>
@@ -44,12 +50,10 @@ struct Probability {
     }
   }
 
-  // What rounding has put just past an end counts as that end.
   template <class T, class Real>
   DEVICE static Real admit(Real x) {
-    constexpr Real kSlack = kIsSame<T, bf16> ? 0x1p-6 : kIsSame<T, f16> ? 0x1p-9 : 0x1p-18;
     const Real nearest = minimum(maximum(x, Real(0)), Real(1));
-    return magnitude(x - nearest) <= kSlack ? nearest : not_a_number<Real>();
+    return magnitude(x - nearest) <= kSlack<T> ? nearest : not_a_number<Real>();
   }
 };
 
@@ -69,6 +73,13 @@ struct NonNegative {
   }
 };
 
+struct Mass : NonNegative {
+  template <class T, class Real>
+  DEVICE static Real admit(Real x) {
+    return x >= -kSlack<T> ? maximum(x, Real(0)) : not_a_number<Real>();
+  }
+};
+
 struct Sign {
   template <class T, class AnyPack>
   DEVICE static bool is_plain(const AnyPack& pack) {
@@ -84,6 +95,23 @@ struct Sign {
     return magnitude(x) == 1 ? x : not_a_number<Real>();
   }
 };
+
+struct SignOrTie : Sign {
+  template <class T, class Real>
+  DEVICE static Real admit(Real x) {
+    return x == 0 ? x : Sign::admit<T>(x);
+  }
+};
+
+struct AnySign : Sign {
+  template <class T, class Real>
+  DEVICE static Real admit(Real x) {
+    return magnitude(x) == 1 ? x : Real(0);
+  }
+};
+
+// No single element shows that a box is inverted, so the functor looks for that.
+struct Box : AnyNumber {};
 
 // Labels are checked in 64 bits, whatever the type of positions.
 struct Labels {

@@ -13,7 +13,8 @@ struct BinaryCrossEntropy {
     const Real t = inputs[1], w = inputs[2], positive = w * t, negative = 1 - t;
     const Real mass = positive + negative;
     // A positive of weight 0 is masked, even if its logit is NaN.
-    const Logistic<Real> z(P::template kIsGiven<2> && mass == 0 ? Real(0) : inputs[0]);
+    const bool is_masked = P::template kIsGiven<2> && positive == 0 && negative == 0;
+    const Logistic<Real> z(is_masked ? Real(0) : inputs[0]);
     const Real against = z.flipped ? positive : negative, along = z.flipped ? negative : positive;
     const Real base = mass * z.tail;
 

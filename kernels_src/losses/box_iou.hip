@@ -1,42 +1,44 @@
 // Losses of the overlap of two boxes: 1 - IoU, and a penalty that still moves boxes that lie apart.
 //
-// A row is a box's corners, (x1, y1, x2, y2). The areas that two boxes do not share are sums of
-// thin strips, and not differences, so nearly equal boxes keep their digits.
+// A row is a box's four numbers. The areas that two boxes do not share are sums of thin strips, and
+// not differences, so nearly equal boxes keep their digits. A box that is given by its size is
+// never turned into corners, whose rounding would swamp a small box far from the origin.
 #pragma once
 
 #include "rows/rows.hip"
 
 namespace cupyloss {
 
+enum BoxFormat { kCorners, kCornerAndSize, kCentreAndSize };
 enum BoxPenalty { kNoPenalty, kEmptyHull, kCentreDistance, kDistanceAndAspect };
 
-template <class P, int kPenalty>
+// With kChecks, a target that has a negative side makes its row NaN.
+template <class P, int kFormat, int kPenalty, bool kChecks = true>
 struct BoxIou {
   using Real = typename P::Real;
 
   Real eps;
 
   struct Sums {
-    Real of[2][4] = {};  // By box and corner.
+    Real of[2][4] = {};  // By box and column.
   };
   using Slopes = Sums;
 
   template <int N>
-  DEVICE void add(Sums& corners, const Sample<P>&, const Column<P> (&columns)[N]) const {
+  DEVICE void add(Sums& boxes, const Sample<P>&, const Column<P> (&columns)[N]) const {
     UNROLL for (const Column<P>& column : columns) {
-      for_each_corner([&](int box, int i) {
-        corners.of[box][i] += column.index == i ? column.x[box] : Real(0);
-      });
+      for_each_number(
+          [&](int box, int i) { boxes.of[box][i] += column.index == i ? column.x[box] : Real(0); });
     }
   }
 
   DEVICE Sums merge(Sums a, const Sums& b) const {
-    for_each_corner([&](int box, int i) { a.of[box][i] += b.of[box][i]; });
+    for_each_number([&](int box, int i) { a.of[box][i] += b.of[box][i]; });
     return a;
   }
 
-  DEVICE Real finish(const Sums& corners, const Sample<P>&, Real upstream, Slopes& slopes) const {
-    const Sides sides[2] = {{corners, 0}, {corners, 1}};
+  DEVICE Real finish(const Sums& boxes, const Sample<P>&, Real upstream, Slopes& slopes) const {
+    const Sides sides[2] = {{boxes, 0}, {boxes, 1}};
     const Sides &x = sides[0], &y = sides[1];
     const bool overlap = x.shared > 0 && y.shared > 0;
     Real alone = 0;
@@ -69,16 +71,25 @@ struct BoxIou {
     }
     if constexpr (kPenalty == kDistanceAndAspect) loss += aspect_penalty(x, y, miss, by_side);
 
-    for_each_corner([&](int box, int i) {
+    if (kChecks && (x.own[1] < 0 || y.own[1] < 0)) loss = upstream = not_a_number<Real>();
+
+    Slopes by_corner;
+    for_each_number([&](int box, int i) {
       const int k = i % 2;
       const Real outward = i < 2 ? -1 : 1,
-                 lead = (corners.of[box][i] - corners.of[1 - box][i]) * outward;
+                 lead = (i < 2 ? sides[k].low : sides[k].high) * (box ? -outward : outward);
       // The outer of the two corners bounds the hull, and the inner one the intersection.
       const Real outer = lead == 0 ? Real(0.5) : Real(lead > 0);
       const Real by_shared = overlap ? -(per_joint + by_union) * sides[1 - k].shared : Real(0);
       const Real growth = by_union * sides[1 - k].own[box] + by_side[box][k] + outer * by_hull[k] +
                           (1 - outer) * by_shared;
-      slopes.of[box][i] = (outward * growth + (box ? -by_offset[k] : by_offset[k])) * upstream;
+      by_corner.of[box][i] = outward * growth + (box ? -by_offset[k] : by_offset[k]);
+    });
+    for_each_number([&](int box, int i) {
+      const Real low = by_corner.of[box][i % 2], high = by_corner.of[box][i % 2 + 2];
+      const Real by_place = kFormat == kCorners ? low : low + high;
+      const Real by_size = kFormat == kCentreAndSize ? (high - low) / 2 : high;
+      slopes.of[box][i] = (i < 2 ? by_place : by_size) * upstream;
     });
     return loss;
   }
@@ -86,7 +97,7 @@ struct BoxIou {
   DEVICE Terms<Real, 2> differentiate(const Slopes& slopes, const Column<P>& column) const {
     // A choice by index would put the slopes into scratch memory.
     Terms<Real, 2> terms{0, {-Real(0), -Real(0)}};
-    for_each_corner([&](int box, int i) {
+    for_each_number([&](int box, int i) {
       const Real slope = slopes.of[box][i];
       terms.gradient[box] += column.index == i ? slope : -Real(0);
     });
@@ -98,23 +109,38 @@ struct BoxIou {
   struct Sides {
     Real own[2], beyond[2];  // Of each box, and of its parts outside the other.
     Real shared, hull;
-    Real offset;  // Between the centres.
+    Real low, high, offset;  // How far the first box's two ends and centre lie past the second's.
 
-    DEVICE Sides(const Sums& corners, int k) {
-      const auto &a = corners.of[0], &b = corners.of[1];
-      const Real low = a[k] - b[k], high = a[k + 2] - b[k + 2];
-      own[0] = a[k + 2] - a[k];
-      own[1] = b[k + 2] - b[k];
+    DEVICE Sides(const Sums& boxes, int k) {
+      const auto &a = boxes.of[0], &b = boxes.of[1];
+      const Real step = a[k] - b[k], growth = a[k + 2] - b[k + 2];
+      if constexpr (kFormat == kCorners) {
+        own[0] = a[k + 2] - a[k];
+        own[1] = b[k + 2] - b[k];
+        low = step;
+        high = growth;
+        shared = minimum(a[k + 2], b[k + 2]) - maximum(a[k], b[k]);
+        hull = maximum(a[k + 2], b[k + 2]) - minimum(a[k], b[k]);
+      } else {
+        constexpr Real kBelow = kFormat == kCentreAndSize ? 0.5 : 0;  // The share below its place.
+        own[0] = a[k + 2];
+        own[1] = b[k + 2];
+        low = step - kBelow * growth;
+        high = step + (1 - kBelow) * growth;
+        // From each box's low end to the other's high end.
+        const Real spans[] = {step + ((1 - kBelow) * own[0] + kBelow * own[1]),
+                              (kBelow * own[0] + (1 - kBelow) * own[1]) - step};
+        shared = minimum(minimum(own[0], own[1]), minimum(spans[0], spans[1]));
+        hull = maximum(maximum(own[0], own[1]), maximum(spans[0], spans[1]));
+      }
       beyond[0] = rectify(-low) + rectify(high);
       beyond[1] = rectify(low) + rectify(-high);
-      shared = minimum(a[k + 2], b[k + 2]) - maximum(a[k], b[k]);
-      hull = maximum(a[k + 2], b[k + 2]) - minimum(a[k], b[k]);
       offset = (low + high) / 2;
     }
   };
 
   template <class Body>
-  DEVICE static void for_each_corner(const Body& body) {
+  DEVICE static void for_each_number(const Body& body) {
     UNROLL for (int n = 0; n < 8; ++n) body(n / 4, n % 4);
   }
 
@@ -136,5 +162,8 @@ struct BoxIou {
     return weight * mismatch;
   }
 };
+
+template <class P, int kFormat, int kPenalty>
+using AnyBoxIou = BoxIou<P, kFormat, kPenalty, false>;
 
 }  // namespace cupyloss

@@ -1,4 +1,5 @@
-// Cosine embedding loss: 1 - cos for a sign of 1, and max(0, cos - margin) for one of -1.
+// Cosine embedding loss: 1 - cos for a sign of 1, and max(0, cos - margin) for one of -1. The
+// drop-in also passes a sign of 0, which costs nothing.
 //
 // Each vector is scaled by a power of two near its largest entry so far, so no square overflows or
 // vanishes. Where the two nearly coincide, 1 - cos comes from their difference and does not cancel.
@@ -57,15 +58,16 @@ struct CosineEmbedding {
     UNROLL for (int k = 0; k < 2; ++k) {
       const Real root = square_root(sums.squares[k]);
       length[k] = root * (sums.unit[k] * invert_power_of_two(greater_unit(sums)));
-      slopes.per_unit[k] = invert_power_of_two(sums.unit[k]);
-      slopes.per_length[k] = reciprocal_or_zero(root);
+      // A vector of zeros counts as having length 1, so its gradient is the other's direction.
+      slopes.per_unit[k] = root == 0 ? Real(1) : invert_power_of_two(sums.unit[k]);
+      slopes.per_length[k] = reciprocal(root == 0 ? Real(1) : root);
     }
     const Real cosine = sums.product * slopes.per_length[0] * slopes.per_length[1];
     const Real both = length[0] * length[1], longer = length[0] - length[1];
     const Real close = (sums.apart - longer * longer) * reciprocal(2 * both);
-    const Real sign = sample.inputs.of[0], excess = (cosine - margin) * -sign;
+    const Real sign = sample.inputs.of[0], excess = times(-sign, cosine - margin);
     slopes.cosine = cosine;
-    slopes.flow = upstream * (sign > 0 ? Real(-1) : excess >= 0 ? Real(1) : rectify(excess));
+    slopes.flow = upstream * (sign > 0 ? Real(-1) : excess >= 0 ? -sign : rectify(excess));
     return rectify(sign > 0 ? (4 * sums.apart < both ? close : 1 - cosine) : excess);
   }
 
@@ -89,6 +91,20 @@ struct CosineEmbedding {
     sum.squares[1] += part.squares[1] * (y * y);
     sum.product += part.product * (x * y);
     sum.apart += part.apart * (both * both);
+  }
+};
+
+// PyTorch adds 1e-12 to each squared length, as two more columns would that hold its root.
+template <class P>
+struct PaddedCosineEmbedding : CosineEmbedding<P> {
+  using Base = CosineEmbedding<P>;
+  using Real = typename P::Real;
+
+  DEVICE Real finish(typename Base::Sums sums, const Sample<P>& sample, Real upstream,
+                     typename Base::Slopes& slopes) const {
+    const Column<P> padding[] = {{{Real(1e-6), 0}}, {{0, Real(1e-6)}}};
+    Base::add(sums, sample, padding);
+    return Base::finish(sums, sample, upstream, slopes);
   }
 };
 

@@ -12,7 +12,8 @@ namespace cupyloss {
 
 // kGamma is 0 or 2, which need no power, or negative for any other. A kSmallAlpha would lose
 // digits as a difference from beta, and so costs one more instruction.
-template <class P, int kGamma, bool kSmallAlpha>
+// With kAnyTarget, a target may lie outside [0, 1], and q may then be negative.
+template <class P, int kGamma, bool kSmallAlpha, bool kAnyTarget = false>
 struct Focal {
   using Real = typename P::Real;
   static constexpr bool kSquares = kGamma == 2;
@@ -23,7 +24,7 @@ struct Focal {
     const Logistic<Real> z(inputs[0]);
     const Real t = inputs[1], u = z.flipped ? t : 1 - t, exponent = kGamma < 0 ? gamma : kGamma;
     const Real balance = kSmallAlpha ? alpha * t + (beta - beta * t) : (alpha - beta) * t + beta;
-    const Real miss = u - (2 * u - 1) * z.unlikely, floored = maximum(miss, Limits<Real>::kTiny);
+    const Real miss = u - (2 * u - 1) * z.unlikely, floored = off_zero(miss);
     const Real focus = focused(miss), weight = balance * focus;
     // An infinite logit is left out where it would meet a factor of 0.
     const Real entropy = (kGamma == 0 ? u * balance : weight) == 0 ? z.tail : u * z.size + z.tail;
@@ -48,7 +49,15 @@ struct Focal {
 
  private:
   DEVICE Real focused(Real miss) const {
-    return kGamma == 0 ? Real(1) : kSquares ? miss * miss : power(maximum(miss, Real(0)), gamma);
+    if constexpr (kGamma >= 0) return kSquares ? miss * miss : Real(1);
+    if constexpr (!kAnyTarget) return power(maximum(miss, Real(0)), gamma);
+    const int whole = int(minimum(gamma, Real(1 << 30)));
+    const Real of_minus_one = Real(whole) < gamma ? not_a_number<Real>() : Real(1 - whole % 2 * 2);
+    return power(magnitude(miss), gamma) * (miss < 0 ? of_minus_one : Real(1));
+  }
+
+  DEVICE static Real off_zero(Real miss) {
+    return kAnyTarget && miss <= -Limits<Real>::kTiny ? miss : maximum(miss, Limits<Real>::kTiny);
   }
 
   // The same for a gamma of 2. A square does not mind the sign of x, so u, r and q keep it. Any
@@ -82,14 +91,17 @@ struct Focal {
   DEVICE Real target_gradient(const Logistic<Real>& z, Real u, Real balance, Real miss, Real focus,
                               Real exponent) const {
     // Where q underflows it equals c and exp(-z), and a small gamma brings it back into range.
-    const bool underflows = miss < Limits<Real>::kTiny;
+    const bool underflows = magnitude(miss) < Limits<Real>::kTiny;
     if (underflows) focus = exponential(-times(exponent, z.size));
-    const Real inverse = reciprocal(maximum(miss, Limits<Real>::kTiny)), tilt = alpha - beta;
+    const Real inverse = reciprocal(off_zero(miss)), tilt = alpha - beta;
     const Real lean = exponent * balance * z.unfold(z.unlikely - z.likely);
     const Real steep = tilt * u - z.unfold(balance) + lean * (u * inverse);
     const Real flat = tilt * z.tail + lean * (underflows ? Real(1) : z.tail * inverse);
     return times(focus * steep, z.size) + focus * flat;
   }
 };
+
+template <class P, int kGamma, bool kSmallAlpha>
+using AnyTargetFocal = Focal<P, kGamma, kSmallAlpha, true>;
 
 }  // namespace cupyloss

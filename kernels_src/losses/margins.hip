@@ -1,4 +1,4 @@
-// Losses of a score and a sign of -1 or 1.
+// Losses of a score and a sign of -1 or 1. The drop-in also passes 0, and gets PyTorch's result.
 #pragma once
 
 #include "elements/elements.hip"
@@ -43,9 +43,10 @@ struct HingeEmbedding {
   Real margin;
 
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
-    const Real x = inputs[0], sign = inputs[1], excess = (x - margin) * sign;
-    const Real slope = sign > 0 ? unless_nan(x, sign) : -is_active<true>(excess);
-    return {sign > 0 ? x : rectify(excess), {slope, 0 * slope}, 0 * slope};
+    const Real sign = inputs[1], x = unless_nan(sign, inputs[0]), excess = margin - x;
+    const Real pull = sign < 0 ? Real(0) : x, push = sign > 0 ? Real(0) : rectify(excess);
+    const Real slope = unless_nan(x, Real(sign >= 0) - Real(sign <= 0 && excess >= 0));
+    return {pull + push, {slope, 0 * slope}, 0 * slope};
   }
 };
 

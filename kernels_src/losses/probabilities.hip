@@ -12,6 +12,8 @@ struct LogLoss {
   using Real = typename P::Real;
   // In the place of an infinite slope at 0 and 1: PyTorch's, or else the most that float16 holds.
   static constexpr Real kSteepest = kIsSame<At<0, typename P::InputTypes>, f16> ? 65504 : 1e12;
+  // A smaller share counts as this one, so that a slope has room for a weight or a loss scale.
+  static constexpr Real kLeast = Limits<Real>::kTiny * 0x1p17f;
 
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
     const Real p = inputs[0], t = inputs[1];
@@ -20,14 +22,27 @@ struct LogLoss {
     const Real against = is_high ? 1 - t : t, along = is_high ? t : 1 - t;
     const Real log_small = maximum(rough_logarithm(small), Real(-100));
     const Real log_large = log1p_unit(-small, -small * per_large);
-    const Real per_small =
-        select(small == 0, kSteepest, reciprocal(maximum(small, Limits<Real>::kTiny)));
+    const Real per_small = select(small == 0, kSteepest, reciprocal(maximum(small, kLeast)));
     const Real at_end = along - against * kSteepest;
 
     Terms<Real, 2> terms{-(against * log_small + along * log_large)};
     terms.gradient[0] = small == 0 ? (is_high ? -at_end : at_end) : (p - t) * per_large * per_small;
     terms.gradient[1] = unless_nan(t, is_high ? log_small - log_large : log_large - log_small);
     terms.hessian = against * per_small * per_small + along * per_large * per_large;
+    return terms;
+  }
+};
+
+// PyTorch's gradient, whose denominator is at least 1e-12.
+template <class P>
+struct ClampedLogLoss : LogLoss<P> {
+  using Real = typename P::Real;
+
+  DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
+    const Real p = inputs[0], spread = p * (1 - p);
+    const Real inverse = reciprocal(maximum(spread, Real(1e-12f)));
+    Terms<Real, 2> terms = LogLoss<P>::operator()(inputs);
+    terms.gradient[0] = (p - inputs[1]) * select(spread == 0, LogLoss<P>::kSteepest, inverse);
     return terms;
   }
 };

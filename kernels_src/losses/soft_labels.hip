@@ -56,7 +56,9 @@ struct SoftCrossEntropy {
 
  private:
   DEVICE Real share(const Column<P>& column) const {
-    return column.class_weight * ((1 - smoothing) * column.x[1] + smoothing * column.per_class);
+    // The mass less the top class's share must be 0 where that class has it all.
+    const Real smoothed = (1 - smoothing) * column.x[1] + smoothing * column.per_class;
+    return rounded_product(column.class_weight, smoothed);
   }
 
   DEVICE static Sums absorb(const Sums& high, const Sums& low) {

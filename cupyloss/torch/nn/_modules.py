@@ -199,6 +199,14 @@ class LinearCrossEntropyLoss(nn.Module):
         label_smoothing: float = 0.0,
         options: Any = None,
     ) -> None:
+        if weight is not None and weight.shape != (num_classes,):
+            raise RuntimeError(
+                f"expected weight shape to be {(num_classes,)}, got {tuple(weight.shape)}"
+            )
+        if not 0 <= label_smoothing <= 1:
+            raise RuntimeError(
+                f"expected label_smoothing to be in range [0, 1], got {label_smoothing}"
+            )
         super().__init__()
         self.register_buffer("weight", weight)
         self.linear = nn.Linear(
@@ -211,11 +219,15 @@ class LinearCrossEntropyLoss(nn.Module):
             label_smoothing,
         )
 
+    def extra_repr(self) -> str:
+        own = "num_classes", "out_features", "reduction", "ignore_index", "label_smoothing"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in own)
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         shape, bias = (self.num_classes, *self.out_features), self.linear.bias
         return F.linear_cross_entropy(
             input,
-            self.linear.weight.reshape(*shape, -1),
+            self.linear.weight.reshape(*shape, self.linear.in_features),
             target,
             linear_bias=None if bias is None else bias.reshape(shape),
             weight=self.weight,

@@ -13,16 +13,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import cupyloss as cl
 from cupyloss._core.layout import broadcasts_to
+from cupyloss._core.options import REDUCTIONS
 from cupyloss._losses.ctc import _ctc_as_given
-from cupyloss.torch import _heads
+from cupyloss.torch import _heads, _lenient
 from cupyloss.torch._arguments import padded_labels
 from cupyloss.torch._drop_in import (
     are_plain,
     are_served,
-    refuse_outer_product,
+    paired,
     replaces,
     result_dtype,
     run,
@@ -31,6 +33,7 @@ from cupyloss.torch._drop_in import (
 
 # PyTorch's type stubs lack the newer arguments.
 _F: Any = F
+_LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)
 
 
 def __getattr__(name: str) -> Any:
@@ -48,18 +51,17 @@ def _regression(
     **settings: Any,
 ) -> Tensor:
     """With `divides`, a weighted mean is over the weights."""
-    if not are_served(input, target) or not (
-        weight is None or (are_served(input, weight) and weight.shape == input.shape)
-    ):
+    if not are_served(input, target) or (x := paired(input, target, settings["reduction"])) is None:
         return formula(input, target, weight)
-    refuse_outer_product(input, target)
-    tensors = {"predictions": input, "targets": target, "sample_weight": weight}
+    if not (weight is None or (are_served(x, weight) and weight.shape == input.shape == x.shape)):
+        return formula(input, target, weight)
+    tensors = {"predictions": x, "targets": target, "sample_weight": weight}
     if weight is not None and divides and settings["reduction"] == "mean":
         tensors["divisor"] = weight.sum(dtype=torch.promote_types(weight.dtype, torch.float32))
     # PyTorch's Huber loss has the dtype of its input. Its other weighted forms are plain
     # arithmetic, which autocast leaves alone on the CPU.
     widens = weight is None or not divides or input.is_cuda
-    dtype = result_dtype(input, target if divides else None, weight, widens=widens)
+    dtype = result_dtype(input, target if divides else None, weight, widens=widens, spreads=True)
     return run(loss, formula, tensors, dtype=dtype, **settings)
 
 
@@ -146,14 +148,15 @@ def smooth_l1_loss(
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
-    refuse_outer_product(input, target)
-    tensors = {"predictions": input, "targets": target}
+    if (x := paired(input, target, reduction)) is None:
+        return formula(input, target)
+    tensors = {"predictions": x, "targets": target}
     return run(
         cl.smooth_l1_loss,
         formula,
         tensors,
         reduction=reduction,
-        dtype=result_dtype(input, target),
+        dtype=result_dtype(input, target, spreads=True),
         beta=beta,
     )
 
@@ -176,10 +179,11 @@ def poisson_nll_loss(
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
-    refuse_outer_product(input, target)
-    tensors = {"predictions": input, "targets": target}
+    if (x := paired(input, target, reduction)) is None:
+        return formula(input, target)
+    tensors = {"predictions": x, "targets": target}
     return run(
-        cl.poisson_nll_loss,
+        _lenient.poisson_nll_loss[reduction == "none"],
         formula,
         tensors,
         reduction=reduction,
@@ -202,9 +206,8 @@ def gaussian_nll_loss(
     def formula(predictions: Tensor, targets: Tensor, variance: Any) -> Tensor:
         return F.gaussian_nll_loss(predictions, targets, variance, full, eps, reduction)
 
-    if not are_served(input, target):
+    if not are_served(input, target) or (x := paired(input, target, reduction)) is None:
         return formula(input, target, var)
-    refuse_outer_product(input, target)
     if isinstance(var, float) and var >= 0:
         var = input.new_full((), var).expand_as(input)
     if not isinstance(var, Tensor) or var.ndim < input.ndim - 1:
@@ -213,10 +216,17 @@ def gaussian_nll_loss(
         if var.shape != input.shape[:-1]:
             return formula(input, target, var)
         var = var.unsqueeze(-1)
-    elif sum(n != m for n, m in zip(input.shape, var.shape, strict=False)) > 1:
+    elif (
+        var.ndim > input.ndim
+        or sum(n for n, m in zip(var.shape, input.shape, strict=True) if n != m) > 1
+    ):
         return formula(input, target, var)
-    tensors = {"predictions": input, "targets": target, "variance": var}
     dtype = result_dtype(input, target, var, widens=input.is_cuda)
+    tensors = {
+        "predictions": x,
+        "targets": target,
+        "variance": var if x is input else var.expand_as(x),
+    }
     return run(
         cl.gaussian_nll_loss, formula, tensors, full=full, eps=eps, reduction=reduction, dtype=dtype
     )
@@ -244,7 +254,11 @@ def binary_cross_entropy(
         return formula(input, target, weight)
     tensors = {"probabilities": input, "targets": target, "sample_weight": weight}
     return run(
-        cl.binary_cross_entropy, formula, tensors, reduction=reduction, dtype=result_dtype(input)
+        _lenient.binary_cross_entropy,
+        formula,
+        tensors,
+        reduction=reduction,
+        dtype=result_dtype(input),
     )
 
 
@@ -283,7 +297,7 @@ def binary_cross_entropy_with_logits(
     }
     # PyTorch works in place on a copy of the targets, so its result has their dtype.
     return run(
-        cl.binary_cross_entropy_with_logits,
+        _lenient.binary_cross_entropy_with_logits[reduction == "none"],
         formula,
         tensors,
         reduction=reduction,
@@ -319,10 +333,8 @@ def multilabel_soft_margin_loss(
     )
     if not is_usual or not (weight is None or broadcasts_to(weight.shape, input.shape)):
         return formula(input, target, weight)
-    loss, dtype = (
-        cl.binary_cross_entropy_with_logits,
-        result_dtype(input, target, weight, widens=input.is_cuda),
-    )
+    loss = _lenient.binary_cross_entropy_with_logits[reduction == "none"]
+    dtype = result_dtype(input, target, weight, widens=input.is_cuda)
     tensors = {"logits": input, "targets": target, "sample_weight": weight}
     if reduction == "none":
         return run(loss, by_element, tensors, reduction="none", dtype=dtype).mean(-1)
@@ -343,10 +355,16 @@ def soft_margin_loss(
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
-    refuse_outer_product(input, target)
+    # PyTorch's works in place on a copy of the scores, so only the signs can broadcast.
+    if paired(input, target, reduction) is not input:
+        return formula(input, target)
     tensors = {"scores": input, "signs": target}
     return run(
-        cl.soft_margin_loss, formula, tensors, reduction=reduction, dtype=result_dtype(input)
+        _lenient.soft_margin_loss[reduction == "none"],
+        formula,
+        tensors,
+        reduction=reduction,
+        dtype=result_dtype(input),
     )
 
 
@@ -364,10 +382,11 @@ def hinge_embedding_loss(
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
-    refuse_outer_product(input, target)
-    tensors = {"distances": input, "signs": target}
+    if (x := paired(input, target, reduction)) is None:
+        return formula(input, target)
+    tensors = {"distances": x, "signs": target}
     return run(
-        cl.hinge_embedding_loss,
+        _lenient.hinge_embedding_loss[reduction == "none"],
         formula,
         tensors,
         reduction=reduction,
@@ -390,15 +409,16 @@ def kl_div(
 
     if not (are_served(input, target) and size_average is reduce is None and input.ndim > 0):
         return formula(input, target)
-    refuse_outer_product(input, target)
-    tensors = {"log_probabilities": input, "targets": target}
+    if (x := paired(input, target, reduction)) is None:
+        return formula(input, target)
+    tensors = {"log_probabilities": x, "targets": target}
     how: dict[str, Any] = (
         {"reduction": "sum", "divisor": input.shape[0]}
         if reduction == "batchmean"
         else {"reduction": reduction}
     )
     return run(
-        cl.kl_div,
+        _lenient.kl_div[reduction == "none"],
         formula,
         tensors,
         axis=None,
@@ -438,37 +458,39 @@ def cross_entropy(
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target, None, weight)
-    axis = int(input.ndim > 1)
-    settings: dict[str, Any] = {
-        "axis": axis,
-        "label_smoothing": label_smoothing,
-        "reduction": reduction,
-    }
+    axis = 1 if input.ndim > 1 else 0
     if target.is_floating_point():
         if target.shape != input.shape or ignore_index >= 0:
             return formula(input, target, None, weight)
         tensors = {"logits": input, "targets": target, "weight": weight}
         return run(
-            cl.softmax_cross_entropy,
+            _lenient.softmax_cross_entropy[reduction == "none"],
             formula,
             tensors,
+            axis=axis,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
             dtype=result_dtype(input, target, weight),
-            **settings,
         )
-    is_plain = (
-        weight is None
+    compiles = (
+        is_dynamo_compiling()
+        and weight is None
+        and input.is_cuda
         and input.ndim == 2
         and target.shape == input.shape[:1]
-        and target.device == input.device
+        and 0 <= label_smoothing <= 1
+        and reduction in REDUCTIONS
     )
     return run(
         cl.sparse_softmax_cross_entropy,
         formula,
         {"logits": input, "labels": target, "weight": weight},
-        compiles=is_plain and input.is_cuda and label_smoothing >= 0,
+        compiles=compiles,
+        axis=axis,
         ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
         dtype=result_dtype(input),
-        **settings,
     )
 
 
@@ -502,6 +524,11 @@ def nll_loss(
     )
 
 
+def _is_reduced_ranking(scores: Tensor, labels: Tensor, reduction: str) -> bool:
+    """PyTorch drops a term that is NaN, and so has a finite unreduced loss where ours has none."""
+    return reduction != "none" and are_served(scores, labels) and scores.shape[-1:] != (0,)
+
+
 @replaces(F.multi_margin_loss)
 def multi_margin_loss(
     input: Tensor,
@@ -518,7 +545,11 @@ def multi_margin_loss(
             scores, labels, p, margin, weight, size_average, reduce, reduction
         )
 
-    if not (are_served(input, target) and size_average is reduce is None and input.ndim == 2):
+    if not (
+        _is_reduced_ranking(input, target, reduction)
+        and size_average is reduce is None
+        and input.ndim == 2
+    ):
         return formula(input, target, weight)
     tensors = {"scores": input, "labels": target, "weight": weight}
     return run(
@@ -543,7 +574,11 @@ def multilabel_margin_loss(
     def formula(scores: Tensor, labels: Tensor) -> Tensor:
         return F.multilabel_margin_loss(scores, labels, size_average, reduce, reduction)
 
-    if not (are_served(input, target) and size_average is reduce is None and input.ndim <= 2):
+    if not (
+        _is_reduced_ranking(input, target, reduction)
+        and size_average is reduce is None
+        and input.ndim <= 2
+    ):
         return formula(input, target)
     tensors = {"scores": input, "labels": target}
     return run(
@@ -572,7 +607,7 @@ def margin_ranking_loss(
         return formula(input1, input2, target)
     tensors = {"first": input1, "second": input2, "signs": target}
     return run(
-        cl.margin_ranking_loss,
+        _lenient.margin_ranking_loss[reduction == "none"],
         formula,
         tensors,
         margin=margin,
@@ -604,7 +639,7 @@ def cosine_embedding_loss(
         return formula(input1, input2, target)
     tensors = {"first": input1, "second": input2, "signs": target}
     return run(
-        cl.cosine_embedding_loss,
+        _lenient.cosine_embedding_loss[reduction == "none"],
         formula,
         tensors,
         margin=margin,
@@ -759,6 +794,15 @@ def linear_cross_entropy(
     tune PyTorch's own chunks, and have no effect here.
     """
     ignored = -100 if ignore_index is None else ignore_index
+    label_smoothing = (
+        label_smoothing.item() if isinstance(label_smoothing, Tensor) else label_smoothing
+    )
+    # PyTorch's takes no axes between the batch and the features. A tracer's proxy has no rank.
+    is_of_sequences = (
+        isinstance(input, Tensor)
+        and input.ndim > 2
+        and (target.shape == input.shape[:-1] or target.ndim == input.ndim)
+    )
 
     def formula(
         hidden: Tensor,
@@ -767,6 +811,18 @@ def linear_cross_entropy(
         linear_bias: Tensor | None = None,
         weight: Tensor | None = None,
     ) -> Tensor:
+        if _LINEAR_CROSS_ENTROPY and not is_of_sequences:
+            value: Tensor = _LINEAR_CROSS_ENTROPY(
+                hidden,
+                linear_weight,
+                labels,
+                linear_bias=linear_bias,
+                weight=weight,
+                reduction=reduction,
+                ignore_index=ignore_index,
+                label_smoothing=label_smoothing,
+            )
+            return value
         logits = F.linear(
             hidden,
             linear_weight.flatten(0, -2),
@@ -796,9 +852,18 @@ def linear_cross_entropy(
         are_served(*tensors.values())
         and are_plain(tensors)
         and linear_weight.ndim == 2
+        and input.shape == (*target.shape, linear_weight.shape[1])
         and not target.is_floating_point()
+        and target.dtype != torch.bool
+        and (linear_bias is None or linear_bias.shape == linear_weight.shape[:1])
+        and (
+            weight is None or (weight.shape == linear_weight.shape[:1] and not weight.requires_grad)
+        )
+        and len(linear_weight) > 0
+        and 0 <= label_smoothing <= 1
+        and reduction in REDUCTIONS
     )
-    if not is_usual or target.shape != input.shape[:-1]:
+    if not is_usual:
         return formula(**tensors)
     settings = {
         "ignore_index": ignored,

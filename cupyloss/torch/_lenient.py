@@ -1,0 +1,74 @@
+"""Twins of the losses that refuse or round what PyTorch's do not, for the drop-in.
+
+An unreduced loss may be masked afterwards, so its twin takes any target. A reduced one refuses only
+what no program can mean. A loss that is not here has the domains that PyTorch has.
+"""
+
+from __future__ import annotations
+
+from functools import wraps
+from typing import Any, NamedTuple
+
+import cupyloss as cl
+from cupyloss._api.loss import Loss, loss
+from cupyloss._core.domains import ANY_SIGN, SIGN_OR_TIE, Domain
+from cupyloss._core.functor import Functor, Settings
+from cupyloss._losses.box_iou import ANY_BOX_IOU
+from cupyloss._losses.cosine import PADDED_COSINE
+from cupyloss._losses.focal import ANY_TARGET_FOCAL
+from cupyloss._losses.probabilities import CLAMPED_LOG_LOSS
+from cupyloss.torch._losses import function_of
+
+
+class ByReduction(NamedTuple):
+    """Index it with ``reduction == "none"``."""
+
+    reduced: Loss[...]
+    unreduced: Loss[...]
+
+
+def _twin(
+    original: Loss[...], functor: Functor | None = None, **domains: Domain | None
+) -> Loss[...]:
+    """Return the same loss with other maths, or with other domains for the inputs named."""
+    spec = original._spec
+
+    @wraps(spec._declare)
+    def declare(*args: Any, **kwargs: Any) -> Settings:
+        return spec._declare(*args, **kwargs)
+
+    declare.__name__ = f"_{spec.name}"
+    inputs = {k: x._replace(domain=domains.get(k, x.domain)) for k, x in spec.inputs.items()}
+    return loss(functor or spec.functor, inputs)(declare)
+
+
+def _of_targets(original: Loss[...], functor: Functor | None = None) -> ByReduction:
+    return ByReduction(original, _twin(original, functor, targets=None))
+
+
+def _of_signs(
+    original: Loss[...], unreduced: Domain | None, functor: Functor | None = None
+) -> ByReduction:
+    return ByReduction(*(_twin(original, functor, signs=x) for x in (SIGN_OR_TIE, unreduced)))
+
+
+binary_cross_entropy = _twin(cl.binary_cross_entropy, CLAMPED_LOG_LOSS)
+binary_cross_entropy_with_logits = _of_targets(cl.binary_cross_entropy_with_logits)
+sigmoid_focal_loss = _of_targets(cl.sigmoid_focal_loss, ANY_TARGET_FOCAL)
+softmax_cross_entropy = _of_targets(cl.softmax_cross_entropy)
+kl_div = _of_targets(cl.kl_div)
+poisson_nll_loss = _of_targets(cl.poisson_nll_loss)
+
+# PyTorch multiplies by the signs of the first two, and compares those of the others with -1 and 1.
+soft_margin_loss = _of_signs(cl.soft_margin_loss, None)
+margin_ranking_loss = _of_signs(cl.margin_ranking_loss, None)
+hinge_embedding_loss = _of_signs(cl.hinge_embedding_loss, ANY_SIGN)
+cosine_embedding_loss = _of_signs(cl.cosine_embedding_loss, ANY_SIGN, PADDED_COSINE)
+
+BOX_LOSSES = {
+    kind: _twin(getattr(cl, f"{kind}_box_iou_loss"), ANY_BOX_IOU, targets=None)
+    for kind in ("generalized", "distance", "complete")
+}
+for _loss in BOX_LOSSES.values():
+    # They keep their kernels under the compiler, which finds each by its name.
+    function_of(_loss)
