@@ -9,6 +9,9 @@ from cupyloss._core.slots import COLUMN, LABELS, SAMPLE_WEIGHT, UPSTREAM, VALUE
 from cupyloss._plan import tiles
 from cupyloss._plan.builder import Builder
 
+MIN_PLANE_ELEMENTS = 256
+"""In a smaller plane of two fast axes, the cache hides that operands disagree on their order."""
+
 
 class Plane(NamedTuple):
     """The fast axes of two operands that disagree, and the other axes."""
@@ -43,6 +46,6 @@ class ElementLayout:
             fast = tiles.fast_axis(axes, slot)
             if not fast or not axes[0].strides[slot]:
                 continue
-            if axes[0].length * axes[fast].length >= self.builder.tuning.min_plane_elements:
+            if axes[0].length * axes[fast].length >= MIN_PLANE_ELEMENTS:
                 return Plane(axes[0], axes[fast], [*axes[1:fast], *axes[fast + 1 :]])
         return None

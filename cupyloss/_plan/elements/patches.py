@@ -14,6 +14,9 @@ from cupyloss._plan.packing import Access, divisor, pack_access_beside, slot_mas
 # Of the first input's packs, and the rows of a patch, each by preference.
 PACK_BYTES, HEIGHTS = (VECTOR_BYTES, VECTOR_BYTES // 2), (4, 2)
 
+PATCH_BYTES = 128
+"""The most that a thread transposes in its registers."""
+
 
 class Patch(NamedTuple):
     plane: Plane
@@ -32,7 +35,7 @@ def choose(layout: ElementLayout) -> Patch | None:
         access = {slot: _access(layout, plane, slot, width, height) for slot in layout.slots}
         moving = sum(builder.itemsize(s) for s in layout.read if access[s] == Access.VECTOR)
         is_packed = set(access.values()) <= {Access.VECTOR, Access.BROADCAST}
-        if is_packed and width * height * moving <= builder.tuning.patch_bytes:
+        if is_packed and width * height * moving <= PATCH_BYTES:
             return Patch(plane, width, height, access)
     return None
 

@@ -18,6 +18,11 @@ from cupyloss._plan.rows.layout import MAX_BATCHES, RowLayout, Walk
 
 MIN_DEPTH, MAX_DEPTH = 2, 8
 
+REGISTERS = (16, 16, 12)
+"""Those that hold a thread's batch, for one input, for two, and for more."""
+COLUMNS = 32
+"""A thread takes so many columns each time that it concludes its rows, or reads their states."""
+
 
 def choose(layout: RowLayout) -> int | None:
     """Return the rows of a pack, if all operands that differ between rows are fastest across."""
@@ -45,11 +50,11 @@ def plan(layout: RowLayout, width: int) -> Walk:
     if layout.outputs or problem.weighs_columns:
         device = device.with_registers()
     registers = sum(ceil_div(width * layout.itemsize(slot), 4) for slot in layout.inputs)
-    depth = floor_power_of_two(layout.tuned(tuning.across_registers) // registers)
+    depth = floor_power_of_two(layout.tuned(REGISTERS) // registers)
     depth = min(max(depth, MIN_DEPTH), MAX_DEPTH)
 
     packs = [in_steps(layout.axes[0], width), *layout.axes[1:]]
-    threads = device.block(is_small=layout.length < tuning.across_columns * 8)
+    threads = device.block(is_small=layout.length < COLUMNS * 8)
     # Each of a pack's rows needs a thread to conclude it.
     lanes = min(device.wave, threads // width, ceil_power_of_two(count(packs)))
     # Where that leaves too few blocks, each takes only a cache line of every column.
@@ -64,7 +69,7 @@ def plan(layout: RowLayout, width: int) -> Walk:
     is_cached = lanes * width * layout.length * layout.column_bytes <= tuning.across_cached_bytes
     is_second_pass = bool(layout.outputs) and layout.may_take_two_passes and not is_cached
     if is_second_pass:
-        part_columns = sharers * tuning.across_columns
+        part_columns = sharers * COLUMNS
     elif layout.outputs:
         part_columns = layout.length
     else:

@@ -12,6 +12,11 @@ from cupyloss._plan.rows import clusters
 from cupyloss._plan.rows.layout import RowLayout, Walk
 from cupyloss._plan.rows.teams import EDGES, Team, line_packs, peeled_slot
 
+RARE_LABEL_PACKS = 1024
+"""In so long a row, nearly all batches can skip the comparisons with the label."""
+LABEL_APART_BYTES = 512
+"""In so long a row, the label's gradient is quicker as a store of its own."""
+
 
 def plan(layout: RowLayout, team: Team) -> Walk:
     builder, width, lanes, peeled = layout.builder, layout.width, team.lanes, peeled_slot(layout)
@@ -53,10 +58,10 @@ def plan(layout: RowLayout, team: Team) -> Walk:
 
 
 def _label_switches(layout: RowLayout, team: Team) -> Config:
-    packs, tuning = layout.length / layout.width, layout.tuning
-    is_long = layout.length * layout.column_bytes >= tuning.label_apart_bytes
+    packs = layout.length / layout.width
+    is_long = layout.length * layout.column_bytes >= LABEL_APART_BYTES
     switches = {
-        "kLabelIsRare": team.is_long and packs >= tuning.rare_label_packs,
+        "kLabelIsRare": team.is_long and packs >= RARE_LABEL_PACKS,
         # Holding the label back until the loads are issued slows short rows that are only read.
         "kLoadsFirst": team.is_long or bool(layout.outputs) or packs <= 2,
         # The kernel finds the label's lane with a mask, which takes a power of two.
@@ -66,10 +71,11 @@ def _label_switches(layout: RowLayout, team: Team) -> Config:
 
 
 def _prefetches(layout: RowLayout, team: Team) -> bool:
-    """Whether the threads are so few that their loads cannot keep memory busy.
+    """Whether to fetch the next batch into the cache, because too few loads are in flight.
 
-    So they are beside a stash, or where class weights take half of a 16-bit batch. With several
-    inputs there are no registers to spare for it, and in float64 no time.
+    That happens when a stash leaves room for few blocks, and when class weights take half the
+    loads of a 16-bit batch. Several inputs leave no registers for the prefetch, and float64 is
+    bound by its arithmetic.
     """
     is_weighed = team.has_more_registers and not layout.outputs and layout.column_bytes == 2
     is_light = len(layout.inputs) == 1 and layout.builder.problem.real == FLOAT32

@@ -21,6 +21,11 @@ MAX_DEPTH = 16
 # Other results are coarser than their arithmetic, or allowed more of its ulps.
 MAX_FLOAT32_TERMS, MAX_TERMS = 128, 4096
 
+LANE_BYTES = (128, 64)
+"""A lane's widened share of a row: without a gradient, and with one."""
+MIN_LOAD = 0.3
+"""With less of the GPU at work, reading the inputs twice is quicker."""
+
 
 class _Groups(NamedTuple):
     along: Axis
@@ -129,7 +134,7 @@ def _choose_team(layout: RowLayout, groups: _Groups) -> _Team | None:
     # However small a pack is, it takes a register.
     loaded_bytes = sum(max(width * layout.itemsize(slot), 4) for slot in loaded)
     columns = min(
-        tuning.grouped_lane_bytes[writes] // layout.builder.problem.real.itemsize,
+        LANE_BYTES[writes] // layout.builder.problem.real.itemsize,
         max(tuning.flight_bytes // loaded_bytes, 1) * width,
         MAX_DEPTH // (1 + writes) * width,
     )
@@ -165,7 +170,7 @@ def _share_out(layout: RowLayout, groups: _Groups, team: _Team) -> Sharing | Non
         partial_sums = fold.MAX_PARTS + spare // problem.real.itemsize
         room = max(min(partial_sums // (number * layout.length), rows) // sums, 1)
         parts = max(min(parts, room), ceil_div(needed, sharers))
-        least = layout.tuning.grouped_min_load * min(wanted, resident / number)
+        least = MIN_LOAD * min(wanted, resident / number)
         shared = (
             teams * team.lanes * team.depth * team.width * problem.real.itemsize * (sharers > 1)
         )

@@ -15,6 +15,7 @@ from cupyloss._core.layout import (
     round_up,
     sort_axes,
 )
+from cupyloss._core.problem import Stage
 from cupyloss._core.slots import CLASS_WEIGHT, LABELS, SAMPLE_WEIGHT, WORKSPACE, gradient_slot
 from cupyloss._plan.builder import Builder
 from cupyloss._plan.launches import Config, Skeleton
@@ -48,6 +49,8 @@ class Walk:
     """The blocks that take the parts of a row together."""
     is_second_pass: bool = False
     """Whether it only writes the gradient, from states that an earlier launch must leave."""
+    stage: Stage = Stage.ALONE
+    """Otherwise its sums stay in the workspace, from the forward call to the backward one."""
     summed: tuple[int, ...] = ()
     """The broadcast inputs whose gradients it sums itself."""
     summing_tasks: Sequence[Axis] = ()

@@ -19,12 +19,27 @@ MAX_LENGTH, MAX_THREAD_ROWS = 48, 4
 # A kernel serves this many lengths. Past these registers it serves half, to compile in time.
 LENGTHS, MAX_SHARING_REGISTERS = 4, 24
 
+MIN_ROWS = 256
+"""For each multiprocessor. Fewer rows are done sooner by several threads each."""
+ROW_REGISTERS = 72
+"""The most registers that the widened inputs of one row may take."""
+GROUP_REGISTERS = 96
+"""The most that neighbouring rows may take between them, when they share their packs."""
+THREAD_REGISTERS = (32, 48)
+"""A thread takes further rows while they fit in these: without a gradient, and with one."""
+LOADS = (48, 32)
+"""The most loads for a row, each with its own address: in general, and beside 32-bit gradients."""
+STEP_BYTES = 112
+"""The largest gap between two lanes' rows. A load touches every cache line of a wave's rows."""
+SCATTERED_PACKS = 15
+"""The most loads for a row when neighbouring lanes do not share a vector."""
+
 
 class Groups:
     """The neighbouring rows that a thread loads together, and the packs that they go in."""
 
     def __init__(self, layout: RowLayout) -> None:
-        self.layout, self.tuning, self.rows = layout, layout.tuning, layout.axes[0]
+        self.layout, self.rows = layout, layout.axes[0]
         columns = round_up(layout.length, LENGTHS) if layout.length > 1 else 1
         self.registers = columns * layout.reads * layout.builder.problem.real.itemsize // 4
         """Of a row. Lengths that may share a kernel all count as the longest."""
@@ -38,7 +53,7 @@ class Groups:
         has_runs = self.width == 1 and along and all(map(self._has_aligned_rows, along))
         self.run = VECTOR_BYTES // largest if has_runs else 1
 
-        budget = self.tuning.short_thread_registers[bool(layout.outputs)]
+        budget = THREAD_REGISTERS[bool(layout.outputs)]
         self.depth = floor_power_of_two(
             min(budget // self.registers, MAX_THREAD_ROWS) // self.width
         )
@@ -54,8 +69,8 @@ class Groups:
         layout = self.layout
         is_wide = bool(layout.outputs) and layout.itemsize(layout.inputs[0]) > 2
         return (
-            self.registers <= self.tuning.short_row_registers
-            and sum(map(self._packs, layout.inputs)) <= self.tuning.short_loads[is_wide]
+            self.registers <= ROW_REGISTERS
+            and sum(map(self._packs, layout.inputs)) <= LOADS[is_wide]
             and (len(layout.inputs) == 1 or layout.builder.problem.real == FLOAT32)
             and sum(self.gathered.values()) <= layout.device.shared_per_block
         )
@@ -68,9 +83,9 @@ class Groups:
             len(self.layout.inputs) > 1 and not self.is_mixed and self.layout.itemsize(slot) > 2
         )
         return (
-            step <= self.tuning.short_step_bytes
+            step <= STEP_BYTES
             and step & -step <= (VECTOR_BYTES if is_light else 4 * pack)
-            and (run >= VECTOR_BYTES or self._packs(slot) <= self.tuning.short_scattered_packs)
+            and (run >= VECTOR_BYTES or self._packs(slot) <= SCATTERED_PACKS)
         )
 
     def store_well(self, slot: int) -> bool:
@@ -80,7 +95,7 @@ class Groups:
             return True
         if not layout.splits_sectors(slot) and run >= tiles.MIN_SIDE * layout.itemsize(slot):
             return pack >= 4 or self.is_mixed
-        is_long_run = run >= 3 * self.tuning.sector_bytes and layout.itemsize(slot) == 2
+        is_long_run = run >= 3 * layout.tuning.sector_bytes and layout.itemsize(slot) == 2
         return is_long_run and layout.length * len(layout.outputs) <= MAX_LENGTH
 
     def access(self, slot: int) -> Access:
@@ -103,7 +118,7 @@ class Groups:
     def _has_packs_across(self, width: int) -> bool:
         lead, *others = (self.layout.access_across(slot, width) for slot in self.layout.streams)
         return (
-            width * self.registers <= self.tuning.short_group_registers
+            width * self.registers <= GROUP_REGISTERS
             and self.rows.length % width == 0
             and lead == Access.VECTOR
             and set(others) <= {Access.VECTOR, Access.BROADCAST}
@@ -136,7 +151,7 @@ def choose(layout: RowLayout) -> Groups | None:
     if (
         layout.builder.is_one_block
         or not 0 < layout.length <= MAX_LENGTH
-        or layout.rows < layout.tuning.short_min_rows * layout.device.multiprocessors
+        or layout.rows < MIN_ROWS * layout.device.multiprocessors
         or len(layout.axes) > tiles.MAX_RANK
         or any(tiles.fast_axis(axes, slot) not in (None, 0, 1) for slot in layout.streams)
     ):

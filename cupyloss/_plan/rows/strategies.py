@@ -8,11 +8,12 @@ from cupyloss._core.slots import CLASS_WEIGHT
 from cupyloss._plan.builder import ARRIVALS_BYTES, TOTALS_BYTES, Builder
 from cupyloss._plan.launches import Config, Plan, Skeleton, Strategy, plan_with_first
 from cupyloss._plan.packing import Access, Geometry, divisor, space
-from cupyloss._plan.rows import across, direct, grouped, records, short, teams, tiled
+from cupyloss._plan.rows import across, direct, grouped, kept, records, short, teams, tiled
 from cupyloss._plan.rows.layout import RowLayout, Walk
 from cupyloss._plan.stages import fold, weights
 
 STRATEGIES: list[Strategy[RowLayout, Walk]] = [
+    Strategy("rows, with kept sums", kept.applies, kept.plan),
     Strategy("rows, grouped", grouped.choose, grouped.plan),
     Strategy("rows, short", short.choose, short.plan),
     Strategy("rows, tiled", tiled.choose, tiled.plan),
@@ -27,19 +28,23 @@ def plan(builder: Builder) -> Plan:
     problem, layout = builder.problem, RowLayout(builder)
     if problem.mean_by_weight and problem.request.differentiated:
         weights.plan(builder)
-    if _is_worth_keeping(layout):
-        _plan_with_kept_sums(layout)
-        return builder.plan("rows, with kept sums", [layout.columns, *layout.axes])
     name, walk = plan_with_first(STRATEGIES, layout)
-    if problem.functor.first_sweep:
+    if problem.functor.first_sweep and walk.stage is not Stage.BACKWARD:
         builder.reserve("priors", records.priors_bytes(problem))
         _Sweep(layout, is_first=True).read()
 
     folded = [slot for slot in problem.folded if slot not in walk.summed]
-    sweep = _Sweep(layout, keeps_states=walk.is_second_pass or bool(folded))
-    if walk.is_second_pass:
+    keeps_states = walk.is_second_pass or walk.stage is Stage.BACKWARD or bool(folded)
+    sweep = _Sweep(layout, keeps_states=keeps_states)
+    if walk.stage is Stage.FORWARD:
+        sweep.launch("sum each row", walk, _ACCUMULATE, writes=False, kWantsGradient=True)
+        sweep.merge(walk)
+    elif walk.stage is Stage.BACKWARD:
+        sweep.merge(walk)
+        sweep.differentiate(direct.plan(layout, teams.second_pass(layout)))
+    elif walk.is_second_pass:
         sweep.read()
-        sweep.launch("the gradient, part by part", walk, _DIFFERENTIATE, writes=True)
+        sweep.differentiate(walk)
     else:
         sweep.evaluate(walk, writes=bool(layout.outputs))
     if walk.summed:
@@ -47,44 +52,6 @@ def plan(builder: Builder) -> Plan:
     for slot in folded:
         fold.plan_rows(builder, slot, layout.state_strides)
     return builder.plan(name, [layout.columns, *layout.axes])
-
-
-def _is_worth_keeping(layout: RowLayout) -> bool:
-    """Whether the rows are so long and many that a backward pass gains from not summing again."""
-    problem = layout.builder.problem
-    if problem.form.stage is Stage.ALONE or problem.may_fold or layout.width == 1:
-        return False
-    # A target's gradient may need further sums, and the forward pass cannot know that it is wanted.
-    if layout.builder.differentiates_targets:
-        return False
-    # Both passes must number the rows alike, so the first input alone has to settle their order.
-    is_ordered = not layout.builder.layouts[layout.inputs[0]].may_overlap_itself
-    least = layout.tuning.kept_row_columns
-    is_large = (
-        layout.length >= least
-        and layout.rows * layout.length >= least * layout.device.multiprocessors * 16
-    )
-    return is_ordered and is_large and not layout.builder.is_one_block
-
-
-def _plan_with_kept_sums(layout: RowLayout) -> None:
-    """The forward pass leaves each row's sums, and the backward pass starts by merging them."""
-    builder, problem, reading = layout.builder, layout.builder.problem, layout.without_outputs()
-    walk = direct.plan(reading, teams.choose(reading))
-    builder.reserve("partials", records.sums_bytes(problem, records.most_parts(problem)))
-    builder.reserve("states", records.states_bytes(problem))
-    builder.reserve("priors", records.priors_bytes(problem))
-    if builder.share_workspace() is Stage.FORWARD:
-        if problem.functor.first_sweep:
-            _Sweep(layout, is_first=True).read()
-        sweep = _Sweep(layout)
-        sweep.launch("sum each row", walk, _ACCUMULATE, writes=False, kWantsGradient=True)
-        sweep.merge(walk)
-    else:
-        sweep = _Sweep(layout, keeps_states=True)
-        sweep.merge(walk)
-        second = direct.plan(layout, teams.second_pass(layout))
-        sweep.launch("the gradient, part by part", second, _DIFFERENTIATE, writes=True)
 
 
 class _Sweep:
@@ -112,7 +79,12 @@ class _Sweep:
             self.config |= {"kSumsSize": first.sums, "kSlopesSize": first.slopes, "kPrior": 0}
 
     def read(self) -> None:
-        self.evaluate(plan_with_first(STRATEGIES, self.layout.without_outputs())[1], writes=False)
+        # A sweep that only reads keeps nothing for another call.
+        _, walk = plan_with_first(STRATEGIES[1:], self.layout.without_outputs())
+        self.evaluate(walk, writes=False)
+
+    def differentiate(self, walk: Walk) -> None:
+        self.launch("the gradient, part by part", walk, _DIFFERENTIATE, writes=True)
 
     def evaluate(self, walk: Walk, *, writes: bool) -> None:
         """Add the launches that conclude each row."""

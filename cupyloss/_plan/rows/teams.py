@@ -19,6 +19,27 @@ from cupyloss._plan.rows.layout import MAX_BATCHES, RowLayout
 EDGES = (1, 4)
 """Of the columns before and after a row's whole packs, a lane takes one of these numbers."""
 
+UNEVEN_DEPTH = 6
+"""The packs in a lane's batch, for one 16-bit input whose rows would otherwise leave lanes idle."""
+COSTLY_MERGE_DEPTH = 8
+"""The packs in a lane's batch, for the gradient of a loss whose sums are costly to merge."""
+MAX_HOLDING_LANES = (64, 256, 512)
+"""The largest team that holds a row at once, by the number of inputs. Memory idles as it merges."""
+MAX_READING_LANES = (4, 2, 16)
+"""The largest such team without a gradient, where a lane would rather take several batches."""
+READING_BATCHES = (4, 8, 8)
+"""The batches that a lane takes of a long row that is only read."""
+NARROW_TEAM_LANES = 16
+"""A smaller team reads parts of cache lines, so its lanes take fewer packs."""
+WIDE_TEAM_LANES = 64
+"""A larger one loses more at the end of each row, so its lanes take more."""
+SPLITTING_BLOCKS = (4, 16)
+"""Blocks to a multiprocessor. With fewer than the first, rows are split to give the second."""
+MIN_SPLIT_LANE_BYTES = 512
+"""A shorter row is done before the host could launch the merge of its parts."""
+MISALIGNED_PACKS = (2, 2, 4)
+"""Rows of so few packs are read misaligned. In a tile they would lie in few banks."""
+
 
 class Team(NamedTuple):
     """How a row, or each part of one, is shared out."""
@@ -42,7 +63,7 @@ def peeled_slot(layout: RowLayout) -> int | None:
         return None
     # Stores gain more from alignment than loads, whose misalignment the cache absorbs.
     lead = next(filter(layout.is_adjacent, (*layout.outputs, *layout.inputs)))
-    is_tiny = not layout.outputs and packs <= layout.tuned(layout.tuning.misaligned_packs)
+    is_tiny = not layout.outputs and packs <= layout.tuned(MISALIGNED_PACKS)
     is_aligned = layout.access_along(lead, layout.width) == Access.VECTOR
     return None if not rest and (is_tiny or is_aligned) else lead
 
@@ -81,7 +102,7 @@ def _holding_depth(layout: RowLayout) -> int:
     if layout.width == 1 or layout.reads == 3:
         return _depth(layout)
     if problem.functor.has_costly_merge and layout.outputs:
-        return layout.tuning.costly_merge_depth
+        return COSTLY_MERGE_DEPTH
     return _depth(layout) * (1 + problem.weighs_columns)
 
 
@@ -113,9 +134,9 @@ def _holding_team(layout: RowLayout) -> Team | None:
     depth = _holding_depth(layout)
     is_deep = depth > _depth(layout)
     device = layout.device.with_registers() if is_deep else layout.device
-    most = layout.tuned(tuning.max_holding_lanes if layout.outputs else tuning.max_reading_lanes)
+    most = layout.tuned(MAX_HOLDING_LANES if layout.outputs else MAX_READING_LANES)
     if _is_uneven(layout):
-        depth, most = tuning.uneven_depth, 2
+        depth, most = UNEVEN_DEPTH, 2
     if ceil_div(packs, depth) > min(most, device.max_threads):
         return None
     least = 1 if peeled_slot(layout) is None else ceil_div(2 * layout.width, max(EDGES))
@@ -177,20 +198,20 @@ def _stashed(layout: RowLayout, lanes: int, depth: int, columns: int) -> int:
 
 def _reading_lanes(layout: RowLayout, depth: int) -> int:
     """The lanes that a long row wants when it is only read."""
-    tuning, packs = layout.tuning, layout.length // layout.width
-    narrow = min(len(layout.inputs) * packs // line_packs(layout), tuning.narrow_team_lanes)
-    wanted = max(packs // (depth * layout.tuned(tuning.reading_batches)), narrow)
+    packs = layout.length // layout.width
+    narrow = min(len(layout.inputs) * packs // line_packs(layout), NARROW_TEAM_LANES)
+    wanted = max(packs // (depth * layout.tuned(READING_BATCHES)), narrow)
     if layout.builder.problem.real == FLOAT64 and layout.reads == 1:
         # Merging and finishing cost so much more in float64.
         wanted //= 4
     spare = _spare_lanes(layout, packs // 2)
-    most = max(tuning.wide_team_lanes, packs // (depth * 16), spare)
+    most = max(WIDE_TEAM_LANES, packs // (depth * 16), spare)
     least = 2 if _is_uneven(layout) else 4
     return floor_power_of_two(min(max(wanted, least, 2 * spare), most))
 
 
 def _part_columns(layout: RowLayout, lanes: int, depth: int) -> int:
-    device, (fewest, enough) = layout.device, layout.tuning.splitting_blocks
+    device, (fewest, enough) = layout.device, SPLITTING_BLOCKS
     row_bytes, batch = layout.length * layout.column_bytes, lanes * depth * layout.width
     # A split row is read twice for its gradient, so a whole one is worth some idle hardware.
     keeps_whole = (
@@ -199,7 +220,7 @@ def _part_columns(layout: RowLayout, lanes: int, depth: int) -> int:
         and 2 * layout.rows >= device.multiprocessors
     )
     parts = ceil_div(layout.length, MAX_BATCHES * batch)
-    is_long = row_bytes >= layout.tuning.min_split_lane_bytes * lanes
+    is_long = row_bytes >= MIN_SPLIT_LANE_BYTES * lanes
     if layout.rows < fewest * device.multiprocessors and is_long and not keeps_whole:
         parts = max(parts, ceil_div(enough * device.multiprocessors, max(layout.rows, 1)))
     return layout.part_columns(parts, batch)

@@ -22,6 +22,23 @@ MAX_TEAM_ROWS, MIN_LANE_COLUMNS = 4, 4
 # How much larger than usual a tile may be to give long runs, and to save the gradient a read.
 RUN_GROWTH, RESIDENT_GROWTH = 2, 4
 
+RAGGED_ROW_BYTES = (192, 512)
+"""Shorter rows that are not whole vectors go through a tile. The second is for 16-bit reads."""
+MEDIUM_ROW_BYTES = 704
+"""Ragged rows up to this size go through a tile too, if they fall on different banks."""
+COSTLY_ROW_BYTES = 640
+"""Rows that are costly to merge gain from a tile's few lanes up to here."""
+DOUBLE_ROW_BYTES = 4096
+"""A gradient in float64 gains from a tile for rows up to this size."""
+BUSY_BYTES = 128 * 1024
+"""For each multiprocessor. A call that reads less is bound by the wait for a tile."""
+TILED_READ_COLUMNS = (80, 80, 64)
+"""Without a gradient, a longer slow axis is read sooner straight across."""
+LOW_TILES = ((64, 4), (32, 8))
+"""The bytes of a run and the growth of a tile that still beat a second read, best first."""
+STREAMING_BLOCKS = (3, 8)
+"""Blocks to a multiprocessor. With fewer than the first, rows are split to give the second."""
+
 
 class Tile(NamedTuple):
     shape: tiles.TileShape
@@ -87,15 +104,15 @@ def plan(layout: RowLayout, tile: Tile) -> Walk:
 def _is_short(layout: RowLayout) -> bool:
     """Whether contiguous rows are too short for a team to read them well."""
     itemsize, writes = layout.itemsize(layout.streams[0]), bool(layout.outputs)
-    row_bytes, tuning, problem = layout.length * itemsize, layout.tuning, layout.builder.problem
+    row_bytes, problem = layout.length * itemsize, layout.builder.problem
     is_costly = (problem.weighs_columns or problem.variant.has_costly_rows) and not writes
-    if (is_costly or itemsize == 8) and row_bytes < tuning.costly_row_bytes:
+    if (is_costly or itemsize == 8) and row_bytes < COSTLY_ROW_BYTES:
         return True
     if peeled_slot(layout) is not None:
-        return row_bytes < tuning.ragged_row_bytes[itemsize == 2 and not writes]
+        return row_bytes < RAGGED_ROW_BYTES[itemsize == 2 and not writes]
     # An odd number of vectors splits sectors between rows. 16-bit rows lose more by a tile.
     if itemsize == 4 and row_bytes > VECTOR_BYTES and row_bytes // VECTOR_BYTES % 2:
-        return row_bytes < tuning.ragged_row_bytes[0]
+        return row_bytes < RAGGED_ROW_BYTES[0]
     # A lane would have too little in flight, but a gradient soon costs more to pass through a tile.
     is_tiny = layout.length * layout.column_bytes < 2 * VECTOR_BYTES
     return is_tiny and not (writes and layout.length >= 2 * MIN_LANE_COLUMNS)
@@ -113,13 +130,13 @@ class _Tiler:
         """A tile only for many ragged rows, on which a team of lanes would waste much."""
         layout, tuning, row_bytes = self.layout, self.tuning, self.layout.length * self.itemsize
         load = layout.rows * layout.length * layout.column_bytes
-        if load < tuning.busy_bytes * self.device.multiprocessors:
+        if load < BUSY_BYTES * self.device.multiprocessors:
             return None
-        if self.itemsize == 8 and layout.outputs and row_bytes <= tuning.double_row_bytes:
+        if self.itemsize == 8 and layout.outputs and row_bytes <= DOUBLE_ROW_BYTES:
             return self.resident(1, 1)
         packs = layout.length // layout.width
         fills_team = len(layout.inputs) > 1 and packs >= 0.8 * ceil_power_of_two(packs)
-        if row_bytes > tuning.medium_row_bytes or fills_team or peeled_slot(layout) is None:
+        if row_bytes > MEDIUM_ROW_BYTES or fills_team or peeled_slot(layout) is None:
             return None
         tile, size = self.resident(1, 1), self.itemsize
         lanes = tile.shape.lanes if tile else 1
@@ -129,7 +146,7 @@ class _Tiler:
     def for_slow_axis(self) -> Tile | None:
         """A tile only if its runs are long, and it leaves room for another to load meanwhile."""
         layout = self.layout
-        is_long = layout.length > layout.tuned(self.tuning.tiled_read_columns)
+        is_long = layout.length > layout.tuned(TILED_READ_COLUMNS)
         if self.rows.length < self.line or (
             not layout.outputs and (is_long or layout.column_bytes > 8)
         ):
@@ -145,7 +162,7 @@ class _Tiler:
 
     def for_mixed_layouts(self) -> Tile | None:
         # Only some operands have the short runs of a low tile.
-        low = self.tuning.low_tiles if self.layout.outputs else ()
+        low = LOW_TILES if self.layout.outputs else ()
         for run_bytes, growth in ((self.tuning.line_bytes, RUN_GROWTH), *low):
             if tile := self.resident(run_bytes // self.itemsize, growth):
                 return tile
@@ -177,7 +194,7 @@ class _Tiler:
     def _streamed(self) -> Tile | None:
         """A tile that moves along rows too long for it to hold."""
         layout, device, growth = self.layout, self.device, 1 + bool(self.layout.outputs)
-        fewest, enough = (n * device.multiprocessors for n in self.tuning.streaming_blocks)
+        fewest, enough = (n * device.multiprocessors for n in STREAMING_BLOCKS)
         threads = min(self.tuning.small_block_threads * growth, device.max_threads)
         height = min(self.line, threads, ceil_power_of_two(self.rows.length))
 

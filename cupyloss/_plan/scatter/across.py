@@ -32,6 +32,14 @@ TURNS = (1, 8, 2)
 # thread of a block, or each column.
 ENTRIES_PER_THREAD, ENTRIES_PER_COLUMN = 8, 2
 
+STAGING_BLOCKS = 3
+"""For each multiprocessor, so that one block's loads overlap with another's stores."""
+MIN_STAGED_BYTES = 16 * 1024
+"""Where entries are few, a block stages further columns until it has this much."""
+RATIOS = (8, 64)
+"""A thread takes a key only up to so many entries to a key, or keys to an entry: the first if it
+reads the source directly, and the second if a block stages the source in shared memory."""
+
 
 class Staging(NamedTuple):
     groups: int
@@ -47,7 +55,7 @@ def choose(builder: ScatterBuilder) -> Staging | None:
     if abs(problem.cells[0].strides[0]) >= abs(problem.columns[0].strides[TARGET]):
         return None
     staging = _staging(builder)
-    suits = _suits_sizes(builder, builder.tuning.across_ratios[staging.strips > 0])
+    suits = _suits_sizes(builder, RATIOS[staging.strips > 0])
     return (
         staging if suits and ((staging.strips and builder.has_room) or _is_short(builder)) else None
     )
@@ -61,17 +69,13 @@ def _staging(builder: ScatterBuilder) -> Staging:
     if not is_fast or column_bytes > device.shared_per_block:
         return Staging(GROUPS, 0, builder.threads)
     # The most columns that a block can stage, and leave enough blocks to fill the GPU.
-    even_share = problem.width // (builder.tuning.staging_blocks * device.multiprocessors)
-    room = min(
-        device.shared_per_multiprocessor // builder.tuning.staging_blocks, device.shared_per_block
-    )
+    even_share = problem.width // (STAGING_BLOCKS * device.multiprocessors)
+    room = min(device.shared_per_multiprocessor // STAGING_BLOCKS, device.shared_per_block)
     shared = min(room // column_bytes, even_share)
     alone = min(device.shared_per_block // column_bytes, problem.width // device.multiprocessors)
     fitting = floor_power_of_two(max(shared, min(alone, MIN_GROUPS)))
     groups = min(fitting, VECTOR_BYTES // itemsize, GROUPS)
-    strips = max(
-        min(min(builder.tuning.min_staged_bytes, room) // column_bytes, even_share) // groups, 1
-    )
+    strips = max(min(min(MIN_STAGED_BYTES, room) // column_bytes, even_share) // groups, 1)
     # Where shared memory holds few blocks, they are large enough to hide their waits.
     blocks = device.shared_per_multiprocessor // (strips * groups * column_bytes + STATIC_SHARED)
     threads = max(
@@ -94,7 +98,7 @@ def _is_short(builder: ScatterBuilder) -> bool:
 
 
 def is_in_least_workspace(builder: ScatterBuilder) -> bool:
-    return _suits_sizes(builder, builder.tuning.across_ratios[1]) and _is_short(builder)
+    return _suits_sizes(builder, RATIOS[1]) and _is_short(builder)
 
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:

@@ -16,12 +16,17 @@ CLAIMS_PER_SLOT = 2
 # Cells that repeat in a block's first batch, from which on it keeps its slots.
 LEAST_REPEATS = 4
 
+WIDTH = 16
+"""Atomics beat a sort on rows this narrow."""
+SLOTS = 8
+"""For each thread, the cells that a block sums in shared memory."""
+
 
 def _suits_sizes(builder: ScatterBuilder) -> bool:
     problem = builder.problem
     return (
         not problem.deterministic
-        and problem.width <= builder.tuning.atomic_width
+        and problem.width <= WIDTH
         # The threads of a block need cells to spread over.
         and problem.key_count * problem.width >= builder.threads
     )
@@ -75,7 +80,7 @@ def _atomic_add(builder: ScatterBuilder, sides: Sides) -> None:
     packed = sides.packed(device.atomic_floats if problem.real == FLOAT32 else 1)
     geometry, config = assign.entry_batch(builder, sides, packed)
     size = problem.entry_count * count(packed.axes)
-    slots = builder.tuning.atomic_slots * builder.threads // min(packed.width, 2)
+    slots = SLOTS * builder.threads // min(packed.width, 2)
     depth = max(DEPTH // packed.width, MIN_DEPTH)
     builder.launch(
         "add with atomics",

@@ -33,6 +33,13 @@ MERGING_SHARES = 2
 
 _ITEM_BYTES = 4
 
+WIDTH = 128
+"""With wider rows, the sort is too small a share of the time for buckets to pay."""
+KEYS_PER_ENTRY = 4
+"""With more keys, writing the target takes most of the time, and buckets do not pay."""
+ROUND_BYTES = 2**20
+"""For each multiprocessor. With more to move, two rounds of blocks even out hot buckets."""
+
 
 class Buckets(NamedTuple):
     """It depends on sizes alone, so that the workspace does too."""
@@ -57,9 +64,9 @@ def choose(builder: ScatterBuilder) -> Buckets | None:
     digits, tuning = sort.most_digits(builder), builder.tuning
     if (
         # For so few keys, a whole sort is one pass.
-        not digits < key_count <= tuning.bucket_keys_per_entry * entries
+        not digits < key_count <= KEYS_PER_ENTRY * entries
         or not sort.needs_radix(builder)
-        or problem.width > tuning.bucket_width
+        or problem.width > WIDTH
         or builder.index_bytes > _ITEM_BYTES
         or any(builder.is_crosswise(builder.sides, side) for side in (SOURCE, TARGET))
     ):
@@ -76,9 +83,7 @@ def choose(builder: ScatterBuilder) -> Buckets | None:
         return None
 
     row_bytes = problem.width * problem.source.dtype.itemsize
-    is_large = (
-        entries + key_count
-    ) * row_bytes > tuning.bucket_round_bytes * device.multiprocessors
+    is_large = (entries + key_count) * row_bytes > ROUND_BYTES * device.multiprocessors
     needed = max(ceil_div(key_count, digits), ceil_div(2 * entries, most))
     resident = floor_power_of_two(device.resident_tasks(threads))
     number = min(max(resident * (2 if is_large else 1), ceil_power_of_two(needed)), digits)

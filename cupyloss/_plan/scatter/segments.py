@@ -30,6 +30,13 @@ DEPTH = 4
 MIN_SPAN = 7
 """The fewest entries in a team's share."""
 
+ZEROED_ROW_BYTES = 64
+"""Untouched rows of this size are zeroed one by one. Narrower ones get a fill of all."""
+ZEROED_KEYS_PER_ENTRY = (2, 1.25)
+"""With more keys to an entry, a fill of all is quicker too. The second is for ragged rows."""
+REGISTERS = 24
+"""Those that hold the rows that a lane has in flight."""
+
 
 class Walk(NamedTuple):
     """How teams cover the columns."""
@@ -85,7 +92,7 @@ class Segments:
         elements = self.groups * self.packed.width
         pack_bytes = self.packed.width * sides.source.dtype.itemsize
         dense_lanes = lanes if self.is_dense and self.groups > 1 else 0
-        registers = builder.tuning.segment_registers - taken_registers
+        registers = REGISTERS - taken_registers
         layout, ranks = sides.layout(self.packed.axes)
         return Walk(
             lanes=lanes,
@@ -107,13 +114,13 @@ class Segments:
 
     def zeroes_rows(self, factor: int = 1) -> bool:
         """Whether the sums should zero the untouched rows, or else follow a fill of all."""
-        problem, tuning = self.problem, self.builder.tuning
+        problem = self.problem
         row, itemsize = problem.columns[0], problem.target.dtype.itemsize
-        most = factor * tuning.zeroed_keys_per_entry[self.packed.width * itemsize < VECTOR_BYTES]
+        most = factor * ZEROED_KEYS_PER_ENTRY[self.packed.width * itemsize < VECTOR_BYTES]
         return (
             self.builder.may_zero_rows
             and row.strides[TARGET] == itemsize
-            and row.length * itemsize >= tuning.zeroed_row_bytes
+            and row.length * itemsize >= ZEROED_ROW_BYTES
             and problem.key_count <= most * problem.entry_count
         )
 

@@ -19,6 +19,11 @@ DEPTHS = (16, 8, 4)
 MAX_DIGITS_PER_THREAD = 4
 SCAN_LANES, SCAN_DEPTH = 8, 16
 
+RANK_SORT_ENTRIES = 24
+"""For each thread. Up to here, counting all against all beats a radix sort's launches."""
+UNSCANNED_COUNTS = 32
+"""For each thread. Up to here, every block of a radix pass adds up the counts itself."""
+
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that `plan` reserves."""
@@ -35,7 +40,7 @@ def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
 def needs_radix(builder: ScatterBuilder) -> bool:
     entries = builder.problem.entry_count
     return (
-        entries > builder.tuning.rank_sort_entries * builder.threads
+        entries > RANK_SORT_ENTRIES * builder.threads
         or entries * builder.key_bytes > builder.device.shared_per_block
     )
 
@@ -124,7 +129,7 @@ class _Radix:
                 f"index has {builder.problem.entry_count} entries, and the GPU sorts at most "
                 f"{MAX_BLOCKS * tile}: pass them in several calls with accumulate=True"
             )
-        is_scanned = tiles * self.digits > builder.tuning.unscanned_counts * builder.threads
+        is_scanned = tiles * self.digits > UNSCANNED_COUNTS * builder.threads
         (keys, config), source = builder.keys, builder.problem.source
         entries = builder.problem.entries if sorts_values else [Axis(1, (0,))]
         for number in range(self.passes):

@@ -25,6 +25,9 @@ MAX_GROUP_KEYS, SEARCHES_PER_THREAD = 4, 4
 
 _TRANSPOSED = "grad_output, transposed"
 
+ZEROED_BLOCK_BYTES = 256 * 1024
+"""What a block zeroes."""
+
 
 def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
     """The most that `plan` reserves."""
@@ -45,7 +48,7 @@ def plan(builder: ScatterBuilder, _: bool) -> None:
     group = min(
         floor_power_of_two(2 * tuning.streamed_write_bytes // segments.row_bytes), MAX_GROUP_KEYS
     )
-    groups = ceil_div(tuning.zeroed_block_bytes, walk.strip_bytes * group)
+    groups = ceil_div(ZEROED_BLOCK_BYTES, walk.strip_bytes * group)
     block_keys = min(groups, SEARCHES_PER_THREAD * builder.threads) * group
     zeroing = ceil_div(problem.key_count, block_keys) if zeroes else 0
     span = _span(builder, walk, zeroing * walk.strips)

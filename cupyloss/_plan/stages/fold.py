@@ -30,6 +30,9 @@ LANES_FOR_PACKED_CELLS = 4
 
 _FROM_ELEMENTS, _FROM_ROWS, _FROM_PARTS = range(3)
 
+LANE_TERMS = 8
+"""The least that a lane adds of a broadcast input's gradient."""
+
 
 def plan_elements(builder: Builder, slot: int, read: Sequence[int]) -> None:
     axes = builder.axes([*read, gradient_slot(slot)])
@@ -88,7 +91,7 @@ def _plan(
     if not is_sum_fastest:
         lanes = min(lanes, LANES_FOR_PACKED_CELLS if packed.width > 1 else 1)
     wanted = 2 * builder.device.resident_tasks(1) // (count(packed.kept) * lanes)
-    most = min(MAX_PARTS // cells, terms // (lanes * builder.tuning.fold_lane_terms))
+    most = min(MAX_PARTS // cells, terms // (lanes * LANE_TERMS))
     parts = max(min(wanted, most), 1)
     _launch(builder, slot, packed, source, lanes, parts)
     if parts > 1:
@@ -133,7 +136,7 @@ def _in_packs(
 
 
 def _lanes(builder: Builder, terms: int) -> int:
-    return min(ceil_power_of_two(terms // builder.tuning.fold_lane_terms), builder.device.block())
+    return min(ceil_power_of_two(terms // LANE_TERMS), builder.device.block())
 
 
 def _launch(builder: Builder, slot: int, what: _Sum, source: int, lanes: int, parts: int) -> None:

@@ -1,4 +1,4 @@
-"""Every number that describes or suits a kind of card, with one table for each kind."""
+"""The numbers that describe a kind of card, with one table for each kind."""
 
 from cupyloss._plan.tuning.cdna import CDNA
 from cupyloss._plan.tuning.fields import Tuning
