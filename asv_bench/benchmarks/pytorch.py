@@ -63,6 +63,36 @@ class DropIn(_Looked):
     track_time_against_eager.unit = "times PyTorch's"  # type: ignore[attr-defined]
 
 
+class ChangingSizes(_Looked):
+    params = (
+        (
+            "cross-entropy of tokens",
+            "cross-entropy of images",
+            "smooth L1 of boxes",
+            "generalized IoU",
+            "CTC",
+            "a language model's head",
+            "the gradient of an embedding",
+        ),
+        ("a new size", "the same again", "PyTorch", "CuPy, a new size", "CuPy, the same again"),
+    )
+    param_names = ("job", "call")
+
+    def setup_cache(self) -> Measured:
+        if not _can_run():
+            return {}
+        from asv_bench import changing
+
+        return {(job, call): us for job, row in changing.measure() for call, us in row.items()}
+
+    setup_cache.timeout = 900  # type: ignore[attr-defined]
+
+    def track_time(self, *_: Any) -> float:
+        return self.figure / 1e6
+
+    track_time.unit = "seconds"  # type: ignore[attr-defined]
+
+
 class Heads(_Looked):
     params = (
         (
