@@ -2,7 +2,7 @@
 
 import dataclasses
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 import numpy as np
@@ -14,6 +14,8 @@ from tests.arrays import extent, image
 
 NUMPY = pytest.param("numpy")
 EMULATOR = pytest.param("emulator", marks=pytest.mark.emulator)
+FUSING = pytest.param("fusing", marks=pytest.mark.emulator)
+"""The emulator with a GPU's roundings, for tests of extreme values. It is run only on request."""
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
@@ -59,14 +61,15 @@ class DeviceBackend:
 class EmulatorBackend(DeviceBackend):
     name = "emulator"
 
-    def __init__(self, wave=32, reverse=False, **figures):
-        emulator = _emulator(wave, reverse, **figures)
+    def __init__(self, wave=32, reverse=False, fuses=False, **figures):
+        emulator = _emulator(wave, reverse, fuses, **figures)
         super().__init__(emulator.runtime)
+        self._fuses = fuses
         self.asarray, self.asnumpy = emulator.asarray, emulator.asnumpy
 
     @contextmanager
     def shrunk(self, figures, wave=32):
-        yield EmulatorBackend(wave, **figures)
+        yield EmulatorBackend(wave, fuses=self._fuses, **figures)
 
 
 class GpuBackend(DeviceBackend):
@@ -117,11 +120,11 @@ def forget_plans():
 
 
 @cache
-def _emulator(wave, reverse, **figures):
+def _emulator(wave, reverse, fuses, **figures):
     from tests.emulator import Emulator, require
 
     require()
-    return Emulator(wave=wave, reverse=reverse, **figures)
+    return Emulator(wave=wave, reverse=reverse, fuses=fuses, **figures)
 
 
 @cache
@@ -140,4 +143,9 @@ def require_gpu():
     return GpuBackend()
 
 
-BACKENDS = {"numpy": NumpyBackend, "emulator": EmulatorBackend, "gpu": require_gpu}
+BACKENDS = {
+    "numpy": NumpyBackend,
+    "emulator": EmulatorBackend,
+    "fusing": partial(EmulatorBackend, fuses=True),
+    "gpu": require_gpu,
+}

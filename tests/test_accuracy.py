@@ -6,7 +6,7 @@ import pytest
 from cupyloss._cpu import maths
 from tests import accuracy, oracles
 from tests.arrays import F32, F64, FLOATS
-from tests.backends import GPU, NUMPY, only
+from tests.backends import FUSING, GPU, NUMPY, only
 from tests.checks import TOLERANCE, assert_close, half_ulp, verify
 from tests.operators import CROSS_ENTROPY, FOCAL
 from tests.problems import FUSED, HESSIAN, Problem
@@ -14,6 +14,7 @@ from tests.problems import FUSED, HESSIAN, Problem
 every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
+@only(NUMPY, FUSING, GPU)
 @every_dtype
 @pytest.mark.parametrize("gamma", accuracy.GAMMAS)
 def test_elementwise_losses(backend, dtype, gamma):
@@ -22,6 +23,7 @@ def test_elementwise_losses(backend, dtype, gamma):
         assert error.worst <= (1e-11 if dtype == F64 else 1e-4)
 
 
+@only(NUMPY, FUSING, GPU)
 @pytest.mark.parametrize("gamma", [0.5, 2.0])
 def test_focal_loss_with_bool_targets(backend, gamma):
     for error in accuracy.elementwise_errors(backend, F32, gamma, bool):

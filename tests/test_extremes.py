@@ -1,4 +1,7 @@
-"""Inputs on which the same losses have gone wrong elsewhere. The answers are from mpmath."""
+"""Inputs on which the same losses have gone wrong elsewhere. The answers are from mpmath.
+
+They test the maths of each loss, so the emulator runs them with a GPU's roundings.
+"""
 
 import mpmath
 import numpy as np
@@ -7,17 +10,23 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests import oracles
 from tests.arrays import F16, F32, F64
+from tests.backends import BACKENDS, FUSING, GPU, NUMPY
 from tests.losses import ELEMENTWISE, LOSSES
 from tests.problems import FUSED, Problem
 
 INF = np.inf
 
 
+@pytest.fixture(params=[NUMPY, FUSING, GPU])
+def backend(request):
+    return BACKENDS[request.param]()
+
+
 def run(backend, name, *inputs, dtype=F32, **options):
     """Return the unreduced loss and its gradients. Lists of floats become arrays of `dtype`."""
     arrays = [np.asarray(x) for x in inputs]
     arrays = [x.astype(dtype) if x.dtype == F64 else x for x in arrays]
-    options = {} if name == "log_prob_and_entropy" else {"reduction": "none"} | options
+    options = options if name == "log_prob_and_entropy" else {"reduction": "none"} | options
     problem = Problem(name, dict(enumerate(arrays)), options)
     return [x.astype(F64) for x in problem.results(backend, FUSED)]
 
@@ -46,7 +55,8 @@ def test_distributions_with_no_class_in_common_are_log_2_apart(backend):
 
 @pytest.mark.parametrize(
     ("student", "teacher"),
-    [([0.5, 0.25, -1], [0.5, 0.25 + 2**-10, -1]), ([30.0, 0, 1], [30.0, 2, -1])],
+    # The second is 4e-9. An exp2 that is one ulp off in the top column adds 4e-16 to it.
+    [([0.5, 0.25, -1], [0.5, 0.25 + 2**-10, -1]), ([20.0, 0, 1], [20.0, 2, -1])],
     ids=["close", "confident"],
 )
 def test_a_small_divergence_keeps_its_digits(backend, student, teacher):

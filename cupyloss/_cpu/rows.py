@@ -59,7 +59,8 @@ class Softmax:
     """That of some logits times `scale`. A confident row keeps its digits."""
 
     def __init__(self, rows: Rows, logits: NDArray, scale: float = 1.0) -> None:
-        self.shifted = logits - rows.max(logits)
+        self._rows, self.top = rows, rows.max(logits)
+        self.shifted = logits - self.top
         if scale != 1:
             self.shifted *= scale
         self.terms, self.is_top = np.exp(self.shifted), self.shifted == 0
@@ -76,6 +77,14 @@ class Softmax:
     def complements(self) -> NDArray:
         """One less each probability."""
         return (self.rest + (1 - self.terms)) / (1 + self.rest)
+
+    def balanced(self, gradient: NDArray) -> NDArray:
+        """Mend a gradient by the logits, which cancels in the top column of a confident row.
+
+        It sums to 0 along the row, so the other columns give that one with all its digits.
+        """
+        others = self._rows.sum(np.where(self.is_top, 0, gradient))
+        return np.where(self.is_top & (self.rest < 0.5), -others, gradient)
 
 
 class _Unsettled(Exception):

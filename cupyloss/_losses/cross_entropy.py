@@ -27,11 +27,16 @@ _MODERATE = 32
 
 
 class _CrossEntropy:
-    def __init__(self, rows: Rows, x: NDArray, weight: NDArray | None, smoothing: float) -> None:
+    def __init__(
+        self, rows: Rows, x: NDArray, weight: NDArray | None, smoothing: float, scale: float
+    ) -> None:
         self.rows, self.smoothing = rows, smoothing
-        # Smoothing sums the logits themselves, which would cancel unless they were shifted.
-        self.is_moderate = not smoothing and rows.is_within(x, -_MODERATE, _MODERATE)
+        # Unless the logits are shifted first, smoothing's sum of them cancels, and a scale rounds
+        # away their differences.
+        self.is_moderate = not smoothing and scale == 1 and rows.is_within(x, -_MODERATE, _MODERATE)
         self.shifted = x if self.is_moderate else x - rows.max(x)
+        if scale != 1:
+            self.shifted *= scale
         # The label's term stays out of the sum, so a confident row keeps its digits.
         self.exps = np.exp(self.shifted)
         self.own = rows.at_label(self.exps)
@@ -88,10 +93,10 @@ class _Transformed:
         kind: int,
     ) -> None:
         self.transform, self.z_loss = Transform(x, scale, per_cap, kind), z_loss
-        self.plain = _CrossEntropy(rows, self.transform.logits, weight, smoothing)
+        self.plain = _CrossEntropy(rows, self.transform.capped, weight, smoothing, scale)
         if penalises:
-            self.softmax = Softmax(rows, self.transform.logits)
-            self.log_sum = rows.max(self.transform.logits) + self.softmax.log_total
+            self.softmax = Softmax(rows, self.transform.capped, scale)
+            self.log_sum = self.softmax.top * scale + self.softmax.log_total
 
     def value(self) -> NDArray:
         value = self.plain.value()

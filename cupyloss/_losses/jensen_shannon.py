@@ -10,7 +10,7 @@ from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, Sweep, settings
-from cupyloss._core.operands import PREDICTIONS, TARGETS, Array
+from cupyloss._core.operands import DISTRIBUTIONS, PREDICTIONS, Array
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._cpu.maths import times
 from cupyloss._cpu.rows import Rows, Softmax
@@ -35,10 +35,9 @@ class _JensenShannon:
         return np.maximum(self.weights[0] * student + self.weights[1] * teacher, 0)
 
     def gradient(self, index: int) -> NDArray:
-        excess = self.ratios[index] - self.divergences[index]
-        return times(self.softmaxes[index].probabilities, excess) * (
-            self.weights[index] * self.scale
-        )
+        softmax = self.softmaxes[index]
+        pull = times(softmax.probabilities, self.ratios[index] - self.divergences[index])
+        return softmax.balanced(pull) * (self.weights[index] * self.scale)
 
     def hessian(self, positive: bool) -> NDArray:
         p = self.softmaxes[0].probabilities
@@ -55,11 +54,11 @@ class _JensenShannon:
         "jensen_shannon",
         "JensenShannon",
         _JensenShannon,
-        sums=3,
-        slopes=8,
+        sums=6,
+        slopes=12,
         first_sweep=Sweep("TwoSoftmaxes", sums=6, slopes=4),
     ),
-    {"logits": PREDICTIONS, "teacher_logits": TARGETS},
+    {"logits": PREDICTIONS, "teacher_logits": DISTRIBUTIONS},
 )
 def softmax_js_div(
     logits: Array,
@@ -81,7 +80,7 @@ def softmax_js_div(
     logits : array
         The student's scores before the softmax.
     teacher_logits : array
-        The teacher's. They broadcast to the shape of `logits`.
+        The teacher's. They broadcast to the shape of `logits`, but not along `axis`.
     axis : int
         The class axis.
     temperature : float

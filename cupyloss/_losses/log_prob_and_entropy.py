@@ -21,7 +21,7 @@ from cupyloss._losses.logit_transform import Transform, checked_transform
 class _LogProbAndEntropy:
     def __init__(self, rows: Rows, x: NDArray, scale: float, per_cap: float, kind: int) -> None:
         self.rows, self.transform = rows, Transform(x, scale, per_cap, kind)
-        self.softmax = softmax = Softmax(rows, self.transform.logits)
+        self.softmax = softmax = Softmax(rows, self.transform.capped, scale)
         self.mean = rows.sum(times(softmax.probabilities, softmax.shifted))
 
     def value(self) -> tuple[NDArray, NDArray]:

@@ -22,14 +22,22 @@ def checked_transform(temperature: float, softcap: float | None) -> tuple[float,
 
 
 class Transform:
+    """The transformed logits are ``capped * scale``.
+
+    Subtract their maximum before scaling them, or large ones lose their differences or overflow.
+    """
+
     def __init__(self, x: NDArray, scale: float, per_cap: float, kind: int) -> None:
-        self.kind, self.per_cap = kind, per_cap
+        self.kind, self.scale, self.per_cap, self.capped = kind, scale, per_cap, x
         self.slope: NDArray | float = scale
-        self.logits = x * scale if kind == _TEMPERATURE else x
         if kind == _SOFT_CAP:
             self.tanh = np.tanh(x * per_cap)
-            self.logits = np.where(np.isneginf(x), x, scale * self.tanh)
+            self.capped = np.where(np.isneginf(x), x, self.tanh)
             self.slope = scale * per_cap * np.square(1 / np.cosh(x * per_cap))
+
+    @property
+    def logits(self) -> NDArray:
+        return self.capped if self.kind == _NONE else self.capped * self.scale
 
     def chain(self, gradient: NDArray) -> NDArray:
         return gradient if self.kind == _NONE else gradient * self.slope

@@ -10,11 +10,7 @@ from cupyloss._api.loss import loss
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
-from cupyloss._core.operands import (
-    PREDICTIONS,
-    TARGETS,
-    Array,
-)
+from cupyloss._core.operands import DISTRIBUTIONS, PREDICTIONS, Array
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._cpu.maths import exp_remainder, times, unless_nan
 from cupyloss._cpu.rows import Rows, Softmax
@@ -24,35 +20,39 @@ class _SoftmaxKl:
     """KL(q | p), where the student is p, or in reverse q."""
 
     def __init__(self, rows: Rows, x: NDArray, y: NDArray, scale: float, reverse: bool) -> None:
-        self.scale, self.reverse = scale, reverse
+        self.rows, self.scale, self.reverse = rows, scale, reverse
         self.student, teacher = Softmax(rows, x, scale), Softmax(rows, y, scale)
         p, q = (teacher, self.student) if reverse else (self.student, teacher)
-        self.lead = (p.shifted - q.shifted) - (p.log_total - q.log_total)
-        self.p, self.q = p.probabilities, q.probabilities
+        self.p, self.q, self.logits_of_p = p, q, y if reverse else x
+        lead = (p.shifted - q.shifted) - (p.log_total - q.log_total)
+        self.difference = p.probabilities - q.probabilities
         # Both sum to 1, so adding p - q changes nothing, but leaves no term negative.
-        pull = times(self.q, self.lead)
-        near = pull * self.lead * exp_remainder(self.lead)
-        self.total = rows.sum(np.where(np.abs(self.lead) < 0.5, near, (self.p - self.q) - pull))
+        pull = times(q.probabilities, lead)
+        near = pull * lead * exp_remainder(lead)
+        self.total = rows.sum(np.where(np.abs(lead) < 0.5, near, self.difference - pull))
 
     def value(self) -> NDArray:
         return self.total
 
     def gradient(self, index: int) -> NDArray:
         if index == self.reverse:
-            return (self.p - self.q) * self.scale
-        return times(self.q, -self.lead - self.total) * self.scale
+            return self.p.balanced(self.difference) * self.scale
+        # The log-ratios are measured from that of q's top column, where they would cancel.
+        anchor = self.rows.max(np.where(self.q.is_top, self.logits_of_p, -np.inf))
+        tilt, q = (self.logits_of_p - anchor) * self.scale - self.q.shifted, self.q.probabilities
+        return times(q, self.rows.sum(times(q, tilt)) - tilt) * self.scale
 
     def hessian(self, positive: bool) -> NDArray:
         least = self.student.probabilities * self.student.complements * self.scale**2
         if not self.reverse:
             return unless_nan(self.total, least)
-        excess = (1 - 2 * self.q) * self.gradient(0) * self.scale
+        excess = (1 - 2 * self.q.probabilities) * self.gradient(0) * self.scale
         return least + (np.maximum(excess, 0) if positive else excess)
 
 
 @loss(
-    Functor("softmax_kl", "SoftmaxKl", _SoftmaxKl, sums=6, slopes=6, has_costly_merge=True),
-    {"logits": PREDICTIONS, "teacher_logits": TARGETS},
+    Functor("softmax_kl", "SoftmaxKl", _SoftmaxKl, sums=8, slopes=9, has_costly_merge=True),
+    {"logits": PREDICTIONS, "teacher_logits": DISTRIBUTIONS},
 )
 def softmax_kl_div(
     logits: Array,
@@ -74,7 +74,7 @@ def softmax_kl_div(
     logits : array
         The student's scores before the softmax.
     teacher_logits : array
-        The teacher's. They broadcast to the shape of `logits`.
+        The teacher's. They broadcast to the shape of `logits`, but not along `axis`.
     axis : int
         The class axis.
     temperature : float

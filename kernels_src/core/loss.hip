@@ -47,7 +47,8 @@ struct Traits {
   using InputTypes = typename C::InputTypes;
   static constexpr int kInputs = C::kInputs, kRowInputs = C::kRowInputs, kPrior = C::kPrior;
   static constexpr bool kGradient = C::kWantsGradient, kHessian = C::kWantsHessian;
-  static constexpr bool kOneColumn = C::kOneColumn;  // Whether rows have length 1.
+  static constexpr bool kTargetGradient = C::kWantsTargetGradient;  // Whether one is by a target.
+  static constexpr bool kOneColumn = C::kOneColumn;                 // Whether rows have length 1.
 
   // Whether an input can hold nothing but 0 and 1.
   template <int kIndex>

@@ -76,6 +76,10 @@ DEVICE double exponential(double x) {
   return scaled * bit_cast<double>((bit_cast<u64>(rounded) + 1023 + 64) << 52);
 }
 
+// exp(x * scale) for x <= 0 < scale. In float, a scale that many x share costs nothing.
+DEVICE float exponential(float x, float scale) { return fast_exp2(x * (scale * 1.44269504f)); }
+DEVICE double exponential(double x, double scale) { return exponential(x * scale); }
+
 // 2^x for x <= 0. A caller that scales x anyway saves a multiplication by it.
 [[maybe_unused]] constexpr double kLog2E = 1.4426950408889634, kLog2 = 0.6931471805599453;
 DEVICE float binary_exponential(float x) { return fast_exp2(x); }

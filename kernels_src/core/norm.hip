@@ -30,7 +30,7 @@ struct Norm {
         return times(factor, d * inverse);
       } else if constexpr (kIsHigher) {
         const Real size = minimum(raised<1>(magnitude(d) * inverse, p), kSteepest);
-        return with_sign_of(d, size) * factor;
+        return rounded_product(with_sign_of(d, size), factor);
       } else {
         Real size = 1;
         if constexpr (kKind == kMaxNorm) size = Real(magnitude(d) == unit);
@@ -38,7 +38,8 @@ struct Norm {
           const Real relative = ratio(magnitude(d), unit, inverse);
           size = relative == 0 ? Real(0) : power(relative, p - 1);
         }
-        return (d > 0 ? size : d < 0 ? -size : Real(0)) * factor;
+        size = d > 0 ? size : d < 0 ? -size : Real(0);
+        return kKind == kAnyNorm ? rounded_product(size, factor) : size * factor;
       }
     }
   };
@@ -79,7 +80,10 @@ struct Norm {
     return exact_power(sum, 1 / p);
   }
 
-  DEVICE Real length(Real root) const { return kKind == kSumNorm ? root : unit * root; }
+  // Like a slope, it is rounded before it is subtracted from another, so that equal ones cancel.
+  DEVICE Real length(Real root) const {
+    return kKind == kSumNorm ? root : kKind == kAnyNorm ? rounded_product(unit, root) : unit * root;
+  }
 
   // The gradient times `share`. A zero norm has none.
   DEVICE Slope slope(Real root, Real share) const {

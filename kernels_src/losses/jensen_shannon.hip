@@ -4,6 +4,9 @@
 // The mixture is never formed, as it may underflow where its logarithm is needed. The ratios to it
 // follow from the gap between log p and log q. As that gap closes, a class's two terms cancel, and
 // their sum comes from its series in (p - q) / m instead. Logarithms are to base 2 until the end.
+//
+// The gradient is p (log(p / m) - KL(p | m)), which cancels in the top column of a confident row.
+// It sums to 0 along the row, so there it comes from the other columns, the rivals.
 #pragma once
 
 #include "core/softmax.hip"
@@ -51,56 +54,85 @@ struct JensenShannon : TwoSoftmaxes<P> {
   using TwoSoftmaxes<P>::scale;
   using TwoSoftmaxes<P>::beta;
 
+  // Of each pair, the first is the student's and the second the teacher's.
   struct Sums {
     Real value = 0;
-    Real student = 0;  // Its own divergence from the mixture.
-    Real overlap = 0;  // For the Hessian: of p * q / m.
+    Real top[2] = {}, rivals[2] = {};  // The parts of each one's divergence from the mixture.
+    Real overlap = 0;                  // For the Hessian: of p * q / m.
   };
 
   struct Slopes {
     Prior prior;
-    Real student, teacher, overlap, upstream;
+    Real divergence[2];
+    Real peak[2];     // The top logit of a confident row, or else NaN, which no column equals.
+    Real at_peak[2];  // The gradient there, before its constant factors.
+    Real overlap, upstream;
   };
 
   template <int N>
   DEVICE void add(Sums& sums, const Sample<P>& sample, const Column<P> (&columns)[N]) const {
+    const Prior prior = bit_cast<Prior>(sample.prior);
     Sums piece;
     UNROLL for (const Column<P>& column : columns) {
-      const Shares own = shares(bit_cast<Prior>(sample.prior), column);
-      const Real student = own.p * own.p_ratio,
-                 far = (1 - beta) * student + beta * (own.q * own.q_ratio);
+      const Shares own = shares(prior, column);
+      const Real terms[2] = {own.p * own.p_ratio, own.q * own.q_ratio};
+      const Real far = (1 - beta) * terms[0] + beta * terms[1];
       const Real mixture = (1 - beta) * own.p + beta * own.q;
-      const Real value = select(magnitude(own.lean) < kReach, mixture * series(own.lean), far);
-      piece = merge(piece, {value, student, own.p * (1 - (1 - beta) * own.lean)});
+      piece.value += select(magnitude(own.lean) < kReach, mixture * series(own.lean), far);
+      UNROLL for (int k = 0; k < 2; ++k) {
+        const bool is_top = column.x[k] == prior.top[k];
+        if (is_top) piece.top[k] += terms[k];
+        if (!is_top) piece.rivals[k] += terms[k];
+      }
+      piece.overlap += own.p * (1 - (1 - beta) * own.lean);
     }
     sums = merge(sums, piece);
   }
 
   DEVICE Sums merge(const Sums& a, const Sums& b) const {
-    return {a.value + b.value, a.student + b.student,
-            P::kHessian ? a.overlap + b.overlap : Real(0)};
+    Sums sums{a.value + b.value};
+    UNROLL for (int k = 0; k < kDifferentiated; ++k) {
+      sums.top[k] = a.top[k] + b.top[k];
+      sums.rivals[k] = a.rivals[k] + b.rivals[k];
+    }
+    if constexpr (P::kHessian) sums.overlap = a.overlap + b.overlap;
+    return sums;
   }
 
   DEVICE Real finish(const Sums& sums, const Sample<P>& sample, Real upstream,
                      Slopes& slopes) const {
-    const Real teacher = (sums.value - (1 - beta) * sums.student) / beta;
-    slopes = {bit_cast<Prior>(sample.prior), sums.student, teacher, sums.overlap, upstream * scale};
+    const Prior prior = slopes.prior = bit_cast<Prior>(sample.prior);
+    UNROLL for (int k = 0; k < 2; ++k) {
+      slopes.divergence[k] = sums.top[k] + sums.rivals[k];
+      // Two columns that tied for the top would make the total at least 2.
+      slopes.peak[k] = prior.log_total[k] < Real(0.5) ? prior.top[k] : not_a_number<Real>();
+      const Real rivals_mass = -exp_minus_one(-prior.log_total[k]);
+      slopes.at_peak[k] = slopes.divergence[k] * rivals_mass - sums.rivals[k];
+    }
+    slopes.overlap = sums.overlap;
+    slopes.upstream = upstream * scale;
     return rectify(sums.value) * Real(kLog2);
   }
 
   DEVICE Terms<Real, 2> differentiate(const Slopes& s, const Column<P>& column) const {
     const Shares own = shares(s.prior, column);
-    const Real pull = own.p * (own.p_ratio - s.student), flow = (1 - beta) * s.upstream;
+    const auto pull_on = [&](int k, Real probability, Real ratio) {
+      return select(column.x[k] == s.peak[k], s.at_peak[k],
+                    probability * (ratio - s.divergence[k]));
+    };
+    const Real pull = pull_on(0, own.p, own.p_ratio), flow = (1 - beta) * s.upstream;
     const Real teacher_share = 1 - (1 - beta) * own.lean;
     const Real bend = beta * own.p * (teacher_share * (1 - 2 * own.p) + own.p * s.overlap);
     return {0,
             {pull * (flow * Real(kLog2)),
-             own.q * (own.q_ratio - s.teacher) * (beta * s.upstream * Real(kLog2))},
+             pull_on(1, own.q, own.q_ratio) * (beta * s.upstream * Real(kLog2))},
             (bend + (1 - 2 * own.p) * pull * Real(kLog2)) * (flow * scale),
             rectify(bend) * (flow * scale)};
   }
 
  private:
+  // How many of the inputs need sums for a gradient.
+  static constexpr int kDifferentiated = P::kTargetGradient ? 2 : P::kGradient;
   static constexpr Real kReach = sizeof(Real) == 4 ? 0.25 : 0.1;
   static constexpr int kLastPower = sizeof(Real) == 4 ? 8 : 15;
 
@@ -130,7 +162,9 @@ struct JensenShannon : TwoSoftmaxes<P> {
                y = maximum(column.x[1] - prior.top[1], kLowest);
     const Real rate = scale * Real(kLog2E), of_p = prior.log_total[0] * Real(kLog2E),
                of_q = prior.log_total[1] * Real(kLog2E);
-    const Real lead = (x - y) * rate - (of_p - of_q), gap = magnitude(lead);
+    // Both differences come before their factors, so that equal logits have a lead of exactly 0.
+    const Real lead = (x - y) * rate - (prior.log_total[0] - prior.log_total[1]) * Real(kLog2E);
+    const Real gap = magnitude(lead);
     const Real shortfall = 1 - binary_exponential(-gap);
     const Real mixture =
         1 - (lead > 0 ? beta : 1 - beta) * shortfall;  // Over the larger of the two.

@@ -22,32 +22,33 @@ struct PlainLogProbAndEntropy {
   };
 
   template <int N>
-  DEVICE void add(Sums& sums, const Sample<P>&, const Column<P> (&columns)[N]) const {
+  DEVICE void add(Sums& sums, const Sample<P>&, const Column<P> (&columns)[N], Real scale) const {
     Sums piece{sums.softmax.piece(columns, 0)};
     UNROLL for (const Column<P>& column : columns) {
-      const Real shifted = column.x[0] - piece.softmax.top;
+      const Real shifted = (column.x[0] - piece.softmax.top) * scale;
       piece.moment += piece.softmax.add(shifted) * finite(shifted);
     }
-    sums = absorb(piece, sums);
+    sums = absorb(piece, sums, scale);
   }
 
-  DEVICE Sums merge(const Sums& a, const Sums& b) const {
+  DEVICE Sums merge(const Sums& a, const Sums& b, Real scale) const {
     const bool leads = a.softmax.top >= b.softmax.top;
-    return absorb(leads ? Sums(a) : Sums(b), leads ? Sums(b) : Sums(a));
+    return absorb(leads ? Sums(a) : Sums(b), leads ? Sums(b) : Sums(a), scale);
   }
 
-  DEVICE Pair finish(const Sums& sums, const Sample<P>& sample, Pair upstream,
-                     Slopes& slopes) const {
+  DEVICE Pair finish(const Sums& sums, const Sample<P>& sample, Pair upstream, Slopes& slopes,
+                     Real scale) const {
     const Softmax<Real>& softmax = sums.softmax;
-    const Real shifted = sample.at_label[0] - softmax.top, per_total = reciprocal(softmax.total());
+    const Real shifted = (sample.at_label[0] - softmax.top) * scale;
+    const Real per_total = reciprocal(softmax.total());
     const Real others = shifted == 0 ? softmax.rest() : softmax.total() - exponential(shifted);
     slopes = {softmax.top, sums.moment * per_total, upstream.of[1] * per_total,
               upstream.of[0] * per_total, upstream.of[0] * per_total * others};
     return {{shifted - softmax.log_total(), softmax.log_total() - slopes.mean}};
   }
 
-  DEVICE Terms<Real, 1> differentiate(const Slopes& s, const Column<P>& column) const {
-    const Real shifted = column.x[0] - s.top, term = exponential(shifted);
+  DEVICE Terms<Real, 1> differentiate(const Slopes& s, const Column<P>& column, Real scale) const {
+    const Real shifted = (column.x[0] - s.top) * scale, term = exponential(shifted);
     const Real by_entropy = term * (s.mean - finite(shifted)) * s.by_entropy;
     return {0, {by_entropy + (column.is_label ? s.at_label : -term * s.by_log_prob)}};
   }
@@ -56,10 +57,10 @@ struct PlainLogProbAndEntropy {
   // Its exponential is 0 all the same, and their product must be too.
   DEVICE static Real finite(Real shifted) { return maximum(shifted, Real(-1e4)); }
 
-  DEVICE static Sums absorb(const Sums& high, const Sums& low) {
-    const Real fall = finite(low.softmax.top - high.softmax.top);
+  DEVICE static Sums absorb(const Sums& high, const Sums& low, Real scale) {
+    const Real fall = finite((low.softmax.top - high.softmax.top) * scale);
     const Real moment = (low.moment + fall * low.softmax.total()) * exponential(fall);
-    return {high.softmax.absorbed(low.softmax, 1), high.moment + moment};
+    return {high.softmax.absorbed(low.softmax, scale), high.moment + moment};
   }
 };
 

@@ -11,7 +11,7 @@ namespace cupyloss {
 template <class P>
 struct SoftmaxFocal {
   using Real = typename P::Real;
-  using Plain = CrossEntropy<P, false, false>;
+  using Plain = TransformedCrossEntropy<P, false, false, kNoTransform>;
   using Sums = typename Plain::Sums;
 
   Real gamma;
@@ -31,7 +31,8 @@ struct SoftmaxFocal {
   DEVICE Real finish(const Sums& sums, Sample<P> sample, Real upstream, Slopes& slopes) const {
     const Real weight = sample.class_weight;
     sample.class_weight = 1;
-    const Real z = Plain{}.finish(sums, sample, 1, slopes.plain), miss = -slopes.plain.at_label;
+    const Real z = Plain{}.finish(sums, sample, Real(1), slopes.plain),
+               miss = -slopes.plain.at_label;
     const Real hit = exponential(-z), focus = gamma == 0 ? Real(1) : exact_power(miss, gamma);
     // hit * z / miss tends to 1 for a sure hit, and to 0 for a sure miss.
     slopes.per_miss = reciprocal(maximum(miss, Limits<Real>::kTiny));

@@ -28,41 +28,44 @@ struct PlainSliceSums {
   };
 
   template <int N>
-  DEVICE void add(Sums& sums, const Sample<P>& sample, const Column<P> (&columns)[N]) const {
+  DEVICE void add(Sums& sums, const Sample<P>& sample, const Column<P> (&columns)[N],
+                  Real scale) const {
     const int label = int(sample.inputs.of[0] - first);
     Sums piece{sums.top};
     Real x[N];
     UNROLL for (int i = 0; i < N; ++i) {
       const bool is_label = int(columns[i].index) == label;
-      if (is_label) piece.at_label = columns[i].x[0];
-      x[i] = is_label ? -infinity<Real>() : columns[i].x[0];
+      const Real scaled = rounded_product(columns[i].x[0], scale);
+      if (is_label) piece.at_label = scaled;
+      x[i] = is_label ? -infinity<Real>() : scaled;
       piece.top = maximum(piece.top, x[i]);
     }
     UNROLL for (int i = 0; i < N; ++i) {
       const Real term = exponential(x[i] - piece.top);
       piece.others += term;
       if constexpr (kMoment == kWeightedSum)
-        piece.moment += times(columns[i].class_weight, columns[i].x[0]);
+        piece.moment += times(columns[i].class_weight, columns[i].x[0] * scale);
       if constexpr (kMoment == kMean) piece.moment += times(term, x[i]);
     }
     sums = absorb(piece, sums);
   }
 
-  DEVICE Sums merge(const Sums& a, const Sums& b) const {
+  DEVICE Sums merge(const Sums& a, const Sums& b, Real) const {
     const bool leads = a.top >= b.top;
     return absorb(leads ? Sums(a) : Sums(b), leads ? Sums(b) : Sums(a));
   }
 
-  DEVICE Results finish(const Sums& sums, const Sample<P>& sample, Results, Slopes&) const {
+  DEVICE Results finish(const Sums& sums, const Sample<P>& sample, Results, Slopes&,
+                        Real scale) const {
     const auto& [label, others, at_label, moment] = sample.inputs.of;
     const bool is_empty = others < -Limits<Real>::kHuge;
     const Sums all =
-        merge(sums, {is_empty ? Sums{}.top : others, Real(!is_empty), at_label, moment});
+        merge(sums, {is_empty ? Sums{}.top : others, Real(!is_empty), at_label, moment}, scale);
     const Real share = kMoment == kMean ? reciprocal_or_zero(all.others) : Real(1);
     return {{all.top + logarithm(all.others), all.at_label, all.moment * share}};
   }
 
-  DEVICE Terms<Real, 1> differentiate(const Slopes&, const Column<P>&) const { return {}; }
+  DEVICE Terms<Real, 1> differentiate(const Slopes&, const Column<P>&, Real) const { return {}; }
 
  private:
   DEVICE static Sums absorb(const Sums& high, const Sums& low) {
@@ -89,18 +92,18 @@ struct PlainSliceGradient {
   };
 
   template <int N>
-  DEVICE void add(Sums&, const Sample<P>&, const Column<P> (&)[N]) const {}
+  DEVICE void add(Sums&, const Sample<P>&, const Column<P> (&)[N], Real) const {}
 
-  DEVICE Sums merge(const Sums&, const Sums&) const { return {}; }
+  DEVICE Sums merge(const Sums&, const Sums&, Real) const { return {}; }
 
-  DEVICE Real finish(const Sums&, const Sample<P>& sample, Real, Slopes& slopes) const {
+  DEVICE Real finish(const Sums&, const Sample<P>& sample, Real, Slopes& slopes, Real) const {
     slopes = bit_cast<Slopes>(sample.inputs);
     slopes.label -= first;
     return 0;
   }
 
-  DEVICE Terms<Real, 1> differentiate(const Slopes& s, const Column<P>& column) const {
-    const Real x = column.x[0], p = any_exponential(x - s.log_total);
+  DEVICE Terms<Real, 1> differentiate(const Slopes& s, const Column<P>& column, Real scale) const {
+    const Real x = rounded_product(column.x[0], scale), p = any_exponential(x - s.log_total);
     Real gradient = kMoment == kMean ? p * s.level + s.tilt * times(p, x - s.centre) : p * s.level;
     if (int(column.index) == int(s.label)) gradient = s.at_label;
     return {0, {kMoment == kWeightedSum ? gradient - s.soft * column.class_weight : gradient}};

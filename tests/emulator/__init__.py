@@ -10,6 +10,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,12 +55,20 @@ def _compiler_version() -> int:
 
 
 class Emulator:
-    """An emulated GPU. `reverse` runs blocks and threads last first; `figures` are `Device`'s."""
+    """An emulated GPU, with these `figures` of a `Device`.
 
-    def __init__(self, wave: int = 64, reverse: bool = False, **figures: Any) -> None:
+    `reverse` runs blocks and threads last first. With `fuses`, kernels round as on a GPU, and have
+    no sanitizers: multiply-adds are fused, and the fast functions are up to one ulp off.
+    """
+
+    def __init__(
+        self, wave: int = 64, reverse: bool = False, fuses: bool = False, **figures: Any
+    ) -> None:
+        if fuses and "fma" not in Path("/proc/cpuinfo").read_text().split():
+            unavailable("this processor has no fused multiply-add")
         figures.setdefault("tuning", CDNA if wave == 64 else NVIDIA)
         self.device = replace(_FULL_SIZE, wave=wave, **figures)
-        self.runtime = _runtime(self.device, reverse)
+        self.runtime = _runtime(self.device, reverse, fuses)
 
     def asarray(self, array: Any) -> Array:
         """Copy to the device, keeping the strides and the alignment, with no byte to spare."""
@@ -86,7 +95,7 @@ class EmulatedRuntime(Runtime):
 
 
 @cache
-def _runtime(device: Device, reverse: bool) -> Runtime:
-    runtime = EmulatedRuntime(Driver(device, reverse))
+def _runtime(device: Device, reverse: bool, fuses: bool) -> Runtime:
+    runtime = EmulatedRuntime(Driver(device, reverse, fuses))
     RUNTIMES[runtime.array_type] = runtime
     return runtime

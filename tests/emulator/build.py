@@ -10,7 +10,7 @@ from tests.toolchain import cached_build
 
 _HERE = Path(__file__).parent
 
-_KERNEL_FLAGS = (
+_CHECKING_FLAGS = (
     # Building takes longer than running, so nothing is optimised and each check is a call.
     "-O0",
     "-g1",
@@ -21,6 +21,16 @@ _KERNEL_FLAGS = (
     "--param=asan-stack=0",
     "--param=asan-globals=0",
     "-ftrivial-auto-var-init=pattern",
+)
+# As a GPU's compiler does, it makes one instruction of a product and a sum, with one rounding.
+_FUSING_FLAGS = (
+    "-O1",
+    "-fexpensive-optimizations",
+    "-mfma",
+    "-ffp-contract=fast",
+    "-DEMULATOR_FUSES",
+)
+_KERNEL_FLAGS = (
     "-fno-strict-aliasing",
     "-fno-exceptions",
     "-fno-extern-tls-init",
@@ -37,8 +47,9 @@ _SERVER_FLAGS = ("-std=c++17", "-O2", "-rdynamic", f"-I{_HERE}", "-Wl,--no-as-ne
 _SERVER_LIBRARIES = ("-lasan", "-lubsan", "-lm", "-lgcc_s", "-ldl")
 
 
-def build_kernel(code: str, name: str, options: Sequence[str]) -> Path:
-    return _build(f"{code}\nEMULATOR_EXPORT({name})\n", (*options, *_KERNEL_FLAGS))
+def build_kernel(code: str, name: str, options: Sequence[str], fuses: bool = False) -> Path:
+    flags = (*options, *(_FUSING_FLAGS if fuses else _CHECKING_FLAGS), *_KERNEL_FLAGS)
+    return _build(f"{code}\nEMULATOR_EXPORT({name})\n", flags)
 
 
 def build_server() -> Path:

@@ -27,9 +27,10 @@ def load_kernel(
     device: Device,
     device_id: int,
     reverse: bool = False,
+    fuses: bool = False,
 ) -> Callable:
     """Return what checks a launch and copies its arguments, and then returns what runs it."""
-    library = build_kernel(code, name, options)
+    library = build_kernel(code, name, options, fuses)
     bound = int(re.findall(r"__launch_bounds__\((\d+)\)", code)[-1])
     sizes = [int(size) for size in re.findall(r"sizeof\(Skeleton::\w+\) == (\d+)", code)]
 
@@ -63,9 +64,9 @@ def load_kernel(
 class Driver:
     """Any number of identical devices, whose launches end before they return."""
 
-    def __init__(self, device: Device, reverse: bool) -> None:
+    def __init__(self, device: Device, reverse: bool, fuses: bool = False) -> None:
         self.device = device
-        self._reverse = reverse
+        self._reverse, self._fuses = reverse, fuses
         self._thread = threading.local()
         self._loaded: dict[int, Callable] = {}
         self._stream = SimpleNamespace(ptr=0, synchronize=lambda: None, _graph_host_funcargs=None)
@@ -101,7 +102,7 @@ class Driver:
 
     def _raw_kernel(self, code: str, name: str, options: Sequence[str]) -> SimpleNamespace:
         prepare = load_kernel(
-            code, name, options, self.device, self._current_device(), self._reverse
+            code, name, options, self.device, self._current_device(), self._reverse, self._fuses
         )
         self._loaded[id(prepare)] = prepare
         return SimpleNamespace(kernel=SimpleNamespace(ptr=id(prepare)))

@@ -5,7 +5,11 @@
 #define __HIP__ 1
 #define __device__
 #define __global__
+#ifdef EMULATOR_FUSES
+#define __forceinline__ inline __attribute__((always_inline))
+#else
 #define __forceinline__ inline
+#endif
 #define __launch_bounds__(threads)
 // All fibres run on one thread, so its storage is the block's. Unlike `static`, this may follow
 // `extern`, and it lies in a segment of its own that the server can fill with garbage.
@@ -94,9 +98,25 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
   return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
-inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
-inline float __builtin_amdgcn_logf(float x) { return __builtin_log2f(x); }
-inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
+namespace emulator {
+
+// A GPU's fast functions may be one ulp off. So the build that fuses also rounds them the wrong
+// way: to the farther of the two floats beside the exact result.
+inline float round_roughly(double exact) {
+  const float nearest = float(exact);
+#ifdef EMULATOR_FUSES
+  if (nearest != exact && __builtin_isnormal(nearest)) {
+    return __builtin_nextafterf(nearest, exact > nearest ? __FLT_MAX__ : -__FLT_MAX__);
+  }
+#endif
+  return nearest;
+}
+
+}  // namespace emulator
+
+inline float __builtin_amdgcn_exp2f(float x) { return emulator::round_roughly(__builtin_exp2(x)); }
+inline float __builtin_amdgcn_logf(float x) { return emulator::round_roughly(__builtin_log2(x)); }
+inline float __builtin_amdgcn_rcpf(float x) { return emulator::round_roughly(1.0 / x); }
 
 // As in HIP, the plain name takes either type and the one with an f takes float.
 #define EMULATOR_UNARY(name)                \
