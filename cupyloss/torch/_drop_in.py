@@ -12,7 +12,8 @@ from cupyloss._api.loss import Loss
 from cupyloss._core.layout import broadcast
 from cupyloss.torch import _eager, _operators
 from cupyloss.torch._eager import Formula
-from cupyloss.torch._tensors import is_autocast, is_eager, is_transformed
+from cupyloss.torch._private import is_eager, is_transformed
+from cupyloss.torch._tensors import is_autocast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SCALARS = (bool, int, float, str, type(None))
@@ -70,10 +71,8 @@ def paired(input: Tensor, target: Tensor, reduction: str) -> Tensor | None:
         return input
     if joint is None or not own:
         return None
-    is_squeezed = len(own) != len(other) and [n for n in own if n != 1] == [
-        n for n in other if n != 1
-    ]
-    if not (is_squeezed and torch.Size(joint).numel() > input.numel()):
+    is_alike = [n for n in own if n != 1] == [n for n in other if n != 1]
+    if not (is_alike and len(own) != len(other) and torch.Size(joint).numel() > input.numel()):
         return input.expand(joint) if reduction == "none" else None
     if reduction != "none":
         raise ValueError(

@@ -1,6 +1,10 @@
 """Custom operators, for whatever traces or watches a loss: the compiler, export, a dispatch mode.
 
 One pair serves all losses. A string spells the arguments, and the floats travel beside it.
+
+A float that changes between the steps of a compiled function arrives as a tensor on the host. A
+CUDA graph would replay the value that it saw first, so such a call goes to a second pair, which
+the compiler leaves out of its graphs.
 """
 
 from __future__ import annotations
@@ -13,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from cupyloss.torch._tensors import is_transformed, materialised
+from cupyloss.torch._private import is_transformed
+from cupyloss.torch._tensors import materialised, savable
 
 Arguments = Mapping[str, Any]
 _TENSOR, _FLOAT, _CHANGING = "tensor", "float", "changing"
@@ -32,7 +37,8 @@ KERNELS: dict[str, Kernels] = {}
 
 
 def values(name: str, tensors: Mapping[str, Tensor], settings: Arguments) -> Any:
-    results = _values(name, *_encode(name, tensors, settings))
+    spelling, arrays, floats = _encode(name, tensors, settings)
+    results = _VALUES[_is_changing(spelling)](name, spelling, arrays, floats)
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -43,10 +49,16 @@ def gradients(
     wanted: Sequence[int],
     upstreams: Sequence[Tensor],
 ) -> list[Tensor]:
-    results: list[Tensor] = _gradients(
-        name, *_encode(name, tensors, settings), list(wanted), list(upstreams)
-    )
+    return _call_gradients(name, *_encode(name, tensors, settings), list(wanted), list(upstreams))
+
+
+def _call_gradients(name: str, spelling: str, *arguments: Any) -> list[Tensor]:
+    results: list[Tensor] = _GRADIENTS[_is_changing(spelling)](name, spelling, *arguments)
     return results
+
+
+def _is_changing(spelling: str) -> bool:
+    return f"={_CHANGING}" in spelling
 
 
 def _encode(
@@ -95,12 +107,10 @@ def _decode(
     return tensors, settings
 
 
-@torch.library.custom_op("cupyloss::loss", mutates_args=())
 def _values(name: str, spelling: str, arrays: list[Tensor], floats: list[float]) -> list[Tensor]:
     return KERNELS[name].values(*_decode(spelling, arrays, floats))
 
 
-@torch.library.custom_op("cupyloss::loss_backward", mutates_args=())
 def _gradients(
     name: str,
     spelling: str,
@@ -114,13 +124,13 @@ def _gradients(
     return KERNELS[name].gradients(tensors, settings, wrt, list(map(_plain, upstreams)))
 
 
-@_values.register_fake
-def _(name: str, spelling: str, arrays: list[Tensor], floats: list[float]) -> list[Tensor]:
+def _new_values(
+    name: str, spelling: str, arrays: list[Tensor], floats: list[float]
+) -> list[Tensor]:
     return KERNELS[name].new_values(*_decode(spelling, arrays, floats, is_fake=True))
 
 
-@_gradients.register_fake
-def _(
+def _new_gradients(
     name: str,
     spelling: str,
     arrays: list[Tensor],
@@ -133,13 +143,13 @@ def _(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     ctx.loss, ctx.spelling, arrays, ctx.floats = inputs
-    ctx.save_for_backward(*arrays)
+    ctx.save_for_backward(*savable(arrays))
 
 
 def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
     needs, arrays = ctx.needs_input_grad[2], list(ctx.saved_tensors)
     wanted = [i for i, is_needed in enumerate(needs) if is_needed]
-    results = iter(_gradients(ctx.loss, ctx.spelling, arrays, ctx.floats, wanted, upstreams))
+    results = iter(_call_gradients(ctx.loss, ctx.spelling, arrays, ctx.floats, wanted, upstreams))
     # Autograd takes an empty list for one of tensors.
     return None, None, [next(results) if x else None for x in needs], None if ctx.floats else []
 
@@ -154,5 +164,21 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
     raise RuntimeError(f"cupyloss.torch.{ctx.loss} has no second derivative")
 
 
-_values.register_autograd(_backward, setup_context=_save)
-_gradients.register_autograd(refuse_second_derivative, setup_context=_save_name)
+def _define(name: str, run: Any, fake: Any, backward: Any, save: Any) -> tuple[Any, Any]:
+    """Return the operator for calls with constant floats, and the one for calls with others."""
+    pair = (
+        torch.library.custom_op(name, run, mutates_args=()),
+        torch.library.custom_op(
+            f"{name}_uncaptured", run, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+        ),
+    )
+    for operator in pair:
+        operator.register_fake(fake)
+        operator.register_autograd(backward, setup_context=save)
+    return pair
+
+
+_VALUES = _define("cupyloss::loss", _values, _new_values, _backward, _save)
+_GRADIENTS = _define(
+    "cupyloss::loss_backward", _gradients, _new_gradients, refuse_second_derivative, _save_name
+)
