@@ -1,5 +1,6 @@
 """Labels, targets and indices out of range, in every kernel of the table."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from tests.checks import assert_close, assert_same_bits
 from tests.mistakes import valid
 from tests.operators import CROSS_ENTROPY, FOCAL, MULTI_MARGIN
 from tests.oracles import getitem_reference
-from tests.problems import BACKWARD, FUSED, GETITEM, VALUE
+from tests.problems import BACKWARD, FUSED, GETITEM, VALUE, map_arrays
 from tests.spoiling import with_bad_indices, with_bad_labels, with_bad_targets
 
 
@@ -18,13 +19,24 @@ def cases_that(spoil):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
 
 
+def rescaling(clean, bad):
+    """What bad labels do to a mean by weight: each has no class weight, or 1 if none is given."""
+    options = map_arrays(np.asarray, clean.options)
+    is_own_mean = options.get("reduction") == "mean" and options.get("divisor") is None
+    if not (clean.function._spec.mean_by_weight and is_own_mean):
+        return 1
+    labels, weight = clean.inputs["labels"], options.get("weight")
+    counts = labels.astype(object) != options.get("ignore_index")
+    shares = counts * (1 if weight is None else np.asarray(weight, float)[labels * counts])
+    return shares.sum() / np.where(bad, weight is None, shares).sum()
+
+
 @only(EMULATOR, GPU)
 @cases_that(with_bad_labels)
 def test_a_bad_label_spoils_its_own_sample_only(backend, case):
     clean = case.problem()
     spoiled, bad = with_bad_labels(clean)
-    # Which labels are good decides this mean's divisor, and so the scale of every gradient.
-    is_rescaled = clean.function._spec.mean_by_weight and clean.options.get("reduction") == "mean"
+    scale = 1 if bad.all() else rescaling(clean, bad)
     with backend.shrunk(case.device, case.wave) as device:
         for method in case.methods:
             pairs = zip(spoiled.results(device, method), clean.results(device, method), strict=True)
@@ -37,13 +49,18 @@ def test_a_bad_label_spoils_its_own_sample_only(backend, case):
                 hit = bad.any(summed, keepdims=True) if result.ndim else True
                 assert np.isnan(result[hit].astype(float)).all()
                 result, expected = result[np.logical_not(hit)], expected[np.logical_not(hit)]
-                if is_rescaled and result.size:
-                    scale = (
-                        np.abs(result.astype(float)).sum() / np.abs(expected.astype(float)).sum()
-                    )
-                    assert 0.5 < scale < 2
-                else:
+                if scale == 1:
                     assert_same_bits(result, expected)
+                    continue
+                # Each was rounded once, and so was each step of its scale.
+                info = ml_dtypes.finfo(result.dtype)
+                np.testing.assert_allclose(
+                    result.astype(float),
+                    expected.astype(float) * scale,
+                    rtol=float(info.eps) + 1e-6,
+                    atol=2 * float(info.smallest_subnormal)
+                    + 1e-6 * np.abs(expected.astype(float)).max(initial=0),
+                )
 
 
 @cases_that(with_bad_targets)

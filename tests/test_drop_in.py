@@ -208,6 +208,14 @@ def outcome(function, args, kwargs, order=1):
     return *value, *results
 
 
+def attempt(function, *args, **kwargs):
+    """The result, or the error in its place."""
+    try:
+        return function(*args, **kwargs)
+    except (RuntimeError, ValueError, IndexError) as error:
+        return error
+
+
 def test_every_loss_of_pytorch_is_here():
     losses = {
         x
@@ -259,24 +267,36 @@ def test_values_and_gradients(device, name):
 @every_function
 @pytest.mark.parametrize("autocast", [False, True])
 def test_result_dtypes(device, name, autocast):
-    ours, theirs = pair(name)
+    """PyTorch has no bfloat16 kernels for a few losses. Those are held to the input's dtype."""
+    (ours, theirs), compared = pair(name), 0
     for seed in range(30 if device == "cpu" else 3):
         args, kwargs = arguments(name, Draw(seed, device, torch.bfloat16))
         if seed % 3 == 2 and args[1].is_floating_point():
             args = (args[0], args[1].float(), *args[2:])
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            try:
-                expected = theirs(*args, **kwargs)
-            except (RuntimeError, ValueError, IndexError):
-                continue
-            assert ours(*args, **kwargs).dtype == expected.dtype, (seed, kwargs)
+            expected, result = attempt(theirs, *args, **kwargs), attempt(ours, *args, **kwargs)
+        if not isinstance(expected, Exception):
+            assert not isinstance(result, Exception), (seed, kwargs, result)
+            assert result.dtype == expected.dtype, (seed, kwargs)
+            compared += 1
+        elif "not implemented for" in str(expected) and not isinstance(result, Exception):
+            assert result.dtype == torch.bfloat16, (seed, kwargs)
+            compared += 1
+    # A GPU's autocast refuses the cross-entropy of probabilities.
+    is_banned = (name, device, autocast) == ("binary_cross_entropy", "cuda", True)
+    assert is_banned or compared >= (10 if device == "cpu" else 1)
+
+
+PYTORCH_LACKS = {
+    name: {"second", "jvp"} for name in ("multi_margin_loss", "multilabel_margin_loss", "ctc_loss")
+}
 
 
 @every_function
 def test_second_derivatives_and_transforms(name):
-    ours, theirs = pair(name)
+    (ours, theirs), compared = pair(name), set()
 
-    def transformed(function, first, *rest, **kwargs):
+    def transformed(function, mapped, first, *rest, **kwargs):
         def total(x):
             return function(x, *rest, **kwargs).sum()
 
@@ -285,21 +305,27 @@ def test_second_derivatives_and_transforms(name):
             "second": lambda: outcome(function, (first, *rest), kwargs, order=2),
             "grad": lambda: torch.func.grad(total)(x),
             "jvp": lambda: torch.func.jvp(total, (x,), (x,)),
-            "vmap": lambda: torch.vmap(total)(torch.stack([x, x])),
+            "vmap": lambda: mapped(total)(torch.stack([x, x / 2])),
             "batched": lambda: torch.autograd.functional.jacobian(total, x, vectorize=True),
         }
 
+    def looped(function):
+        # torchvision's box losses cannot be mapped, but ours can.
+        return lambda xs: torch.stack(list(map(function, xs)))
+
     for seed in range(3):
         args, kwargs = arguments(name, Draw(seed))
-        own = transformed(ours, *args, **kwargs)
-        for how, run in transformed(theirs, *args, **kwargs).items():
-            try:
-                expected = run()
-            except (RuntimeError, ValueError, IndexError):
+        own = transformed(ours, torch.vmap, *args, **kwargs)
+        for how, run in transformed(theirs, looped, *args, **kwargs).items():
+            if isinstance(expected := attempt(run), Exception):
+                # What PyTorch cannot differentiate must not come out as a silent 0.
+                assert type(attempt(own[how])) is type(expected), (seed, how, expected)
                 continue
             torch.testing.assert_close(
                 own[how](), expected, equal_nan=True, msg=lambda text, how=how: f"{how}: {text}"
             )
+            compared.add(how)
+    assert own.keys() - compared == PYTORCH_LACKS.get(name, set())
 
 
 @pytest.mark.parametrize(
