@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from inspect import Parameter
 from typing import Any, ParamSpec, Protocol, cast, overload
 
@@ -20,17 +19,17 @@ from cupyloss._call import shortcuts
 from cupyloss._call.arrays import is_dask
 from cupyloss._call.explain import Explanation, explain_loss
 from cupyloss._call.losses import evaluate, examine, workspace_nbytes
+from cupyloss._call.reader import rewritten
 from cupyloss._core import options
 from cupyloss._core.functor import Functor, Settings
 from cupyloss._core.links import Link
 from cupyloss._core.operands import Array, Operand
 from cupyloss._core.request import Request, Wrt, request_for
+from cupyloss._core.rewrite import Rewrite
 from cupyloss._core.spec import Call, Shared, Spec
 from cupyloss._gpu.runtime import RUNTIMES
 
 P = ParamSpec("P")
-OnDask = Callable[[Request, Call, dict[str, Any], Array], Any]
-"""Takes a request, its call, the same arguments by name, and the upstream gradient."""
 
 
 class Loss(Protocol[P]):
@@ -71,50 +70,53 @@ def loss(
     results: int = 1,
     mean_by_weight: bool = False,
     link: Link | None = None,
-    on_dask: OnDask | None = None,
-    rewrite: Callable[[Call], Call] | None = None,
+    rewrite: Rewrite | None = None,
+    on_dask: Callable[[Request, Call, Array], Any] | None = None,
 ) -> Callable[[Callable[P, Settings]], Loss[P]]:
     """Make a loss of a function that has its signature and docstring, and checks its options.
 
     That function ends in ``**shared: Unpack[Shared]``, and need not look at those or its inputs.
-    `on_dask` is for a loss whose blocks are not independent, and `rewrite` for one that takes
-    its arrays in a second form.
+    `Spec` explains the keywords.
     """
 
     def decorate(declare: Callable[P, Settings]) -> Loss[P]:
-        spec = Spec(declare, functor, inputs, results, mean_by_weight, link)
-        return cast("Loss[P]", _build(spec, declare, on_dask, rewrite))
+        spec = Spec(
+            declare,
+            functor,
+            inputs,
+            results=results,
+            mean_by_weight=mean_by_weight,
+            link=link,
+            rewrite=rewrite,
+            on_dask=on_dask,
+        )
+        return cast("Loss[P]", _build(spec, declare))
 
     return decorate
 
 
-def _build(
-    spec: Spec,
-    declare: Callable[..., Settings],
-    on_dask: OnDask | None,
-    rewrite: Callable[[Call], Call] | None,
-) -> Callable[..., Any]:
+def _build(spec: Spec, declare: Callable[..., Settings]) -> Callable[..., Any]:
     just_value = request_for(spec, "value")
     just_gradients = request_for(spec, "backward")
     fused = request_for(spec, "value_and_grad")
 
-    def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        call = spec.bind(args, kwargs)
-        return rewrite(call) if rewrite else call
-
     def invoke(request: Request, upstream: Array, args: Any, kwargs: dict[str, Any]) -> Any:
+        if spec.rewrite:
+            args, kwargs = rewritten(spec, args, kwargs)
         lookup, kind = None, type(args[0] if args else None)
         if (runtime := RUNTIMES.get(kind)) or kind is np.ndarray:
             head = (request, runtime, runtime and runtime.current_device(), len(args), *kwargs)
             shortcut, lookup = shortcuts.find(head, (*args, upstream, *kwargs.values()), kind)
             if shortcut:
                 return shortcut(lookup[1])
-        call = bind(args, kwargs)
+        call = spec.bind(args, kwargs)
         if type(call.arrays[0]) not in RUNTIMES and is_dask(call.arrays[0]):
+            if spec.on_dask:
+                return spec.on_dask(request, call, upstream)
             from cupyloss._dask import evaluate_loss
 
             arguments = inspect.signature(value).bind(*args, **kwargs).arguments
-            return (on_dask or partial(evaluate_loss, value))(request, call, arguments, upstream)
+            return evaluate_loss(value, request, call, arguments, upstream)
         return evaluate(request, call, upstream, lookup)
 
     def value(*args: Any, **kwargs: Any) -> Any:
@@ -138,14 +140,16 @@ def _build(
         # One size serves every method, so what only tells the methods apart is dropped.
         for name in {"grad_output", "wrt", "positive", "out", "workspace"} - spec.inputs.keys():
             kwargs.pop(name, None)
-        with examine(just_value, bind(args, kwargs)) as (problem, runtime):
+        call = spec.bind(*rewritten(spec, args, kwargs, wants_bounds=False))
+        with examine(just_value, call) as (problem, runtime):
             return workspace_nbytes(problem, runtime)
 
     def explain(
         *args: Any, method: str = "value", grad_output: Array = None, wrt: Wrt = None, **kwargs: Any
     ) -> Explanation:
         request = request_for(spec, method, wrt)
-        call = bind(args, _unreduced(kwargs) if method == "grad_and_hessian" else kwargs)
+        kwargs = _unreduced(kwargs) if method == "grad_and_hessian" else kwargs
+        call = spec.bind(*rewritten(spec, args, kwargs))
         with examine(request, call, grad_output) as (problem, runtime):
             return explain_loss(problem, runtime)
 

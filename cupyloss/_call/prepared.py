@@ -22,7 +22,7 @@ from cupyloss._gpu.runtime import Runtime
 from cupyloss._plan import losses as planner
 from cupyloss._plan.builder import numbers_format
 
-for _sized in (Problem, CpuCall, CpuPlan):
+for _sized in (CpuCall, CpuPlan):
     Sized.register(_sized)
 
 

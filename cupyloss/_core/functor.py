@@ -7,13 +7,14 @@ from types import EllipsisType
 from typing import Any, NamedTuple
 
 from cupyloss._core import options
+from cupyloss._core.layout import Shape
 
 
 class Functor(NamedTuple):
-    """The maths of a loss: a struct in ``kernels_src/losses/<file>.hip``, and its NumPy version.
+    """The maths of a loss: a struct in the kernel file `source`, and its NumPy version.
 
     The functor of a row loss declares how many numbers its `Sums` and `Slopes` hold, and the
-    compiler checks that. One that declares neither is elementwise, unless it has an `own_problem`.
+    compiler checks that. One that declares neither is elementwise, unless it has its `own` kernels.
     """
 
     file: str
@@ -23,9 +24,7 @@ class Functor(NamedTuple):
     sums: int = 0
     slopes: int = 0
     first_sweep: Sweep | None = None
-    own_problem: type[Any] | None = None
-    """For a loss that fits no skeleton: its subclass of `Problem`. Its file is then in
-    ``kernels_src/own``, its planner in `cupyloss._plan.own`, and `numpy` takes an `OwnCall`."""
+    own: Own | None = None
     sees_dtype: bool = False
     """Whether `numpy` also takes the dtype in which the first input is stored."""
     has_costly_merge: bool = False
@@ -34,6 +33,34 @@ class Functor(NamedTuple):
     @property
     def reduces_rows(self) -> bool:
         return self.sums > 0
+
+    @property
+    def is_elementwise(self) -> bool:
+        return not (self.reduces_rows or self.own)
+
+    @property
+    def source(self) -> str:
+        """The path of its file in ``kernels_src``."""
+        return f"{'own' if self.own else 'losses'}/{self.file}.hip"
+
+    def samples(self, variant: Variant, shape: Shape, axis: int | None) -> dict[int, int]:
+        """The axes of a call that the unreduced loss keeps, each with its length there."""
+        if self.own and self.own.samples:
+            return self.own.samples(variant, shape, axis)
+        return {i: n for i, n in enumerate(shape) if i != axis or self.is_elementwise}
+
+
+class Own(NamedTuple):
+    """What a loss brings if it fits no skeleton. Its `Functor.numpy` then takes an `OwnCall`."""
+
+    problem: type[Any]
+    """Its subclass of `Problem`."""
+    plan: Callable[[Any], Any]
+    """Takes a `Builder`, and returns its `Plan`."""
+    buffers: Callable[[Any], dict[str, int]] = lambda problem: {}
+    """The most bytes that any method needs in each sub-buffer of the workspace, on any GPU."""
+    samples: Callable[[Variant, Shape, int | None], dict[int, int]] | None = None
+    """See `Functor.samples`. By default there is a sample for each row along the axis."""
 
 
 class Sweep(NamedTuple):
@@ -55,6 +82,8 @@ class Variant(NamedTuple):
     has_costly_rows: bool
     functor: Functor | None
     lifts_domains: bool
+    bounds: tuple[int, ...] = ()
+    """What the loss's rewrite has learnt from the values of its arrays, for its planner."""
 
 
 class Settings(NamedTuple):

@@ -11,12 +11,16 @@ from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from cupyloss._core import dtypes, results
+from cupyloss._core.blocks import NDArray
 from cupyloss._core.buffers import check_out
 from cupyloss._core.functor import Functor, Variant
 from cupyloss._core.layout import DType, Layout, Shape, broadcasts_to
 from cupyloss._core.operands import Classes, Direction, Extent
 from cupyloss._core.overlap import OverlapCheck
+from cupyloss._core.replay import Sized
 from cupyloss._core.request import Request
 from cupyloss._core.slots import (
     CLASS_WEIGHT,
@@ -53,7 +57,7 @@ class Form(NamedTuple):
     stage: Stage = Stage.ALONE
 
 
-class Problem:
+class Problem(Sized):
     """A call that has passed its checks. A loss with kernels of its own has a subclass."""
 
     _ignorable = LABELS
@@ -70,19 +74,19 @@ class Problem:
         for slot, layout in given.items():
             if slot != WORKSPACE:
                 dtypes.check_real(self.names[slot], layout.dtype)
-        predictions = {self.names[s]: given[s] for s in spec.slots_with(Direction.PREDICTION)}
-        own = [layout.dtype for layout in predictions.values()]
-        is_wide = self.reduced or len(spec.values) > 1
-        self.value_dtype = results.value_dtype(own, form.dtype, is_wide=is_wide)
-        self.real = dtypes.arithmetic(dtypes.promote([*own, self.value_dtype]))
+        inputs = {slot: (layout.shape, layout.dtype) for slot, layout in given.items()}
+        outline = results.outline(spec, self.variant, form.reduction, form.dtype, inputs)
+        self.shape, self.axis = outline.shape, outline.axis
+        self.loss_axes, self.loss_shape = outline.loss_axes, outline.loss_shape
+        self.value_shape, self.value_dtype = outline.value_shape, outline.value_dtype
+        self.real = outline.real
         """The dtype of the arithmetic."""
-
-        shapes = {name: layout.shape for name, layout in predictions.items()}
-        self.shape, self.axis = results.common_shape(shapes, self.variant)
         self.length = 1 if self.axis is None else self.shape[self.axis]
         """The number of classes, or of columns in a row."""
-        self.loss_axes = self.axes_of_loss(self.functor, self.variant, len(self.shape), self.axis)
-        self.loss_shape = tuple(self.shape[axis] for axis in self.loss_axes)
+        self._rows = dict(zip(self.loss_axes, self.loss_shape, strict=True))
+        """The axes that an input with a number for each row spans, and their lengths."""
+        if self.functor.is_elementwise:
+            self._rows.pop(-1 if self.axis is None else self.axis, None)
         self.checked = tuple(
             s for s in spec.checked if s in given and not self.variant.lifts_domains
         )
@@ -109,11 +113,6 @@ class Problem:
         """After other results are written, so an input that one overwrites must be copied."""
         self.overlap = self._overlap_check(given)
 
-    @staticmethod
-    def axes_of_loss(functor: Functor, variant: Variant, rank: int, axis: int | None) -> Shape:
-        """The axes of the call that the unreduced loss keeps."""
-        return tuple(i for i in range(rank) if i != axis or not functor.reduces_rows)
-
     @property
     def whole_axes(self) -> Shape:
         """Those along which the call cannot be cut into smaller calls."""
@@ -122,16 +121,28 @@ class Problem:
     @property
     def label_count(self) -> int:
         """Labels must lie below this."""
+        if LABELS not in self.layouts:
+            return 0
         domain = self.spec.operands[LABELS].domain
         assert isinstance(domain, Classes)
         return self.length + domain.extra
+
+    @property
+    def masks(self) -> list[tuple[int, ...]]:
+        """Each is some slots, and excuses a sample's bad values where all of them hold 0.
+
+        An upstream gradient masks only the gradients, so it is no excuse in a call with a value.
+        """
+        masks: list[tuple[int, ...]] = [(SAMPLE_WEIGHT,)]
+        masks += [] if self.spec.values[0] in self.request.results else [self.spec.upstreams]
+        return [mask for mask in masks if all(slot in self.layouts for slot in mask)]
 
     def axes(self, slot: int) -> tuple[int, ...]:
         """The axes of the call that an operand's extent spans. It may lack the leading ones."""
         every = range(len(self.shape))
         return {
             Extent.ELEMENT: tuple(every),
-            Extent.ROW: self._row_axes(),
+            Extent.ROW: tuple(self._rows),
             Extent.CLASS: tuple(i for i in every if i == self.axis),
             Extent.SCALAR: (),
         }[self._extents[slot]]
@@ -139,6 +150,10 @@ class Problem:
     def full_shape(self, slot: int) -> Shape:
         """An operand's shape, with a 1 for each axis of the call that it lacks."""
         return self._along_all_axes(slot, self.layouts[slot].shape, 1)
+
+    def in_full(self, slot: int, values: NDArray) -> NDArray:
+        """Return the values of an operand in its `full_shape`."""
+        return np.reshape(values, self.full_shape(slot))
 
     def strides(self, slot: int) -> Shape:
         """An operand's strides along the axes of the call, which are 0 where it repeats."""
@@ -157,21 +172,18 @@ class Problem:
     def is_broadcast(self, slot: int) -> bool:
         return self.full_shape(slot) != self.shape
 
-    def _row_axes(self) -> Shape:
-        return tuple(i for i in range(len(self.shape)) if i != self.axis)
-
     def _along_all_axes(self, slot: int, values: Shape, missing: int) -> Shape:
         own = dict(zip(reversed(self.axes(slot)), reversed(values), strict=False))
         return tuple(own.get(axis, missing) for axis in range(len(self.shape)))
 
     def _span(self, slot: int) -> Shape:
+        if self._extents[slot] is Extent.ROW:
+            return tuple(self._rows.values())
         return tuple(self.shape[axis] for axis in self.axes(slot))
 
     def _find_extents(self) -> dict[int, Extent]:
         spec = self.spec
-        sample = (
-            Extent.ROW if self.functor.reduces_rows or self.functor.own_problem else Extent.ELEMENT
-        )
+        sample = Extent.ELEMENT if self.functor.is_elementwise else Extent.ROW
         result = Extent.SCALAR if self.reduced else sample
         return {
             SAMPLE_WEIGHT: sample,
@@ -274,7 +286,7 @@ class Problem:
         wanted = {HESSIAN: (first.shape, dtypes.floating(first.dtype), first.strides)}
         for slot in self.spec.values:
             order = tuple(first.strides[axis] for axis in self.axes(slot))
-            wanted[slot] = (self._span(slot), self.value_dtype, order)
+            wanted[slot] = (self.value_shape, self.value_dtype, order)
         for slot in self.request.differentiated:
             shape, strides, dtype, _ = self.layouts[slot]
             is_target = self.spec.operands[slot].direction is Direction.TARGET
@@ -299,4 +311,4 @@ class Problem:
 
 
 def problem_type(functor: Functor) -> type[Problem]:
-    return functor.own_problem or Problem
+    return functor.own.problem if functor.own else Problem

@@ -1,15 +1,52 @@
-"""The shape and dtype of a loss. PyTorch asks here too, with lengths that may be symbolic."""
+"""The shapes and dtypes of a loss's results, from lengths that may be PyTorch's symbolic ones."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cupyloss._core import dtypes
+from cupyloss._core import dtypes, options
 from cupyloss._core.functor import Variant
 from cupyloss._core.layout import DType, Shape, broadcast
+from cupyloss._core.operands import Direction
+from cupyloss._core.spec import Spec
+
+
+class Outline(NamedTuple):
+    """What follows from the shapes and dtypes of a call's predictions."""
+
+    shape: Shape
+    """That of the call, to which the predictions broadcast."""
+    axis: int | None
+    """Counted from the start."""
+    loss_axes: Shape
+    """The axes of the call that the unreduced loss keeps."""
+    loss_shape: Shape
+    value_shape: Shape
+    value_dtype: DType
+    real: DType
+    """The dtype of the arithmetic."""
+
+
+def outline(
+    spec: Spec,
+    variant: Variant,
+    reduction: str,
+    dtype: DType | None,
+    inputs: Mapping[int, tuple[Shape, DType]],
+) -> Outline:
+    """`inputs` has the shape and the dtype of each prediction at least, by slot."""
+    options.check_reduction(reduction)
+    slots, is_reduced = spec.slots_with(Direction.PREDICTION), reduction != "none"
+    shape, axis = _common_shape({spec.names[slot]: inputs[slot][0] for slot in slots}, variant)
+    samples = (variant.functor or spec.functor).samples(variant, shape, axis)
+    own = [inputs[slot][1] for slot in slots]
+    dtype = value_dtype(own, dtype, is_wide=is_reduced or len(spec.values) > 1)
+    real = dtypes.arithmetic(dtypes.promote([*own, dtype]))
+    lengths = tuple(samples.values())
+    return Outline(shape, axis, tuple(samples), lengths, () if is_reduced else lengths, dtype, real)
 
 
 def checked_dtype(dtype: Any) -> DType | None:
@@ -32,7 +69,7 @@ def value_dtype(predictions: Sequence[DType], dtype: DType | None, *, is_wide: b
     return dtypes.arithmetic(own) if is_wide else own
 
 
-def common_shape(predictions: Mapping[str, Shape], variant: Variant) -> tuple[Shape, int | None]:
+def _common_shape(predictions: Mapping[str, Shape], variant: Variant) -> tuple[Shape, int | None]:
     """Return the shape of a call, and its axis counted from the start."""
     (leader, first), *others = predictions.items()
     axis = None if variant.axis is None else _checked_axis(leader, first, variant.axis)

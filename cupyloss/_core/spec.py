@@ -14,6 +14,7 @@ from cupyloss._core.domains import Domain
 from cupyloss._core.functor import Functor, Settings
 from cupyloss._core.links import Link
 from cupyloss._core.operands import Array, Classes, Direction, Extent, Operand
+from cupyloss._core.rewrite import BOUNDS, Rewrite
 from cupyloss._core.slots import (
     CLASS_WEIGHT,
     DIVISOR,
@@ -61,9 +62,12 @@ class Spec:
         declare: Callable[..., Settings],
         functor: Functor,
         inputs: Mapping[str, Operand],
+        *,
         results: int = 1,
         mean_by_weight: bool = False,
         link: Link | None = None,
+        rewrite: Rewrite | None = None,
+        on_dask: Callable[..., Any] | None = None,
     ) -> None:
         """`declare` has the loss's name and signature, and checks its options."""
         self.name, self.functor, self.inputs = declare.__name__, functor, inputs
@@ -74,12 +78,17 @@ class Spec:
         """Whether a mean divides by the class weights of the labels that are not ignored."""
         self.link = link
         """What its scores estimate, if it suits boosted trees."""
+        self.rewrite = rewrite
+        """For a loss that must look at the values of its arrays before a call is planned."""
+        self.on_dask = on_dask
+        """For a loss whose blocks are not independent. It takes the `Request`, the `Call` and the
+        upstream gradient, and returns lazy results."""
 
         self._declare = declare
         parameters = [
             p for p in inspect.signature(declare).parameters.values() if p.kind != p.VAR_KEYWORD
         ]
-        self._names = [p.name for p in parameters]
+        self.parameters = [p.name for p in parameters]
         self._defaults: dict[str, Any] = {"reduction": "none"}
         self._defaults |= {p.name: p.default for p in parameters}
         self.may_be_options = [x for x in inputs if isinstance(self._defaults.get(x), float)]
@@ -89,12 +98,14 @@ class Spec:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         settings = self._declare(*args, **kwargs)
-        given, shared = self._defaults | dict(zip(self._names, args, strict=False)), {}
+        given, shared = self._defaults | dict(zip(self.parameters, args, strict=False)), {}
         for name, value in kwargs.items():
             if name in Shared.__optional_keys__:
                 shared[name] = value
-            elif name in self._names:
+            elif name in self.parameters:
                 given[name] = value
+            elif name == BOUNDS:
+                settings = settings._replace(variant=settings.variant._replace(bounds=value))
             else:
                 raise TypeError(f"{self.name}() got an unexpected keyword argument {name!r}")
         for name in self.may_be_options:
@@ -104,7 +115,7 @@ class Spec:
         return Call(tuple(map(given.get, self.inputs)), settings, given["reduction"], **shared)
 
     def takes(self, keyword: str) -> bool:
-        return keyword in self._names
+        return keyword in self.parameters
 
     def slots_with(self, *directions: Direction) -> tuple[int, ...]:
         return tuple(slot for slot, x in self.operands.items() if x.direction in directions)
@@ -154,10 +165,10 @@ class Spec:
     def _fault(self) -> str | None:
         """What the kernels could not give this loss, and would read as 0 or 1 instead."""
         first = self.inputs[self.leader]
-        has_rows = self.functor.reduces_rows or self.functor.own_problem is not None
+        has_rows = not self.functor.is_elementwise
         others = [x for x in self.inputs.values() if x.extent is not Extent.ELEMENT]
         faults = {
-            "every input must be a parameter": not self.inputs.keys() <= set(self._names),
+            "every input must be a parameter": not self.inputs.keys() <= set(self.parameters),
             "the first input must be a prediction": first.direction is not Direction.PREDICTION,
             "it may have one array of labels and one of class weights": (
                 len(self.operands) < len(self.inputs)

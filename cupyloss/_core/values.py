@@ -11,9 +11,8 @@ import numpy as np
 from cupyloss._core.blocks import NDArray, blocks, first_set, part
 from cupyloss._core.dtypes import all_below
 from cupyloss._core.layout import Shape, broadcast
-from cupyloss._core.own.lists import Fetch, ListProblem
+from cupyloss._core.lists import Fetch, ListProblem
 from cupyloss._core.problem import Problem
-from cupyloss._core.slots import SAMPLE_WEIGHT
 
 
 def check_values(problem: Problem, slot: int, fetch: Fetch) -> bool:
@@ -54,17 +53,6 @@ def _is_bad_label(classes: int, ignore_index: int | None, labels: NDArray) -> ND
     return is_bad if ignore_index is None else is_bad & (labels != ignore_index)
 
 
-def _masks(problem: Problem) -> list[tuple[int, ...]]:
-    """Each is some slots, and masks a sample where all of them hold 0.
-
-    An upstream gradient masks only the gradients, so it is no excuse in a call with a value.
-    """
-    spec = problem.spec
-    masks: list[tuple[int, ...]] = [(SAMPLE_WEIGHT,)]
-    masks += [] if spec.values[0] in problem.request.results else [spec.upstreams]
-    return [mask for mask in masks if all(slot in problem.layouts for slot in mask)]
-
-
 def _first(
     problem: Problem,
     slot: int,
@@ -75,15 +63,13 @@ def _first(
     """Return the position in `values` of the first bad one that belongs to a sample that counts."""
     if problem.form.masks_all or not prod(problem.loss_shape):
         return None
-    full, masks = values.reshape(problem.full_shape(slot)), _masks(problem)
+    full, masks = values.reshape(problem.full_shape(slot)), problem.masks
     shape = broadcast([full.shape, *(problem.full_shape(s) for mask in masks for s in mask)]) or ()
     fetched: dict[int, NDArray] = {}
     for block in blocks(shape):
         if not (bad := is_bad(part(full, block))).any():
             continue
-        fetched = fetched or {
-            s: np.reshape(fetch(s), problem.full_shape(s)) for mask in masks for s in mask
-        }
+        fetched = fetched or {s: problem.in_full(s, fetch(s)) for mask in masks for s in mask}
         for mask in masks:
             bad = bad & reduce(np.logical_or, [part(fetched[s], block) != 0 for s in mask])
         if bad.any():

@@ -59,7 +59,7 @@ class CpuCall:
 
     def __init__(self, problem: Problem, given: Sequence[int]) -> None:
         self.problem, self._given = problem, given
-        self.plan = None if problem.functor.own_problem else Plan(problem)
+        self.plan = None if problem.functor.own else Plan(problem)
         self._is_plain = self.plan and plain.is_plain(problem, self.plan, given)
         self._written = [slot for slot in (*problem.request.results, WORKSPACE) if slot in given]
 

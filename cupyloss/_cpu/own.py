@@ -19,14 +19,17 @@ class OwnCall:
         self.problem, self.operands, self._numbers = problem, operands, numbers[2:]
         divisor = np.float64(operands.get(DIVISOR, 1))
         self._weight, self._scale = self._per_sample(SAMPLE_WEIGHT), numbers[0] / divisor
-        self.is_masked = (self._weight == 0) | problem.form.masks_all
-        """Of each sample. Its gradient must be 0, whatever its inputs hold."""
+        self._is_weightless = (self._weight == 0) | problem.form.masks_all
+        upstreams = [self._per_sample(slot) for slot in problem.spec.upstreams]
+        are_zero = [self._is_weightless | (numbers[1] == 0) | (x == 0) for x in upstreams]
         factor = numbers[1] / divisor * self._weight
         self.upstreams = [
-            np.where(self.is_masked, 0, factor * self._per_sample(slot))
-            for slot in problem.spec.upstreams
+            np.where(is_zero, 0, factor * x) for is_zero, x in zip(are_zero, upstreams, strict=True)
         ]
-        """The factor of each sample's gradient, for each result."""
+        """The factor of each sample's gradient, for each result. A 0 must win over NaN."""
+        has_value = any(slot in operands for slot in problem.spec.values)
+        self.is_masked = self._is_weightless if has_value else np.logical_and.reduce(are_zero)
+        """Whether no result depends on a sample. Its labels are then unchecked."""
 
     def gradient(self, slot: int) -> NDArray | None:
         """Where the gradient of the input in `slot` goes, if it is wanted."""
@@ -39,9 +42,9 @@ class OwnCall:
             if slot in self.operands:
                 weighed = values * self._weight
                 if problem.reduced:
-                    total = np.where(self.is_masked, 0, weighed).sum() * self._scale
+                    total = np.where(self._is_weightless, 0, weighed).sum() * self._scale
                 else:
-                    total = np.where(self.is_masked, 0, weighed * self._scale)
+                    total = np.where(self._is_weightless, 0, weighed * self._scale)
                 self.operands[slot][...] = total
 
     def _per_sample(self, slot: int) -> NDArray:

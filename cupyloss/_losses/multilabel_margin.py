@@ -2,55 +2,112 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Unpack
 
 import numpy as np
 
 from cupyloss._api.loss import loss
-from cupyloss._core.blocks import NDArray, blocks, part
-from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray, blocks, part
+from cupyloss._core.functor import Functor, Own, Settings, settings
+from cupyloss._core.layout import Layout, ceil_div, count, merge_axes, sort_axes
+from cupyloss._core.lists import Fetch, ListProblem
 from cupyloss._core.operands import LABEL_LISTS, PREDICTIONS, Array
-from cupyloss._core.own.lists import MultilabelProblem, is_listed
+from cupyloss._core.problem import Form
 from cupyloss._core.slots import FIRST_INPUT, LABELS
 from cupyloss._core.spec import Reduction, Shared
+from cupyloss._cpu.maths import times
 from cupyloss._cpu.own import OwnCall
+from cupyloss._plan.builder import Builder
+from cupyloss._plan.launches import Plan, Skeleton
+from cupyloss._plan.packing import space
+
+
+class _Problem(ListProblem):
+    def __init__(self, form: Form, given: Mapping[int, Layout]) -> None:
+        super().__init__(form, given)
+        self.rereads_inputs = True
+
+    def check_lists(self, slot: int, fetch: Fetch) -> None:
+        wanted = f"in [0, {self.length}), or the -1 that ends a list"
+        every = fetch(LABELS)
+        for block in blocks(self.loss_shape, self.length):
+            labels = part(every, block)
+            is_bad = _is_listed(labels) & ((labels < 0) | (labels >= self.length))
+            self._refuse(LABELS, is_bad, block, fetch, wanted)
+
+    def _check_inputs(self) -> None:
+        self._check_integers(LABELS)
+        if (shape := self.layouts[LABELS].shape) != self.shape:
+            raise ValueError(
+                f"labels must have the shape of scores, {self.shape}, got {shape}: each row lists "
+                f"its classes, and is filled up with -1"
+            )
+
+
+def _is_listed(labels: NDArray) -> NDArray:
+    """Which entries come before the first -1 of their row."""
+    return np.logical_and.accumulate(labels != -1, axis=-1)
 
 
 def _on_cpu(call: OwnCall) -> list[NDArray]:
     problem, result = call.problem, call.gradient(FIRST_INPUT)
-    losses = np.zeros(problem.loss_shape)
-    for block in blocks(problem.loss_shape, problem.length):
+    losses, length = np.zeros(problem.loss_shape), problem.length
+    for block in blocks(problem.loss_shape, length) if length else ():
         x, labels = (part(call.operands[slot], block) for slot in (FIRST_INPUT, LABELS))
-        is_kept = ~part(call.is_masked, block)[..., None]
-        totals, gradient = _hinges(x.astype(problem.real), labels, is_listed(labels) & is_kept)
-        part(losses, block)[...] = totals / np.float64(problem.length)
+        counts = np.where(part(call.is_masked, block), 0, _is_listed(labels).sum(-1))
+        rows = x.reshape(-1, length).astype(problem.real), labels.reshape(-1, length)
+        totals, gradient = _hinges(*rows, counts.reshape(-1))
+        part(losses, block)[...] = totals.reshape(counts.shape)
         if result is not None:
-            part(result, block)[...] = (
-                gradient * part(call.upstreams[0], block)[..., None] / problem.length
-            )
-    return [losses]
+            factors = part(call.upstreams[0], block)[..., None] / length
+            part(result, block)[...] = times(factors, gradient.reshape(x.shape))
+    return [losses / np.float64(length)]
 
 
-def _hinges(x: NDArray, labels: NDArray, is_label: NDArray) -> tuple[NDArray, NDArray]:
-    columns, is_other = np.arange(x.shape[-1]), np.ones(x.shape, bool)
-    turns = [
-        np.where(is_label[..., j, None], labels[..., j, None].astype(np.intp), -1)
-        for j in range(is_label.sum(-1).max())
-    ]
-    for label in turns:
-        is_other &= columns != label
-    totals, gradient = np.zeros(x.shape[:-1]), np.zeros_like(x)
-    for label in turns:
-        excess = (x - np.take_along_axis(x, label, -1)) + 1
-        hinges = np.where(is_other & (label >= 0), np.maximum(excess, 0), 0)
-        totals += hinges.sum(-1, np.float64)
+def _hinges(x: NDArray, labels: NDArray, counts: NDArray) -> tuple[NDArray, NDArray]:
+    """The longest lists come first, so the rows that have yet more labels are always a prefix."""
+    order = np.argsort(-counts)
+    x, counts = x[order], counts[order]
+    labels, is_other = labels[order, : counts[0]].astype(np.intp), np.ones(x.shape, bool)
+    rows, places = np.nonzero(np.arange(counts[0]) < counts[:, None])
+    is_other[rows, labels[rows, places]] = False
+    totals, gradient, done = np.zeros(len(x)), np.zeros_like(x), 0
+    while n := np.count_nonzero(counts > done):
+        stop = min(counts[n - 1], done + max(BLOCK_ELEMENTS // x[:n].size, 1))
+        at_labels, done = (np.arange(n)[:, None], labels[:n, done:stop]), stop
+        excess = (x[:n, None] - x[at_labels][..., None]) + 1
+        hinges = np.where(is_other[:n, None], np.maximum(excess, 0), 0)
+        totals[:n] += hinges.sum((1, 2), np.float64)
         flow = np.sign(hinges)
-        gradient += np.where(columns == label, -flow.sum(-1, keepdims=True), flow)
-    return totals, gradient
+        gradient[:n] += flow.sum(1)
+        np.subtract.at(gradient, at_labels, flow.sum(2))
+    back = np.argsort(order)
+    return totals[back], gradient[back]
+
+
+def _plan(builder: Builder) -> Plan:
+    problem, device = builder.problem, builder.device
+    *rows, columns = builder.axes(builder.arrays)
+    rows = merge_axes(sort_axes(rows, problem.spec.streams), problem.spec.slot_count)
+    threads = builder.threads()
+    blocks = builder.blocks(ceil_div(count(rows) * device.wave, threads), sums=builder.sums)
+    builder.launch(
+        "compare each label with the other classes",
+        Skeleton("own/multilabel_margin", "MultilabelMargin"),
+        builder.scalar_access(*builder.arrays),
+        {"rows": space(rows), "step": columns.strides, "columns": columns.length},
+        blocks,
+        (threads, 1),
+        Index=device.index_type(count(rows), columns.length),
+        kRank=len(rows),
+    )
+    builder.finish_sum(blocks)
+    return builder.plan("a wave for each row", [columns, *rows])
 
 
 @loss(
-    Functor("multilabel_margin", "NoOptions", _on_cpu, own_problem=MultilabelProblem),
+    Functor("multilabel_margin", "NoOptions", _on_cpu, own=Own(_Problem, _plan)),
     {"scores": PREDICTIONS, "labels": LABEL_LISTS},
 )
 def multilabel_margin_loss(

@@ -89,11 +89,9 @@ class Builder:
 
     @property
     def labels(self) -> Geometry:
-        has_labels = LABELS in self.layouts or self.problem.functor.own_problem
-        count = self.problem.label_count if has_labels else 0
         # The kernel widens a uint64 label to the int64 of the same bits.
         ignored = ((self.problem.ignore_index or 0) + 2**63) % 2**64 - 2**63
-        return {"count": count, "ignore_index": ignored}
+        return {"count": self.problem.label_count, "ignore_index": ignored}
 
     def reserve(self, name: str, nbytes: int) -> None:
         self._sizes[name] = max(self._sizes[name], nbytes)
@@ -138,11 +136,10 @@ class Builder:
             **config,
         }
         words, nbytes, offsets = pack(geometry, 8 * len(BUFFERS))
-        is_apart = has_functor and not problem.functor.own_problem
-        own_files = [f"losses/{problem.functor.file}.hip"] * is_apart
+        files = [f"{skeleton.file}.hip", *[problem.functor.source] * has_functor]
         kernel = Kernel(
             name=f"{spec.name if has_functor else 'cupyloss'}_{skeleton.struct}",
-            files=(f"{skeleton.file}.hip", *own_files),
+            files=tuple(dict.fromkeys(files)),
             skeleton=skeleton.struct,
             config=constants(members),
             max_threads=int(max_threads or self.device.max_threads),

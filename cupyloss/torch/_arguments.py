@@ -13,6 +13,7 @@ from torch import Tensor
 from cupyloss._api import publish as _api
 from cupyloss._call.arrays import as_array
 from cupyloss._core.options import plain
+from cupyloss._core.rewrite import BOUNDS
 from cupyloss.torch._tensors import TORCH_DTYPES
 
 Function: TypeAlias = Callable[..., Any]
@@ -62,7 +63,7 @@ def binder(function: Function) -> Callable[..., dict[str, Any]]:
 
 def option(name: str, value: Any) -> Any:
     """Return what can be part of a key."""
-    if value is None or isinstance(value, (int, float, str, torch.dtype)):
+    if value is None or isinstance(value, (int, float, str, torch.dtype)) or name == BOUNDS:
         return value
     if isinstance(value := plain(value), (list, dict, np.ndarray, Tensor)):
         raise TypeError(f"{name} must be a single plain value, got a {type(value).__name__}")
@@ -93,15 +94,3 @@ def place(name: str, value: Any, device: torch.device, *, may_upload: bool) -> T
         f"{name} is on {tensor.device} but the first input is on {device}: "
         f"pass {name}.to('{device}')"
     )
-
-
-def padded_labels(labels: Tensor, lengths: Tensor) -> Tensor | None:
-    """Lay out in rows the labels of CTC that follow each other, if their lengths add up."""
-    if lengths.ndim != 1 or lengths.is_floating_point() or not len(lengths):
-        return None
-    lengths = lengths.cpu()
-    if lengths.min() < 0 or lengths.sum() != len(labels):
-        return None
-    columns = torch.arange(int(lengths.max()), device="cpu")
-    positions = (lengths.cumsum(0) - lengths)[:, None] + columns
-    return labels[positions.clamp_(max=len(labels) - 1).to(labels.device)]

@@ -18,8 +18,9 @@ from cupyloss._core.request import request_for
 from cupyloss._core.slots import gradient_slot
 from cupyloss._core.spec import Spec
 from cupyloss.torch import _eager, _operators
-from cupyloss.torch._arguments import Function, binder, option, padded_labels, place, publish
+from cupyloss.torch._arguments import Function, binder, option, place, publish
 from cupyloss.torch._passes import Arguments, Pass, bind, form_of, look_up, new_values
+from cupyloss.torch._reader import TENSORS, rewritten
 from cupyloss.torch._tensors import describe, dtype_of, is_autocast, is_eager
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -41,6 +42,8 @@ def function_of(loss: Loss[...]) -> Function:
     def function(*args: Any, **kwargs: Any) -> Any:
         given = name_arguments(args, kwargs)
         first, check, is_traced = given[leader], given.pop("check", False), not is_eager()
+        if spec.rewrite and not is_traced:
+            given |= spec.rewrite(given, TENSORS)
         device, tensors, settings = first.device, {}, {}
         for key, value in given.items():
             if key not in arrays or (value is None and key in optional):
@@ -57,8 +60,6 @@ def function_of(loss: Loss[...]) -> Function:
                 if key in checked and not first.is_cpu and _may_be_refused_on_host(value):
                     check = True
                 tensors[key] = place(key, value, device, may_upload=arrays[key][0])
-        if name == "ctc_loss" and tensors["labels"].ndim == 1:
-            tensors["labels"] = _in_rows(tensors["labels"], tensors["label_lengths"])
         if first.dtype in _HALVES and settings.get("dtype") is None and is_autocast(first):
             settings["dtype"] = torch.float32
         if not is_traced and (route := _eager.find_route(spec, tensors, settings)):
@@ -114,6 +115,8 @@ def evaluate(
     the values are returned.
     """
     request = request_for(spec, method, wrt)
+    if spec.rewrite:
+        tensors, settings = rewritten(spec, tensors, settings)
     if in_place:
         inputs = {gradient_slot(slot): spec.names[slot] for slot in request.differentiated}
         out = [tensors[inputs[slot]] for slot in request.results if slot in inputs]
@@ -133,14 +136,6 @@ def evaluate(
     if method == "value" and checking(settings.get("check", False)):
         own.check(sizes, operands)
     return [*own.run(prepared, operands, numbers)[0], *(() if in_place else out)]
-
-
-def _in_rows(labels: Tensor, lengths: Tensor) -> Tensor:
-    if (padded := padded_labels(labels, lengths)) is None:
-        raise IndexError(
-            f"label_lengths must not be negative, and must add up to the {len(labels)} labels"
-        )
-    return padded
 
 
 def _may_be_refused_on_host(value: Any) -> bool:

@@ -18,9 +18,8 @@ from cupyloss._call.losses import collect
 from cupyloss._call.numbers import Numbers
 from cupyloss._call.prepared import Prepared, calls_of
 from cupyloss._call.shortcuts import NUMBERS, Key
-from cupyloss._core import options, results
-from cupyloss._core.operands import Direction
-from cupyloss._core.problem import Form, problem_type
+from cupyloss._core import results
+from cupyloss._core.problem import Form
 from cupyloss._core.request import Request
 from cupyloss._core.spec import Call, Spec
 from cupyloss._core.values import check_values
@@ -46,19 +45,15 @@ def bind(spec: Spec, arguments: Arguments) -> Call:
 
 def new_values(spec: Spec, call: Call) -> list[Tensor]:
     """Allocate the results of a loss. The lengths may be symbolic."""
-    arrays = dict(zip(spec.slots, call.arrays, strict=True))
-    predictions = {spec.names[s]: arrays[s] for s in spec.slots_with(Direction.PREDICTION)}
-    options.check_reduction(call.reduction)
-    is_reduced, variant = call.reduction != "none", call.settings.variant
-    own = [dtype_of(name, tensor) for name, tensor in predictions.items()]
-    is_wide = is_reduced or len(spec.values) > 1
-    dtype = TORCH_DTYPES[
-        results.value_dtype(own, results.checked_dtype(call.dtype), is_wide=is_wide)
-    ]
-    whole, axis = results.common_shape({k: tuple(x.shape) for k, x in predictions.items()}, variant)
-    functor = variant.functor or spec.functor
-    axes = problem_type(functor).axes_of_loss(functor, variant, len(whole), axis)
-    shape, first = () if is_reduced else tuple(whole[i] for i in axes), call.arrays[0]
+    inputs = {
+        slot: (tuple(x.shape), dtype_of(spec.names[slot], x))
+        for slot, x in zip(spec.slots, call.arrays, strict=True)
+        if x is not None
+    }
+    own = results.outline(
+        spec, call.settings.variant, call.reduction, results.checked_dtype(call.dtype), inputs
+    )
+    shape, dtype, first = own.value_shape, TORCH_DTYPES[own.value_dtype], call.arrays[0]
     if len(shape) == first.ndim and shape == first.shape:
         return [torch.empty_like(first, dtype=dtype) for _ in spec.values]
     return [first.new_empty(shape, dtype=dtype) for _ in spec.values]

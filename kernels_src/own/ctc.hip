@@ -4,6 +4,10 @@
 //
 // State 2j is the blank before label j, and 2j + 1 that label. The lattice holds logarithms, which
 // grow with the frames, so it is in double. Only their small differences go through exp and log.
+//
+// A cell is one label of a sample in one frame. Each sample has as many as the padded arrays could
+// need, unless the host has read the lengths and found far fewer. The samples are then packed, and
+// a fourth launch, CtcStarts, comes first.
 #pragma once
 
 #include "core/softmax.hip"
@@ -15,7 +19,8 @@ template <class P, bool kZeroInfinity, int kBlankClass, bool kTakesLogits>
 struct Ctc {
   static constexpr bool kDropsImpossible = kZeroInfinity;
   static constexpr i64 kBlank = kBlankClass;
-  static constexpr bool kNormalises = kTakesLogits;  // PyTorch's takes its input as it is.
+  // PyTorch's takes its input as it is, and lets the blank be a label too.
+  static constexpr bool kNormalises = kTakesLogits;
 };
 
 template <class C>
@@ -33,7 +38,8 @@ struct CtcSample {
     i64 label_step;
     Divisor samples;
     i64 batch, frames, classes, labels;
-    i64 notes, links, recent;  // In the workspace's priors: where they begin after the emissions.
+    i64 packed_cells;                  // Or 0 if the samples are not packed.
+    i64 notes, links, starts, recent;  // Where they follow the emissions in the priors' buffer.
   };
 
   // What the forward pass leaves of a sample. For a bad one, it is NaN.
@@ -53,8 +59,10 @@ struct CtcSample {
   const Place at = Place{}.advanced(number, g.sample_step);
   Index frames, labels;  // Both are 0 if either is out of range.
   bool is_bad;
+  i64 cells_before = number * g.frames * g.labels;
+  Index room = Index(g.labels);  // For labels, in each frame.
 
-  DEVICE CtcSample(const Geometry& g, const Arguments& a, Index number)
+  DEVICE CtcSample(const Geometry& g, const Arguments& a, Index number, bool has_start = true)
       : g(g), a(a), number(number) {
     constexpr int kFrames = L::template kRowInput<0>, kLength = L::template kRowInput<1>;
     const u64 own_frames = a.template get<kFrames, i64>(at[kFrames]);
@@ -62,13 +70,24 @@ struct CtcSample {
     is_bad = own_frames > u64(g.frames) || own_labels > u64(g.labels);
     frames = is_bad ? 0 : Index(own_frames);
     labels = is_bad ? 0 : Index(own_labels);
+    if (!g.packed_cells || !has_start) return;
+    cells_before = start();
+    // The lengths may have been overwritten since the host read them.
+    if (cells_before + i64(frames) * labels > g.packed_cells) {
+      is_bad = true;
+      cells_before = frames = labels = 0;
+    }
+    room = labels;
   }
+
+  // How many cells the packed samples before this one have.
+  DEVICE i64& start() const { return a.template buffer<i64>(g.buffers.priors + g.starts)[number]; }
 
   DEVICE i64 label(Index j) const {
     return a.template get<kLabels, i64>(at[kLabels] + j * g.label_step);
   }
   DEVICE bool is_class(i64 label) const {
-    return u64(label) < u64(g.classes) && label != C::Op::kBlank;
+    return u64(label) < u64(g.classes) && !(C::Op::kNormalises && label == C::Op::kBlank);
   }
 
   template <int kSlot>
@@ -85,13 +104,13 @@ struct CtcSample {
   enum { kTop, kLogTotal, kBlank, kFirstLabel };
 
   DEVICE Real* emissions(Index frame) const {
-    return a.template buffer<Real>(g.buffers.priors) +
-           (number * g.frames + frame) * (kFirstLabel + g.labels);
+    return a.template buffer<Real>(g.buffers.priors) + kFirstLabel * number * g.frames +
+           cells_before + i64(frame) * (kFirstLabel + room);
   }
 
   // Forwards a state includes its own frame's emission, and backwards it does not.
   DEVICE double* lattice(bool is_backwards, Index frame) const {
-    const i64 row = (number * g.frames + frame) * (2 * g.labels + 1);
+    const i64 row = number * g.frames + 2 * cells_before + i64(frame) * (2 * room + 1);
     return a.template buffer<double>(is_backwards ? g.buffers.partials : g.buffers.states) + row;
   }
 
@@ -107,6 +126,25 @@ struct CtcSample {
 
   // PyTorch's mean divides each loss by its number of labels.
   DEVICE Real share() const { return C::kPerLabel ? 1 / Real(greater(labels, Index(1))) : Real(1); }
+};
+
+// One block adds up the cells of the samples.
+template <class C>
+struct CtcStarts {
+  using Geometry = typename CtcSample<C>::Geometry;
+  using Arguments = typename CtcSample<C>::Arguments;
+
+  DEVICE static void run(const Geometry& g, const Arguments& a) {
+    i64 done = 0;
+    NO_UNROLL for (i64 first = 0; first < g.batch; first += blockDim.x) {
+      const i64 number = first + threadIdx.x;
+      const CtcSample<C> sample(g, a, typename C::Index(lesser(number, g.batch - 1)), false);
+      i64 total;
+      const i64 before = block_prefix(i64(sample.frames) * sample.labels, total);
+      if (number < g.batch) sample.start() = done + before;
+      done += total;
+    }
+  }
 };
 
 // A wave takes each frame of each sample.
@@ -198,7 +236,7 @@ struct CtcLattice {
   // for the one before, so the last two pass through shared memory if they fit.
   template <bool kBackwards>
   DEVICE static void sweep(const S& sample) {
-    const Index states = 2 * sample.labels + 1, width = Index(2 * sample.g.labels + 1);
+    const Index states = 2 * sample.labels + 1, width = 2 * sample.room + 1;
     const auto turned = [](Index i, Index count) { return kBackwards ? count - 1 - i : i; };
     const auto may_skip = [&](Index s) {
       return s % 2 && s > 1 && s < states &&
@@ -209,7 +247,7 @@ struct CtcLattice {
       return s % 2 ? S::kFirstLabel + turned(s, states) / 2 : Index(S::kBlank);
     };
     const i64 to_next = kBackwards ? -1 : 1,
-              emission_step = to_next * (S::kFirstLabel + sample.g.labels);
+              emission_step = to_next * (S::kFirstLabel + sample.room);
     const Real* emissions = sample.emissions(turned(0, sample.frames));
     double* lattice = sample.lattice(kBackwards, turned(0, sample.frames));
     double* const recent = C::kSharesRows ? as<double>(dynamic_shared()) : sample.recent_rows();
@@ -292,7 +330,8 @@ struct CtcGradient {
       const Index frame = g.samples.quotient(task);
       const double log_likelihood = sample.note().log_likelihood;
       const bool is_impossible = log_likelihood < -Limits<double>::kHuge;
-      const bool is_zero = weights.is_masked() || (C::Op::kDropsImpossible && is_impossible) ||
+      const bool is_zero = weights.has_no_gradient() ||
+                           (C::Op::kDropsImpossible && is_impossible) ||
                            (frame >= sample.frames && !sample.is_bad);
       if (is_zero || is_impossible || log_likelihood != log_likelihood) {
         for (Index c = threadIdx.x % kWave; c < Index(g.classes); c += kWave) {
@@ -339,6 +378,10 @@ struct CtcGradient {
       double sum = visits(2 * j + 1);
       for (Index k = sample.links()[j].next; k; k = sample.links()[k].next)
         sum += visits(2 * k + 1);
+      if (!C::Op::kNormalises && sample.label(j) == C::Op::kBlank) {
+        blanks += sum;
+        continue;
+      }
       write(sample, frame, sample.label(j),
             (any_exponential(emissions[S::kFirstLabel + j]) - Real(sum)) * upstream);
     }

@@ -14,7 +14,7 @@ namespace cupyloss {
 
 enum Activation { kNoActivation, kSigmoid, kSoftmax };
 
-template <class P, int kKind, bool kSquares, bool kPerSample>
+template <class P, int kKind, bool kSquares, bool kPerSample, bool kHasBackground>
 struct Dice {
   using Real = typename P::Real;
   static constexpr int kActivation = kKind;
@@ -316,6 +316,7 @@ struct DiceRatios {
     Buffers buffers;
     Space<2, L::kSlots> losses;  // The classes, then the samples.
     i64 parts;
+    i64 first_class;  // That has a loss. Values, weights and upstream gradients begin with it.
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -338,11 +339,12 @@ struct DiceRatios {
             return Overlap<double>{x.hits + y.hits, x.errors + y.errors};
           });
       if (threadIdx.x != 0 || first + Index(threadIdx.y) >= tasks) continue;
-      const auto at = g.losses.locate(task);
-      const Samples<C> sample{a, scales, at};
-      const auto slopes = conclude(sample, all.hits, all.errors, a.op.smooth, totals);
-      a.template buffer<Overlap<Real>>(g.buffers.states)[task] =
-          sample.is_masked() ? Overlap<Real>{} : slopes;
+      Overlap<Real> slopes;
+      if (classes.remainder(task) >= g.first_class) {
+        const auto at = g.losses.locate(task - Index(g.first_class));
+        slopes = conclude({a, scales, at}, all.hits, all.errors, a.op.smooth, totals);
+      }
+      a.template buffer<Overlap<Real>>(g.buffers.states)[task] = slopes;
     }
     if constexpr (L::kSums) L::commit(totals, g.buffers, a);
   }
@@ -353,10 +355,12 @@ struct DiceRatios {
     if constexpr (C::kValues == 2) {
       sample.template report<0>(hits, totals);
       sample.template report<1>(errors, totals);
-      return {sample.template upstream<0>(), sample.template upstream<1>()};
+      return {sample.template has_no_gradient<0>() ? Real(0) : sample.template upstream<0>(),
+              sample.template has_no_gradient<1>() ? Real(0) : sample.template upstream<1>()};
     } else {
       const double rest = hits + smooth / 2, per_all = reciprocal_or_zero(rest + errors);
       sample.report(errors * per_all, totals);
+      if (sample.has_no_gradient()) return {};
       const double flow = sample.upstream() * per_all * per_all;
       return {Real(-errors * flow), Real(rest * flow)};
     }
@@ -386,9 +390,11 @@ struct DiceGradient {
  private:
   using Window = typename Pixels::Window;
   static constexpr int kPixels = Pixels::kPixels;
-  // A class that is masked pulls at nothing, whatever its pixels hold, so a zero must win each
-  // product. But a softmax of labels is NaN in all classes or in none. There it is enough to ignore
-  // the pixels of a sample whose classes are all masked.
+  // A masked class has slopes of 0, and must add 0 to the gradient even where its logits are NaN.
+  // So a product by a slope goes through `times`, which costs a comparison for each class and
+  // pixel. A softmax against labels can do without: one NaN logit makes all classes of its pixel
+  // NaN, so a finite gradient is owed only if every class of the sample is masked. `run` tests for
+  // that once, and then ignores all the sample's pixels.
   static constexpr bool kIsLean = Pixels::kIsSoftmax && C::kByLabels;
 
   DEVICE static Real weigh(Real weight, Real x) { return kIsLean ? weight * x : times(weight, x); }

@@ -56,17 +56,18 @@ struct MultilabelMargin {
     }
 
     DEVICE void run(const Samples<C>& sample, Totals& totals) {
-      const bool is_void = is_bad || sample.is_masked();
-      const Real filler = sample.is_masked() ? Real(0) : not_a_number<Real>();
-      const Real scale = sample.upstream() / Real(columns);
+      const bool is_void = is_bad || sample.is_masked(), is_zero = sample.has_no_gradient();
+      const Real scale = is_bad ? not_a_number<Real>() : sample.upstream() / Real(columns);
       if (is_void) count = 0;
       double total = 0;
       for (Index first = lane; first < columns; first += kDepth * kWave) {
-        total += against_labels(first, is_void, filler, scale);
+        total += against_labels(first, is_zero, scale);
       }
-      total = wave_sum(total);
-      if (lane == 0) sample.report(is_void ? filler : total / double(columns), totals);
-      if constexpr (C::kWantsGradient) write_labels(total != total ? Real(total) : scale);
+      total = is_bad ? not_a_number<double>() : wave_sum(total);
+      if (lane == 0) sample.report(total / double(columns), totals);
+      if constexpr (C::kWantsGradient) {
+        write_labels(is_zero ? Real(0) : total != total ? Real(total) : scale);
+      }
     }
 
     DEVICE i64 label(Index j) const {
@@ -83,7 +84,7 @@ struct MultilabelMargin {
     }
 
     // Returns the hinges of kDepth classes, and writes the gradient of those that are no label.
-    DEVICE double against_labels(Index first, bool is_void, Real filler, Real scale) const {
+    DEVICE double against_labels(Index first, bool is_zero, Real scale) const {
       Real x[kDepth], violations[kDepth] = {};
       double hinges[kDepth] = {}, total = 0;
       bool is_other[kDepth];
@@ -104,7 +105,7 @@ struct MultilabelMargin {
       UNROLL for (int k = 0; k < kDepth; ++k) {
         if (!is_other[k]) continue;
         total += hinges[k];
-        write(first + k * kWave, is_void ? filler : violations[k] * scale);
+        write(first + k * kWave, is_zero ? Real(0) : violations[k] * scale);
       }
       return total;
     }

@@ -17,10 +17,15 @@ struct Samples {
   DEVICE Real weight() const { return a.template get<kSampleWeight>(at[kSampleWeight]); }
   DEVICE bool is_masked() const { return L::is_masked(weight()); }
 
+  // Whether a result gives the sample a gradient of exactly 0, whatever its inputs hold.
+  template <int kResult = 0>
+  DEVICE bool has_no_gradient() const {
+    return is_masked() || L::is_zero_upstream(a, stored_upstream<kResult>());
+  }
+
   template <int kResult = 0>
   DEVICE Real upstream() const {
-    constexpr int kSlot = L::template kUpstreamOf<kResult>;
-    return scales.gradient * weight() * a.template get<kSlot>(at[kSlot]);
+    return scales.gradient * weight() * stored_upstream<kResult>();
   }
 
   // One thread calls this for each sample.
@@ -33,6 +38,12 @@ struct Samples {
       const Real value = is_masked() ? Real(0) : Real(loss * weight() * scales.value);
       L::template Array<kSlot>::put(a.address[kSlot] + at[kSlot], value);
     }
+  }
+
+  template <int kResult>
+  DEVICE Real stored_upstream() const {
+    constexpr int kSlot = L::template kUpstreamOf<kResult>;
+    return a.template get<kSlot>(at[kSlot]);
   }
 };
 

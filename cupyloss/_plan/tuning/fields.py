@@ -65,12 +65,6 @@ class Tuning:
     across_cached_bytes: int
     """A block that reads no more finds it in the cache again for the gradient."""
 
-    # Dice.
-    dice_classes: tuple[int, int]
-    """The most that a thread holds. The second is for adjacent ones, so a team fills sectors."""
-    dice_registers: int
-    """For a thread's logits and masks. It takes as many pixels as fit."""
-
     # The gradient of indexing.
     small_cells: int
     """For each multiprocessor. Up to here, launches cost more than stores that do not coalesce."""

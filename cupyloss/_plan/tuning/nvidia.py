@@ -25,8 +25,6 @@ NVIDIA = Tuning(
     cached_bytes=64 * 1024,
     row_tile_bytes=24 * 1024,
     across_cached_bytes=48 * 1024,
-    dice_classes=(24, 8),
-    dice_registers=48,
     small_cells=4096,
     streamed_write_bytes=1024,
 )

@@ -20,7 +20,6 @@ from cupyloss._core.layout import broadcasts_to
 from cupyloss._core.options import REDUCTIONS
 from cupyloss._losses.ctc import _ctc_as_given
 from cupyloss.torch import _heads, _lenient
-from cupyloss.torch._arguments import padded_labels
 from cupyloss.torch._drop_in import (
     are_plain,
     are_served,
@@ -30,6 +29,7 @@ from cupyloss.torch._drop_in import (
     run,
     with_autocast,
 )
+from cupyloss.torch._reader import rewritten
 
 # PyTorch's type stubs lack the newer arguments.
 _F: Any = F
@@ -747,28 +747,28 @@ def ctc_loss(
 
     if not are_served(log_probs, targets) or log_probs.ndim != 3 or torch.compiler.is_compiling():
         return formula(log_probs)
-    frames, lengths = torch.as_tensor(input_lengths), torch.as_tensor(target_lengths)
-    labels = padded_labels(targets, lengths) if targets.ndim == 1 else targets
-    if (
-        labels is None
-        or labels.ndim != 2
-        or not frames.numel() == lengths.numel() == log_probs.shape[1] > 0
-    ):
+    frames, lengths = (torch.as_tensor(x).flatten() for x in (input_lengths, target_lengths))
+    tensors = {
+        "logits": log_probs,
+        "labels": targets,
+        "input_lengths": frames,
+        "label_lengths": lengths,
+    }
+    try:
+        tensors, bounds = rewritten(_ctc_as_given._spec, tensors, {})
+    except (TypeError, ValueError, IndexError):
+        return formula(log_probs)
+    if tensors["labels"].ndim != 2 or not len(frames) == len(lengths) == log_probs.shape[1] > 0:
         return formula(log_probs)
     # On the host, PyTorch refuses a length beyond its array, which costs it no wait.
-    for own, most in ((frames, len(log_probs)), (lengths, labels.shape[1])):
-        if own.is_cpu and not all(0 <= n <= most for n in own.flatten().tolist()):
+    for own, most in ((frames, len(log_probs)), (lengths, tensors["labels"].shape[1])):
+        if own.is_cpu and not all(0 <= n <= most for n in own.tolist()):
             return formula(log_probs)
-    tensors = {
-        "labels": labels,
-        "input_lengths": frames.flatten(),
-        "label_lengths": lengths.flatten(),
-    }
-    tensors = {"logits": log_probs} | {name: x.to(log_probs.device) for name, x in tensors.items()}
     return run(
         _ctc_as_given,
         formula,
-        tensors,
+        {name: x.to(log_probs.device) for name, x in tensors.items()},
+        **bounds,
         blank=blank,
         zero_infinity=zero_infinity,
         reduction=reduction,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from cupyloss._core.layout import (
@@ -10,14 +10,15 @@ from cupyloss._core.layout import (
     Axis,
     ceil_div,
     ceil_power_of_two,
+    common_power_of_two,
     count,
     floor_power_of_two,
     merge_axes,
     pack_axes,
     sort_axes,
 )
-from cupyloss._core.own.dice import LOGITS, TARGETS, DiceProblem
 from cupyloss._core.problem import Stage
+from cupyloss._losses.dice.problem import LOGITS, TARGETS, DiceProblem
 from cupyloss._plan.builder import Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import divisor, pack_access_beside, space
@@ -27,6 +28,10 @@ from cupyloss._plan.packing import divisor, pack_access_beside, space
 _PART_ELEMENTS, _PART_PIXELS = 49_152, (256, 2048)
 # Of a thread, and of a team. Each pack has addresses of its own.
 _MAX_PIXELS, _MAX_DEPTH, _MAX_LANES = 8, 4, 32
+# The most classes that a thread holds: fewer of adjacent ones, so that a team reads whole sectors.
+_MAX_CLASSES, _MAX_ADJACENT_CLASSES = 24, 8
+# For a thread's logits and masks. It takes as many pixels as fit.
+_REGISTERS = 48
 
 
 class _Share(NamedTuple):
@@ -39,7 +44,7 @@ class _Share(NamedTuple):
 
 
 def buffers(problem: DiceProblem) -> dict[str, int]:
-    pairs = prod(problem.loss_shape) * 2 * problem.real.itemsize
+    pairs = prod(problem.shape[axis] for axis in problem.loss_axes) * 2 * problem.real.itemsize
     return {"partials": pairs * _parts(problem)[0], "states": pairs}
 
 
@@ -54,15 +59,14 @@ def _parts(problem: DiceProblem) -> tuple[int, int]:
 def _share(builder: Builder, problem: DiceProblem, fastest: Axis, classes: Axis) -> _Share:
     step, class_step = (abs(axis.strides[LOGITS]) for axis in (fastest, classes))
     words, length = problem.real.itemsize // 4, max(classes.length, 1)
-    most, adjacent = builder.tuning.dice_classes
-    most //= words
-    wanted = adjacent if class_step < step else most
+    most = _MAX_CLASSES // words
+    wanted = _MAX_ADJACENT_CLASSES if class_step < step else most
     lanes = min(ceil_power_of_two(ceil_div(length, wanted)), _MAX_LANES)
     held = min(ceil_div(length, lanes), most)
     registers = held * words * (1 if problem.by_labels else 2)
-    pixels = min(floor_power_of_two(builder.tuning.dice_registers // registers), _MAX_PIXELS)
+    pixels = min(floor_power_of_two(_REGISTERS // registers), _MAX_PIXELS)
     widest = min(pixels, VECTOR_BYTES // max(builder.itemsize(LOGITS), 2))
-    width = gcd(fastest.length, widest) if step == builder.itemsize(LOGITS) else 1
+    width = common_power_of_two(fastest.length, widest) if step == builder.itemsize(LOGITS) else 1
     return _Share(lanes, held, width, min(pixels // width, _MAX_DEPTH))
 
 
@@ -117,15 +121,16 @@ def plan(builder: Builder) -> Plan:
     shared = threads // device.wave * lanes * held * 2 * problem.real.itemsize
     if builder.share_workspace() is not Stage.BACKWARD:
         launch("sum the hits and the errors", "DiceSums", tasks * windows, shared)
-    _plan_ratios(
-        builder, [classes, samples], parts, [s for s in builder.arrays if s not in streams]
-    )
+    small = [slot for slot in builder.arrays if slot not in streams]
+    _plan_ratios(builder, [classes, samples], parts, problem.first_class, small)
     if builder.outputs:
         launch("write the gradient", "DiceGradient", tasks)
     return builder.plan("a block for each part of a sample", [*pixels, classes, samples])
 
 
-def _plan_ratios(builder: Builder, losses: list[Axis], parts: int, slots: list[int]) -> None:
+def _plan_ratios(
+    builder: Builder, losses: list[Axis], parts: int, first_class: int, slots: list[int]
+) -> None:
     device = builder.device
     lanes = min(ceil_power_of_two(ceil_div(parts, 2)), builder.threads())
     teams = builder.threads() // lanes
@@ -134,7 +139,7 @@ def _plan_ratios(builder: Builder, losses: list[Axis], parts: int, slots: list[i
         "turn the sums into losses",
         Skeleton("own/dice", "DiceRatios"),
         builder.scalar_access(*slots),
-        {"losses": space(losses), "parts": parts},
+        {"losses": space(losses), "parts": parts, "first_class": first_class},
         blocks,
         (lanes, teams),
         Index=device.index_type(count(losses)),

@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-
 from cupyloss._core.layout import ceil_div, round_up
-from cupyloss._core.own.lists import CtcProblem
 from cupyloss._core.problem import Stage
 from cupyloss._core.slots import LABELS
+from cupyloss._losses.ctc.problem import CtcProblem
 from cupyloss._plan.builder import MAX_TOTALS, Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import Access, Geometry, divisor
 
 # A frame's top logit, the logarithm of its total and the blank's emission precede its labels'.
 _FRAME_HEAD = 3
-_NOTE_BYTES, _LINK_BYTES, _STATE_BYTES = 8, 16, 8
+_NOTE_BYTES, _LINK_BYTES, _STATE_BYTES, _START_BYTES = 8, 16, 8, 8
+
+
+class _Room:
+    """The sizes of a call's scratch arrays. A cell is one label of a sample in one frame."""
+
+    def __init__(self, problem: CtcProblem) -> None:
+        frames, batch, _ = problem.shape
+        longest, cells = problem.variant.bounds or (0, 0)
+        self.is_packed = cells > 0
+        """Whether each sample has just the cells that its own lengths need."""
+        self.labels = longest or problem.width
+        self.cells = cells or frames * batch * self.labels
+        self.lattice = (frames * batch + 2 * self.cells) * _STATE_BYTES
+        self.two_rows = 2 * (2 * self.labels + 1) * _STATE_BYTES
+        emissions = (frames * batch * _FRAME_HEAD + self.cells) * problem.real.itemsize
+        self.notes = round_up(emissions, 8)
+        self.links = self.notes + batch * _NOTE_BYTES
+        self.starts = self.links + batch * self.labels * _LINK_BYTES
+        self.recent = self.starts + batch * _START_BYTES * self.is_packed
+        self.end = self.recent + min(2 * batch, MAX_TOTALS) * self.two_rows
 
 
 def buffers(problem: CtcProblem) -> dict[str, int]:
-    frames, batch, _ = problem.shape
-    lattice = frames * batch * (2 * problem.longest + 1) * _STATE_BYTES
-    return {"priors": _ends(problem)[-1], "states": lattice, "partials": lattice}
-
-
-def _ends(problem: CtcProblem) -> list[int]:
-    """Where the emissions, the notes, the links and each block's two recent rows end."""
-    frames, batch, _ = problem.shape
-    emissions = frames * batch * (_FRAME_HEAD + problem.longest) * problem.real.itemsize
-    links = batch * problem.longest * _LINK_BYTES
-    recent = min(2 * batch, MAX_TOTALS) * _recent_bytes(problem)
-    return list(accumulate((round_up(emissions, 8), batch * _NOTE_BYTES, links, recent)))
-
-
-def _recent_bytes(problem: CtcProblem) -> int:
-    return 2 * (2 * problem.longest + 1) * _STATE_BYTES
+    room = _Room(problem)
+    return {"priors": room.end, "states": room.lattice, "partials": room.lattice}
 
 
 def plan(builder: Builder) -> Plan:
@@ -44,14 +48,14 @@ def plan(builder: Builder) -> Plan:
     for name, nbytes in buffers(problem).items():
         builder.reserve(name, nbytes if both_ways or name != "partials" else 0)
     frames, samples, classes = builder.axes(builder.arrays)
-    notes, links, recent, _ = _ends(problem)
-    shares_rows = _recent_bytes(problem) <= device.shared_per_block
+    room = _Room(problem)
+    shares_rows = room.two_rows <= device.shared_per_block
     access = builder.scalar_access(*builder.arrays)
     for slot in (*builder.inputs, *builder.outputs):
         # A constant step saves the arithmetic of each class's address.
         if access[slot] == Access.STRIDED and classes.strides[slot] == builder.itemsize(slot):
             access[slot] = Access.ADJACENT
-    tasks, states = frames.length * samples.length, 2 * problem.longest + 1
+    tasks, states = frames.length * samples.length, 2 * room.labels + 1
 
     def launch(purpose: str, struct: str, blocks: int, threads: int, shared: int = 0) -> None:
         geometry: Geometry = {
@@ -63,10 +67,12 @@ def plan(builder: Builder) -> Plan:
             "batch": samples.length,
             "frames": frames.length,
             "classes": classes.length,
-            "labels": problem.longest,
-            "notes": notes,
-            "links": links,
-            "recent": recent,
+            "labels": room.labels,
+            "packed_cells": room.cells * room.is_packed,
+            "notes": room.notes,
+            "links": room.links,
+            "starts": room.starts,
+            "recent": room.recent,
         }
         builder.launch(
             purpose,
@@ -84,16 +90,12 @@ def plan(builder: Builder) -> Plan:
 
     by_frames = min(ceil_div(tasks * device.wave, device.block()), MAX_BLOCKS), device.block()
     if stage is not Stage.BACKWARD:
+        if room.is_packed:
+            launch("give each sample its cells", "CtcStarts", 1, device.block())
         launch("take the log-softmax at the labels", "CtcEmissions", *by_frames)
         blocks = max(min(samples.length * (1 + both_ways), MAX_TOTALS), 1)
         threads = min(round_up(states, device.wave), device.max_threads)
-        launch(
-            "sum the alignments",
-            "CtcLattice",
-            blocks,
-            threads,
-            shares_rows * _recent_bytes(problem),
-        )
+        launch("sum the alignments", "CtcLattice", blocks, threads, shares_rows * room.two_rows)
         builder.finish_sum(blocks)
     if problem.request.differentiated:
         launch("write the gradient", "CtcGradient", *by_frames)
