@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 
 import cupyloss as cl
-from cupyloss._losses import dice, vocabulary_slice
+from cupyloss._losses import vocabulary_slice
+from cupyloss._losses.dice import blockwise
 from tests.arrays import BF16, F16, F32
 from tests.losses import LOSSES
 from tests.operators import REPRESENTATIVES
@@ -71,6 +72,12 @@ def _ctc(shape, dtype, backend):
     cl.ctc_loss.value_and_grad(backend.array_type(shape, dtype), labels, lengths, lengths)
 
 
+def _packed_ctc(backend):
+    logits, labels = backend.array_type((500, 32, 1024), F32), np.ones((32, 100), np.int64)
+    lengths = np.array([100] + 31 * [5])
+    cl.ctc_loss.value_and_grad(logits, labels, 5 * lengths, lengths)
+
+
 def _slices(backend):
     logits, vector = backend.array_type((8192, 4096), BF16), backend.array_type((8192,), F32)
     sums = vocabulary_slice._slice_sums(logits, *[vector] * 4, first=0, which=0)
@@ -83,7 +90,7 @@ def _capped(backend):
 
 
 def _dice_ratio(backend):
-    dice._dice_ratio.value_and_grad(
+    blockwise._dice_ratio.value_and_grad(
         *(backend.array_type((8, 19), F32) for _ in range(2)), 1.0, "mean"
     )
 
@@ -143,6 +150,7 @@ _add("dice", _dice, ((8, 19, 512, 1024), BF16), ((8, 512, 1024, 19), F32))
 _add("dice-defaults", _dice, ((8, 150, 256, 256), F32))
 _add("ctc", _ctc, ((500, 32, 1024), F32))
 WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
+WORKLOADS["ctc-packed-defaults"] = _packed_ctc
 # The other losses are compiled once each, since the skeletons are the same.
 for _name in sorted(LOSSES.keys() - REPRESENTATIVES.keys()):
     WORKLOADS[f"{_name}-defaults"] = partial(_defaults, LOSSES[_name])
