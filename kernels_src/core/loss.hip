@@ -207,7 +207,8 @@ struct Loss {
   }
 
  private:
-  // One block reads them all, so they hold no unused weight.
+  // Where a block leaves its totals. A single block reads all of these, so they have no room for a
+  // weight unless one is needed.
   DEVICE static double* partial_totals(const Buffers& buffers, const Arguments& a, int block) {
     return a.template buffer<double>(buffers.totals) + block * (C::kMeanByWeight ? 2 : 1);
   }

@@ -36,8 +36,8 @@ DEVICE double magnitude(double x) { return fabs(x); }
 DEVICE float with_sign_of(float sign, float x) { return copysignf(x, sign); }
 DEVICE double with_sign_of(double sign, double x) { return copysign(x, sign); }
 
-// Both are worked out. For `?:` the compiler would branch around a special function, and then
-// cannot overlap neighbouring elements.
+// A choice for which both values are worked out. For `?:` the compiler would branch around a
+// special function, and could then not overlap neighbouring elements.
 template <class Real>
 DEVICE Real select(bool condition, Real if_true, Real if_false) {
   return condition ? if_true : if_false;

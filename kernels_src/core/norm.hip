@@ -98,12 +98,14 @@ struct Norm {
   // No finite entry of a higher norm reaches this slope. Infinite ones are cut to it, and end as 1.
   static constexpr Real kSteepest = 512;
 
-  // Only the max norm has no sum through which a NaN would reach the result.
+  // The greater of the two. For the max norm it keeps a NaN, which other norms pass on through
+  // their sum.
   DEVICE static Real larger(Real a, Real b) {
     return kKind == kMaxNorm ? (a > b || a != a ? a : b) : maximum(a, b);
   }
 
-  // The reciprocal of the largest numbers would be flushed, and that of the smallest overflow.
+  // A factor that brings `top` into the range where its reciprocal neither is flushed to 0 nor
+  // overflows.
   DEVICE static Real headroom(Real top) { return top > 1 ? Real(0.25) : Real(0x1p60); }
 
   DEVICE static Real invert(Real top) {

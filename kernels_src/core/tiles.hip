@@ -61,7 +61,8 @@ struct Tiles {
   template <int kSlot>
   using TileOf = Tile<Array<kSlot>, (C::kByRows >> kSlot & 1)>;
 
-  // What is done for the others would be dropped, but only after it had slowed the compiler.
+  // Calls `body(Constant<slot>)` for each operand that is present. The compiler would drop the code
+  // for an absent one, but only after spending time on it.
   template <class Body>
   DEVICE static void for_each_present(const Body& body) {
     static_for<L::kSlots>([&](auto slot) {

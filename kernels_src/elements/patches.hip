@@ -38,7 +38,8 @@ struct ElementsPatches {
           own_row < int(g.tile_rows) && row < Index(g.rows) && column < Index(g.columns);
       Patch patch(g, a, g.tiles.locate(task).advanced(row, g.row_stride), column);
       if (exists) patch.load();
-      // Or the compiler saves registers by putting off each load, and waits for them one by one.
+      // Without this barrier, the compiler saves registers by putting off each load, and waits for
+      // the loads one by one.
       wave_barrier();
       if (exists) totals.value += patch.evaluate(scales);
     }

@@ -54,7 +54,8 @@ struct PlainLogProbAndEntropy {
   }
 
  private:
-  // Its exponential is 0 all the same, and their product must be too.
+  // Keeps a masked logit's -inf from making NaN of its product with its own exponential, which is 0
+  // either way.
   DEVICE static Real finite(Real shifted) { return maximum(shifted, Real(-1e4)); }
 
   DEVICE static Sums absorb(const Sums& high, const Sums& low, Real scale) {

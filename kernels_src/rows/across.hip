@@ -1,7 +1,7 @@
 // A row loss whose class axis is slow in memory, and too long for a tile to hold. A pack holds one
 // column of kWidth neighbouring rows. A block takes blockDim.x packs side by side, and blockDim.y
-// threads share their columns, kDepth at a time. The parts of a split row take turns as those
-// threads do.
+// threads share their columns in turn, kDepth at a time. Where rows are split over blocks, the
+// columns are dealt in turn to the threads of all those blocks.
 //
 // For the gradient, the columns are read again: from the cache, or by a launch of its own.
 #pragma once
@@ -78,7 +78,7 @@ struct RowsAcross {
     DEVICE void run(const typename L::Scales& scales, Totals& totals) const {
       if constexpr (C::kPhase != kDifferentiate) {
         add_up();
-        // Its loads overlap with the wait for the other threads.
+        // The header is fetched before the barrier, so that its loads overlap with the wait.
         const Place own = row(is_concluding() ? threadIdx.y : 0);
         const auto header = R::fetch(g.layout, a, own);
         const auto resolved = R::resolve(g.layout, a, header, own);
@@ -130,7 +130,8 @@ struct RowsAcross {
       }
     }
 
-    // One thread for each row does.
+    // Whether this thread merges the waves' sums for row threadIdx.y of its pack, and works out
+    // that row's loss and state.
     DEVICE bool is_concluding() const { return exists && threadIdx.y < kRows; }
 
     DEVICE void conclude(const typename L::Scales& scales, const Place& own,
@@ -171,7 +172,8 @@ struct RowsAcross {
 
     DEVICE Index column_of(Index own) const { return begin + own * Index(g.pitch.value); }
 
-    // Which of this thread's columns is the label's. That of another thread lies past them.
+    // The label's number among this thread's columns. If another thread has the label's column, it
+    // is `count`, which matches none of them.
     DEVICE Index own_number(Index label) const {
       const Index ahead = label - begin;
       return ahead < 0 || g.pitch.remainder(ahead) ? count : g.pitch.quotient(ahead);

@@ -127,7 +127,8 @@ struct RowsDirect {
         const auto header = R::fetch(g.layout, a, at);
         load(batch, 0);
         for_each_edge([&](int i) { load(at_edge[i], edge[i]); });
-        // Or the compiler may wait for the label before it has issued all of those loads.
+        // Without this barrier, the compiler may wait for the label before it has issued the loads
+        // above.
         if constexpr (C::kLoadsFirst) wave_barrier();
         const auto row = R::resolve(g.layout, a, header, at);
         typename R::Sums sums;
@@ -186,7 +187,8 @@ struct RowsDirect {
       }
     }
 
-    // For the time in which the block merges the row before this one.
+    // Starts to fetch this row's label and first two batches. It is called for a block's next row,
+    // as memory would otherwise idle while the block merges the sums of its current one.
     DEVICE void prefetch_start() const {
       if constexpr (R::kHasLabels) prefetch(a.address[kLabels] + at[kLabels]);
       prefetch_batch(0);
@@ -222,7 +224,8 @@ struct RowsDirect {
       }
     }
 
-    // With kLabelApart its column was written as any other. The lane that did so puts it right.
+    // With kLabelApart, the label's column has been written like any other. The lane that wrote
+    // that column now overwrites it with the label's own results.
     DEVICE void store_label(const typename R::State& state) const {
       if constexpr (C::kLabelApart) {
         using Count = Unsigned<sizeof(Index)>;
@@ -271,8 +274,8 @@ struct RowsDirect {
       }
     }
 
-    // Puts a pack of each input into shared memory, or takes it back. Only the thread that put it
-    // there does so, which needs no barrier.
+    // Puts a pack of each input into shared memory, or takes it back. A thread takes back only its
+    // own packs, so no barrier is needed.
     template <bool kPuts>
     DEVICE void stash(Packs<C, C::kWidth>& in, Index first, int i) const {
       char* shared = dynamic_shared();
@@ -290,8 +293,9 @@ struct RowsDirect {
       });
     }
 
-    // Whether N columns need no look at the label. Only long rows gain by asking: a wave that holds
-    // the label takes both ways.
+    // Whether the label lies outside the N columns from `column` on, which can then skip the test
+    // for it. Only long rows gain by this branch, since the wave that holds the label runs both
+    // sides.
     template <int N>
     DEVICE static bool is_plain(Index label, Index column) {
       return C::kLabelIsRare && Unsigned<sizeof(Index)>(label - column) >= N;

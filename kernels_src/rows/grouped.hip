@@ -185,7 +185,8 @@ struct RowsGrouped {
       Array<kSlot>::store(find<kSlot>(at, i), g.layout.step[kSlot], pack);
     }
 
-    // Leaves the sum with the first sharer. Each place is written once, so one barrier a step does.
+    // Adds up the gradients of the teams that share a task, and leaves the sum with the first team.
+    // Each place in shared memory is written once, so one barrier for each step is enough.
     DEVICE void merge_sharers(Gradient& own) const {
       Real* const places = as<Real>(dynamic_shared()) + thread_in_block();
       const auto for_each_sum = [&](const auto& body) {

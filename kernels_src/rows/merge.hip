@@ -37,7 +37,8 @@ struct RowsMerge {
       tally.add_to(totals);
     }
     if constexpr (L::kSums) {
-      // The launch before this one could zero a counter, so the sum needs no launch after it.
+      // The launch before this one zeroed a counter of arrivals. So the last block to arrive
+      // finishes the sum, which needs no launch of its own.
       L::commit(totals, g.layout.buffers, a);
       if (gridDim.x > 1 && is_last_block(R::arrivals(g.layout.buffers, a))) {
         L::finish_sum(gridDim.x, g.layout.buffers, a);

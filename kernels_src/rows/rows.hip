@@ -308,8 +308,8 @@ struct Rows {
     emit<N>(store, [&](auto, int) { return filler(state.label); });
   }
 
-  // A thread that has several rows cannot branch to `fill`. It marks all columns of a void row as
-  // the label's, and uses this state.
+  // A thread that holds several rows cannot branch to `fill` for one of them. It marks all columns
+  // of a void row as the label's, and uses this state, whose label's outputs are the filler.
   DEVICE static State for_marks(State state) {
     if constexpr (kHasLabels) {
       UNROLL for (Real& output : state.at_label) {
@@ -343,10 +343,11 @@ struct Rows {
   }
 
  private:
-  // Two launches may differ in their type of positions.
+  // A state in the workspace has a 64-bit label, since the launch that reads it may have another
+  // Index than the launch that wrote it.
   using Kept = StateWith<i64>;
 
-  // Among the rows' strides, the workspace's counts rows.
+  // The row's number. The host sets the workspace's strides so that its offset counts rows.
   DEVICE static auto number(const Place& at) { return Unsigned<sizeof(Index)>(at[kWorkspace]); }
 
   template <class T>

@@ -2,9 +2,9 @@
 // other thread to conclude them. It has kDepth groups of kWidth neighbouring rows. A pack holds
 // one column of a group, or if that is a single row, up to kRun of its columns.
 //
-// The cache hides that a wave's loads along rows are scattered, but its stores would be to parts of
-// sectors. So it lays out the results of kGatheredSlots in shared memory as they will lie, and
-// copies them from there in vectors.
+// A wave's loads along rows are scattered, and the cache hides that. Scattered stores would each
+// write part of a sector, which is slow. So the wave lays out the results of kGatheredSlots in
+// shared memory as they will lie in their arrays, and copies them from there in vectors.
 //
 // Registers cannot be indexed at run time. So the kernel has a loop for each length that it serves,
 // from kShortest to kLongest, and a launch runs one of them.
@@ -109,7 +109,8 @@ struct RowsShort {
     }
   }
 
-  // Its elements are numbered down one column after another, and go into packs in that order.
+  // The kRows neighbouring rows that a thread holds. Their elements are numbered down one column
+  // after another, and go into packs in that order.
   template <int kColumns>
   class Group {
    public:
@@ -223,7 +224,8 @@ struct RowsShort {
           R::kHasLabels ? ((label ^ j) & bits) == 0 : bits == 0;
     }
 
-    // Each bit of the label halves the choice, so there is a comparison only for each of those.
+    // The label's element of one input. Registers cannot be indexed, so this is a binary tree of
+    // selects, with one comparison for each bit of the label.
     template <int kFirst = 0, int kBit = 32>
     DEVICE static Real pick(const typename R::Column (&columns)[kColumns], int input, i32 label) {
       if constexpr (kBit == 0) {

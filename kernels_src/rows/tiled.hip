@@ -48,7 +48,8 @@ struct RowsTiled {
   struct Walk {
     const Geometry& g;
     const Arguments& a;
-    // A constant makes addresses cheaper. Where it would change with the batch size, kLanes is 0.
+    // A constant number of lanes makes addresses cheaper. Where that number would change with the
+    // batch size, and so compile anew, kLanes is 0.
     const int lanes = C::kLanes ? C::kLanes : blockDim.x, lane = kOneLane ? 0 : threadIdx.x;
     const int top = find_top();  // In the tile, of the team's first row.
     Place at;
@@ -128,7 +129,8 @@ struct RowsTiled {
       }
     }
 
-    // A team's rows lie so many rows of the tile apart. A constant costs no arithmetic.
+    // The distance in the tile from one of a team's rows to its next. With one lane to a team it is
+    // a constant, which costs no arithmetic.
     DEVICE int row_gap() const { return kOneLane ? kWave : blockDim.y; }
 
     DEVICE int find_top() const {

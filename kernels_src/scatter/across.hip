@@ -161,7 +161,8 @@ struct ScatterAcross {
     }
   }
 
-  // Memory would idle while a block sums, so that asks for the strip of the block that follows it.
+  // Memory would idle while a block sums what it has staged. So the block first starts to bring
+  // strip `number` into the L2 cache, for the block that will run in its place when it ends.
   DEVICE static void prefetch_strip(const Geometry& g, const Arguments& a, Index number) {
     constexpr int kLine = C::kLineBytes / Source::kBytes;  // The entries of a cache line.
     if (number >= Index(g.strips)) return;
@@ -200,7 +201,7 @@ struct ScatterAcross {
       return pack;
     }
 
-    // It gives 0 for a hot run.
+    // The sum of key k's entries, or 0 if its run is hot: `sum_hot` takes those.
     DEVICE Sums<Real> sum_short(const Geometry& g, const Arguments& a, int k) const {
       const Index end = length(k) > kWave ? 0 : bounds[k + 1];
       Sums<Real> sums{};
@@ -240,7 +241,8 @@ struct ScatterAcross {
     }
   };
 
-  // What one of `threads` threads does of some strips. Tasks count through one strip after another.
+  // One thread's share of the work on some strips, which `threads` threads divide. Tasks are
+  // numbered through one strip after another.
   struct Share {
     const Geometry& g;
     const Arguments& a;
@@ -249,7 +251,8 @@ struct ScatterAcross {
 
     DEVICE void sum() const {
       sum_short_runs();
-      // A pack has left 0 in the place of each hot key.
+      // Storing a whole pack has written 0 for any hot key in it. That store must be done before
+      // another thread writes the hot key's sum.
       if constexpr (kWidth > 1) __syncthreads();
       sum_hot_runs();
     }
@@ -279,7 +282,8 @@ struct ScatterAcross {
       runs.write(g, a, sums, targets);
     }
 
-    // A whole wave takes each. Hot keys tend to be neighbours, so its probes lie far apart.
+    // A whole wave sums each hot run. Hot keys tend to be neighbours, so neighbouring probes go to
+    // different waves.
     DEVICE void sum_hot_runs() const {
       const Task tasks = strips * Task(g.probe_count.value), waves = threads / kWave;
       const int lane = threadIdx.x % kWave;

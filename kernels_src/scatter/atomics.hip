@@ -1,8 +1,9 @@
 // Float atomics, a pack at a time. The order of the additions changes from run to run.
 //
-// Atomics on one cell queue up. So each block gives the cells of its first batches a sum in shared
-// memory, which a hot cell is all but sure to get, and adds those to the target at the end. If
-// hardly a cell repeats in the first batch then none is hot, and the block does without.
+// Atomics on one cell queue up. So the cells that a block meets in its first batches claim slots in
+// shared memory, which a hot cell is all but sure to do. The block sums those cells there, and adds
+// the sums to the target at the end. If hardly a cell repeats in the first batch then none is hot,
+// and the block uses no slots.
 #pragma once
 
 #include "scatter/assign.hip"
@@ -53,7 +54,7 @@ struct AtomicAdd {
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         has_slot[i] = is_skewed && owners[slot(i)] == cell(i);
       }
-      // No thread may claim for the next batch while another still looks.
+      // No thread may claim a slot for the next batch while another still reads the owners.
       if (is_skewed && batches < int(g.claiming_batches)) __syncthreads();
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
         if (!batch.exists[i]) continue;

@@ -15,7 +15,8 @@ namespace cupyloss {
 
 template <class C>
 struct Buckets {
-  // A key's digit is its number within its bucket. An item has that above the number of an entry.
+  // A key's digit is its number within its bucket. An item is one word, with the digit in its high
+  // bits and the number of an entry in its low bits.
   static constexpr int kDigits = C::kDigits;
   static constexpr u32 kEntries = u32((u64(1) << 32) / kDigits);
   using Counters = DigitCounters<C::kThreads, kDigits>;
@@ -37,8 +38,10 @@ struct Buckets {
     }
   };
 
-  // Its place among all entries, were they sorted by bucket. There is a mark at each multiple of
-  // the capacity, so the host knows how many, and a hot bucket has one for each part but its first.
+  // A bucket, and the positions that its entries would have if all entries were sorted by bucket.
+  // Among those positions, each multiple of the capacity is a mark. The host cannot know which
+  // buckets are hot, but it knows the number of marks, and launches a spare task for each. A hot
+  // bucket holds at least one mark for each of its parts after the first.
   struct Bucket {
     int number, begin, end;
 
@@ -47,7 +50,9 @@ struct Buckets {
     DEVICE int first_mark(const Table& g) const { return g.capacities(begin); }
     DEVICE int marks(const Table& g) const { return g.capacities(end) - first_mark(g); }
 
-    // The workspace has rows for two parts to a mark.
+    // Where a part of a hot bucket leaves its sums in the workspace: a row for each of the bucket's
+    // keys. A hot bucket has at most one part more than it has marks, so room for two parts at each
+    // mark is enough.
     DEVICE int first_row(const Table& g, int part) const {
       return (2 * first_mark(g) + part) * int(g.bucket_keys);
     }
@@ -154,7 +159,8 @@ struct BucketTiles {
   }
 };
 
-// A task for each mark comes first, then one for each bucket, which takes its first part.
+// Sums the buckets. The first tasks are those of the marks, which take the further parts of hot
+// buckets. Then comes a task for each bucket, which takes its first or only part.
 template <class C>
 struct BucketSums {
   using Arguments = Addresses<C>;
@@ -204,7 +210,8 @@ struct BucketSums {
       // Other parts of a hot bucket may touch these rows. BucketMerge then overwrites them.
       if (C::kZeroes && part == 0) zero_untouched(g, segments, by_key, touched, list.zeroes_pairs);
     };
-    // A loop for each case is faster where lanes take one pack. With more, it only compiles longer.
+    // Where a lane takes one pack, a copy of the loop for hot buckets and one for the others is
+    // faster. Where it takes more, the second copy only adds to the time of compiling.
     if constexpr (C::kGroups == 1) {
       is_hot ? sum(true) : sum(false);
     } else {
@@ -218,8 +225,9 @@ struct BucketSums {
   using S = Segments<C>;
   using SortedList = typename B::SortedList;
 
-  // Rows that are no whole sectors share one with each neighbour. So keys go in pairs, and whoever
-  // sums one of a pair zeroes the other, if that has no entry, while the sector is in the cache.
+  // A row that is not whole sectors shares a sector with each neighbour. So keys go in pairs. The
+  // team that sums one key of a pair also zeroes the other's row, if that key has no entry, while
+  // the shared sector is in the cache.
   struct ZeroingList : SortedList {
     const S& segments;
     bool zeroes_pairs;
@@ -228,7 +236,8 @@ struct BucketSums {
       if (zeroes_pairs) segments.zero_beside(key, next, 1);
     }
 
-    // The steps that lie inside no team's share.
+    // Calls `pass` for the steps from key to key that Segments does not see: the one before the
+    // first entry, and the one after each team's share.
     DEVICE void pass_ends(int count, int key_count) const {
       const int first = threadIdx.y * B::span(count), end = lesser(first + B::span(count), count);
       if (first >= end) return;
@@ -264,7 +273,9 @@ struct BucketSums {
   DEVICE static auto& counters() { return *as<typename B::Counters>(dynamic_shared()); }
   DEVICE static Tally* tallies() { return reinterpret_cast<Tally*>(&counters() + 1); }
 
-  // Every row is a cache line of its own. Two lanes take it, so that one load does for both ends.
+  // Reads this bucket's tally for each tile from the table of ends, where each tile's row lies in a
+  // cache line of its own. Two neighbouring lanes read a row, so that one load fetches both the
+  // bucket's start and its end.
   DEVICE static void read_tallies(const Table& g, const Arguments& a, int bucket) {
     constexpr int kPairs = C::kThreads / 2;
     const int own = thread_in_block() / 2, side = thread_in_block() % 2, tiles = int(g.tiles);
@@ -295,7 +306,7 @@ struct BucketSums {
       }
       count_below(tallies() + 1, int(g.tiles), ends, tiles);
       UNROLL for (int i = 0; i < kBatch; ++i) {
-        // The filling sorts behind all entries.
+        // A place without an entry gets an item that sorts behind all others.
         items[first + i] = ~0u;
         if (ends[i] > begin + count) continue;
         const Tally before = tallies()[tiles[i]], after = tallies()[tiles[i] + 1];
@@ -314,8 +325,9 @@ struct BucketSums {
   }
 };
 
-// Each mark has kShares tasks. Each takes some keys of a hot bucket, and sums their rows of all its
-// parts, which are the source.
+// Adds up the parts of hot buckets, whose sums in the workspace are its source. Each mark has
+// kShares tasks. A task takes some keys of the bucket at its mark, and sums their rows over all
+// parts.
 template <class C>
 struct BucketMerge {
   using Arguments = Addresses<C>;

@@ -1,8 +1,9 @@
 // Finishes the runs of equal keys that ScatterSorted left open at the ends of its chunks.
 //
-// A chunk leaves the keys of its first and last run, and a row of sums for each, or only the first
-// if they are one. A team of kLanes takes each chunk, and sums the runs that begin there. A hot
-// key's run may go on through thousands of chunks, so the whole block takes that.
+// A chunk leaves the keys of its first and last run, and a row of sums for each; if the two are one
+// run, it leaves only the first row. A team of kLanes takes each chunk, and sums the runs that
+// begin there. A hot key's run may go on through thousands of chunks, so the whole block sums such
+// a run.
 #pragma once
 
 #include "scatter/scatter.hip"

@@ -1,5 +1,5 @@
-// Looks for an index that is out of range. The place of the workspace is taken by a flag in the
-// host's memory, so the host needs no copy to learn the answer, and only waits for this launch.
+// Looks for an index that is out of range. The workspace's address points to a flag in the host's
+// memory, so the host needs no copy to learn the answer, and only waits for this launch.
 #pragma once
 
 #include "scatter/scatter.hip"

@@ -56,7 +56,7 @@ struct ScatterLocal {
         });
     touched[thread_in_block()] = range.count > 0;
 
-    // The sort's counters are done with, and the edges take their place.
+    // The sort no longer needs its counters, so the edges of Segments reuse their shared memory.
     const S segments(g.layout, a, g.strips.remainder(int(blockIdx.x)));
     const int span = greater(int((range.total + blockDim.y - 1) / blockDim.y), int(g.least_span));
     segments.sum(list, range.total, span | 1, *as<typename S::Edges>(dynamic_shared()), {});

@@ -73,7 +73,7 @@ struct Keys {
       UNROLL for (int i = 0; i < N; ++i) {
         raw[i] = Array::read(a.address[kIndexAddress + k] + entries.locate(numbers[i])[k]);
       }
-      // Nearly always all are in range as they are, and one test does for the lot.
+      // Nearly always every index is in range and not negative, so one branch serves all N.
       bool is_plain = true;
       UNROLL for (const auto index : raw) is_plain &= u64(index) < u64(extent[k]);
       Key own[N];

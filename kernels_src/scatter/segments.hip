@@ -1,9 +1,9 @@
 // Sums the rows of entries that are sorted by key, in a fixed order and without atomics.
 //
 // Work is divided by entries and not by keys, so a hot key costs no more than any other. A team of
-// blockDim.x lanes walks its share, and writes each run of equal keys that lies inside it. Its
-// first and last runs may go on next door: the block adds those up. The block's own first and last
-// runs are carried to ScatterCarries.
+// blockDim.x lanes walks its share, and writes each run of equal keys that lies inside it. A team's
+// first and last runs, its edges, may go on in a neighbour's share, so the block adds those up. The
+// block's own first and last runs are carried to ScatterCarries.
 #pragma once
 
 #include "scatter/scatter.hip"
@@ -65,8 +65,7 @@ struct Segments {
         visit(edge, edge == 0 || edges.keys[edge - 1] != edges.keys[edge]);
       }
     };
-    // A hot key's run has hundreds of edges. In two levels, their sum is sooner done and drifts
-    // less.
+    // A hot key's run has hundreds of edges. Adding them in two levels is quicker, and drifts less.
     for_own_edges([&](int edge, bool begins_run) {
       if (!begins_run && edge % kPiece != 0) return;
       Sums sums = {};
@@ -80,7 +79,8 @@ struct Segments {
 
   DEVICE void zero(Key key) const { write(key, Sums{}, Old{}); }
 
-  // Zeroes the keys between these two that share an aligned group of 2^bits with either.
+  // Zeroes the rows of the keys between `key` and `next`, as far as they lie in the same aligned
+  // group of 2^bits keys as either of the two.
   DEVICE void zero_beside(Key key, Key next, int bits) const {
     NO_UNROLL while (++key < next) {
       if (key == key >> bits << bits) key = next >> bits << bits;
@@ -195,8 +195,10 @@ struct Segments {
     for_each_element([&](int j, int k) { edges.sums[1][j][k][thread] = sums[j][k]; });
   }
 
-  // Sums a long run in two levels. `streak` counts the batches that it has outlasted, and the sum
-  // of its whole stretches waits in the last edge until the batch in which it ends.
+  // Sums a long run in two levels, so that it does not drift. `streak` counts the batches through
+  // which the current run has lasted. After every kStretch of them, the running sum is added to the
+  // team's last edge, which is still unused, and starts again at 0. The batch in which the run ends
+  // takes the total back.
   DEVICE static void set_aside(Sums& sums, Edges& edges, int& streak, bool outlasts_batch) {
     const bool has_aside = streak >= kStretch;
     streak = outlasts_batch ? streak + 1 : 0;

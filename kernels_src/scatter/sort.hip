@@ -218,7 +218,8 @@ struct RadixMove : RadixPass<C> {
     }
   }
 
-  // Each block fills what its own tile covers of the places after the `moved` entries.
+  // The places after the `moved` entries get items without a key. Each block fills those that lie
+  // within its own tile.
   DEVICE static void fill_end(const Geometry& g, const Arguments& a, Index moved) {
     const Index start = Index(blockIdx.x) * P::kTile;
     const Index end = lesser(start + P::kTile, Index(g.keys.entries.size));

@@ -1,8 +1,9 @@
 // Sums entries that a sort has ordered, a chunk of them to each block.
 //
-// With kZeroes it also zeroes the rows that no entry addresses. Keys form aligned groups. Whoever
-// sums an entry zeroes the rest of its group, at about the same time, so that the cache sees whole
-// lines written. Groups with no entry go to blocks of their own, which come before those that sum.
+// With kZeroes it also zeroes the rows that no entry addresses. Keys form aligned groups. The team
+// that sums a key zeroes the unaddressed rows of its group at about the same time, so that the
+// cache sees whole lines written. Groups with no entry go to blocks of their own, which come before
+// the blocks that sum.
 #pragma once
 
 #include "core/sort.hip"
@@ -33,7 +34,8 @@ struct ScatterSorted {
       if (C::kZeroes && chunk < Index(g.zeroing_chunks)) {
         zero_empty_groups(g, a, segments, Key(chunk * g.block_keys));
       } else {
-        // Keys are often numbered by frequency. The rare ones write the most, so they go first.
+        // Keys are often numbered by frequency. Chunks of rare keys write the most rows, so the
+        // last chunks go first.
         sum(g, a, segments, Index(g.zeroing_chunks + g.chunks) - 1 - chunk);
       }
       __syncthreads();
@@ -64,7 +66,7 @@ struct ScatterSorted {
     const int count = int(lesser(Index(capacity), left));
     Item<C>* const staged = as<Item<C>>(dynamic_shared() + sizeof(typename S::Edges));
     const Item<C>* const items = a.template buffer<Item<C>>(g.items) + begin;
-    // One more is staged: the next chunk's first, or else the end of the keys.
+    // One key past the chunk is staged too: the next chunk's first, or else the end of the keys.
     NO_UNROLL for (int first = thread_in_block(); first <= count; first += kStaged * C::kThreads) {
       Item<C> batch[kStaged];
       UNROLL for (int i = 0; i < kStaged; ++i) {

@@ -68,7 +68,7 @@ struct Transpose {
     DEVICE static int lane() { return threadIdx.x % kLanes; }
     DEVICE static int run(int i) { return threadIdx.x / kLanes + i * kApart; }
 
-    // Calls `visit(i, address)` for those of its elements that there are.
+    // Calls `visit(i, address)` for each of this thread's elements that lies inside the array.
     template <class Visit>
     DEVICE void for_each(const Visit& visit) const {
       if constexpr (kRank == 1) {
