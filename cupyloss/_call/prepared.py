@@ -13,17 +13,12 @@ from cupyloss._core.buffers import check_workspace
 from cupyloss._core.layout import Layout
 from cupyloss._core.operands import Array
 from cupyloss._core.problem import Form, Problem, problem_type
-from cupyloss._core.replay import Sized
 from cupyloss._core.slots import WORKSPACE
 from cupyloss._cpu.losses import CpuCall
-from cupyloss._cpu.plan import Plan as CpuPlan
 from cupyloss._gpu.call import GpuCall, Slots
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._plan import losses as planner
 from cupyloss._plan.builder import numbers_format
-
-for _sized in (CpuCall, CpuPlan):
-    Sized.register(_sized)
 
 
 class Prepared(NamedTuple):

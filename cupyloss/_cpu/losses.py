@@ -12,6 +12,7 @@ from cupyloss._core.blocks import Block, NDArray, blocks, part
 from cupyloss._core.buffers import check_writable
 from cupyloss._core.layout import Shape
 from cupyloss._core.problem import Problem
+from cupyloss._core.replay import Sized
 from cupyloss._core.slots import (
     CLASS_WEIGHT,
     COLUMN,
@@ -27,8 +28,8 @@ from cupyloss._core.values import check_values
 from cupyloss._cpu import plain
 from cupyloss._cpu.maths import by_columns
 from cupyloss._cpu.own import OwnCall
-from cupyloss._cpu.plan import Plan
 from cupyloss._cpu.rows import Piece, Rows, settle
+from cupyloss._cpu.walk import BlockWalk
 
 # To join rows that are shorter than its buffer, NumPy copies out what they broadcast. From this
 # length on that costs more than it saves. A buffer's size must be a multiple of the second.
@@ -54,21 +55,21 @@ class Maths(Protocol):
     def hessian(self, positive: bool) -> NDArray: ...
 
 
-class CpuCall:
+class CpuCall(Sized):
     """All that the calls with one set of layouts have in common."""
 
     def __init__(self, problem: Problem, given: Sequence[int]) -> None:
         self.problem, self._given = problem, given
-        self.plan = None if problem.functor.own else Plan(problem)
-        self._is_plain = self.plan and plain.is_plain(problem, self.plan, given)
+        self.walk = None if problem.functor.own else BlockWalk(problem)
+        self._is_plain = self.walk and plain.is_plain(problem, self.walk, given)
         self._written = [slot for slot in (*problem.request.results, WORKSPACE) if slot in given]
 
     @np.errstate(all="ignore")
     def run(self, arrays: list[NDArray], numbers: tuple[float, ...]) -> Any:
         """Take the arrays of the `given` slots, and the numbers that a kernel would get."""
-        problem, plan, operands = (
+        problem, walk, operands = (
             self.problem,
-            self.plan,
+            self.walk,
             dict(zip(self._given, arrays, strict=True)),
         )
         for slot in self._written:
@@ -80,18 +81,18 @@ class CpuCall:
         irregular = [s for s in problem.checked if is_void or not check_values(problem, s, fetch)]
         if self._is_plain and not irregular:
             return plain.value(problem, operands, numbers[0], _options(problem, numbers))
-        if plan and len(plan.sweeps) > 1:
+        if walk and len(walk.sweeps) > 1:
             operands.update({slot: operands[slot].copy() for slot in overwritten})
         for slot in problem.fresh:
             shape, strides, dtype, _ = problem.layouts[slot]
             operands[slot] = np.ndarray(shape, dtype, None, 0, strides)
-        if plan is None:
+        if walk is None:
             OwnCall(problem, operands, numbers).run()
             return problem.request.assemble(operands)
-        if _UNBUFFERED_ROW <= plan.row_length < np.getbufsize():
+        if _UNBUFFERED_ROW <= walk.row_length < np.getbufsize():
             # Leaving `errstate` restores it.
-            np.setbufsize(plan.row_length - plan.row_length % _BUFFER_UNIT)
-        _Call(problem, plan, operands, irregular, numbers).run()
+            np.setbufsize(walk.row_length - walk.row_length % _BUFFER_UNIT)
+        _Call(problem, walk, operands, irregular, numbers).run()
         return problem.request.assemble(operands)
 
 
@@ -109,21 +110,21 @@ class _Call:
     def __init__(
         self,
         problem: Problem,
-        plan: Plan,
+        walk: BlockWalk,
         operands: dict[int, NDArray],
         irregular: Sequence[int],
         numbers: tuple[float, ...],
     ) -> None:
         """The `irregular` inputs hold values that are ignored, masked, or just past an end."""
-        self.problem, self.plan, self.operands = problem, plan, operands
+        self.problem, self.walk, self.operands = problem, walk, operands
         self.irregular, self.class_weight = irregular, operands.get(CLASS_WEIGHT)
         self.views = {
-            slot: operands[slot].reshape(shape).transpose(plan.order)
-            for slot, shape in plan.shapes.items()
+            slot: operands[slot].reshape(shape).transpose(walk.order)
+            for slot, shape in walk.shapes.items()
         }
         if LABELS in operands and not problem.functor.reduces_rows:
             shape = tuple(n if i == problem.axis else 1 for i, n in enumerate(problem.shape))
-            self.views[COLUMN] = np.arange(problem.length).reshape(shape).transpose(plan.order)
+            self.views[COLUMN] = np.arange(problem.length).reshape(shape).transpose(walk.order)
         self.scale, self.gradient_scale = numbers[:2]
         divisor = self._total_weight() if problem.mean_by_weight else operands.get(DIVISOR)
         if divisor is not None:
@@ -135,8 +136,8 @@ class _Call:
         self.total, self.options = 0.0, _options(problem, numbers)
 
     def run(self) -> None:
-        for summed, slots in self.plan.sweeps.items():
-            if self.plan.is_one_block:
+        for summed, slots in self.walk.sweeps.items():
+            if self.walk.is_one_block:
                 _Block(self, self.views, slots).write(slice(None), {})
                 continue
             for tile, shape in self._tiles(summed):
@@ -146,9 +147,9 @@ class _Call:
 
     def _tiles(self, summed: Shape) -> Iterator[tuple[Block, Shape]]:
         """A tile is whole along the `summed` axes, so only one block of sums is open at a time."""
-        rows = self.plan.rows
+        rows = self.walk.rows
         kept = tuple(1 if i in summed else length for i, length in enumerate(rows))
-        for block in blocks(kept, self.plan.row_length):
+        for block in blocks(kept, self.walk.row_length):
             tile = tuple(slice(None) if i in summed else cut for i, cut in enumerate(block))
             yield (
                 tile,
@@ -156,19 +157,19 @@ class _Call:
             )
 
     def _run_tile(self, views: Views, shape: Shape, slots: Sequence[int]) -> None:
-        plan, real = self.plan, self.problem.real
-        members = (_Block(self, _parts(views, b), slots) for b in blocks(shape, plan.row_length))
+        walk, real = self.walk, self.problem.real
+        members = (_Block(self, _parts(views, b), slots) for b in blocks(shape, walk.row_length))
         # Each long row keeps its few sums, to be used again for each of its pieces.
-        walked = list(members) if len(plan.cuts) > 1 else members
+        walked = list(members) if len(walk.cuts) > 1 else members
         sums: Views = {}
-        for columns in plan.cuts:
-            folded = {slot: _cut(views[slot], columns) for slot in slots if slot in plan.folds}
+        for columns in walk.cuts:
+            folded = {slot: _cut(views[slot], columns) for slot in slots if slot in walk.folds}
             # An input that is broadcast along the rows sums on through all their pieces.
             sums = {
                 slot: sums[slot] if slot in sums and view is views[slot] else np.zeros(view.shape)
                 for slot, view in folded.items()
             }
-            for member, block in zip(walked, blocks(shape, plan.row_length), strict=True):
+            for member, block in zip(walked, blocks(shape, walk.row_length), strict=True):
                 member.write(columns, _parts(sums, block))
             for slot, view in folded.items():
                 view[...] = sums[slot].astype(real)
@@ -204,7 +205,7 @@ class _Block:
 
     def __init__(self, call: _Call, views: Views, slots: Sequence[int]) -> None:
         self.call, self.views, self.slots = call, views, slots
-        problem, plan = call.problem, call.plan
+        problem, walk = call.problem, call.walk
         self.weight = self._read(SAMPLE_WEIGHT, slice(None))
         masks: list[Any] = [np.True_] if problem.form.masks_all else []
         masks += [] if self.weight is None else [self.weight == 0]
@@ -213,7 +214,7 @@ class _Block:
         if LABELS in views:
             labels, is_left_out = call.classes(views[LABELS])
             masks += [] if is_left_out is None else [is_left_out]
-            if call.class_weight is not None and plan.row_length:
+            if call.class_weight is not None and walk.row_length:
                 label_weight = call.class_weight[labels].astype(problem.real, copy=False)
                 masks += [] if problem.weighs_columns else [label_weight == 0]
         self.masked = _union(masks)
@@ -223,8 +224,8 @@ class _Block:
             zeros = [reduce(np.logical_and, (upstream == 0 for upstream in self.upstreams))]
         self.without_gradient = _union(masks + zeros) if zeros else self.masked
         """The samples that are masked, and those whose upstream gradients are all 0."""
-        self.labels, self.rows = labels, Rows(plan.row_length, labels, label_weight)
-        self.settled = settle(plan.cuts, self._results) if len(plan.cuts) > 1 else None
+        self.labels, self.rows = labels, Rows(walk.row_length, labels, label_weight)
+        self.settled = settle(walk.cuts, self._results) if len(walk.cuts) > 1 else None
 
     def write(self, columns: slice, sums: Views) -> None:
         """Store the results of some columns, or add them to the `sums` of a broadcast input."""
@@ -255,7 +256,7 @@ class _Block:
             return None
         view = self.views[slot]
         if problem.functor.reduces_rows:
-            arrange = by_columns if call.plan.by_columns else np.ascontiguousarray
+            arrange = by_columns if call.walk.by_columns else np.ascontiguousarray
             if slot in problem.spec.streams and view.shape[-1] != problem.length:
                 view = np.broadcast_to(view, (*view.shape[:-1], problem.length))
             values = arrange(_cut(view, columns), problem.real)

@@ -10,19 +10,19 @@ import numpy as np
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.problem import Problem
 from cupyloss._core.slots import CLASS_WEIGHT, LABELS, VALUE
-from cupyloss._cpu.plan import Plan
 from cupyloss._cpu.rows import Rows
+from cupyloss._cpu.walk import BlockWalk
 
 
-def is_plain(problem: Problem, plan: Plan, given: Sequence[int]) -> bool:
+def is_plain(problem: Problem, walk: BlockWalk, given: Sequence[int]) -> bool:
     """Whether the maths can take the arrays as they are, and nothing weighs or masks its result."""
     inputs = {slot: problem.layouts[slot] for slot in given}
     has_labels = inputs.pop(LABELS, None) is not None
     return (
         problem.request.results == (VALUE,)
-        and plan.is_one_block
-        and plan.order == tuple(range(len(problem.shape)))
-        and not (plan.by_columns or problem.form.masks_all or problem.ignore_index is not None)
+        and walk.is_one_block
+        and walk.order == tuple(range(len(problem.shape)))
+        and not (walk.by_columns or problem.form.masks_all or problem.ignore_index is not None)
         and (problem.functor.reduces_rows or not has_labels)
         and inputs.keys() <= {*problem.spec.slots} - {CLASS_WEIGHT}
         and all(
