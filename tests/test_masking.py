@@ -143,15 +143,15 @@ def check_loss(loss, backend, *, scalars):
 
 
 @only(NUMPY, GPU)
-@pytest.mark.parametrize(
-    "loss", [x for x in KNOWN.values() if x.name != "multilabel_margin_loss"], ids=str
-)
+@pytest.mark.parametrize("loss", KNOWN.values(), ids=str)
 def test_an_upstream_of_0_masks_in_every_loss(backend, loss):
     check_loss(loss, backend, scalars=not backend.has_kernels)
 
 
 @only(EMULATOR, GPU)
-@pytest.mark.parametrize("name", ["l1_loss", CROSS_ENTROPY.name, LOG_PROB.name])
+@pytest.mark.parametrize(
+    "name", ["l1_loss", CROSS_ENTROPY.name, LOG_PROB.name, "multilabel_margin_loss"]
+)
 def test_one_upstream_for_all_samples_in_the_kernels_of_each_family(backend, name):
     check_loss(KNOWN[name], backend, scalars=True)
 

@@ -12,13 +12,14 @@ from scipy.special import softmax
 
 from tests.arrays import F32
 from tests.backends import FUSING, GPU, NUMPY, only
-from tests.losses import SOFTMAX_KL
+from tests.losses import BOXES, COSINE, LOSSES, SOFTMAX_KL
 from tests.operators import TRIPLET
 from tests.problems import FUSED
 from tests.test_extremes import run
 
 pytestmark = only(NUMPY, FUSING, GPU)
 BOTH = {"wrt": ("logits", "teacher_logits")}
+RESIDUALS = [LOSSES[name] for name in ("mse_loss", "huber_loss", "log_cosh_loss")]
 DIVERGENCES = {
     "forward": ("softmax_kl_div", {}),
     "reverse": ("softmax_kl_div", {"reverse": True}),
@@ -64,6 +65,13 @@ def test_a_negative_that_equals_the_positive_does_not_move_the_anchor(backend, p
     assert not value.any() and not by_anchor.any()
     assert by_positive.any(1).all()
     assert_array_equal(by_positive, -by_negative)
+
+
+@pytest.mark.parametrize("loss", [*RESIDUALS, *BOXES[:3], COSINE], ids=str)
+def test_a_perfect_prediction_costs_exactly_0(backend, loss):
+    problem = loss.draw((16, 24), reduction="none", **({"eps": 0} if loss in BOXES else {}))
+    perfect = {loss.inputs[1]: problem.first} | ({"signs": np.ones(16)} if loss is COSINE else {})
+    assert not problem.but(**perfect).results(backend, FUSED)[0].any()
 
 
 def _log_softmax(row, temperature):
