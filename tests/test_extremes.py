@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from tests import oracles
 from tests.arrays import F16, F32, F64
-from tests.backends import BACKENDS, FUSING, GPU, NUMPY
+from tests.backends import BACKENDS, FUSING, GPU, NUMPY, only
 from tests.losses import ELEMENTWISE, LOSSES
 from tests.problems import FUSED, Problem
 
@@ -51,6 +51,14 @@ def test_distributions_with_no_class_in_common_are_log_2_apart(backend):
     value, gradient = run(backend, "softmax_js_div", [[0, -INF]], [[-INF, 0]])
     assert_allclose(value, [np.log(2)], rtol=2e-6)
     assert_allclose(gradient, [[0, 0]], atol=1e-7)
+
+
+@only(FUSING)
+def test_probabilities_that_do_not_quite_sum_to_1_add_no_gradient(backend):
+    """It is exact here, where the logarithm of 1/2 is. A GPU does not promise that."""
+    logits = np.random.default_rng(0).standard_normal((64, 24))
+    logits[:, ::2] -= 1000
+    assert not run(backend, "softmax_js_div", logits, logits[:, ::-1].copy())[1].any()
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ class _JensenShannon:
         "jensen_shannon",
         "JensenShannon",
         _JensenShannon,
-        sums=6,
+        sums=8,
         slopes=12,
         first_sweep=Sweep("TwoSoftmaxes", sums=6, slopes=4),
     ),

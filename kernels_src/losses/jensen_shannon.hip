@@ -57,8 +57,10 @@ struct JensenShannon : TwoSoftmaxes<P> {
   // Of each pair, the first is the student's and the second the teacher's.
   struct Sums {
     Real value = 0;
-    Real top[2] = {}, rivals[2] = {};  // The parts of each one's divergence from the mixture.
-    Real overlap = 0;                  // For the Hessian: of p * q / m.
+    Real divergence[2] = {};  // From the mixture.
+    Real rivals[2] = {};      // The part of it that lies beside the top column.
+    Real mass[2] = {};  // Of the probabilities: 1 but for their rounding, which it divides out.
+    Real overlap = 0;   // For the Hessian: of p * q / m.
   };
 
   struct Slopes {
@@ -80,9 +82,9 @@ struct JensenShannon : TwoSoftmaxes<P> {
       const Real mixture = (1 - beta) * own.p + beta * own.q;
       piece.value += select(magnitude(own.lean) < kReach, mixture * series(own.lean), far);
       UNROLL for (int k = 0; k < 2; ++k) {
-        const bool is_top = column.x[k] == prior.top[k];
-        if (is_top) piece.top[k] += terms[k];
-        if (!is_top) piece.rivals[k] += terms[k];
+        piece.divergence[k] += terms[k];
+        if (column.x[k] != prior.top[k]) piece.rivals[k] += terms[k];
+        piece.mass[k] += k ? own.q : own.p;
       }
       piece.overlap += own.p * (1 - (1 - beta) * own.lean);
     }
@@ -92,8 +94,9 @@ struct JensenShannon : TwoSoftmaxes<P> {
   DEVICE Sums merge(const Sums& a, const Sums& b) const {
     Sums sums{a.value + b.value};
     UNROLL for (int k = 0; k < kDifferentiated; ++k) {
-      sums.top[k] = a.top[k] + b.top[k];
+      sums.divergence[k] = a.divergence[k] + b.divergence[k];
       sums.rivals[k] = a.rivals[k] + b.rivals[k];
+      sums.mass[k] = a.mass[k] + b.mass[k];
     }
     if constexpr (P::kHessian) sums.overlap = a.overlap + b.overlap;
     return sums;
@@ -103,7 +106,7 @@ struct JensenShannon : TwoSoftmaxes<P> {
                      Slopes& slopes) const {
     const Prior prior = slopes.prior = bit_cast<Prior>(sample.prior);
     UNROLL for (int k = 0; k < 2; ++k) {
-      slopes.divergence[k] = sums.top[k] + sums.rivals[k];
+      slopes.divergence[k] = sums.divergence[k] / sums.mass[k];
       // Two columns that tied for the top would make the total at least 2.
       slopes.peak[k] = prior.log_total[k] < Real(0.5) ? prior.top[k] : not_a_number<Real>();
       const Real rivals_mass = -exp_minus_one(-prior.log_total[k]);
