@@ -13,10 +13,12 @@ import cupyloss as cl
 from cupyloss._call import classes
 from cupyloss._call.cache import PLANS, SHORTCUTS
 from cupyloss._call.classes import BySize
-from cupyloss._core.layout import ceil_div, ceil_power_of_two, round_up
+from cupyloss._core.layout import Layout, ceil_div, ceil_power_of_two, round_up
 from cupyloss._gpu.runtime import RUNTIMES
 from tests.arrays import BF16, F32
 from tests.backends import forget_plans
+from tests.cases import CASES
+from tests.compilers.recorder import plans_of
 from tests.compilers.targets import CARDS
 from tests.emulator import EmulatedRuntime
 from tests.emulator.driver import Driver
@@ -46,8 +48,8 @@ class Blank:
 class Log(EmulatedRuntime):
     """It notes each launch, allocation and plan, and compiles nothing."""
 
-    def __init__(self, card):
-        super().__init__(Driver(CARDS[card], reverse=False))
+    def __init__(self, device):
+        super().__init__(Driver(device, reverse=False))
         self.array_type, self.events, self.plans = Blank, [], 0
         self._alloc = self.scratch = lambda nbytes: self._note(nbytes) or Blank((), F32).data
         self._launch = lambda *launch: self._note(launch) or self.current_stream()
@@ -66,7 +68,7 @@ class Log(EmulatedRuntime):
 @contextmanager
 def logging(card):
     forget_plans()
-    with patch.dict(RUNTIMES, {Blank: (log := Log(card))}):
+    with patch.dict(RUNTIMES, {Blank: (log := Log(CARDS[card]))}):
         yield log
     forget_plans()
 
@@ -176,6 +178,42 @@ def test_most_new_sizes_need_no_plan(job):
     assert run_steps(job, "sm_90", STEPS).plans < STEPS / 3
 
 
+def stretched(sizes, arrays, draw):
+    """Other lengths, with equal ones still equal, and each array dense in its old order."""
+    new = {n: max(n + draw(-2, 2) * 2 ** draw(0, 4), 2) for part in sizes for n in part if n > 1}
+    head, tail = sizes[: -2 * len(arrays)], sizes[-2 * len(arrays) :]
+    sizes = [tuple(new.get(n, n) for n in part) for part in head]
+    for (_, dtype, *_), shape, strides in zip(arrays, tail[::2], tail[1::2], strict=True):
+        sizes += Layout.dense(tuple(new.get(n, n) for n in shape), dtype, strides)[:2]
+    return tuple(sizes)
+
+
+def outcome(prepare, sizes):
+    try:
+        call, *rest = prepare(sizes)
+    except (ValueError, IndexError) as error:
+        return str(error)
+    return call.program.steps, call.workspace_nbytes, rest
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("wave", [32, 64])
+def test_every_strategy_can_be_recorded_with_all_its_numbers_changing(wave):
+    draw = random.Random(wave).randint
+    for case in (case for case in CASES if case.wave == wave):
+        forget_plans()
+        plans_of(case)
+        for calls in [x for x in PLANS.values() if hasattr(x, "prepared") and x.prepared]:
+            log, sizes = Log(calls.library.runtime.device(0)), next(iter(calls.prepared))
+            library = calls.library._replace(runtime=log, allocation=log.allocation)
+            fresh = type(calls)(calls.form, calls.kinds, library)
+            fresh.prepared._varying.update(range(1000))
+            with patch.object(classes, "DIRECT_SIZES", 0):
+                for own in (sizes, *(stretched(sizes, calls.kinds, draw) for _ in range(2))):
+                    replayed = outcome(fresh.prepared.__getitem__, own)
+                    assert replayed == outcome(fresh._prepare, own), (case.id, own)
+
+
 def test_numbers_that_change_need_no_plan_and_fill_no_cache():
     with logging("sm_90") as log:
         for step in range(1, 200):
@@ -222,6 +260,14 @@ def arithmetic(sizes):
     ((a, b), (c,)) = sizes
     tasks = ceil_div(a * b - 3, 7) if a != c else abs(b - a) // max(c % 5, 1)
     return {
+        "bits": (
+            divmod(a, 4),
+            divmod(90, b + 1),
+            a >> 2,
+            1000 >> c % 4,
+            (b % 5) ** 2,
+            2 ** (a % 3),
+        ),
         "blocks": [min(tasks, 40), round_up(3 * c + 1, 4), ceil_power_of_two(a), (a & -a) | 2],
         "shares": (a / 3 + 0.1 < b * 0.7, 100 // (c + 1), (6 * b + 5) % 3, -a // -4, 8 % (b + 1)),
         "fixed": (len(range(c // 20)), f"{a // 25}", a.bit_count() > 2, (2 * a + 3) // 2 >= b << 1),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from abc import ABC
 from collections.abc import Callable
 from math import inf, prod
 from typing import Any
@@ -26,7 +25,7 @@ _INFIX = {
 }
 
 
-class Sized(ABC):  # noqa: B024
+class Sized:
     """An object that is built for given sizes. A replay makes a copy with the new ones."""
 
 
@@ -38,7 +37,7 @@ def compiled(tape: Tape, inputs: tuple[Any, ...], result: Any) -> Callable[[Any]
     """
     tape.is_closed = True
     source = _Source(tape)
-    source.lines.append(f"{source.value(inputs)} = sizes")
+    source.lines.append(f"{source.value(inputs) or '_'} = sizes")
     # The inputs' own ranges cost least to test, and tell most classes apart.
     inputs_first = sorted(tape.ranges.items(), key=lambda item: not _is_input(tape, item[0]))
     for number, (terms, (low, high)) in enumerate(inputs_first):
@@ -111,7 +110,7 @@ class _Source:
             self.lines.append(f"{copy} = new({self.constant(type(x))})")
             self.lines.append(f"{copy}.__dict__ = {{{listed}}}")
             return copy
-        plain = {tuple: f"({listed},)", list: f"[{listed}]", dict: f"{{{listed}}}"}
+        plain: dict[type, str] = {tuple: f"({listed},)", list: f"[{listed}]", dict: f"{{{listed}}}"}
         return plain.get(type(x)) or f"new_tuple({self.constant(type(x))}, ({listed},))"
 
     def _atom(self, number: int) -> str:

@@ -178,9 +178,20 @@ class Symbol:
     def __lshift__(self, other: Any) -> Any:
         return self * (1 << other)
 
+    def __rshift__(self, other: Any) -> Any:
+        return self // (1 << other)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
     __rfloordiv__ = _both_ways(operator.floordiv)[1]
     __rmod__ = _both_ways(operator.mod)[1]
     __rlshift__ = _both_ways(operator.lshift)[1]
+    __rrshift__ = _both_ways(operator.rshift)[1]
+    __pow__, __rpow__ = _both_ways(operator.pow)
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
     __and__, __rand__ = _both_ways(operator.and_)
     __or__, __ror__ = _both_ways(operator.or_)

@@ -70,7 +70,7 @@ def pack(geometry: Geometry, start: int = 0) -> Struct:
 
     append(geometry, "")
     # Most words are the same for a whole class of sizes, so their runs are packed only once.
-    formats, parts = "", []
+    formats, parts = "", list[Any]()
     for is_symbolic, run in groupby(flat, lambda word: type(word) is Symbol):
         words = list(run)
         own = "".join("d" if type(value_of(word)) is float else "q" for word in words)

@@ -135,14 +135,14 @@ class Pass:
     def check(self, sizes: Sizes, tensors: Sequence[Tensor]) -> None:
         """Wait for the GPU, and raise for a bad label or target."""
         if self.device.type != "cpu" and not torch.cuda.is_current_stream_capturing():
-            problem, given = (
-                self._calls.problems[sizes],
-                dict(zip(self._slots, tensors, strict=True)),
-            )
+            problem = self._calls.problems[sizes]
+            given = dict(zip(self._slots, tensors, strict=True))
+
+            def on_host(slot: int) -> Any:
+                return as_numpy(given[slot].cpu()) if slot in given else None
+
             for slot in problem.checked:
-                check_values(
-                    problem, slot, lambda s: as_numpy(given[s].cpu()) if s in given else None
-                )
+                check_values(problem, slot, on_host)
 
 
 def launch(

@@ -43,4 +43,4 @@ def is_eager() -> bool:
 
 def eager_apply(function: type[torch.autograd.Function]) -> Any:
     """`Function.apply` first prepares for `torch.func`, which takes as long as a launch."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
