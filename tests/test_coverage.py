@@ -11,8 +11,9 @@ from cupyloss._plan.packing import Access
 from cupyloss._plan.rows import strategies as rows
 from cupyloss._plan.scatter import strategies as scatter
 from tests.cases import CASES
-from tests.compilers.recorder import plans_of, record_case
+from tests.compilers.recorder import plans_of, record, record_case
 from tests.compilers.targets import CARDS
+from tests.compilers.workloads import WORKLOADS
 from tests.toolchain import CHECKOUT
 
 pytestmark = pytest.mark.emulator
@@ -41,6 +42,8 @@ def test_every_strategy(wave):
     names = {
         strategy.name for family in (elements, rows, scatter) for strategy in family.STRATEGIES
     }
+    # Only calls in two stages reach this one, and test_stages.py has those.
+    names.remove("rows, with kept sums")
     assert {plan.strategy for own in plans(wave).values() for plan in own} >= names
 
 
@@ -94,5 +97,7 @@ def test_clusters_run_where_the_card_has_them():
         cases = (case for case in CASES if "clustered" in case.id)
         return {x.launch.kernel.cluster for case in cases for x in record_case(case, CARDS[arch])}
 
-    assert sizes("sm_90") == {1, 2, 4, 8}
+    # Which sizes are best is a matter of tuning, but a GPU must test those that real calls get.
+    real = (x for name, run in WORKLOADS.items() for x in record(name, run, CARDS["sm_90"]))
+    assert {1} < {x.launch.kernel.cluster for x in real} <= sizes("sm_90")
     assert sizes("sm_75") == sizes("gfx942") == {1}

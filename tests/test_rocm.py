@@ -18,18 +18,25 @@ HIPCC = f"""#!/bin/sh
 echo "HIP version: 7.0 (a stand-in)"
 printf '#include <...> search starts here:\\n {HEADERS}\\nEnd of search list.\\n' >&2
 """
+# An architecture, CuPy's variables, and the checks that depend on those.
+MACHINES = {
+    "MI300X": ("gfx942", {}, ""),
+    "Radeon": ("gfx1100", {}, "so_is_the_plan or readme or bfloat16 or index or every_launch"),
+    "per-thread-streams": (
+        "gfx942",
+        {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"},
+        "stream or graph or dlpack",
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    ("arch", "variables"),
-    [("gfx942", {}), ("gfx1100", {}), ("gfx942", {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"})],
-    ids=["MI300X", "Radeon", "per-thread-streams"],
-)
-def test_the_real_wheel(tmp_path, arch, variables):
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_real_wheel(tmp_path, machine):
     emulator.require()
     HIPRTC.require()
     if not (WHEEL.exists() and HEADERS.exists()):
         unavailable("CuPy's ROCm wheel is missing: run `.ci/install-toolchains cupy-rocm`")
+    arch, variables, chosen = MACHINES[machine]
     (tmp_path / "hipcc").touch(0o755)
     (tmp_path / "hipcc").write_text(HIPCC)
     environment = (
@@ -53,8 +60,7 @@ def test_the_real_wheel(tmp_path, arch, variables):
         "no:cacheprovider",
         "tests/rocm/checks.py",
     ]
-    chosen = ["-k", "stream or graph"] * bool(variables)
     finished = subprocess.run(
-        [*command, *chosen], cwd=CHECKOUT, env=environment, capture_output=True, text=True
+        [*command, "-k", chosen], cwd=CHECKOUT, env=environment, capture_output=True, text=True
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr

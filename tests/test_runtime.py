@@ -15,7 +15,7 @@ from cupyloss._gpu import runtime as _runtime
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._plan.device import STATIC_SHARED, Device
 from cupyloss._plan.launches import Kernel, Launch, Plan
-from cupyloss._plan.tuning import CDNA, NVIDIA
+from cupyloss._plan.tuning import CDNA, NVIDIA, RDNA
 from tests import emulator
 from tests.arrays import F32
 
@@ -75,6 +75,10 @@ def own_runtimes(monkeypatch):
     ("properties", "expected"),
     [
         (MI300X, Device("AMD Instinct MI300X", CDNA, 64, 304, 512, 65536 - STATIC_SHARED, 65536)),
+        (
+            MI300X | {"name": b"AMD Radeon", "warpSize": 32, "multiProcessorCount": 48},
+            Device("AMD Radeon", RDNA, 32, 48, 512, 65536 - STATIC_SHARED, 2 * 65536),
+        ),
         (H200, Device("NVIDIA H200", NVIDIA, 32, 132, 1024, 232448 - STATIC_SHARED, 233472, 4, 8)),
         (
             H200 | {"multiProcessorCount": 16},
@@ -99,7 +103,7 @@ def test_compiles_on_rocm_for_the_devices_wave_and_in_a_way_that_is_cached(hipcc
 
 def test_a_missing_hipcc_says_what_to_install(hipcc):
     hipcc.unlink()
-    with pytest.raises(RuntimeError, match=r"hipcc.*install.*rocm-hip-sdk"):
+    with pytest.raises(RuntimeError, match=r"hipcc.*install.*amdrocm-core-sdk.*rocm-hip-sdk"):
         Runtime(stand_in(MI300X)).load(PLAN)
 
 

@@ -70,10 +70,6 @@ def borrow(name: str, value: Any, runtime: Runtime, *, is_written: bool = False)
     return view
 
 
-def borrow_writable(name: str, value: Any, runtime: Runtime) -> Array:
-    return borrow(name, value, runtime, is_written=True)
-
-
 def _from_interface(name: str, value: Any, runtime: Runtime) -> tuple[Array, bool]:
     """Return a view, and whether it is read-only. CuPy waits for the stream that `value` names."""
     interface = value.__cuda_array_interface__

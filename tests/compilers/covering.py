@@ -55,9 +55,9 @@ def _strike(covered: frozenset[Hashable], uncovered: list[dict[Kernel, set[Hasha
 
 
 def _basic_traits(kernel: Kernel) -> set[Hashable]:
-    """The skeleton and the element types, which every architecture must see."""
+    """The skeleton, the operator and the element types, which every target must see."""
     types = {element for element, _ in operands(kernel.config)}
-    return {kernel.skeleton, kernel.files[0], *types.intersection(_FLOATS)}
+    return {kernel.skeleton, *kernel.files, *types.intersection(_FLOATS)}
 
 
 def _variant_traits(kernel: Kernel) -> set[Hashable]:

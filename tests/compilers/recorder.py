@@ -1,10 +1,13 @@
 """Find out what calls would launch on a device, without running them."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
+from unittest.mock import patch
 
+from cupyloss._call import classes
 from cupyloss._core.layout import round_up
 from cupyloss._gpu.launcher import Program
 from cupyloss._gpu.runtime import RUNTIMES, Runtime
@@ -72,7 +75,9 @@ class Recorder(Emulator):
     def registered(self) -> Iterator[None]:
         RUNTIMES[self.array_type] = self.runtime
         try:
-            yield
+            # A plan that is replayed for a class of sizes would not pass through `load`.
+            with patch.object(classes, "DIRECT_SIZES", math.inf):
+                yield
         finally:
             del RUNTIMES[self.array_type]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._gpu.source import assemble, compile_options
@@ -14,7 +14,7 @@ from tests.compilers.toolchains import CLANG, HIPRTC, NVRTC_12, NVRTC_13, ROCM_7
 
 def _card(is_hip: bool, name: str, multiprocessors: int, **properties: int) -> Device:
     """Return what the library makes of a card of which CuPy reports these figures."""
-    cupy = Mock()
+    cupy = MagicMock()
     cupy.cuda.runtime.is_hip = is_hip
     cupy.cuda.runtime.getDeviceProperties.return_value = {
         "name": name.encode(),
@@ -90,4 +90,12 @@ TARGETS = [
     *(Target(ROCM_7, arch) for arch in ("gfx942", "gfx1100")),
     *(Target(CLANG, arch) for arch in ("gfx942", "gfx950")),
     *(Target(c, arch) for c in (NVRTC_12, NVRTC_13) for arch in ("sm_75", "sm_90", "sm_120")),
+]
+# Each compiler, and each branch of the sources: both waves, gfx950's bfloat16, and NVIDIA with and
+# without asynchronous copies and clusters.
+COVERING_TARGETS = [
+    *(Target(compiler, arch) for compiler in (HIPRTC, ROCM_7) for arch in ("gfx942", "gfx1100")),
+    Target(CLANG, "gfx950"),
+    Target(NVRTC_13, "sm_75"),
+    Target(NVRTC_12, "sm_90"),
 ]

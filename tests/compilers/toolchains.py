@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -129,7 +128,7 @@ class Nvrtc(Compiler):
 
     def __init__(self, version: int, folder: str) -> None:
         self.name = f"nvrtc{version}"
-        self._folder = Path(sysconfig.get_path("platlib"), "nvidia", folder, "lib")
+        self._folder = _TOOLCHAINS / self.name / "nvidia" / folder / "lib"
         self.needs = (self._folder / f"libnvrtc.so.{version}",)
 
     def command(self, arch, options, output):

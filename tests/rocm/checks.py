@@ -1,9 +1,13 @@
 """The library on CuPy's real ROCm wheel. CuPy's own kernels need Thrust, so these only copy."""
 
 import gc
+import mmap
 import os
 import re
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -51,6 +55,8 @@ def test_the_self_check(monkeypatch, capsys):
     monkeypatch.setattr(_selfcheck, "_GPU_COPIES", 1)
     monkeypatch.setattr(_selfcheck, "_GPU_CALLS", 1)
     monkeypatch.setattr(_selfcheck.rocm, "_about_libraries", list)
+    # A real ROCm PyTorch would bring the real runtime with it.
+    monkeypatch.setitem(sys.modules, "torch", None)
     status, report = _selfcheck.main([]), capsys.readouterr().out
     assert status == 0 and report.endswith("passed on the GPU.\n"), report
     assert STAND_IN.arch in report and "HIP version" in report and "Advice" not in report
@@ -74,16 +80,93 @@ def test_an_index_out_of_range_is_reported_through_pinned_memory():
         cl.getitem_backward(rows, 4, index)
 
 
-def test_dlpack():
-    class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+class Foreign:
+    """Like PyTorch, it refuses the handles that DLPack does not allow on ROCm."""
 
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, stream, **options):
+        assert stream not in (1, 2)
+        return self.array.__dlpack__(stream=stream, **options)
+
+
+class Interface:
+    """Like Numba's arrays, it has no DLPack, and would let NumPy copy it."""
+
+    def __init__(self, array, **changes):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__ | changes
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array.get()
+
+
+def test_dlpack():
     placed = with_workspace(0).on(GPU)
     rocm = 10
     assert placed.first.__dlpack_device__() == (rocm, 0)
     foreign = placed.but(**{name: Foreign(x) for name, x in placed.inputs.items()})
     assert_same_bits(*(download(GPU, x.call(FUSED)) for x in (foreign, placed)))
+
+
+def test_dlpack_on_the_per_thread_stream():
+    placed = with_workspace(0).on(GPU)
+    expected = download(GPU, placed.call(FUSED))
+    with cupy.cuda.Stream(ptds=True):
+        foreign = placed.but(logits=Foreign(placed.first))
+        assert_same_bits(download(GPU, foreign.call(FUSED)), expected)
+
+
+def test_a_second_hip_runtime_is_refused_before_any_stream_is_handed_over(tmp_path):
+    class Tensor(Foreign):
+        __module__, __dlpack__ = "lender.tensors", None
+
+    paths = [tmp_path / name for name in ("libamdhip64.so", "libamdhip64.so.7.0.70002")]
+    for path in paths:
+        path.write_bytes(b"0")
+    with ExitStack() as stack:
+        for file in (stack.enter_context(path.open("r+b")) for path in paths):
+            stack.enter_context(mmap.mmap(file.fileno(), 1))
+        with pytest.raises(RuntimeError, match="put `import lender` at the top") as caught:
+            cl.mse_loss(Tensor(cupy.asarray([1.0])), 0.0)
+    assert all(str(path) in str(caught.value) for path in paths)
+
+
+def test_an_interface_is_read_after_its_stream_and_done_with_on_return():
+    problems = [CROSS_ENTROPY.draw((700, 50), F32, seed=seed) for seed in (0, 1)]
+    stale, fresh = (problem.on(GPU) for problem in problems)
+    expected = download(GPU, fresh.call(FUSED))
+    with cupy.cuda.Stream(non_blocking=True):
+        copy_arrays(GPU, stale, fresh)
+        foreign = stale.but(**{name: Interface(x) for name, x in stale.inputs.items()})
+    with cupy.cuda.Stream(non_blocking=True) as ours:
+        results = foreign.call(FUSED)
+        assert ours.done and {type(x) for x in leaves(results)} == {cupy.ndarray}
+        assert_same_bits(download(GPU, results), expected)
+
+
+def test_an_interface_is_written_where_it_lies_and_kept_by_the_result():
+    with cupy.cuda.Device(1):
+        x = cupy.asarray(np.array([[1, 2], [3, 4]], F32)).T
+    lender = Interface(x)
+    gradient = cl.mse_loss.backward(1.0, lender, 0.0, reduction="sum", out=lender)
+    alive = weakref.ref(lender)
+    del lender
+    assert alive() and (gradient.device.id, gradient.data.ptr) == (1, x.data.ptr)
+    with cupy.cuda.Device(1):
+        assert GPU.asnumpy(x).tolist() == [[2, 6], [4, 8]]
+    assert cl.mse_loss(Interface(cupy.empty(0, F32)), 0.0, reduction="none").shape == (0,)
+
+
+def test_an_interface_that_is_read_only_or_masked():
+    x = cupy.asarray(np.array([1, 2], F32))
+    read_only = Interface(x, data=(x.data.ptr, True))
+    assert cl.mse_loss(read_only, 0.0, reduction="none").get().tolist() == [1, 4]
+    with pytest.raises(TypeError, match="is an immutable Interface"):
+        cl.mse_loss(x, 0.0, reduction="none", out=read_only)
+    with pytest.raises(TypeError, match="with a mask, which would be ignored"):
+        cl.mse_loss(Interface(x, mask=Interface(x)), 0.0)
+    assert x.get().tolist() == [1, 2]
 
 
 def test_every_launch_is_on_the_current_stream():
