@@ -1,11 +1,18 @@
 """Calls on Dask arrays, against the same calls on whole arrays."""
 
+import os
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import cupyloss as cl
+from tests.losses import LOSSES
+from tests.operators import Random
 from tests.optional import library
+from tests.problems import FUSED, Problem, map_arrays
 
 dask = library("dask")
 da = library("dask.array")
@@ -48,7 +55,7 @@ def assert_as_whole(function, *args, **kwargs):
     args, kwargs = dask.compute(args, kwargs)
     for lazy, expected in zip(results, leaves(function(*args, **kwargs)), strict=True):
         assert (lazy.shape, lazy.dtype) == (expected.shape, expected.dtype)
-        blocks = dask.compute(*lazy.to_delayed().flat)
+        blocks = dask.get(dict(lazy.dask), list(dask.core.flatten(lazy.__dask_keys__())))
         for place, block in zip(np.ndindex(lazy.numblocks), blocks, strict=True):
             assert block.shape == tuple(c[i] for c, i in zip(lazy.chunks, place, strict=True))
             assert block.dtype == expected.dtype
@@ -96,6 +103,47 @@ def test_every_method(name, reduction):
     upstream = chunked(normal(*loss(*inputs, **options).shape), 3)
     assert_as_whole(loss.backward, upstream, *inputs, **options, wrt=wrt)
     assert_as_whole(loss.value_and_grad, *inputs, **options, wrt=wrt, grad_output=3.0)
+
+
+def ragged(array, rng):
+    """Cut every axis at random, even one of length 1, with at least one empty chunk."""
+    cuts = [np.sort([0, n, cut, cut]) for n in array.shape for cut in [rng.integers(n + 1)]]
+    return chunked(array, tuple(tuple(np.diff(c).tolist()) for c in cuts))
+
+
+def drawn(name):
+    """Return a problem in which one axis has length 1, and whose weights broadcast."""
+    if name == "dice_loss":
+        inputs = {"logits": normal(1, 3, 4), "targets": LABELS[None, :4] % 3}
+        return Problem(name, inputs, {"sample_weight": np.array([[1.0, 0, 2]])})
+    if name == "ctc_loss":
+        lengths = {"input_lengths": np.array([6, 4]), "label_lengths": np.array([1, 1])}
+        inputs = {"logits": normal(6, 2, 4), "labels": np.array([[1], [3]]), **lengths}
+        return Problem(name, inputs, {"sample_weight": np.array([2.0])})
+    loss = LOSSES[name]
+    arrays = {k: Random() for k, values in loss.options.items() if Random() in values}
+    return loss.draw((1, 3, 4), np.dtype(float), sample_weight=Random((1, 1)), **arrays)
+
+
+@pytest.mark.parametrize("name", [*LOSSES, "ctc_loss"])
+def test_every_operand_may_have_empty_and_unequal_chunks(name):
+    rng, problem = np.random.default_rng(len(name)), drawn(name)
+    inputs, options = map_arrays(lambda x: ragged(x, rng), (problem.inputs, problem.options))
+    results = dask.compute(*leaves(Problem(name, inputs, options).call(FUSED)))
+    for result, expected in zip(results, leaves(problem.call(FUSED)), strict=True):
+        np.testing.assert_allclose(result, expected, 1e-10, 1e-12, strict=True)
+
+
+def test_all_this_holds_with_query_planning():
+    """Dask reads the setting once, when `dask.array` is imported, and then has other arrays."""
+    if dask.config.get("array.query-planning", None):
+        assert "expr" in da.Array.__module__
+        return
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__]
+    chosen = ["-m", "not gpu", "-k", "not (-sum or -none or 1MB or refused_by_the_call)"]
+    environment = os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"}
+    run = subprocess.run([*command, *chosen], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
 
 
 def test_grad_and_hessian():
@@ -182,7 +230,7 @@ def test_a_lazy_mask_is_counted_at_once():
     mask = normal(4, 5) > 0
     upstream = normal(int(mask.sum()), 3)
     result = cl.getitem_backward(chunked(upstream), (4, 5, 3), chunked(mask))
-    np.testing.assert_array_equal(result, cl.getitem_backward(upstream, (4, 5, 3), mask))
+    np.testing.assert_array_equal(result.compute(), cl.getitem_backward(upstream, (4, 5, 3), mask))
 
 
 @pytest.mark.parametrize("shape", [(1,), (7,), (4, 5)])
@@ -191,7 +239,7 @@ def test_a_lazy_mask_with_empty_chunks(shape):
     upstream = normal(int(mask.sum()))
     for chunks in ([(n, 0) for n in shape], [(0, 1, 0, n - 1) for n in shape]):
         result = cl.getitem_backward(chunked(upstream), shape, chunked(mask, tuple(chunks)))
-        np.testing.assert_array_equal(result, cl.getitem_backward(upstream, shape, mask))
+        np.testing.assert_array_equal(result.compute(), cl.getitem_backward(upstream, shape, mask))
 
 
 def test_the_other_byte_order():
@@ -220,7 +268,7 @@ def test_lists_and_indices_count_as_they_were_at_the_call():
     expected, lazy = both(normal(7, 5)), both(chunked(normal(7, 5)))
     labels[0] = weight[1] = index[0] = 0
     for result, values in zip(lazy, expected, strict=True):
-        np.testing.assert_allclose(result, values, 1e-12)
+        np.testing.assert_allclose(result.compute(), values, 1e-12)
 
 
 def test_a_masked_bad_label_in_a_weighted_mean():
@@ -230,6 +278,7 @@ def test_a_masked_bad_label_in_a_weighted_mean():
 
 
 X = chunked(normal(7, 5))
+UNKNOWN = X.map_blocks(np.copy, chunks=((np.nan,) * 4, X.chunks[1]))
 
 
 @pytest.mark.parametrize(
@@ -240,7 +289,7 @@ X = chunked(normal(7, 5))
         (lambda: SOFTMAX(X, None), TypeError, "labels must be an array"),
         (lambda: SOFTMAX(X, LABELS, reduction="max"), ValueError, "reduction"),
         (lambda: SOFTMAX(X, LABELS, out=np.empty(7)), TypeError, "out must be None"),
-        (lambda: SOFTMAX(X[X[:, 0] > 0], LABELS), ValueError, "compute_chunk_sizes"),
+        (lambda: SOFTMAX(UNKNOWN, LABELS), ValueError, "compute_chunk_sizes"),
         (lambda: SOFTMAX(normal(7, 5), chunked(LABELS)), TypeError, "labels is a Dask array"),
         (lambda: FOCAL.backward(1, X, X > 0, wrt="targets"), TypeError, "no gradient"),
         (lambda: cl.getitem_backward(X, (3, 5), LABELS), IndexError, "index 3 at position"),

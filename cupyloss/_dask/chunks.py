@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import dask
 import dask.array as da
 import numpy as np
 
@@ -61,15 +62,31 @@ def split(chunks: Sequence[Chunks], factor: float, keep: Container[int] = ()) ->
     return result
 
 
+def joined(chunks: Sequence[Chunks], axes: Sequence[int]) -> list[Chunks]:
+    """Make each of `axes` one chunk, and cut the other axes so that a block keeps its size."""
+    result = list(chunks)
+    for axis in (axis for axis in axes if len(chunks[axis]) > 1):
+        length = sum(chunks[axis])
+        result = split(result, length / max(chunks[axis]), keep=axes)
+        result[axis] = (length,)
+    return result
+
+
 def conform(array: Array, chunks: Sequence[Chunks]) -> Any:
     """Return `array` as a Dask array in `chunks`, except along the axes where it broadcasts."""
     own = tuple(c if sum(c) == n else (n,) for c, n in zip(chunks, array.shape, strict=True))
     if not is_dask(array):
-        return da.from_array(array, own, asarray=False)
+        # The caller may change the array later, and with query planning Dask makes no copy.
+        return da.from_array(array.copy() if _is_planning() else array, own, asarray=False)
     if not array.size:
         # Dask does not rechunk every empty array.
         return empty(array, array.dtype, own)
-    return array.rechunk(own)
+    # Query planning may choose a peer-to-peer rechunk, which it cannot yet carry out.
+    return array.rechunk(own, method="tasks" if _is_planning() else None)
+
+
+def _is_planning() -> bool:
+    return bool(dask.config.get("array.query-planning", None))
 
 
 def without_empty_chunks(array: Any) -> Any:
@@ -81,7 +98,7 @@ def empty(like: Any, dtype: np.dtype[Any], chunks: Sequence[Chunks]) -> Any:
     """Return a Dask array of no elements, whose chunks are of the kind of those of `like`."""
     meta = meta_of(like, dtype, len(chunks))
     nothing = np.empty_like(meta, shape=tuple(map(sum, chunks)))
-    return da.from_array(nothing, tuple(chunks), name=False, asarray=False, meta=meta)
+    return da.from_array(nothing, tuple(chunks), asarray=False, meta=meta)
 
 
 def meta_of(like: Any, dtype: np.dtype[Any], rank: int) -> Array:

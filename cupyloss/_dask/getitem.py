@@ -8,31 +8,30 @@ makes a partial sum for each chunk of the result, and a tree adds these up.
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
 from dask.utils import parse_bytes
 
 from cupyloss._call import arrays as _arrays
 from cupyloss._call.getitem import Call, examine
 from cupyloss._call.index import split
 from cupyloss._core import options
+from cupyloss._core.blocks import NDArray
 from cupyloss._core.dtypes import native
-from cupyloss._core.layout import Layout
+from cupyloss._core.layout import DType, Layout
 from cupyloss._core.operands import Array
 from cupyloss._core.scatter import FIRST_INDEX, SOURCE, ScatterProblem
 from cupyloss._core.selection import Selection
 from cupyloss._dask import chunks as chunking
 from cupyloss._dask.chunks import FAN_IN, Chunks
-from cupyloss._dask.scatter import Window, add, scatter, zeros
+from cupyloss._dask.scatter import Windows, scatter, within, zeros
+from cupyloss._gpu import dlpack
 
 
 def evaluate_getitem(call: Call) -> Any:
@@ -57,7 +56,8 @@ def _check(call: Call) -> tuple[ScatterProblem, list[Array]]:
             items.append(chunking.stand_in("index", item))
             lazy[id(items[-1])] = item
         else:
-            items.append(chunking.on_host(item) if hasattr(item, "__dlpack__") else item)
+            is_array = hasattr(item, "__dlpack__") or dlpack.is_on_gpu(item)
+            items.append(chunking.on_host(item) if is_array else item)
     pattern, arrays = split(tuple(items), None)
     indices = [_positions(lazy.get(id(array), array)) for array in arrays]
 
@@ -76,10 +76,29 @@ def _positions(index: Array) -> Array:
         return index
     if not _arrays.is_dask(index):
         return np.flatnonzero(index)
+    # A block of whole rows holds a run of the flat positions.
+    mask = chunking.without_empty_chunks(index if index.ndim else index[None])
+    axes, row = tuple(range(mask.ndim)), math.prod(mask.shape[1:])
+    rows = chunking.joined(mask.chunks, axes[1:])
+    mask = chunking.conform(mask, rows)
+    starts = da.from_array(np.cumsum([0, *rows[0][:-1]]) * row, 1)
+
+    def of_blocks(task: Any, lengths: Any) -> Any:
+        shared = {"align_arrays": False, "concatenate": True, "meta": np.empty(0, np.intp)}
+        return da.blockwise(
+            task, (0,), mask, axes, starts, (0,), adjust_chunks={0: lengths}, **shared
+        )
+
     # Which gradient belongs to which cell depends on the counts, so they cannot stay lazy.
-    index = chunking.without_empty_chunks(index)
-    mask = index.map_blocks(chunking.on_host, meta=np.empty((0,) * index.ndim, bool))
-    return da.flatnonzero(mask).compute_chunk_sizes()
+    return of_blocks(_block_positions, tuple(of_blocks(_block_count, 1).compute().tolist()))
+
+
+def _block_positions(mask: Array, start: NDArray) -> NDArray:
+    return np.flatnonzero(chunking.on_host(mask)) + start
+
+
+def _block_count(mask: Array, start: NDArray) -> NDArray:
+    return np.array([np.count_nonzero(chunking.on_host(mask))])
 
 
 def _selected(selection: Selection) -> dict[int, range]:
@@ -97,7 +116,8 @@ def _arrange(source: Any, selection: Selection, ranges: dict[int, range]) -> Any
     """View `source` with the index arrays' axes first, then one ascending axis for each range."""
     source = source[(None,) * (len(selection.result_shape) - source.ndim)]
     start, rank = selection.entry_axis, len(selection.entry_shape)
-    source = da.moveaxis(source, range(start, start + rank), range(rank))
+    order = (*range(start, start + rank), *range(start), *range(start + rank, source.ndim))
+    source = source.transpose(order) if start and rank else source
     source = source[(..., *(0 if k.axis is None else slice(None) for k in selection.kept))]
     sliced = {kept.axis for kept in selection.kept}
     steps = {axis: None if cells.step > 0 else -1 for axis, cells in ranges.items()}
@@ -112,7 +132,6 @@ class _Graph:
         self.is_empty = not math.prod(selection.result_shape)
         ranges = _selected(selection)
         self.ranges = {axis: r if r.step > 0 else r[::-1] for axis, r in ranges.items()}
-        self.inputs: list[Any] = []
         self.chunks: list[Chunks] = [(length,) for length in selection.shape]
         if self.is_empty:
             self._limit_chunks()
@@ -132,9 +151,12 @@ class _Graph:
             chunking.leading_chunks(length, [(array, axis) for array in (source, *indices)])
             for axis, length in enumerate(selection.entry_shape)
         ]
-        columns = [tuple(len(c) for _, c in self._pieces(axis) if c) for axis in self.ranges]
-        self.inputs = [chunking.conform(source, [*self.entries, *columns])]
-        self.inputs += [chunking.conform(index, self.entries) for index in indices]
+        columns = [
+            tuple(len(within(cells, *bounds)) for bounds in self._bounds(axis))
+            for axis, cells in self.ranges.items()
+        ]
+        self.source = chunking.conform(source, [*self.entries, *columns])
+        self.indices = [chunking.conform(index, self.entries) for index in indices]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -145,50 +167,35 @@ class _Graph:
         nbytes = math.prod(map(max, self.chunks)) * self.problem.real.itemsize
         self.chunks = chunking.split(self.chunks, nbytes / parse_bytes(limit))
 
-    def _pieces(self, axis: int) -> Iterator[tuple[range, range]]:
-        """Yield the cells of each chunk along `axis`, and those of them that may be selected."""
-        cells = self.ranges.get(axis, range(self.shape[axis]))
-        for low, high in pairwise(accumulate(self.chunks[axis], initial=0)):
-            yield range(low, high), cells[bisect_left(cells, low) : bisect_left(cells, high)]
+    def _bounds(self, axis: int) -> list[tuple[int, int]]:
+        return list(pairwise(accumulate(self.chunks[axis], initial=0)))
 
     def array(self) -> Any:
-        token = tokenize(self.inputs, self.selection, self.chunks, self.problem.deterministic)
-        name = f"getitem_backward-{tokenize(token, type(self.meta), self.meta.dtype)}"
-        pieces = [list(self._pieces(axis)) for axis in range(len(self.shape))]
-        # A chunk that nothing selects has no chunk of the source to go with it.
-        sources = [list(accumulate((bool(c) for _, c in along), initial=0)) for along in pieces]
-        tasks: dict[Any, Any] = {}
-        for block in product(*(range(len(lengths)) for lengths in self.chunks)):
-            window = Window(
-                tuple(pieces[axis][i][0] for axis, i in enumerate(block)),
-                {axis: pieces[axis][block[axis]][1] for axis in self.ranges},
-            )
-            if self.is_empty or not all(window.selected.values()):
-                tasks[name, *block] = (partial(zeros, self.meta, window.shape),)
-            else:
-                columns = [sources[axis][block[axis]] for axis in self.ranges]
-                tasks |= self._sum_tree(name, block, window, columns)
-        graph = HighLevelGraph.from_collections(name, tasks, dependencies=self.inputs)
-        return da.Array(graph, name, tuple(self.chunks), meta=self.meta)
+        problem, axes = self.problem, tuple(range(len(self.shape)))
+        windows = Windows(len(axes), self.ranges)
+        # A task learns which chunk of the result is its own from one pair of bounds for each axis.
+        bounds = [(da.from_array(np.ravel(self._bounds(axis)), 2), (axis,)) for axis in axes]
+        if self.is_empty:
+            return self._map(partial(zeros, windows, self.meta), (), bounds, self.meta.dtype)
+        entries = tuple(range(len(axes), len(axes) + len(self.entries)))
+        inputs = [(self.source, (*entries, *self.ranges)), *((x, entries) for x in self.indices)]
+        task = partial(scatter, windows, self.selection, problem.real, problem.deterministic)
+        parts = self._map(task, entries, bounds + inputs, problem.real)
+        if math.prod(map(len, self.entries)) > 1:
+            parts = parts.sum(tuple(range(len(entries))), problem.real, split_every=FAN_IN)
+        else:
+            parts = parts[(0,) * len(entries)]
+        return parts.astype(self.meta.dtype)
 
-    def _sum_tree(
-        self, name: str, block: tuple[int, ...], window: Window, columns: Sequence[int]
-    ) -> dict[Any, Any]:
-        problem, tasks = self.problem, dict[Any, Any]()
-        leaf = partial(scatter, self.selection, window, problem.real, problem.deterministic)
-        level = [
-            (leaf, *(_key(array, (*entry, *columns)) for array in self.inputs))
-            for entry in product(*(range(len(lengths)) for lengths in self.entries))
-        ]
-        while True:
-            keys = [(f"partial-{name}", *block, len(tasks) + i) for i in range(len(level))]
-            tasks.update(zip(keys, level, strict=True))
-            if len(keys) <= FAN_IN:
-                return {**tasks, (name, *block): (partial(add, self.meta.dtype), *keys)}
-            merge = partial(add, problem.real)
-            level = [(merge, *keys[i : i + FAN_IN]) for i in range(0, len(keys), FAN_IN)]
-
-
-def _key(array: Any, block: Sequence[int]) -> tuple[Any, ...]:
-    """The key of the chunk of `array` for `block`, along whose axes it may broadcast."""
-    return (array.name, *(i if n > 1 else 0 for n, i in zip(array.numblocks, block, strict=False)))
+    def _map(self, task: Any, entries: Sequence[int], inputs: list[Any], dtype: DType) -> Any:
+        """Return an array with a leading axis for each of `entries`, of one sum for each block."""
+        axes = (*entries, *range(len(self.shape)))
+        return da.blockwise(
+            task,
+            axes,
+            *(part for pair in inputs for part in pair),
+            adjust_chunks=dict.fromkeys(entries, 1) | dict(enumerate(self.chunks)),
+            align_arrays=False,
+            meta=np.empty_like(self.meta, dtype, shape=(0,) * len(axes)),
+            token="getitem_backward",
+        )

@@ -133,11 +133,7 @@ class _Grid:
             )
             for axis, length in enumerate(problem.shape)
         ]
-        for axis in (axis for axis in problem.whole_axes if len(self.chunks[axis]) > 1):
-            # A block needs whole rows, so it takes fewer of them and keeps its size.
-            growth = problem.shape[axis] / max(self.chunks[axis])
-            self.chunks = chunking.split(self.chunks, growth, keep=problem.whole_axes)
-            self.chunks[axis] = (problem.shape[axis],)
+        self.chunks = chunking.joined(self.chunks, problem.whole_axes)
 
     def _axes(self, slot: int) -> tuple[int, ...]:
         """The axes of the call to which an operand's own correspond."""
@@ -191,7 +187,8 @@ class _Grid:
         # Every block is given the full rank, with length 1 where the result has none.
         lengths = dict(zip(own, shape, strict=True))
         chunks = [
-            c if lengths.get(i) == sum(c) else (1,) * len(c) for i, c in enumerate(self.chunks)
+            c if lengths.get(i) == sum(c) else (lengths.get(i, 1),) * len(c)
+            for i, c in enumerate(self.chunks)
         ]
         wide = np.dtype(np.float64) if dtype == np.float64 else problem.real
         block_dtype = wide if summed else dtype

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
@@ -29,21 +29,42 @@ class Window:
         return tuple(map(len, self.cells))
 
 
+@dataclass(frozen=True)
+class Windows:
+    """Makes the window of a task, whose first arguments are its bounds along each axis."""
+
+    rank: int
+    selected: dict[int, range]
+
+    def of(self, arguments: Sequence[Array]) -> Window:
+        bounds = [pair.tolist() for pair in arguments[: self.rank]]
+        selected = {axis: within(cells, *bounds[axis]) for axis, cells in self.selected.items()}
+        return Window(tuple(range(*pair) for pair in bounds), selected)
+
+
+def within(ascending: range, low: int, high: int) -> range:
+    return ascending[bisect_left(ascending, low) : bisect_left(ascending, high)]
+
+
+def zeros(windows: Windows, like: Array, *bounds: NDArray) -> Array:
+    return np.zeros_like(like, order="C", shape=windows.of(bounds).shape)
+
+
 def scatter(
-    selection: Selection,
-    window: Window,
-    dtype: DType,
-    deterministic: bool,
-    source: Array,
-    *indices: Array,
+    windows: Windows, selection: Selection, dtype: DType, deterministic: bool, *arguments: Array
 ) -> Array:
-    """Return what one block adds to `window`. The index arrays' axes lead in `source`."""
+    """Return what one block of entries adds to one window, with a 1 for each axis of the entries.
+
+    After the bounds come the source, in which those axes lead, and the index arrays.
+    """
+    window, (source, *indices) = windows.of(arguments), arguments[windows.rank :]
+    shape = (1,) * len(selection.entry_shape) + window.shape
     positions = _local_positions(selection, window, indices)
     inside = np.ones((1,) * len(selection.entry_shape), bool)
     for axis, along in positions.items():
         inside = inside & (along >= 0) & (along < window.shape[axis])
-    if not inside.any():
-        return zeros(source, window.shape, dtype)
+    if not (inside.any() and all(window.selected.values())):
+        return np.zeros_like(source, dtype, order="C", shape=shape)
     if not inside.all():
         source = np.broadcast_to(source, inside.shape + source.shape[inside.ndim :])
         source = source[inside.nonzero()]
@@ -64,11 +85,11 @@ def scatter(
     out = result.transpose((*positions, *window.selected))
     index = (*positions.values(), *slices)
     evaluate(Call(source, out.shape, index, out, False, deterministic, None, check=True))
-    return result
+    return result.reshape(shape)
 
 
 def _local_positions(
-    selection: Selection, window: Window, indices: tuple[Array, ...]
+    selection: Selection, window: Window, indices: Sequence[Array]
 ) -> dict[int, NDArray]:
     """Return the index along each axis that has one, counted from the start of `window`."""
     positions = {}
@@ -79,11 +100,3 @@ def _local_positions(
             flat, along = np.divmod(flat, selection.shape[axis])
             positions[axis] = along - window.cells[axis].start
     return dict(sorted(positions.items()))
-
-
-def zeros(like: Array, shape: Shape, dtype: DType | None = None) -> Array:
-    return np.zeros_like(like, dtype, order="C", shape=shape)
-
-
-def add(dtype: DType, *parts: Array) -> Array:
-    return reduce(operator.add, parts).astype(dtype, copy=False)
