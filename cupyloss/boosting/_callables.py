@@ -9,11 +9,9 @@ import numpy as np
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.options import flag
+from cupyloss.boosting._lightgbm_settings import Settings
 from cupyloss.boosting._newton import newton
 from cupyloss.boosting._task import Task, row_weights
-
-UNBALANCE = ("is_unbalance", "unbalance", "unbalanced_sets")
-"""LightGBM's names for one setting."""
 
 
 def xgboost_objective(loss: Loss[...], *, gpu: bool = False, **options: Any) -> _Objective:
@@ -44,8 +42,8 @@ def lightgbm_objective(loss: Loss[...], *, gpu: bool = False, **options: Any) ->
 
     The Hessian takes its positive form, and the data set's weights apply. With C classes it is
     multiplied by C / (C - 1), as LightGBM's own is, so that learning rates and penalties carry
-    over. ``scale_pos_weight`` and ``is_unbalance`` among the parameters are refused, as LightGBM
-    applies them to its own objectives alone.
+    over. Parameters that LightGBM applies to its own objectives alone, such as
+    ``scale_pos_weight``, ``neg_bagging_fraction`` and ``sigmoid``, are refused.
 
     Parameters
     ----------
@@ -105,11 +103,6 @@ def lightgbm_metric(loss: Loss[...], **options: Any) -> _Metric:
     return _LightGBMMetric(loss, options)
 
 
-def is_set(value: object) -> bool:
-    """Read a flag as LightGBM does."""
-    return str(value).lower() in ("true", "+")
-
-
 class _Objective:
     """Pickled models hold the names of the subclasses and of these attributes: keep them."""
 
@@ -127,14 +120,17 @@ class _Objective:
         """Take an estimator's arguments, or the ``(scores, data set)`` that ``train`` passes."""
         # Both libraries read this signature: one counts the parameters, one looks for the last.
         task = Task(self.loss, self.options)
-        _refuse_reweighting(getattr(y_pred, "params", None) or {})
         scores, labels, weights = _unpack(task, y_true, y_pred, sample_weight)
         if task.link == "softmax" and (scores.ndim != 2 or scores.shape[1] < 2):
             raise ValueError(
                 f"{task.name} needs a score per class, got shape {scores.shape}: set "
                 f"num_class, or for two classes use a binary loss"
             )
-        return self.step(task, scores, labels, weights, gpu=self.gpu)
+        return self.step(task, scores, labels, weights, gpu=self.gpu, **self._read(task, y_pred))
+
+    def _read(self, task: Task, data: Any) -> dict[str, float]:
+        """Check the library's settings, if it shows them, and return those that `newton` takes."""
+        return {}
 
     @classmethod
     def step(
@@ -161,6 +157,11 @@ class _XGBoostObjective(_Objective):
 
 class _LightGBMObjective(_Objective):
     __module__ = "cupyloss.boosting"
+
+    def _read(self, task: Task, data: Any) -> dict[str, float]:
+        settings = Settings(getattr(data, "params", None) or {})
+        settings.check_data_set(task)
+        return {"least_leaf": settings.least_leaf}
 
     @staticmethod
     def _damping(classes: int) -> float:
@@ -194,14 +195,3 @@ def _unpack(
         y_true, y_pred, weights = y_pred.get_label(), y_true, y_pred.get_weight()
     scores = np.asarray(y_pred)
     return scores, task.labels(y_true, scores), row_weights(weights)
-
-
-def _refuse_reweighting(parameters: dict[str, Any]) -> None:
-    """A data set keeps the parameters of its first training, so they cannot be honoured."""
-    names = [name for name in UNBALANCE if is_set(parameters.get(name))]
-    names += ["scale_pos_weight"] * (float(parameters.get("scale_pos_weight") or 1) != 1)
-    if names:
-        raise ValueError(
-            f"LightGBM applies {names[0]} to its own objectives alone. Leave it out and give a new "
-            f"Dataset the weights, or use cupyloss.boosting.LGBMClassifier"
-        )

@@ -16,8 +16,9 @@ from sklearn.utils import _safe_indexing
 
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
+from cupyloss._core.links import LinkName
 from cupyloss.boosting._start import best_constant
-from cupyloss.boosting._task import Link, Task
+from cupyloss.boosting._task import Task, facts_of, suited
 
 OWN_PARAMETERS = ("loss", "loss_options")
 DOC = """`{parent}`, trained on a loss of `cupyloss`.
@@ -58,21 +59,15 @@ class WithLoss:
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()  # type: ignore[misc]
         # Tags are also read from an estimator with bad parameters, which only fit may refuse.
-        name = getattr(self.loss, "__name__", "")
-        if tags.classifier_tags and name:
-            tags.classifier_tags.multi_class = "softmax" in name
-            tags.classifier_tags.multi_label &= "softmax" not in name
-        tags.target_tags.positive_only = name in ("poisson_nll_loss", "tweedie_loss")
+        facts = facts_of(self.loss)
+        if tags.classifier_tags and facts:
+            tags.classifier_tags.multi_class = facts.name == "softmax"
+            tags.classifier_tags.multi_label &= facts.name != "softmax"
+        tags.target_tags.positive_only = facts is not None and facts.name == "log"
         return tags
 
     def _fit_loss(self, task: Task, fit: Callable[..., Any], arguments: Arguments) -> None:
         raise NotImplementedError
-
-    def _threads(self, *aliases: str) -> int:
-        """Return how many threads the library has, which are idle while the loss is worked out."""
-        params = self.get_params()  # type: ignore[attr-defined]
-        given = [params[name] for name in (*aliases, "n_jobs") if params.get(name)]
-        return effective_n_jobs(int(given[0]) if given else -1)
 
     def _kept(self, X: Any, y: Any, *others: Any) -> tuple[Any, ...]:
         """Return the arrays less the rows that ``ignore_index`` marks."""
@@ -87,25 +82,10 @@ class WithLoss:
         names, lists = ["X", "y", *companions], list(companions.values())
         arguments.update(zip(names, self._kept(*map(arguments.get, names)), strict=True))
         if pairs := arguments.get("eval_set"):
-            given = [_per_set(arguments.get(name), len(pairs)) for name in lists]
+            given = [per_set(arguments.get(name), len(pairs)) for name in lists]
             kept = [self._kept(*pair, *rest) for pair, *rest in zip(pairs, *given, strict=True)]
             arguments["eval_set"] = [arrays[:2] for arrays in kept]
             arguments.update((name, [a[i] for a in kept]) for i, name in enumerate(lists, 2))
-
-    def _refuse_rivals(
-        self, task: Task, objectives: tuple[Any, ...], settings: Mapping[str, tuple[str, ...]]
-    ) -> None:
-        """Refuse what sets up one of the library's own objectives, unless the loss agrees."""
-        params = self.get_params()  # type: ignore[attr-defined]
-        if params["objective"] not in objectives:
-            raise ValueError(f"give loss or objective, not both: got {params['objective']!r}")
-        for name, options in settings.items():
-            agrees = any(np.array_equal(params.get(name), task.options.get(o, ())) for o in options)
-            if params.get(name) is not None and not agrees:
-                raise ValueError(
-                    f"{name} has no effect on {task.name}: its options {list(task.options)} go in "
-                    f"loss_options"
-                )
 
 
 def fit_with_loss(fit: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,7 +103,7 @@ def fit_with_loss(fit: Callable[..., Any]) -> Callable[..., Any]:
         if arguments["y"] is None:
             raise ValueError("fit requires y to be passed, but the target y is None")
         task = Task(self.loss, self.loss_options or {})
-        if is_classifier(self) != (task.link in ("sigmoid", "softmax")):
+        if is_classifier(self) != (task.link in ("logit", "softmax")):
             kind = "regressor" if is_classifier(self) else "classifier"
             raise TypeError(f"{task.name} is a loss for a {kind}, not for {type(self).__name__}")
         if "ignore_index" in task.options:
@@ -135,30 +115,35 @@ def fit_with_loss(fit: Callable[..., Any]) -> Callable[..., Any]:
     return with_loss
 
 
-def link_of(task: Task, labels: NDArray) -> Link:
+def threads(*settings: Any) -> int:
+    """Return how many threads the library has, which are idle while the loss is worked out."""
+    return effective_n_jobs(int(next(filter(None, settings), -1)))
+
+
+def link_of(task: Task, labels: NDArray) -> LinkName:
     """Two classes get one score under any loss, as they do under the libraries' own."""
-    has_many = task.link in ("sigmoid", "softmax") and labels.max(initial=0) > 1
-    if has_many and task.link == "sigmoid":
+    has_many = task.link in ("logit", "softmax") and labels.max(initial=0) > 1
+    if has_many and task.link == "logit":
         raise ValueError(
             f"Only binary classification is supported by {task.name}, with labels 0 and 1: for "
-            f"more classes use softmax_focal_loss or sparse_softmax_cross_entropy"
+            f"more classes use one of {suited('softmax')}"
         )
-    return "sigmoid" if task.link == "softmax" and not has_many else task.link
+    return "logit" if task.link == "softmax" and not has_many else task.link
 
 
-def start(task: Task, link: Link, labels: NDArray, weights: NDArray | None) -> Any:
+def start(task: Task, link: LinkName, labels: NDArray, weights: NDArray | None) -> Any:
     is_classes = task.link == "softmax"
     score = best_constant(task, labels if is_classes else labels.astype(np.float64), weights)
-    return score[1] - score[0] if is_classes and link == "sigmoid" else score
+    return score[1] - score[0] if is_classes and link == "logit" else score
 
 
-def linked(link: Link, scores: NDArray) -> NDArray:
+def linked(link: LinkName, scores: NDArray) -> NDArray:
     if link == "softmax":
         return softmax(scores, axis=-1)
-    return {"identity": np.asarray, "exp": np.exp, "sigmoid": expit}[link](scores)
+    return {"identity": np.asarray, "log": np.exp, "logit": expit}[link](scores)
 
 
-def on_predictions(metric: Callable[..., Any], link: Link) -> Callable[..., Any]:
+def on_predictions(metric: Callable[..., Any], link: LinkName) -> Callable[..., Any]:
     """Return a user's metric as one of raw scores, which is what a custom objective gives it."""
 
     @wraps(metric)
@@ -203,7 +188,7 @@ def replaced(estimator: object, **attributes: Any) -> Iterator[None]:
         vars(estimator).update(before)
 
 
-def _per_set(arrays: Any, count: int) -> list[Any]:
+def per_set(arrays: Any, count: int) -> list[Any]:
     """LightGBM also takes a dictionary by position, and a list that stops early."""
     by_position = arrays if isinstance(arrays, dict) else dict(enumerate(arrays or ()))
     return [by_position.get(position) for position in range(count)]

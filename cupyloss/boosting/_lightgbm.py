@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import lightgbm
 import numpy as np
@@ -16,92 +16,85 @@ from sklearn.utils.validation import assert_all_finite, column_or_1d
 
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
+from cupyloss._core.links import LinkName
 from cupyloss.boosting import _estimator as shared
-from cupyloss.boosting._callables import UNBALANCE, _LightGBMMetric, _LightGBMObjective, is_set
-from cupyloss.boosting._task import Link, Task
+from cupyloss.boosting._callables import _LightGBMMetric, _LightGBMObjective
+from cupyloss.boosting._lightgbm_private import Hooks, KeepConfiguration
+from cupyloss.boosting._lightgbm_settings import Settings, as_list
+from cupyloss.boosting._task import Task
 
 # A saved model names one of LightGBM's own objectives, which applies the link when it predicts.
-_OBJECTIVES: dict[Link, str] = {
+_OBJECTIVES: dict[LinkName, str] = {
     "identity": "regression",
-    "exp": "poisson",
-    "sigmoid": "binary",
+    "log": "poisson",
+    "logit": "binary",
     "softmax": "multiclass",
 }
-# These set each leaf to a quantile of its residuals, which no custom objective can.
-_REFITTING = {"l1_loss": "regression_l1", "quantile_loss": "quantile"}
-_SETTINGS: dict[str, tuple[str, ...]] = {
-    "alpha": ("quantile", "delta"),
-    "tweedie_variance_power": ("power",),
-    **dict.fromkeys(("sigmoid", "reg_sqrt", "fair_c", "poisson_max_delta_step"), ()),
-    **dict.fromkeys(("objective_type", "app", "application"), ()),
-}
-_METRIC = ("metric", "metrics", "metric_types")
-_METRIC_SETTINGS = ("alpha", "tweedie_variance_power", "multi_error_top_k", "auc_mu_weights")
+_METRIC_SETTINGS = (
+    "alpha",
+    "tweedie_variance_power",
+    "fair_c",
+    "multi_error_top_k",
+    "auc_mu_weights",
+)
 _COMPANIONS = {"sample_weight": "eval_sample_weight", "init_score": "eval_init_score"}
 
 
-class _WithLoss(shared.WithLoss):
-    _library_class: type
-    _other_params: dict[str, Any]
-    _objective: Any
-    booster_: Any
+class _WithLoss(shared.WithLoss, Hooks):
     class_weight: Any
-    objective: Any
-    _training: Mapping[str, Any] = {}
-    """The parameters that take the place of the user's while ``fit`` runs."""
+    get_params: Callable[[], dict[str, Any]]
 
-    def _process_params(self, stage: str) -> dict[str, Any]:
-        # LightGBM would read "loss" as another name for its objective.
-        plain = copy.copy(self)
-        plain.__class__ = self._library_class
-        own = shared.OWN_PARAMETERS
-        plain._other_params = {k: v for k, v in self._other_params.items() if k not in own}
-        if stage == "fit":
-            # The link of an earlier fit must not become the objective of this one.
-            plain._objective = self.objective
-        params = plain._process_params(stage)
-        self._objective = plain._objective
-        return params | dict(self._training)
+    @property
+    def booster_(self) -> Any:
+        """The fitted `lightgbm.Booster`."""
+        booster = super().booster_  # type: ignore[misc]
+        if self.loss is not None and booster.params.get("objective") in ("none", "custom"):
+            booster.__class__, booster.params["objective"] = _Booster, _LostObjective("none")
+        return booster
 
     def _fit_loss(self, task: Task, fit: Callable[..., Any], arguments: shared.Arguments) -> None:
-        self._refuse_rivals(task, (None,), _SETTINGS)
-        count = self._drop_ignored_in_either_form(arguments)
+        settings = Settings(self.get_params())
+        for _, given in settings.given("objective"):
+            raise ValueError(f"give loss or objective, not both: got {given!r}")
+        named = [metric for metric in as_list(arguments.get("eval_metric")) if not callable(metric)]
+        settings.refuse_rivals(task, named + settings.metrics)
+        counts = self._drop_ignored_in_either_form(arguments)
         labels, weights = self._labels_and_weights(task, arguments)
         link = shared.link_of(task, labels)
+        arguments["eval_metric"] = _metrics(task, link, settings, arguments.get("eval_metric"))
         labels = task.labels(labels, labels)
-        if link == "sigmoid":
-            weights = self._favoured(labels, weights)
+        if link == "logit":
+            settings.refuse_bagging_by_class()
+            weights = _favoured(settings, labels, weights)
 
-        threads = self._threads("num_threads", "num_thread", "nthread", "nthreads")
+        where = {
+            "threads": shared.threads(settings.get("num_threads")),
+            "least_leaf": settings.least_leaf,
+        }
 
         def objective(scores: NDArray, dataset: Any) -> Any:
             # LightGBM keeps gradients in float32, which takes half the time to compute.
-            return _LightGBMObjective.step(
-                task, scores.astype("f"), labels, weights, threads=threads
-            )
+            return _LightGBMObjective.step(task, scores.astype("f"), labels, weights, **where)
 
-        params: dict[str, Any] = {
-            "objective": _REFITTING.get(task.name, objective),
-            "metric": "None",
-        }
-        if task.name == "quantile_loss":
-            if np.ndim(task.quantile):
-                raise ValueError("LightGBM fits one quantile at a time: give a number")
-            params["alpha"] = task.quantile
-        arguments["eval_metric"] = self._metrics(task, link, arguments.get("eval_metric"))
-        if task.name not in _REFITTING:
-            arguments["callbacks"] = [*(arguments.get("callbacks") or ()), _KeepConfiguration()]
+        refitting = _refitting(task, settings)
+        if not refitting:
+            if settings.forest:
+                raise ValueError(
+                    f"LightGBM grows the random forest of {settings.forest} with its own "
+                    f"objectives alone: give objective in place of loss, or boost with {task.name}"
+                )
+            arguments["callbacks"] = [*(arguments.get("callbacks") or ()), KeepConfiguration()]
         start = None
         # LightGBM starts its own objectives well, but for weights: 2 should count as two rows.
-        if self._starts_anew(arguments) and (task.name not in _REFITTING or weights is not None):
+        if _starts_anew(settings, arguments) and (not refitting or weights is not None):
             start = shared.start(task, link, labels, weights)
-            scores = [np.full((rows, *np.shape(start)), start) for rows in (len(labels), *count)]
-            arguments.update(init_score=scores[0], eval_init_score=scores[1:])
+            offsets = shared.per_set(arguments.get("eval_init_score"), len(counts))
+            arguments["init_score"] = _started(start, len(labels))
+            arguments["eval_init_score"] = list(map(partial(_started, start), counts, offsets))
+        params: dict[str, Any] = {"objective": objective, "metric": "None", **refitting}
         with shared.replaced(self, _training=params):
             fit(self, **arguments)
-        self._objective = _REFITTING.get(task.name, _OBJECTIVES[link])
-        text = _finished(self.booster_.model_to_string(-1), self._objective, start)
-        self.booster_.model_from_string(text)
+        self._finish(self.booster_, refitting.get("objective", _OBJECTIVES[link]), start)
 
     def _drop_ignored_in_either_form(self, arguments: shared.Arguments) -> list[int]:
         """Return how many rows each evaluation set keeps."""
@@ -133,45 +126,91 @@ class _WithLoss(shared.WithLoss):
             labels = np.unique(labels, return_inverse=True)[1]
         return labels.astype(np.float32), weights
 
-    def _favoured(self, labels: NDArray, weights: NDArray | None) -> NDArray | None:
-        positives = float(self._other_params.get("scale_pos_weight") or 1)
-        if not any(is_set(self._other_params.get(name)) for name in UNBALANCE):
-            return shared.favouring(positives, labels, weights)
-        if positives != 1:
-            raise ValueError("give is_unbalance or scale_pos_weight, not both")
-        counts = np.bincount(labels.astype(np.intp), minlength=2)
-        is_rare = labels == counts.argmin()
-        return shared.favouring(counts.max() / max(counts.min(), 1), is_rare, weights)
 
-    def _metrics(self, task: Task, link: Link, given: Any) -> list[Callable[..., Any]]:
-        """Return all metrics as functions of raw scores, in the order that LightGBM gives them."""
-        metrics = _as_list(given)
-        chosen = [name for key in _METRIC for name in _as_list(self._other_params.get(key))]
-        names = [metric for metric in metrics if not callable(metric)] + chosen
-        settings = {k: v for k, v in self._other_params.items() if k in _METRIC_SETTINGS}
-        if task.name == "quantile_loss":
-            settings["alpha"] = task.quantile
-        return [
-            *([_BuiltInMetrics(names, link, settings)] if names else []),
-            *([] if chosen else [_LightGBMMetric(task.loss, task.options)]),
-            *(shared.on_predictions(metric, link) for metric in metrics if callable(metric)),
-        ]
+class _Booster(lightgbm.Booster):  # type: ignore[misc]
+    """A booster that was trained on a loss, which it does not keep."""
 
-    def _starts_anew(self, arguments: shared.Arguments) -> bool:
-        is_wanted = is_set(self._other_params.get("boost_from_average", True))
-        return is_wanted and arguments["init_score"] is None and arguments.get("init_model") is None
+    def refit(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise ValueError."""
+        raise ValueError(
+            "LightGBM can refit with its own objectives alone, and this model was trained on a "
+            "loss of cupyloss: fit the estimator again, or add trees with fit(init_model=...)"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled booster must open where there is only LightGBM.
+        state: Any = self.__getstate__()
+        state["params"] = self.params | {"objective": "none"}
+        return object.__new__, (lightgbm.Booster,), state
 
 
-class _KeepConfiguration:
-    """LightGBM clears its objective before a custom round, which fails if no feature can split.
+class _LostObjective(str):
+    """Reads as LightGBM's word for a custom objective, and says what to do if it is trained on."""
 
-    The objective is clear already, so tell it that.
-    """
+    def __call__(self, scores: NDArray, dataset: Any) -> NoReturn:
+        raise ValueError(
+            "the objective among a booster's params does not hold its loss: go on with the "
+            "estimator's fit(init_model=booster), or set objective to lightgbm_objective(loss)"
+        )
 
-    before_iteration = True
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
-    def __call__(self, env: Any) -> None:
-        env.model._Booster__set_objective_to_none = True
+    def __deepcopy__(self, memo: Any) -> _LostObjective:
+        return self
+
+
+def _refitting(task: Task, settings: Settings) -> dict[str, Any]:
+    """Choose an objective that sets each leaf to a quantile, as no custom objective can."""
+    if np.ndim(task.quantile):
+        raise ValueError("LightGBM fits one quantile at a time: give a number")
+    # LightGBM refuses those objectives with constraints, and the absolute error with linear trees.
+    if task.quantile is None or len(settings.get("monotone_constraints", ())):
+        return {}
+    if task.facts.quantile == 0.5:
+        return {} if settings.is_set("linear_tree") else {"objective": "regression_l1"}
+    return {"objective": "quantile", "alpha": task.quantile}
+
+
+def _starts_anew(settings: Settings, arguments: shared.Arguments) -> bool:
+    # A random forest takes no starting scores.
+    is_wanted = settings.is_set("boost_from_average", True) and not settings.forest
+    return is_wanted and arguments["init_score"] is None and arguments.get("init_model") is None
+
+
+def _started(start: Any, rows: int, offsets: Any = None) -> NDArray:
+    """Return the scores of a data set before the first tree. Flat offsets go class by class."""
+    scores = np.full((rows, *np.shape(start)), start)
+    return scores if offsets is None else scores + np.reshape(offsets, scores.shape, order="F")
+
+
+def _favoured(settings: Settings, labels: NDArray, weights: NDArray | None) -> NDArray | None:
+    positives = float(settings.get("scale_pos_weight") or 1)
+    if not settings.is_set("is_unbalance"):
+        return shared.favouring(positives, labels, weights)
+    if positives != 1:
+        raise ValueError("give is_unbalance or scale_pos_weight, not both")
+    counts = np.bincount(labels.astype(np.intp), minlength=2)
+    is_rare = labels == counts.argmin()
+    return shared.favouring(counts.max() / max(counts.min(), 1), is_rare, weights)
+
+
+def _metrics(
+    task: Task, link: LinkName, settings: Settings, given: Any
+) -> list[Callable[..., Any]]:
+    """Return all metrics as functions of raw scores, in the order that LightGBM gives them."""
+    metrics = as_list(given)
+    names = [metric for metric in metrics if not callable(metric)] + settings.metrics
+    read = {name: value for name in _METRIC_SETTINGS for _, value in settings.given(name)}
+    if isinstance(task.facts.quantile, str):
+        read["alpha"] = task.quantile
+    if isinstance(task.facts.power, str):
+        read["tweedie_variance_power"] = task.power
+    return [
+        *([_BuiltInMetrics(names, link, read)] if names else []),
+        *([] if settings.metrics else [_LightGBMMetric(task.loss, task.options)]),
+        *(shared.on_predictions(metric, link) for metric in metrics if callable(metric)),
+    ]
 
 
 class _BuiltInMetrics:
@@ -180,8 +219,8 @@ class _BuiltInMetrics:
     So they are worked out by a model with no trees, which has the link and starts at those scores.
     """
 
-    def __init__(self, names: list[str], link: Link, settings: dict[str, Any]) -> None:
-        prefix = {"sigmoid": "binary_", "softmax": "multi_"}.get(link, "")
+    def __init__(self, names: list[str], link: LinkName, settings: dict[str, Any]) -> None:
+        prefix = {"logit": "binary_", "softmax": "multi_"}.get(link, "")
         names = [re.sub(r"^(binary_|multi_)?(?=logloss$|error$)", prefix, n) for n in names]
         self.params = settings | {"objective": _OBJECTIVES[link], "metric": names, "verbose": -1}
 
@@ -190,33 +229,6 @@ class _BuiltInMetrics:
         features = np.zeros((len(labels), 1), np.float32)
         data = lightgbm.Dataset(features, labels, weight=weights, init_score=scores, params=params)
         return [result[1:4] for result in lightgbm.Booster(params, data).eval_train()]
-
-
-def _as_list(metrics: Any) -> list[Any]:
-    return list(metrics) if isinstance(metrics, list | tuple | set) else [metrics] * bool(metrics)
-
-
-def _finished(model: str, objective: str, start: Any) -> str:
-    """Return a model's text with its link named, and its start added to the first trees.
-
-    That is how LightGBM saves a model of its own objectives.
-    """
-    header, *trees = re.split(r"^(?=Tree=|end of trees)", model, flags=re.MULTILINE)
-    classes = re.findall(r"^num_class=(\d+)", header, re.MULTILINE)[0]
-    details = {"binary": " sigmoid:1", "multiclass": f" num_class:{classes}"}.get(objective, "")
-    # The sizes are an optional index, which the new numbers would put out of date.
-    header = re.sub(r"^(objective|tree_sizes)=.*\n", "", header, flags=re.MULTILINE)
-    header = header.replace("\nfeature_names=", f"\nobjective={objective}{details}\nfeature_names=")
-    for index, score in enumerate([] if start is None else np.ravel(start)):
-        trees[index] = "".join(_shifted(line, score) for line in trees[index].splitlines(True))
-    return header + "".join(trees)
-
-
-def _shifted(line: str, score: float) -> str:
-    name, _, values = line.partition("=")
-    if name not in ("leaf_value", "internal_value", "leaf_const"):
-        return line
-    return f"{name}={' '.join(repr(float(value) + float(score)) for value in values.split())}\n"
 
 
 class LGBMClassifier(_WithLoss, lightgbm.LGBMClassifier):  # type: ignore[misc]

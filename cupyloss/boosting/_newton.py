@@ -12,14 +12,13 @@ import numpy as np
 
 from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray
 from cupyloss._gpu.runtime import require_gpu
+from cupyloss.boosting._reweighted import Pair, Reweighted
 from cupyloss.boosting._task import Task
 
 # Both libraries overstate the Poisson curvature by this much, as a step in a logarithm overshoots.
 _POISSON_DAMPING = math.exp(0.7)
-# So many rows tell the size of the residuals well enough.
-_SAMPLE = 8191
-
-Pair = tuple[NDArray, NDArray]
+# A curvature under this share of the expected one counts as none.
+_FLAT = 0.1
 
 
 def newton(
@@ -30,21 +29,33 @@ def newton(
     *,
     gpu: bool = False,
     threads: int = 1,
+    least_leaf: float = 1,
 ) -> Pair:
-    """Return the gradient of each row's weighted loss, and a positive curvature."""
-    derivatives: Callable[..., Pair] = partial(_exact, task, gpu)
-    if task.link == "identity" and task.name != "mse_loss":
-        sample = slice(None, None, len(scores) // _SAMPLE + 1)
-        derivatives = _Reweighted(task, gpu, *_rows(sample, scores, labels, weights))
+    """Return the gradient of each row's weighted loss, and a positive curvature.
+
+    `least_leaf` is how many rows of average curvature the library wants in a leaf.
+    """
+    # Blocks would cut the scores, but not an option that has a number for each of them.
+    is_whole = gpu or (task.link == "logit" and task.has_arrays)
+    in_blocks = partial(_in_blocks, threads=threads, is_whole=is_whole)
+    if task.link != "identity" or task.power == 0:
+        return in_blocks(partial(_exact, task, gpu), scores, labels, weights)
+    reweighted = Reweighted(task, partial(_slope, task, gpu), scores, labels, weights)
+    return reweighted.finish(in_blocks(reweighted, scores, labels), scores, weights, least_leaf)
+
+
+def _in_blocks(
+    derivatives: Callable[..., Pair], scores: NDArray, *others: Any, threads: int, is_whole: bool
+) -> Pair:
     length = max(BLOCK_ELEMENTS * len(scores) // max(scores.size, 1), 1)
-    may_have_rows = task.link == "sigmoid" and task.has_arrays
-    if gpu or may_have_rows or len(scores) <= length:
-        return derivatives(scores, labels, weights)
+    if is_whole or len(scores) <= length:
+        return derivatives(scores, *others)
     gradient, curvature = np.empty_like(scores), np.empty_like(scores)
 
     def fill(start: int) -> None:
         rows = slice(start, start + length)
-        gradient[rows], curvature[rows] = derivatives(*_rows(rows, scores, labels, weights))
+        parts = (array if array is None else array[rows] for array in (scores, *others))
+        gradient[rows], curvature[rows] = derivatives(*parts)
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(fill, range(0, len(scores), length)))
@@ -56,57 +67,22 @@ def _exact(
 ) -> Pair:
     wide = task.widened(scores)
     # The libraries halve squared errors and deviances.
-    halved = {"divisor": 2} if task.name in ("mse_loss", "tweedie_loss") else {}
+    halved = {"divisor": 2} if task.facts.is_deviance or task.power == 0 else {}
     method = partial(task.loss.grad_and_hessian, positive=True, **halved)
     gradient, hessian = _call(task, gpu, method, wide, labels, weights)
-    if task.name == "poisson_nll_loss" or task.options.get("power") == 1:
+    if task.power == 1:
         hessian *= _POISSON_DAMPING
+    elif task.power is not None and task.power > 2 - _FLAT:
+        # Near the Gamma deviance, a row far below its prediction has next to no curvature, and no
+        # leaf could hold a group of them. They get the expected curvature, as in Fisher's scoring.
+        expected = hessian + (task.power - 1) * gradient
+        np.copyto(hessian, expected, where=hessian < _FLAT * expected)
     return (gradient, hessian) if wide is scores else (gradient[:, 1], hessian[:, 1])
 
 
-class _Reweighted:
-    """Iteratively reweighted least squares, for a loss that is straight far from its label.
-
-    The curvature of a row is the slope over the distance to its label, so a leaf takes a step of
-    the size of its residuals, whatever their unit. The gradient stays exact but for a factor.
-    """
-
-    def __init__(
-        self, task: Task, gpu: bool, scores: NDArray, labels: NDArray, weights: NDArray | None
-    ) -> None:
-        self.task, self.gpu = task, gpu
-        self.slope = partial(task.loss.backward, 1, reduction="none")
-        shares = np.ones(len(scores)) if weights is None or not weights.any() else weights
-        typical = np.apply_along_axis(_typical, 0, np.abs(scores - labels), shares)
-        # Without a margin, the rows that are nearly fitted would hold every leaf still.
-        quantile = np.clip(0.5 if task.quantile is None else task.quantile, 1e-3, 1 - 1e-3)
-        self.margin = (typical * 2 * quantile * (1 - quantile)).astype(scores.dtype)
-        # A mean of 1 lets min_child_weight and reg_lambda count rows. But XGBoost drops a split
-        # whose gain is under 1e-6, so tiny residuals are given more.
-        mean = np.average(self._curvature(scores, labels), 0, shares)
-        self.scale = (np.maximum(1, (0.01 / typical) ** 2) / mean).astype(scores.dtype)
-
-    def __call__(self, scores: NDArray, labels: NDArray, weights: NDArray | None) -> Pair:
-        (gradient,) = _call(self.task, self.gpu, self.slope, scores, labels, weights)
-        factor = self.scale if weights is None else self.scale * self.task.per_row(weights, scores)
-        return gradient * self.scale, self._curvature(scores, labels) * factor
-
-    def _curvature(self, scores: NDArray, labels: NDArray) -> NDArray:
-        distance = np.abs(scores - labels) + self.margin
-        if self.task.name == "quantile_loss":
-            # The mean of its two slopes, as in Hunter and Lange's majorisation.
-            return 0.5 / distance
-        return self.slope(distance, 0, **self.task.options) / distance
-
-
-def _typical(distance: NDArray, shares: NDArray) -> float:
-    """Return a size that outliers do not raise, and that exact fits do not lower."""
-    shares = shares * (distance > 0)
-    if not shares.any():
-        return 1.0
-    quartile = np.quantile(distance, 0.75, weights=shares, method="inverted_cdf")
-    # For normal errors this is about the median.
-    return max(0.6 * float(quartile), 1e-15)
+def _slope(task: Task, gpu: bool, scores: NDArray, labels: NDArray) -> NDArray:
+    method = partial(task.loss.backward, 1, reduction="none")
+    return _call(task, gpu, method, scores, labels, None)[0]
 
 
 def _call(
@@ -127,9 +103,3 @@ def _upload(array: NDArray) -> Any:
     # LightGBM's scores are in Fortran order, which is kept to spare the host a transpose.
     upload = require_gpu().upload
     return upload(array.T).T if np.isfortran(array) else upload(array)
-
-
-def _rows(
-    rows: slice, scores: NDArray, labels: NDArray, weights: NDArray | None
-) -> tuple[NDArray, NDArray, NDArray | None]:
-    return scores[rows], labels[rows], None if weights is None else weights[rows]

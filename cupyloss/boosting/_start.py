@@ -65,10 +65,12 @@ def best_constant(task: Task, labels: NDArray, weights: NDArray | None) -> Any:
         return _class_scores(task, labels, weights)
     if task.quantile is not None:
         best = _quantiles(labels, task.quantile, weights)
-    elif task.link == "exp":
-        best = _log_mean(task, labels, weights)
-    elif task.name == "mse_loss":
-        best = np.average(labels, 0, weights)
+    elif task.power is not None:
+        best = (
+            _log_mean(task, labels, weights)
+            if task.link == "log"
+            else np.average(labels, 0, weights)
+        )
     else:
         columns = range(labels.shape[1]) if labels.ndim == 2 else [None]
         best = np.reshape([_root(task, labels, weights, c) for c in columns], labels.shape[1:])
@@ -92,10 +94,14 @@ def _log_mean(task: Task, labels: NDArray, weights: NDArray | None) -> NDArray:
 
 def _root(task: Task, labels: NDArray, weights: NDArray | None, column: int | None) -> float:
     """Return where the summed gradient of one output changes sign."""
-    low, high = (-_SUREST, _SUREST) if task.link == "sigmoid" else (labels.min(), labels.max())
+    low, high = labels.min(), labels.max()
+    if task.link == "logit":
+        low, high = -_SUREST, _SUREST
+    elif task.link == "log":
+        low, high = np.log(high if high > 0 else 1) + np.array([-2, 1]) * _SUREST
     if not task.has_arrays:
         labels, column = labels if column is None else labels[:, column], None
-        if task.link == "sigmoid":
+        if task.link == "logit":
             labels, positions = np.unique(labels, return_inverse=True)
             weights = np.bincount(positions, weights)
     shares = task.per_row(weights, labels)
@@ -123,7 +129,7 @@ def _sign_change(slope: Callable[[float], float], low: float, high: float) -> fl
 
 def _class_scores(task: Task, labels: NDArray, weights: NDArray | None) -> NDArray:
     """Take Newton steps from the logarithms of the frequencies, with one row for each class."""
-    is_kept, class_weights = labels != task.options["ignore_index"], task.options["weight"]
+    is_kept, class_weights = labels != task.options.get("ignore_index"), task.options.get("weight")
     if labels.ndim != 1 or not is_kept.any() or labels[is_kept].min() < 0:
         raise ValueError(f"the labels of {task.name} must be one class for each row, from 0 up")
     count = 2 if class_weights is None else len(class_weights)

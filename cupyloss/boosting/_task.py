@@ -1,45 +1,20 @@
-"""Which losses suit trees, and what one with its options makes of scores and labels."""
+"""What a loss that suits trees, with its options, makes of scores and labels."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 
+import cupyloss
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
+from cupyloss._core.links import Link, LinkName
 from cupyloss._core.spec import Shared
 
-Link = Literal["identity", "exp", "sigmoid", "softmax"]
-"""What turns a score into a prediction."""
-
-_LINKS: dict[str, Link] = {
-    "binary_cross_entropy_with_logits": "sigmoid",
-    "sigmoid_focal_loss": "sigmoid",
-    "sparse_softmax_cross_entropy": "softmax",
-    "softmax_focal_loss": "softmax",
-    "mse_loss": "identity",
-    "l1_loss": "identity",
-    "huber_loss": "identity",
-    "smooth_l1_loss": "identity",
-    "log_cosh_loss": "identity",
-    "quantile_loss": "identity",
-    "poisson_nll_loss": "exp",
-    "tweedie_loss": "exp",
-}
-_UNSUITED = {
-    "binary_cross_entropy": "takes probabilities, but trees give unbounded scores",
-    "nll_loss": "takes log-probabilities, but trees give unbounded scores",
-    "hinge_loss": "has no curvature and gives no probabilities",
-    "soft_margin_loss": "is binary_cross_entropy_with_logits for labels of -1 and 1",
-    "sparse_sigmoid_focal_loss": "gives probabilities that do not sum to 1",
-    "gaussian_nll_loss": "needs a variance beside each score",
-}
 _RESERVED = {"axis", "reduction", *Shared.__annotations__}
-# They change what a score means, which the libraries' predictions would not follow.
-_OFF_LINK = {"temperature", "softcap", "z_loss", "log_input"}
 
 
 class Task:
@@ -47,12 +22,14 @@ class Task:
 
     def __init__(self, loss: Loss[...], options: Mapping[str, Any]) -> None:
         self.loss, self.name = loss, getattr(loss, "__name__", repr(loss))
-        self.link = _link(loss, self.name)
+        self.facts = facts_of(loss) or _refuse(loss, self.name)
+        self.link = self.facts.name
         known = inspect.signature(loss).parameters.values()
         defaults = {p.name: p.default for p in known if p.kind is p.KEYWORD_ONLY}
-        allowed = [name for name in defaults if name not in _RESERVED | _OFF_LINK]
+        off_link = self.facts.broken_by
+        allowed = [name for name in defaults if name not in _RESERVED.union(off_link)]
         for name in options.keys() - allowed:
-            why = ", which would change what a score means" if name in _OFF_LINK else ""
+            why = ", which would change what a score means" if name in off_link else ""
             raise TypeError(f"with trees, {self.name} takes {allowed}, got {name!r}{why}")
         self.options = {name: options.get(name, defaults[name]) for name in allowed}
         self.has_arrays = any(np.ndim(value) for value in self.options.values())
@@ -64,7 +41,23 @@ class Task:
     @property
     def quantile(self) -> Any:
         """The quantile of the labels that the loss seeks, or None if it seeks none."""
-        return self.options.get("quantile", 0.5 if self.name == "l1_loss" else None)
+        return self._fact(self.facts.quantile)
+
+    @property
+    def power(self) -> Any:
+        """The power of the mean with which the variance grows, or None if it is no likelihood."""
+        return self._fact(self.facts.power)
+
+    def _fact(self, fact: float | str | None) -> Any:
+        return self.options[fact] if isinstance(fact, str) else fact
+
+    def refuse_setting(self, name: str, value: Any, options: Iterable[str]) -> None:
+        """Refuse a setting of a library's own objectives, unless one of `options` says the same."""
+        if not any(np.array_equal(value, self.options.get(option, ())) for option in options):
+            raise ValueError(
+                f"{name} has no effect on {self.name}: its options {list(self.options)} go in "
+                f"loss_options, or are keywords of its objective"
+            )
 
     def labels(self, labels: Any, scores: NDArray) -> NDArray:
         """Return a library's labels, which are floats and may be flat, as the loss takes them."""
@@ -79,9 +72,9 @@ class Task:
         if labels.size != scores.size:
             raise ValueError(
                 f"{self.name} needs a label per score, got {labels.size} for shape "
-                f"{scores.shape}: for several classes use sparse_softmax_cross_entropy"
+                f"{scores.shape}: for several classes use one of {suited('softmax')}"
             )
-        if self.link == "sigmoid":
+        if self.link == "logit":
             _require((labels >= 0) & (labels <= 1), labels, "in [0, 1]")
         else:
             _require(np.isfinite(labels), labels, "finite")
@@ -101,8 +94,8 @@ class Task:
         )
         if self.link != "softmax":
             return float(total / (shares.sum(dtype=np.float64) * scores[0].size))
-        is_kept = (labels != self.options["ignore_index"]) & (shares != 0)
-        shares, class_weights = shares[is_kept], self.options["weight"]
+        is_kept = (labels != self.options.get("ignore_index")) & (shares != 0)
+        shares, class_weights = shares[is_kept], self.options.get("weight")
         if class_weights is not None:
             shares = shares * np.asarray(class_weights)[labels[is_kept]]
         return float(total / shares.sum(dtype=np.float64))
@@ -123,16 +116,30 @@ def row_weights(weights: Any) -> NDArray | None:
     return None if weights is None or not np.size(weights) else np.ravel(weights)
 
 
-def _link(loss: Loss[...], name: str) -> Link:
-    if hasattr(loss, "_spec") and name in _LINKS:
-        return _LINKS[name]
+def facts_of(loss: object) -> Link | None:
+    spec = getattr(loss, "_spec", None)
+    return spec.link if spec and spec.has_hessian else None
+
+
+def suited(*links: LinkName) -> str:
+    """Name the losses of `cupyloss` that have one of these links, or any link, for a message."""
+    facts = {name: facts_of(getattr(cupyloss, name)) for name in cupyloss.__all__}
+    return ", ".join(name for name, f in facts.items() if f and (not links or f.name in links))
+
+
+def _refuse(loss: Loss[...], name: str) -> NoReturn:
     if not hasattr(loss, "_spec"):
         why = "is not a loss of cupyloss"
-    elif hasattr(loss, "grad_and_hessian"):
-        why = _UNSUITED.get(name, "does not compare a row's scores with one label")
+    elif not hasattr(loss, "grad_and_hessian"):
+        why = "has no grad_and_hessian"
+    elif more := [n for n, x in list(loss._spec.inputs.items())[2:] if not x.is_optional]:
+        why = f"needs a {more[0]} beside each score"
     else:
-        why = _UNSUITED.get(name, "has no grad_and_hessian")
-    raise TypeError(f"loss must suit trees, but {name} {why}: use one of {', '.join(_LINKS)}")
+        why = (
+            "declares no link from an unbounded score to a prediction. Those that take "
+            "probabilities, give none or have no curvature cannot"
+        )
+    raise TypeError(f"loss must suit trees, but {name} {why}: use one of {suited()}")
 
 
 def _require(is_valid: NDArray, labels: NDArray, wanted: str) -> None:

@@ -10,19 +10,18 @@ import xgboost
 
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
+from cupyloss._core.links import LinkName
 from cupyloss.boosting import _estimator as shared
 from cupyloss.boosting._callables import _XGBoostObjective
-from cupyloss.boosting._task import Link, Task, row_weights
+from cupyloss.boosting._task import Task, row_weights
 
 # A saved model names one of XGBoost's own objectives, which applies the link when it predicts.
-_OBJECTIVES: dict[Link, str] = {
+_OBJECTIVES: dict[LinkName, str] = {
     "identity": "reg:squarederror",
-    "exp": "count:poisson",
-    "sigmoid": "binary:logistic",
+    "log": "count:poisson",
+    "logit": "binary:logistic",
     "softmax": "multi:softprob",
 }
-# These set each leaf to a quantile of its residuals, which no custom objective can.
-_REFITTING = {"l1_loss": "reg:absoluteerror", "quantile_loss": "reg:quantileerror"}
 _SETTINGS = {
     "quantile_alpha": ("quantile",),
     "huber_slope": ("delta",),
@@ -37,6 +36,8 @@ class _WithLoss(shared.WithLoss):
     callbacks: Any
     eval_metric: Any
     max_delta_step: float | None
+    monotone_constraints: Any
+    objective: Any
     scale_pos_weight: float | None
 
     def get_xgb_params(self) -> dict[str, Any]:
@@ -51,32 +52,42 @@ class _WithLoss(shared.WithLoss):
         labels = shared.on_host(arguments["y"]).astype(np.float32)
         labels = labels.ravel() if labels.shape[1:] == (1,) else labels
         link = shared.link_of(task, labels)
-        built_in = _REFITTING.get(task.name, _OBJECTIVES[link])
-        # Loading a model sets the objective to its link.
-        self._refuse_rivals(task, (None, self._default_objective, built_in), _SETTINGS)
+        given = self.get_xgb_params()
+        for name in _SETTINGS:
+            if given.get(name) is not None:
+                task.refuse_setting(name, given[name], _SETTINGS[name])
+        refitting = _refitting(task)
+        # Loading a model sets the objective to the one that it names.
+        built_in = refitting.get("objective", _OBJECTIVES[link])
+        if self.objective not in (None, self._default_objective, built_in):
+            raise ValueError(f"give loss or objective, not both: got {self.objective!r}")
+        if _constrains(self.monotone_constraints):
+            # XGBoost sets the leaves to their quantiles with no regard to the constraints.
+            refitting, labels = {}, _one_for_each_quantile(task, arguments, labels)
         labels = task.labels(labels, labels)
         weights = shared.checked_weights(arguments["sample_weight"], labels)
-        if link == "sigmoid" and self.scale_pos_weight not in (None, 1):
+        # XGBoost's squared error obeys it too, for labels of exactly 1.
+        if (link == "logit" or task.power == 0) and self.scale_pos_weight not in (None, 1):
             weights = self._favoured(labels, weights)
 
-        threads = self._threads("nthread")
+        threads = shared.threads(given.get("nthread"), given.get("n_jobs"))
+        least_leaf = float(given.get("min_child_weight") or 1)
 
         def objective(y_true: Any, scores: NDArray, sample_weight: Any = None) -> Any:
-            return _XGBoostObjective.step(task, scores, labels, weights, threads=threads)
+            return _XGBoostObjective.step(
+                task, scores, labels, weights, threads=threads, least_leaf=least_leaf
+            )
 
-        params: dict[str, Any] = {"objective": built_in}
-        if task.name == "quantile_loss":
-            params["quantile_alpha"] = np.ravel(task.quantile).tolist()
-        if link == "exp" and self.max_delta_step is None:
+        params: dict[str, Any] = {"objective": _OBJECTIVES[link]} | refitting
+        if link == "log" and self.max_delta_step is None:
             # XGBoost bounds the leaves of its Poisson objective, but not of its Tweedie one.
-            params["max_delta_step"] = 0.7 if task.options.get("power", 1) == 1 else 0
-        is_started = self.base_score is not None or arguments.get("xgb_model") is not None
-        if not is_started and task.name not in _REFITTING:
+            params["max_delta_step"] = 0.7 if task.power in (None, 1) else 0
+        if self.base_score is None and arguments.get("xgb_model") is None and not refitting:
             params["base_score"] = _base_score(task, link, labels, weights)
         setup = _Setup(task, params, reports=self.eval_metric is None)
         with shared.replaced(
             self,
-            objective=built_in if task.name in _REFITTING else objective,
+            objective=refitting.get("objective", objective),
             eval_metric=setup.metric if setup.reports else _of_scores(self.eval_metric, link),
             callbacks=[setup, *(self.callbacks or ())],
         ):
@@ -85,8 +96,8 @@ class _WithLoss(shared.WithLoss):
     def _favoured(self, labels: NDArray, weights: NDArray | None) -> NDArray | None:
         if labels.ndim == 2:
             raise ValueError(
-                "with several labels for each row, give binary_cross_entropy_with_logits a "
-                "pos_weight, or sigmoid_focal_loss an alpha, in place of scale_pos_weight"
+                "with several labels for each row, give the loss's own weight of positives in "
+                "loss_options, such as pos_weight or alpha, in place of scale_pos_weight"
             )
         return shared.favouring(float(self.scale_pos_weight or 0), labels, weights)
 
@@ -119,13 +130,42 @@ class _Setup(xgboost.callback.TrainingCallback):  # type: ignore[misc]
         return False
 
 
-def _base_score(task: Task, link: Link, labels: NDArray, weights: NDArray | None) -> str:
+def _refitting(task: Task) -> dict[str, Any]:
+    """Choose an objective that sets each leaf to a quantile, as no custom objective can."""
+    if task.quantile is None:
+        return {}
+    if task.facts.quantile == 0.5:
+        return {"objective": "reg:absoluteerror"}
+    return {"objective": "reg:quantileerror", "quantile_alpha": np.ravel(task.quantile).tolist()}
+
+
+def _constrains(constraints: Any) -> bool:
+    """XGBoost takes their signs in a sequence, a dictionary or a string."""
+    signs = list(constraints.values()) if isinstance(constraints, Mapping) else constraints
+    return "1" in signs if isinstance(signs, str) else bool(np.any(signs))
+
+
+def _one_for_each_quantile(task: Task, arguments: shared.Arguments, labels: NDArray) -> NDArray:
+    """Under a custom objective, XGBoost has as many outputs as the labels have columns."""
+    count = np.size(task.quantile)
+    if count == 1 or labels.ndim == 2:
+        return labels
+
+    def repeated(y: Any) -> NDArray:
+        return np.repeat(shared.on_host(y).astype(np.float32).reshape(-1, 1), count, 1)
+
+    arguments["eval_set"] = [(X, repeated(y)) for X, y in arguments.get("eval_set") or ()]
+    arguments["y"] = repeated(labels)
+    return arguments["y"]
+
+
+def _base_score(task: Task, link: LinkName, labels: NDArray, weights: NDArray | None) -> str:
     """XGBoost takes a prediction, except for several classes, and a vector as a string."""
     score = shared.start(task, link, labels, weights)
     return str(np.ravel(score if link == "softmax" else shared.linked(link, score)).tolist())
 
 
-def _of_scores(metrics: Any, link: Link) -> Any:
+def _of_scores(metrics: Any, link: LinkName) -> Any:
     if isinstance(metrics, list | tuple):
         return [_of_scores(metric, link) for metric in metrics]
     return shared.on_predictions(metrics, link) if callable(metrics) else metrics
@@ -134,7 +174,7 @@ def _of_scores(metrics: Any, link: Link) -> Any:
 class XGBClassifier(_WithLoss, xgboost.XGBClassifier):  # type: ignore[misc]
     __doc__ = shared.DOC.format(parent="xgboost.XGBClassifier", example="sigmoid_focal_loss")
     __module__ = "cupyloss.boosting"
-    _default_objective = _OBJECTIVES["sigmoid"]
+    _default_objective = _OBJECTIVES["logit"]
 
     def __init__(
         self,
