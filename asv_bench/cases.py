@@ -23,7 +23,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 class Operator(NamedTuple):
     function: str
     inputs: str
-    """A word for each: one of `_VALUES`, or "labels"."""
+    """A word for each: one of `_VALUES`, or "labels", "lists" of them, or "sign" for a row."""
     is_elementwise: bool = False
     differentiated: int = 1
     """How many of the leading inputs get a gradient."""
@@ -35,6 +35,7 @@ OPERATORS = {
     "mse": Operator("mse_loss", "normal normal", True),
     "l1": Operator("l1_loss", "normal normal", True),
     "huber": Operator("huber_loss", "normal normal", True),
+    "smoothl1": Operator("smooth_l1_loss", "normal normal", True),
     "logcosh": Operator("log_cosh_loss", "normal normal", True),
     "quantile": Operator("quantile_loss", "normal normal", True),
     "poisson": Operator("poisson_nll_loss", "normal positive", True),
@@ -43,6 +44,7 @@ OPERATORS = {
     "logloss": Operator("binary_cross_entropy", "open binary", True),
     "softmargin": Operator("soft_margin_loss", "normal signs", True),
     "hinge": Operator("hinge_loss", "normal signs", True),
+    "embedding": Operator("hinge_embedding_loss", "positive signs", True),
     "ranking": Operator("margin_ranking_loss", "normal normal signs", True, 2),
     "sparsefocal": Operator("sparse_sigmoid_focal_loss", "normal labels", True),
     "ce": Operator("sparse_softmax_cross_entropy", "normal labels"),
@@ -50,10 +52,15 @@ OPERATORS = {
     "softfocal": Operator("softmax_focal_loss", "normal labels"),
     "nll": Operator("nll_loss", "normal labels"),
     "kl": Operator("softmax_kl_div", "normal normal"),
+    "kldiv": Operator("kl_div", "normal shares"),
     "js": Operator("softmax_js_div", "normal normal"),
     "logprob": Operator("log_prob_and_entropy", "normal labels"),
     "margin": Operator("multi_margin_loss", "normal labels"),
+    "multilabel": Operator("multilabel_margin_loss", "normal lists"),
+    "cosine": Operator("cosine_embedding_loss", "normal normal sign", differentiated=2),
     "triplet": Operator("triplet_margin_loss", "normal normal normal", differentiated=3),
+    "iou": Operator("box_iou_loss", "boxes boxes"),
+    "diou": Operator("distance_box_iou_loss", "boxes boxes"),
     "giou": Operator("generalized_box_iou_loss", "boxes boxes"),
     "ciou": Operator("complete_box_iou_loss", "boxes boxes"),
     "dice": Operator("dice_loss", "normal labels"),
@@ -115,10 +122,14 @@ class Operand:
     scale: float = 1.0
     shift: float = 0.0
     """These two apply to all values but normal ones."""
+    listed: int = 0
+    """If not 0, each row has so many labels, and is filled up with -1."""
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        """Those that must be read: of a list, only as far as its first -1."""
+        shape = (*self.shape[:-1], self.listed + 1) if self.listed else self.shape
+        return math.prod(shape) * DTYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -128,7 +139,7 @@ class Case:
     For getitem, `shape` is that of the result and `reduction` the number of indices, which
     are on axis 0 unless the option ``along`` names another. With ``start`` they are a slice.
     A triplet's ``broadcast`` counts the leading inputs that have length 1 on the last axis but one.
-    CTC's ``labels`` is how many each sample has.
+    For CTC and the multi-label margin, ``labels`` is how many each sample has.
     """
 
     op: str
@@ -225,12 +236,16 @@ class Case:
             return [first, replace(other, name="y")]
         own, *kinds = OPERATORS[self.op].inputs.split()
         labels = Operand("labels", self._rows, "i64", "c", "index", self.row_length)
-        return [replace(first, **_VALUES[own])] + [
-            labels
-            if kind == "labels"
-            else replace(other, name=name, **_VALUES[self.option(name, kind)])
-            for name, kind in zip(("targets", "third"), kinds, strict=False)
-        ]
+        special = {
+            "labels": labels,
+            "lists": replace(labels, shape=self.shape, listed=self.option("labels", 1)),
+            "sign": Operand("signs", self._rows, self.dtype, **_VALUES["signs"]),
+        }
+        operands = [replace(first, **_VALUES[own])]
+        for name, usual in zip(("targets", "third"), kinds, strict=False):
+            kind = self.option(name, usual)
+            operands.append(special.get(kind) or replace(other, name=name, **_VALUES[kind]))
+        return operands
 
     @property
     def operands(self) -> list[Operand]:
@@ -265,7 +280,10 @@ class Case:
 
     def floor_us(self, bandwidth: float) -> float:
         """The time to read each input and write each output once, at `bandwidth` bytes a second."""
-        return (self.input_bytes + self.output_bytes) / bandwidth * 1e6
+        nbytes = self.input_bytes + self.output_bytes
+        if self.op == "nll":  # It reads only the label's score.
+            nbytes -= self.positional[0].nbytes // self.row_length * (self.row_length - 1)
+        return nbytes / bandwidth * 1e6
 
 
 def as_case(case: Case | str) -> Case:

@@ -27,6 +27,8 @@ def make_inputs(case: Case, device: Device, max_sets: int = 1) -> list[Inputs]:
         for i, inputs in enumerate(sets):
             start = i * pitch + offset * itemsize
             inputs[operand.name] = device.view(flat, operand.shape, start, strides)
+            if operand.listed:
+                inputs[operand.name][..., operand.listed :].fill(-1)
     return sets
 
 

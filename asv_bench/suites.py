@@ -156,6 +156,72 @@ _CATALOGUE = """
     kl 237x80 f32 c mean
     dice 2x4x32x32 f32 c mean axis=1
 """
+_VARIETY = """
+    ce 16384x32064 bf16 c mean ignore_index=0
+    ce 2048x256000 bf16 c mean softcap=30.0
+    ce 4096x49152 f32 c mean softcap=50.0 z_loss=0.0001
+    ce 8x32000x511 bf16 c mean axis=1
+    ce 32x1024x1023 f32 c mean axis=1
+    ce 8191x5003 f32 t mean
+    ce 12000x10001 f16 c sum label_smoothing=0.1
+    ce 8x19x769x769 bf16 c mean axis=1 ignore_index=0
+    ce 4x171x320x320 f16 c mean axis=1 weight
+    ce 2449029x47 f32 c mean
+    ce 581012x54 f64 c mean
+    softce 16384x1000 bf16 c mean
+    softce 16x17x64x3072 f32 c mean
+    softfocal 8x21x512x512 bf16 c mean axis=1
+    softfocal 32768x1203 f32 c mean
+    nll 8192x33278 bf16 c mean
+    nll 16x21x384x384 f32 c mean axis=1
+    logprob 8192x128256 bf16 c none temperature=0.7
+    kl 4096x128256 bf16 c mean temperature=2.0
+    kl 4096x32000 bf16 c mean reverse
+    kl 32768x1000 f32 c mean
+    kl 8x19x512x512 bf16 c mean axis=1
+    js 4096x50257 bf16 c mean beta=0.1
+    js 32768x1000 f32 c mean
+    kldiv 8192x8000 f32 c mean
+    margin 262144x100 f32 c mean p=2
+    multilabel 32768x1000 f32 c mean labels=3
+    multilabel 262144x80 f32 c mean labels=3
+    multilabel 4096x8922 bf16 c mean labels=15
+    triplet 131072x128 f32 c mean swap
+    cosine 65536x768 bf16 c mean
+    dice 8x21x512x512 bf16 c mean axis=1
+    dice 16x384x384x19 bf16 c mean axis=-1
+    dice 4x96x96x96x14 f32 c mean axis=-1
+    dice 2x105x96x96x96 bf16 c mean axis=1
+    dice 4x14x96x96x96 f16 c mean axis=1 squared
+    dice 4x4x128x128x128 bf16 c mean axis=1
+    dice 32x1x1024x1024 bf16 c mean axis=1 activation=sigmoid targets=binary
+    dice 4x3x128x128x128 f32 c mean axis=1 activation=sigmoid targets=bool
+    sparsefocal 65536x1203 bf16 c sum
+    sparsefocal 16x80x100x152 bf16 c sum axis=1
+    focal 64x100x64x64 f16 c mean gamma=1.5
+    bce 8192x9605 bf16 c mean pos_weight
+    logloss 32x3x512x512 f32 c mean
+    iou 4000000x4 f32 c sum
+    giou 3000000x4 f32 c sum box_format=cxcywh
+    diou 3000000x4 f32 c mean
+    ciou 3000000x4 f32 c none
+    ciou 4000000x4 f16 c mean
+    mse 32x16x13x60x90 bf16 c mean
+    l1 16x3x1024x1024 f16 c mean
+    smoothl1 4000000x4 f32 c sum sample_weight
+    huber 4096x4097 f32 m mean
+    logcosh 256x80x1000 f32 c mean
+    quantile 4000000x9 f32 c mean quantile=0.9
+    poisson 1024x20000 f32 c mean
+    tweedie 20000000 f32 c mean
+    tweedie 10000000 f64 c mean sample_weight
+    gaussian 64x3x256x256 f32 c mean
+    softmargin 30000000 bf16 c mean
+    hinge 20000000 f32 c mean
+    embedding 4096x4096 f32 c mean
+    ranking 16000000 f32 c mean
+    ctc 400x64x500 f32 c mean labels=60
+"""
 _NARROW_GETITEMS = """
     getitem 4000000 f32 c 8000000
     getitem 4000000 f32 c 8000000 deterministic=False
@@ -229,6 +295,11 @@ def catalogue() -> list[Case]:
     return _cases(_CATALOGUE, "both")
 
 
+def variety() -> list[Case]:
+    """Every loss in a job that a real program has, with its layout and options."""
+    return _cases(_VARIETY, "both")
+
+
 def unchecked() -> list[Case]:
     """The headline's getitem cases again, without the default check of their indices."""
     return [Case.parse(f"{case} check=False") for case in _cases(_GETITEMS, "bwd")]
@@ -295,6 +366,7 @@ SUITES: dict[str, Callable[[], list[Case]]] = {
         headline,
         elementwise,
         catalogue,
+        variety,
         options,
         narrow,
         unchecked,

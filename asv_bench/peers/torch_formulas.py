@@ -90,13 +90,18 @@ def _generalized_iou(a: Tensor, b: Tensor) -> Tensor:
     return 1 - iou + (width * height - union) / (width * height + 1e-7)
 
 
-def _complete_iou(a: Tensor, b: Tensor) -> Tensor:
+def _distance_iou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss, and the intersection over the union."""
     iou, _, width, height = _overlap(a, b)
     shift = (a - b)[:, :2] + (a - b)[:, 2:]
+    return 1 - iou + shift.square().sum(-1) / 4 / (width**2 + height**2 + 1e-7), iou
+
+
+def _complete_iou(a: Tensor, b: Tensor) -> Tensor:
+    loss, iou = _distance_iou(a, b)
     own, other = (((x[:, 2] - x[:, 0]) / (x[:, 3] - x[:, 1])).atan() for x in (a, b))
     aspect = (2 / math.pi * (own - other)) ** 2
-    distance = shift.square().sum(-1) / 4 / (width**2 + height**2 + 1e-7)
-    return 1 - iou + distance + (aspect / (1 - iou + aspect + 1e-7)).detach() * aspect
+    return loss + (aspect / (1 - iou + aspect + 1e-7)).detach() * aspect
 
 
 def _dice(x: Tensor, labels: Tensor, axis: int) -> Tensor:
@@ -111,6 +116,7 @@ LOSSES: dict[str, Function] = {
     "mse": functional.mse_loss,
     "l1": functional.l1_loss,
     "huber": functional.huber_loss,
+    "smoothl1": functional.smooth_l1_loss,
     "logcosh": _reduced(lambda x, t: torch.logaddexp(x - t, t - x) - math.log(2)),
     "quantile": _reduced(lambda x, t: (0.5 * (t - x)).maximum(0.5 * (x - t))),
     "poisson": functional.poisson_nll_loss,
@@ -120,6 +126,7 @@ LOSSES: dict[str, Function] = {
     "logloss": functional.binary_cross_entropy,
     "softmargin": functional.soft_margin_loss,
     "hinge": _reduced(lambda x, signs: (1 - signs * x).relu()),
+    "embedding": functional.hinge_embedding_loss,
     "ranking": functional.margin_ranking_loss,
     "sparsefocal": _reduced(lambda x, labels: _focal(x, _is_label(x, labels).to(x.dtype))),
     "ce": functional.cross_entropy,
@@ -127,10 +134,15 @@ LOSSES: dict[str, Function] = {
     "softfocal": _reduced(_softmax_focal),
     "nll": functional.nll_loss,
     "kl": _reduced(lambda x, y: _divergence(_wide(y).log_softmax(-1), _wide(x).log_softmax(-1))),
+    "kldiv": _reduced(lambda x, t: functional.kl_div(x, t, reduction="none").sum(-1)),
     "js": _reduced(_jensen_shannon),
     "logprob": _log_prob_and_entropy,
     "margin": functional.multi_margin_loss,
+    "multilabel": functional.multilabel_margin_loss,
+    "cosine": functional.cosine_embedding_loss,
     "triplet": functional.triplet_margin_loss,
+    "iou": _reduced(lambda a, b: 1 - _overlap(a, b)[0]),
+    "diou": _reduced(lambda a, b: _distance_iou(a, b)[0]),
     "giou": _reduced(_generalized_iou),
     "ciou": _reduced(_complete_iou),
     "dice": _reduced(_dice),
