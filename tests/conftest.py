@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -29,6 +30,11 @@ def pytest_configure(config):
 @pytest.hookimpl(wrapper=True, optionalhook=True)
 def pytest_xdist_auto_num_workers():
     return min((yield), MAX_WORKERS)
+
+
+def pytest_collection_finish():
+    # Every full collection would walk the modules and the tests, which takes a third of a second.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -4,7 +4,7 @@ A formula has the name of its loss, and gives it unreduced. One with a class axi
 under one axis of samples. PyTorch is imported late, so that running a case does not need it.
 """
 
-from functools import cache
+from functools import cache, partial
 from math import pi
 
 
@@ -69,10 +69,19 @@ def _own(name):
 mse_loss, l1_loss, huber_loss = _own("mse_loss"), _own("l1_loss"), _own("huber_loss")
 smooth_l1_loss, poisson_nll_loss = _own("smooth_l1_loss"), _own("poisson_nll_loss")
 gaussian_nll_loss = _own("gaussian_nll_loss")
-hinge_embedding_loss, margin_ranking_loss = (
-    _own("hinge_embedding_loss"),
-    _own("margin_ranking_loss"),
-)
+
+
+def _ramp(x):
+    """It has slope 1 at the kink, as `clamp_min` had until PyTorch 2.14 made that 0."""
+    return x.masked_fill(x < 0, 0)
+
+
+def hinge_embedding_loss(distances, signs, margin=1.0):
+    return distances.where(signs != -1, 0) + _ramp(margin - distances).where(signs != 1, 0)
+
+
+def margin_ranking_loss(first, second, signs, margin=0.0):
+    return _ramp(margin - signs * (first - second))
 
 
 def binary_cross_entropy(probabilities, targets):
@@ -151,8 +160,10 @@ def multi_margin_loss(scores, labels, p=1, margin=1.0, weight=None):
 
 
 def triplet_margin_loss(anchor, positive, negative, margin=1.0, p=2.0, eps=1e-6, swap=False):
-    # The operator itself, since the function in torch.nn refuses a margin of 0.
-    return torch().triplet_margin_loss(anchor, positive, negative, margin, p, eps, swap, 0)
+    distance = partial(functional().pairwise_distance, p=p, eps=eps)
+    far = distance(anchor, negative)
+    far = far.minimum(distance(positive, negative)) if swap else far
+    return _ramp(margin + distance(anchor, positive) - far)
 
 
 def sparse_sigmoid_focal_loss(logits, labels, ignore_index=None, **options):
@@ -162,9 +173,8 @@ def sparse_sigmoid_focal_loss(logits, labels, ignore_index=None, **options):
 
 
 def cosine_embedding_loss(first, second, signs, margin=0.0):
-    # PyTorch adds 1e-12 to each squared length. Scaled up, the vectors leave that no say.
-    first, second = (x * (1e6 / x.detach().norm(dim=1, keepdim=True)) for x in (first, second))
-    return functional().cosine_embedding_loss(first, second, signs, margin, reduction="none")
+    cosine = (first * second).sum(1) / (first.norm(dim=1) * second.norm(dim=1))
+    return (1 - cosine).where(signs == 1, 0) + _ramp(cosine - margin).where(signs == -1, 0)
 
 
 def softmax_js_div(logits, teacher_logits, temperature=1.0, beta=0.5):

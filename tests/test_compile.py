@@ -51,8 +51,11 @@ def first_calls(arch: str) -> dict[Kernel, str]:
 
 
 @cache
-def shares(*peers: Target) -> dict[Target, list[Kernel]]:
-    return dict(zip(peers, covering_sets(*(first_calls(p.arch) for p in peers)), strict=True))
+def shares(*peers: Target, beside: tuple[Target, ...] = ()) -> dict[Target, list[Kernel]]:
+    """Share out among `peers` the variants that the targets `beside` them do not compile."""
+    others = [kernel for target in beside for kernel in kernels_for(target)]
+    sets = covering_sets(*(first_calls(peer.arch) for peer in peers), beside=others)
+    return dict(zip(peers, sets, strict=True))
 
 
 def kernels_for(target: Target) -> dict[Kernel, str]:
@@ -61,20 +64,22 @@ def kernels_for(target: Target) -> dict[Kernel, str]:
     if SCOPE == "kernels":
         return calls
     if target.compiler is ROCM_7:
-        # It is the slowest by far, so it gets each skeleton at its real sizes, but not each loss.
-        # A Radeon gets one kernel of each skeleton.
+        # It is the one that users have, so it gets each skeleton at its real sizes. A Radeon gets
+        # one kernel of each skeleton.
         calls = {
             k: call for k, call in calls.items() if call in WORKLOADS and "defaults" not in call
         }
         if target.arch != PRINCIPAL.arch:
             calls = dict({k.skeleton: (k, call) for k, call in calls.items()}.values())
         return calls
+    real_sizes = Target(ROCM_7, PRINCIPAL.arch)
     if target == PRINCIPAL:
-        large = [kernel for kernel in calls if calls[kernel] in WORKLOADS]
-        chosen = covering_sets(calls, beside=large)[0] + large
+        chosen = shares(target, beside=(real_sizes,))[target]
     else:
+        # The GPU suite runs on NVIDIA, so its compiler needs only the variants that AMD never gets.
+        beside = (PRINCIPAL, real_sizes) if SCOPE == "covering" and not target.is_amd else ()
         peers = (x for x in GATED if x.is_amd == target.is_amd and x.compiler is not ROCM_7)
-        chosen = shares(*(other for other in peers if other != PRINCIPAL))[target]
+        chosen = shares(*(x for x in peers if x != PRINCIPAL), beside=beside)[target]
     return {kernel: calls[kernel] for kernel in chosen}
 
 
@@ -220,7 +225,7 @@ def test_the_principal_target_sees_every_skeleton_and_operator():
     wanted = {str(p.relative_to(sources)) for p in (*entries, *sources.glob("losses/*"))}
     # The one is only ever included by others.
     assert wanted - texts == {"losses/logit_transform.hip"}
-    assert sum(map(promises_wide_loads, kernels_for(PRINCIPAL))) > len(entries)
+    assert any(map(promises_wide_loads, kernels_for(PRINCIPAL)))
 
 
 @pytest.mark.parametrize(

@@ -70,8 +70,10 @@ def flights(card: Card) -> Iterator[Flight]:
     """Of the main kernel of each large loss, for its value alone and with its gradient."""
     cases = [x for x in suites.headline() if x.is_loss and x.input_bytes > 5e7 and x.pass_ != "bwd"]
     launches = [_main_launch(case, card) for case in cases]
-    binaries = read_amd(card.target.compile(*(launch.kernel for launch in launches)))
-    for case, launch, binary in zip(cases, launches, binaries, strict=True):
+    kernels = list(dict.fromkeys(launch.kernel for launch in launches))
+    binaries = dict(zip(kernels, read_amd(card.target.compile(*kernels)), strict=True))
+    for case, launch in zip(cases, launches, strict=True):
+        binary = binaries[launch.kernel]
         yield Flight(case, binary.registers, _resident(card, launch, binary), _deepest(binary.code))
 
 
