@@ -1,6 +1,8 @@
 """CTC has kernels of its own, so its layouts are tested here beside its maths."""
 
+import tracemalloc
 from itertools import groupby, product
+from unittest.mock import patch
 
 import mpmath
 import numpy as np
@@ -8,13 +10,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cupyloss as cl
+from cupyloss._losses.ctc import _ctc_as_given
+from cupyloss._losses.ctc import lengths as reading
+from cupyloss._plan import losses as planner
 from tests import oracles
 from tests.arrays import BF16, F32, F64, arrange
-from tests.backends import GPU, NUMPY, only
+from tests.backends import EMULATOR, FUSING, GPU, NUMPY, NumpyBackend, only
 from tests.checks import assert_close, assert_same_bits
 from tests.formulas import functional, torch
 from tests.optional import library
-from tests.problems import BACKWARD, FUSED, Problem
+from tests.problems import BACKWARD, FUSED, OnHost, Problem
 
 
 def draw(frames, batch, classes, longest, dtype=F32, layout="", **options):
@@ -90,6 +95,14 @@ def test_it_is_the_sum_over_all_paths(backend):
     assert np.isfinite(gradient).all() and gradient[0, 0, 2] == 0
 
 
+@only(NUMPY, FUSING, GPU)
+def test_huge_equal_logits_are_a_uniform_guess(backend):
+    arrays = map(np.asarray, (np.full((2, 1, 2), -1e9, F32), [[1]], [2], [1]))
+    value, gradient = Problem("ctc_loss", dict(enumerate(arrays))).results(backend, FUSED)
+    assert_allclose(value, np.log(4 / 3), rtol=1e-6)
+    assert_allclose(gradient, np.full((2, 1, 2), [1 / 6, -1 / 6]), rtol=1e-5)
+
+
 def test_the_gradient_is_that_of_the_value():
     problem = draw(9, 3, 4, 3, F64, sample_weight=[1, 2, 3])
     direction = np.random.default_rng(1).standard_normal(problem.first.shape)
@@ -126,6 +139,21 @@ def test_padding_and_masked_samples_may_hold_anything(backend):
         assert_array_equal(result, expected)
 
 
+def test_an_upstream_of_0_masks_whatever_the_sample_holds(backend):
+    clean = draw(20, 5, 7, 6, reduction="none", grad_output=np.array([0, 0, 1, 0, 2], F32))
+    logits, labels, frames, lengths = (x.copy() for x in clean.inputs.values())
+    # The first sample cannot be aligned, and the NaN of the second must stay within it.
+    frames[0], logits[:, 1] = 2, np.nan
+    spoiled = clean.but(logits=logits, input_lengths=frames)
+    value, gradient = spoiled.results(backend, FUSED)
+    assert value[0] == np.inf and np.isnan(value[1]) and np.isfinite(value[2:]).all()
+    assert_array_equal(gradient, clean.results(backend, FUSED)[1])
+    assert not spoiled.but(grad_output=0.0).results(backend, FUSED)[1].any()
+    labels[0], lengths[3] = 99, -1
+    spoiled = spoiled.but(labels=labels, label_lengths=lengths, check=True)
+    assert_array_equal(spoiled.results(backend, BACKWARD)[0], gradient)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -156,6 +184,159 @@ def test_labels_may_follow_each_other_in_one_run(backend):
     )
     with pytest.raises(IndexError, match="must add up"):
         problem.but(labels=run[1:]).results(backend)
+
+
+def padded(problem, width):
+    labels = problem.inputs["labels"]
+    return problem.but(labels=np.pad(labels, [(0, 0), (0, width - labels.shape[1])]))
+
+
+def with_host_lengths(problem):
+    return problem.but(**{k: OnHost(x) for k, x in problem.inputs.items() if "lengths" in k})
+
+
+def one_long_sample(frames, batch, classes, longest):
+    problem = draw(frames, batch, classes, longest)
+    _, _, own_frames, lengths = problem.inputs.values()
+    lengths[:], own_frames[:] = np.arange(batch) % 3, 4 + np.arange(batch) % 2
+    lengths[batch // 2], own_frames[batch // 2] = longest, frames
+    return problem
+
+
+def workspace(problem, backend):
+    """The bytes that a call would take, as `explain` plans it."""
+    with patch.object(planner, "plan", wraps=planner.plan) as plan:
+        cl.ctc_loss.explain(*problem.on(backend).inputs.values(), method=FUSED)
+    return planner.plan(*plan.call_args.args).workspace.nbytes
+
+
+@only(EMULATOR, GPU)
+def test_the_lattice_follows_the_lengths(backend):
+    tight = draw(800, 32, 32, 40)
+    for problem in (padded(tight, 2000), with_host_lengths(padded(tight, 80))):
+        assert workspace(problem, backend) <= workspace(tight, backend) < 40e6
+    # The cells of the long sample alone take 16 MB, and 32 such samples half a gigabyte.
+    assert workspace(one_long_sample(1500, 32, 32, 300), backend) < 24e6
+
+
+@only(EMULATOR, GPU)
+def test_a_workspace_has_room_for_any_lengths(backend):
+    problem = padded(draw(100, 4, 5, 8), 200)
+    full = problem.but(input_lengths=np.full(4, 100), label_lengths=np.full(4, 200))
+    short, long = (with_host_lengths(x).on(backend).inputs.values() for x in (problem, full))
+    assert cl.ctc_loss.workspace_size(*short) == cl.ctc_loss.workspace_size(*long)
+
+
+@only(EMULATOR, GPU)
+@pytest.mark.parametrize("batch", [5, 300])
+def test_a_smaller_lattice_gives_the_same_bits(backend, monkeypatch, batch):
+    problems = [padded(x, 30) for x in (draw(12, 5, 7, 6), one_long_sample(12, batch, 7, 6))]
+    # With the same layouts and other lengths, nothing of the last call's bounds may be left.
+    for frames, labels in ((9, 4), (13, 1)):
+        lengths = {"input_lengths": np.full(batch, frames, np.int32)}
+        problems.append(problems[1].but(**lengths, label_lengths=np.full(batch, labels)))
+    expected = [(workspace(x, backend), x.results(backend, FUSED)) for x in problems]
+    monkeypatch.setattr(reading, "_WORTH_A_LOOK", 1)
+    monkeypatch.setattr(reading, "_WORTH_A_WAIT", 1)
+    for problem, (nbytes, results) in zip(problems, expected, strict=True):
+        assert workspace(problem, backend) < nbytes
+        for result, wanted in zip(problem.results(backend, FUSED), results, strict=True):
+            assert_array_equal(result, wanted)
+
+
+@only(EMULATOR)
+def test_a_small_lattice_is_not_worth_a_wait(backend):
+    placed = padded(CASES["mean"], 400).on(backend)
+    with patch.object(backend.runtime, "download") as download:
+        placed.call(FUSED)
+    download.assert_not_called()
+
+
+def test_the_cpu_works_on_no_padding():
+    """Its lattice holds every state that it visits, so its memory shows its work too."""
+    problem = padded(one_long_sample(600, 64, 4, 100), 2000)
+    verify(problem, NumpyBackend())
+    tracemalloc.start()
+    problem.call(FUSED)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # A padded lattice would take 120 MB.
+    assert peak < 12e6
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_a_large_lattice_and_replays_on_other_lengths(gpu):
+    problem = padded(draw(100, 8, 5, 6), 5000)
+    longer = problem.but(
+        labels=np.tile([1, 2], (8, 2500)),
+        input_lengths=np.full(8, 100, np.int32),
+        label_lengths=np.full(8, 20),
+    )
+    with gpu.cupy.cuda.Stream(non_blocking=True) as stream:
+        placed = problem.on(gpu)
+        placed.call(FUSED)
+        stream.begin_capture()
+        try:
+            results = placed.call(FUSED)
+        finally:
+            graph = stream.end_capture()
+        for name, array in placed.inputs.items():
+            array.set(longer.inputs[name])
+        graph.launch(stream)
+        for result, expected in zip(results, longer.results(gpu, FUSED), strict=True):
+            assert_array_equal(gpu.asnumpy(result), expected)
+
+
+def tensors_of(problem, device):
+    logits, *others = (torch().tensor(x, device=device) for x in problem.inputs.values())
+    return logits.requires_grad_(), *others
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("module", ["cupyloss.torch", "cupyloss.torch.nn.functional"])
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+def test_pytorchs_memory_follows_the_lengths(cuda, module, home):
+    function, memory = library(module).ctc_loss, torch().cuda
+    for problem in (padded(draw(800, 32, 32, 40), 2000), one_long_sample(1500, 32, 32, 300)):
+        logits, labels, *lengths = tensors_of(problem, cuda)
+        logs = logits.detach().log_softmax(2).requires_grad_()
+        before = memory.memory_allocated()
+        memory.reset_peak_memory_stats()
+        value = function(logs, labels, *(x.to(home) for x in lengths))
+        value.backward()
+        assert memory.max_memory_allocated() - before < 50e6
+        exact = problem.but(logits=problem.first.astype(F64)).call(FUSED)
+        for result, expected in zip((value, logs.grad), exact, strict=True):
+            error = np.abs(result.detach().cpu().numpy() - expected).max()
+            assert error < 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("route", ["eager", "compiled", "drop-in"])
+def test_tensors_take_labels_in_one_run(device, route):
+    problem = draw(20, 5, 7, 6, F64)
+    logits, labels, frames, lengths = tensors_of(problem, device)
+    function = library("cupyloss.torch" + ".nn.functional" * (route == "drop-in")).ctc_loss
+    if route == "compiled":
+        function = torch().compile(function, backend="aot_eager", fullgraph=True)
+    run = labels[torch().arange(6, device=device) < lengths[:, None]]
+    value = function(logits.log_softmax(2), run, frames, lengths.cpu())
+    value.backward()
+    for result, expected in zip((value, logits.grad), problem.call(FUSED), strict=True):
+        assert_close(result.detach().cpu().numpy(), expected)
+
+
+def test_pytorchs_form_takes_the_blank_as_a_label(backend):
+    problem = draw(12, 3, 4, 4, F64, reduction="sum")
+    problem.inputs["labels"][:] = [0, 2, 0, 1]
+    problem.inputs["label_lengths"][:], problem.inputs["input_lengths"][:] = [4, 2, 4], 12
+    logits, *others = tensors_of(problem, "cpu")
+    logs = logits.log_softmax(2)
+    expected = functional().ctc_loss(logs, *others, reduction="sum")
+    expected.backward()
+    inputs = problem.but(logits=logs.detach().numpy()).on(backend).inputs.values()
+    results = _ctc_as_given.value_and_grad(*inputs, blank=0, zero_infinity=False, reduction="sum")
+    for result, wanted in zip(results, (expected.detach(), logits.grad), strict=True):
+        assert_close(backend.asnumpy(result), wanted.numpy())
 
 
 def test_the_gradient_may_overwrite_the_logits(backend):

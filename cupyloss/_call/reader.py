@@ -25,14 +25,25 @@ class ArrayReader:
         return runtime_of(value) is not None or dlpack.is_on_gpu(value)
 
     def may_wait(self, value: Array) -> bool:
-        return self._wants_bounds and not (runtime_of(value) or cupy_runtime()).is_capturing()
+        return self._wants_bounds and not self._is_capturing(value)
 
     def read(self, name: str, value: Array) -> NDArray:
-        array, runtime = as_array(name, value)
-        return runtime.download(array) if runtime else array
+        if self.is_on_gpu(value) and self._is_capturing(value):
+            raise TypeError(
+                f"{name} must be read on the host for arrays in this form, and a graph cannot "
+                f"capture that: pass padded arrays"
+            )
+        return self._on_host(name, value)
 
     def take(self, name: str, value: Array, positions: NDArray) -> Array:
         return self.read(name, value)[positions]
+
+    def _is_capturing(self, value: Array) -> bool:
+        return (runtime_of(value) or cupy_runtime()).is_capturing()
+
+    def _on_host(self, name: str, value: Array) -> NDArray:
+        array, runtime = as_array(name, value)
+        return runtime.download(array) if runtime else array
 
 
 def rewritten(

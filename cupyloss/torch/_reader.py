@@ -19,19 +19,19 @@ class _TensorReader(ArrayReader):
     def is_on_gpu(self, value: Array) -> bool:
         return value.is_cuda if isinstance(value, Tensor) else super().is_on_gpu(value)
 
-    def may_wait(self, value: Array) -> bool:
-        return not torch.cuda.is_current_stream_capturing()
-
-    def read(self, name: str, value: Array) -> NDArray:
-        if not isinstance(value, Tensor):
-            return super().read(name, value)
-        dtype_of(name, value)
-        return as_numpy(value.cpu())
-
     def take(self, name: str, value: Array, positions: NDArray) -> Array:
         if not isinstance(value, Tensor):
             return super().take(name, value, positions)
         return value[torch.from_numpy(positions).to(value.device)]
+
+    def _is_capturing(self, value: Array) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def _on_host(self, name: str, value: Array) -> NDArray:
+        if not isinstance(value, Tensor):
+            return super()._on_host(name, value)
+        dtype_of(name, value)
+        return as_numpy(value.cpu())
 
 
 TENSORS = _TensorReader()

@@ -37,7 +37,9 @@ struct Dice {
   // `other` is 1 - p.
   DEVICE Errors errors(Real p, Real other, Real t) const {
     if constexpr (kSquares) {
-      const Real miss = t == 1 ? -other : p - t, mix = alpha * p - beta * t;
+      // `mix` is alpha p - beta t. Fused, those two products would not cancel where p is t.
+      const Real miss = t == 1 ? -other : p - t, both = minimum(alpha, beta);
+      const Real mix = both * miss + ((alpha - both) * p - (beta - both) * t);
       return {miss * mix, mix + alpha * miss, -mix - beta * miss};
     }
     return {alpha * p * (1 - t) + beta * t * other, alpha * (1 - t) - beta * t,

@@ -50,17 +50,22 @@ class _Pixels:
     def errors(self) -> NDArray:
         p, t = self.p, self.t
         if self.squared:
-            return self._miss() * (self.alpha * p - self.beta * t)
+            return np.multiply(*self._factors())
         return self.alpha * p * (1 - t) + self.beta * t * self.other
 
-    def _miss(self) -> NDArray:
-        return np.where(self.t == 1, -self.other, self.p - self.t)
+    def _factors(self) -> tuple[NDArray, NDArray]:
+        """Those of the squared errors: ``p - t`` and ``alpha * p - beta * t``."""
+        p, t, both = self.p, self.t, min(self.alpha, self.beta)
+        miss = np.where(t == 1, -self.other, p - t)
+        if self.alpha == self.beta:
+            return miss, both * miss
+        return miss, both * miss + ((self.alpha - both) * p - (self.beta - both) * t)
 
     def _slopes(self) -> tuple[NDArray, NDArray]:
         """Those of the errors, by p and by t."""
         p, t, alpha, beta = self.p, self.t, self.alpha, self.beta
         if self.squared:
-            miss, mix = self._miss(), alpha * p - beta * t
+            miss, mix = self._factors()
             return mix + alpha * miss, -mix - beta * miss
         return alpha * (1 - t) - beta * t, beta * self.other - alpha * p
 
