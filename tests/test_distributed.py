@@ -1,5 +1,6 @@
 """Real processes, joined by gloo through a file: a sharded vocabulary, and DTensors."""
 
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from itertools import product
@@ -26,9 +27,14 @@ def sharded_vocabulary(rank, size):
         expected = test_heads.reference(problem)
         expected[-len(names) :] = [x[own] for x in expected[-len(names) :]]
         function = partial(getattr(ct, problem.operator), process_group=distributed.group.WORLD)
-        for limit in (2**32, 400_000):
-            shard = problem.but(**{name: arrays[name][own] for name in names}, max_memory=limit)
-            test_heads.assert_all_close(test_heads.differentiate(function, shard), expected)
+        shard = problem.but(**{name: arrays[name][own] for name in names})
+        for how in (nullcontext(), test_heads.PLANS["slices of chunks"]):
+            with how:
+                test_heads.assert_all_close(test_heads.differentiate(function, shard), expected)
+        # The ranks must choose the same chunks, however their slices differ.
+        least = test_heads.least_memory(partial(function, **test_heads.as_tensors(shard)[0]))
+        results = test_heads.differentiate(partial(function, max_memory=least), shard)
+        test_heads.assert_all_close(results, expected)
 
 
 def smoothing_is_over_the_whole_vocabulary(rank, size):
@@ -69,6 +75,10 @@ def dtensor_weights(rank, size):
         )
 
     hidden, weight, labels = torch.ones(4, 6), torch.ones(9, 6), torch.arange(4)
+    if size == 2:
+        compiled = torch.compile(ct.linear_cross_entropy, backend="eager")
+        loss = compiled(hidden, distribute_tensor(weight, mesh, [split]), labels)
+        np.testing.assert_allclose(loss, np.log(9), rtol=1e-6)
     with pytest.raises(ValueError, match=r"linear_weight is a DTensor .* or Shard\(0\)"):
         ct.linear_cross_entropy(hidden, distribute_tensor(weight, mesh, [Shard(1)]), labels)
     with pytest.raises(ValueError, match=r"hidden is a DTensor .* must be replicated"):

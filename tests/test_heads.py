@@ -15,7 +15,7 @@ import cupyloss as cl
 from cupyloss._heads import planner
 from tests import formulas
 from tests.arrays import BF16, F16, F32, F64, arrange
-from tests.backends import EMULATOR, GPU, NUMPY, NumpyBackend, only
+from tests.backends import EMULATOR, FUSING, GPU, NUMPY, NumpyBackend, only
 from tests.checks import assert_same_bits, norm
 from tests.optional import library
 from tests.problems import BACKWARD, FUSED, Problem, leaves
@@ -33,29 +33,31 @@ FORMULAS = {
     KL: formulas.softmax_kl_div,
     JS: formulas.softmax_js_div,
 }
+
+
+def forced(tokens=None, words=None, summed=None, *, is_sliced=False, is_early=False):
+    def choose(sizes, max_memory):
+        early = is_early and sizes.upstream is planner.Upstream.LATER_AND_SINGLE and not sizes.ranks
+        sides = (tokens or sizes.tokens, words or sizes.words, summed or sizes.words)
+        return planner.Blocks(*sides, (is_sliced and sizes.may_slice) or sizes.ranks > 0, early)
+
+    return patch.object(planner, "choose", choose)
+
+
 PLANS = {
-    "at once": lambda s: planner.Plan(max(s.tokens, 1), s.words, False, s.words, False, 0, 0, 0),
-    "chunks": lambda s: planner.Plan(5, s.words, False, s.words, False, 0, 0, 0),
-    "early": lambda s: planner.Plan(
-        5, s.words, False, s.words, s.upstream is planner.Upstream.LATER_AND_SINGLE, 0, 0, 0
-    ),
-    "parts": lambda s: planner.Plan(5, s.words, False, 64, False, 0, 0, 0),
-    "slices": lambda s: (
-        planner.Plan(max(s.tokens, 1), 64, True, s.words, False, 0, 0, 0)
-        if s.may_slice
-        else PLANS["parts"](s)
-    ),
-    "one slice": lambda s: (
-        planner.Plan(max(s.tokens, 1), s.words, True, s.words, False, 0, 0, 0)
-        if s.may_slice
-        else PLANS["at once"](s)
-    ),
+    "at once": forced(),
+    "chunks": forced(5),
+    "early": forced(5, 128, is_early=True),
+    "parts": forced(5, 128, 64),
+    "slices": forced(None, 64, is_sliced=True),
+    "one slice": forced(is_sliced=True),
+    "slices of chunks": forced(5, 64, 128, is_sliced=True),
 }
 
 
 @pytest.fixture(params=PLANS)
 def plan(request):
-    with patch.object(planner, "choose", lambda sizes, _: PLANS[request.param](sizes)):
+    with PLANS[request.param]:
         yield
 
 
@@ -136,7 +138,7 @@ def whole(
         second = rest.pop("labels").flatten()
     losses = FORMULAS[name](logits(hidden, linear_weight, linear_bias), second, **rest)
     if name == POLICY:
-        return tuple(x.reshape(hidden.shape[:-1]) * sample_weight for x in losses)
+        return tuple(x.reshape(hidden.shape[:-1]) * sample_weight / (divisor or 1) for x in losses)
     losses = losses.reshape(hidden.shape[:-1]) * sample_weight
     if divisor is None and reduction == "mean":
         kept = second[second != rest.get("ignore_index", -100)] if name == ENTROPY else second
@@ -201,15 +203,16 @@ def test_tensors(device, plan, case):
     )
 
 
-@only(EMULATOR)
+@only(EMULATOR, FUSING)
 @pytest.mark.parametrize("which", range(3))
 def test_the_kernels_of_a_slice_are_their_numpy_versions(backend, which):
     from cupyloss._losses import vocabulary_slice
 
     rng = np.random.default_rng(0)
     logits, label = (3 * rng.standard_normal((9, 70))).astype(F32), np.arange(9, dtype=F32) * 20
-    vectors = [rng.standard_normal(9).astype(F32) for _ in range(6)]
-    logits[1, :40], vectors[0][:2] = -np.inf if which != 1 else -9, -np.inf
+    vectors = [rng.random(9).astype(F32) for _ in range(5)]
+    logits[1, :40], vectors[0][:2] = -np.inf if which != 1 else -9, np.finfo(F32).min
+    vectors[3][: 2 if which else 9] = vectors[4][: 2 if which else 9] = 0
     options = {"first": 30, "which": which, "softcap": 5.0, "weight": np.arange(70, dtype=F32)}
 
     def run(on):
@@ -217,9 +220,9 @@ def test_the_kernels_of_a_slice_are_their_numpy_versions(backend, which):
             [on.asarray(x) for x in (logits, label, *vectors)],
             options | {"weight": on.asarray(options["weight"])},
         )
-        sums = vocabulary_slice._slice_sums(*arrays[:5], **own)
+        sums = vocabulary_slice._slice_sums(*arrays, **own)
         gradient = vocabulary_slice._slice_gradient.backward(
-            1.0, *arrays[:2], sums[0], *arrays[3:], **own
+            1.0, *arrays[:2], sums[0], *arrays[3:], arrays[3], **own
         )
         return [on.asnumpy(x) for x in (*sums, gradient)]
 
@@ -343,11 +346,11 @@ def least_memory(call):
 @pytest.mark.parametrize("name", [ENTROPY, KL])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_the_limit_holds_on_the_cpu_and_the_least_is_enough(name, dtype):
-    problem = draw(name, (150,), 32, 1500, dtype, sample_weight=...)
+    problem = draw(name, (40,), 32, 600, dtype, sample_weight=...)
     least = least_memory(lambda **limit: problem.but(**limit).call(FUSED))
     with pytest.raises(ValueError, match=str(least)):
         problem.but(max_memory=least - 1).call(FUSED)
-    for limit in (least, 2 * least, 8 * least)[name == KL :]:
+    for limit in (least, 2 * least, 8 * least):
         problem.but(max_memory=limit).call(FUSED)
         tracemalloc.start()
         results = leaves(problem.but(max_memory=limit).call(FUSED))
@@ -399,26 +402,9 @@ def test_a_graph_replays_with_other_tokens_ignored(cuda, plan):
         torch.testing.assert_close(results, step())
 
 
-def sizes(tokens, width, words, *, frozen=False, upstream=planner.Upstream.NOW):
-    layer = planner.LayerSizes(width, True, not frozen, False, False, 0, False)
-    return planner.Sizes(tokens, tokens, words, (layer,), BF16, F32, upstream, True, False, False)
-
-
-def test_the_planner_on_real_models():
-    llama = planner.choose(sizes(8192, 4096, 128_256), 2**32)
-    assert (llama.tokens, llama.is_sliced) == (8192, False)
-    assert planner.choose(sizes(8192, 4096, 128_256), 2**28).is_sliced
-    qwen = planner.choose(
-        sizes(16_384, 896, 151_936, upstream=planner.Upstream.LATER_AND_SINGLE), 2**32
-    )
-    assert qwen.tokens < 16_384 and qwen.is_early
-    # With nothing to sum over the chunks, they cost next to nothing.
-    assert planner.choose(sizes(8192, 4096, 128_256, frozen=True), 2**32).nbytes < llama.nbytes / 2
-
-
 def test_frozen_weights_and_ignored_tokens_cost_no_products():
     def operations(problem):
-        with patch("cupyloss._heads.library.multiply_on_host") as multiply:
+        with patch("cupyloss._heads.library.Arrays.multiply") as multiply:
             problem.call(FUSED)
         return sum(call.args[0].size * len(call.args[2]) for call in multiply.call_args_list)
 

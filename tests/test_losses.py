@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import cupyloss
+from cupyloss._core.spec import Spec
 from tests import oracles
 from tests.arrays import BF16, F16, F32, F64
 from tests.backends import GPU, NUMPY, NumpyBackend, only
@@ -84,7 +85,8 @@ def test_a_nan_in_any_input_reaches_the_value_and_the_first_gradient(backend, lo
 
 
 def test_every_loss_is_in_the_table():
-    public = {name for name in cupyloss.__all__ if hasattr(getattr(cupyloss, name), "_spec")}
+    specs = {name: getattr(getattr(cupyloss, name), "_spec", None) for name in cupyloss.__all__}
+    public = {name for name, spec in specs.items() if type(spec) is Spec}
     assert public == {*LOSSES, "dice_loss", "ctc_loss"}
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from cupyloss._core.spec import Spec
+
 _REDUCTION = """\
 reduction : {"none", "sum", "mean"}
     A mean over nothing is NaN, with zero gradient.
@@ -16,7 +18,7 @@ divisor : float or 0-d array, optional
     is read there, without a wait.
 out : array, optional
     Where the result goes. For the methods, it has the structure that they return, with None for
-    what is to be allocated. A gradient may overwrite its own input.
+    what is to be allocated. {overlap}
 workspace : array of uint8, optional
     Scratch memory of at least ``workspace_size(...)`` bytes, at any alignment and with any
     content. By default it comes from CuPy's pool.
@@ -89,8 +91,8 @@ grad, hessian : array
     "workspace_size": """\
 Return the bytes of `workspace` that `{loss}` needs for these arguments.
 
-The size serves the loss and all its methods, with any `wrt`, `grad_output` and `out`. It is 0
-for NumPy arrays.
+The size serves the loss and all its methods, with any `grad_output` and `out`. Only for a
+``linear_`` loss does it depend on `wrt`. It is 0 for NumPy arrays.
 """,
     "explain": """\
 Show what `{loss}` would run for these arguments, without running or compiling it.
@@ -109,9 +111,12 @@ object
 }
 
 
-def with_shared_parameters(doc: str, takes_reduction: bool) -> str:
+def with_shared_parameters(doc: str, spec: Spec) -> str:
     """Continue the Parameters section of `doc`, which its Returns or Examples must follow."""
     has_returns = "\nReturns\n" in doc
     own, heading, rest = doc.partition("\n\nReturns\n" if has_returns else "\n\nExamples\n")
-    shared = _REDUCTION * takes_reduction + _SHARED_PARAMETERS
+    overlap = "A gradient may overwrite its own input."
+    if not spec.works_in_place:
+        overlap = "It must not overlap an input."
+    shared = _REDUCTION * spec.takes("reduction") + _SHARED_PARAMETERS.format(overlap=overlap)
     return f"{own}\n{shared}{'' if has_returns else _RETURNS}{heading[1:]}{rest}"

@@ -26,6 +26,8 @@ class Request:
     structure: Structure
     """The return value, with a slot in the place of each array."""
     positive: bool = False
+    wrt: str | tuple[str, ...] | None = None
+    """As the caller gave it."""
 
     @cached_property
     def results(self) -> tuple[int, ...]:
@@ -63,7 +65,7 @@ def _request(spec: Spec, method: str, wrt: str | tuple[str, ...] | None, positiv
         structures["grad_and_hessian"] = (gradient_slot(spec.slots[0]), HESSIAN)
     if method not in structures:
         raise ValueError(f"method must be one of {list(structures)}, got {method!r}")
-    return Request(spec, method, structures[method], positive)
+    return Request(spec, method, structures[method], positive, wrt)
 
 
 def _gradients(spec: Spec, wrt: str | tuple[str, ...] | None) -> Structure:

@@ -57,6 +57,13 @@ class Call(NamedTuple):
 
 
 class Spec:
+    function: Callable[..., Any]
+    """The public loss, once it has been made."""
+    works_in_place = True
+    """Whether a gradient may overwrite its own input."""
+    size_takes_wrt = False
+    """Whether the workspace depends on which gradients are wanted."""
+
     def __init__(
         self,
         declare: Callable[..., Settings],
@@ -84,7 +91,7 @@ class Spec:
         """For a loss whose blocks are not independent. It takes the `Request`, the `Call` and the
         upstream gradient, and returns lazy results."""
 
-        self._declare = declare
+        self.declare = declare
         parameters = [
             p for p in inspect.signature(declare).parameters.values() if p.kind != p.VAR_KEYWORD
         ]
@@ -97,7 +104,7 @@ class Spec:
             raise TypeError(f"{self.name} cannot be defined: {fault}")
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        settings = self._declare(*args, **kwargs)
+        settings = self.declare(*args, **kwargs)
         given, shared = self._defaults | dict(zip(self.parameters, args, strict=False)), {}
         for name, value in kwargs.items():
             if name in Shared.__optional_keys__:

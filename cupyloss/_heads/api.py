@@ -1,107 +1,104 @@
-"""The loss object of a head, on NumPy and CuPy arrays."""
+"""Make a head, and run its calls on NumPy and CuPy arrays."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, ParamSpec, cast
+from typing import Any, NamedTuple, ParamSpec, cast
 
 import numpy as np
 
-from cupyloss._api.loss import Loss, attach_methods
+from cupyloss._api.loss import Loss
+from cupyloss._api.methods import Args, Engine, Keywords, with_methods
 from cupyloss._call import arrays as _arrays
 from cupyloss._call.explain import Explanation, Table
+from cupyloss._call.losses import upstreams
 from cupyloss._core.buffers import check_out, check_workspace, check_writable
 from cupyloss._core.layout import Layout, ceil_div
-from cupyloss._core.operands import Array
+from cupyloss._core.operands import Array, Operand
 from cupyloss._core.overlap import OverlapCheck
-from cupyloss._core.request import Wrt
+from cupyloss._core.request import Request, request_for, take_apart
+from cupyloss._core.slots import WORKSPACE, gradient_slot
 from cupyloss._gpu import dlpack
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._heads import planner
-from cupyloss._heads.evaluation import Evaluation, sizes_of
-from cupyloss._heads.head import ARRAYS, MAY_UPLOAD, REQUIRED, Head, Objective
+from cupyloss._heads.evaluation import Evaluation
+from cupyloss._heads.head import Head, check_broadcast
 from cupyloss._heads.library import Arrays
+from cupyloss._heads.rows import Rows
+from cupyloss._heads.spec import HeadSpec, Objective
+from cupyloss._heads.tokens import Tokens
 
 P = ParamSpec("P")
-Declare = Callable[..., Objective]
-DECLARED: dict[str, Declare] = {}
-"""By its name, the function that has a head's signature and checks its options."""
 
 
-def head(declare: Callable[P, Objective]) -> Loss[P]:
-    """Make a head of a function like those that `cupyloss._api.loss.loss` takes."""
-    name = declare.__name__
-    DECLARED[name] = declare
+def head(
+    row_loss: Loss[...], inputs: Mapping[str, Operand], *, slices: type[Rows] | None = None
+) -> Callable[[Callable[P, Objective]], Loss[P]]:
+    """Make a head of a function that has its signature and docstring, as `loss` makes a loss."""
 
-    def value(*args: Any, **kwargs: Any) -> Any:
-        return _run(declare, signature.bind(*args, **kwargs).arguments, "value")
+    def decorate(declare: Callable[P, Objective]) -> Loss[P]:
+        spec = HeadSpec(declare, row_loss, inputs, slices)
+        return cast("Loss[P]", with_methods(spec, Engine(_invoke, _workspace_size, _explain)))
 
-    def backward(grad_output: Array, *args: Any, wrt: Wrt = None, **kwargs: Any) -> Any:
-        if grad_output is None:
-            raise TypeError("grad_output must be a number or an array, got None: pass 1.0")
-        return _run(
-            declare, signature.bind(*args, **kwargs).arguments, "backward", wrt, grad_output
-        )
+    return decorate
 
-    def value_and_grad(*args: Any, grad_output: Array = None, wrt: Wrt = None, **kw: Any) -> Any:
-        return _run(
-            declare, signature.bind(*args, **kw).arguments, "value_and_grad", wrt, grad_output
-        )
 
-    def workspace_size(*args: Any, grad_output: Array = None, wrt: Wrt = None, **kw: Any) -> int:
-        with _placed(declare, signature.bind(*args, **kw).arguments) as (call, runtime):
-            wanted = (call.checked_wrt(wrt), ())
-            return max(_widest_plan(call, names).scratch for names in wanted) if runtime else 0
+class _Call(NamedTuple):
+    """A call that has passed its checks, with all its arrays beside `hidden`."""
 
-    def explain(
-        *args: Any, method: str = "value", grad_output: Array = None, wrt: Wrt = None, **kwargs: Any
-    ) -> Explanation:
-        if method not in (known := ["value", "backward", "value_and_grad"]):
-            raise ValueError(f"method must be one of {known}, got {method!r}")
-        with _placed(declare, signature.bind(*args, **kwargs).arguments) as (call, _):
-            evaluation = Evaluation(call, () if method == "value" else call.checked_wrt(wrt))
-            return _explain(f"{name}, {method}", evaluation)
+    request: Request
+    head: Head
+    given: dict[str, Any]
+    arrays: dict[str, Array]
+    runtime: Runtime | None
 
-    attach_methods(
-        value, declare, (backward, value_and_grad, workspace_size, explain), size_takes_wrt=True
-    )
-    signature = inspect.signature(value)
-    doc = value.__doc__ or ""
-    value.__doc__ = doc.replace("A gradient may overwrite its own", "It must not overlap an")
-    return cast("Loss[P]", value)
+    @property
+    def gradients(self) -> dict[str, int]:
+        """The slots of those that are wanted, by the names of their inputs."""
+        return {self.head.spec.names[s]: gradient_slot(s) for s in self.request.differentiated}
+
+    def widest_plan(self, wrt: Sequence[str]) -> tuple[planner.Sizes, planner.Blocks]:
+        """One that holds whichever tokens count."""
+        sizes = self.head.sizes(self.arrays, wrt, self.head.tokens, is_gathered=self._may_mask)
+        return sizes, planner.choose(sizes, self.head.max_memory)
+
+    @property
+    def _may_mask(self) -> bool:
+        has_weights = "weight" in self.arrays or "sample_weight" in self.arrays
+        return has_weights or self.head.ignore_index is not None
 
 
 @contextmanager
-def _placed(declare: Declare, given: dict[str, Any]) -> Iterator[tuple[Head, Runtime | None]]:
-    """Check a call, with all its arrays beside `hidden`, whose GPU is current meanwhile."""
-    if _arrays.is_dask(given["hidden"]):
-        raise TypeError(f"{declare.__name__} takes no Dask arrays: map it over blocks of tokens")
-    objective, (first, runtime) = declare(**given), _arrays.as_array("hidden", given["hidden"])
+def _placed(request: Request, args: Args, kwargs: Keywords) -> Iterator[_Call]:
+    """The GPU of `hidden` is current meanwhile."""
+    spec = cast("HeadSpec", request.spec)
+    given = spec.name_arguments(args, kwargs)
+    if _arrays.is_dask(given[spec.leader]):
+        raise TypeError(f"{spec.name} takes no Dask arrays: map it over blocks of tokens")
+    first, runtime = _arrays.as_array(spec.leader, given[spec.leader])
     with (
         runtime.on_device(first.data.device_id) if runtime else nullcontext(),
         np.errstate(all="ignore"),
     ):
-        names = [k for k in ARRAYS if k in given and (given[k] is not None or k in REQUIRED)]
-        arrays = {k: _place(k, given[k], runtime) for k in names}
-        workspace = given.get("workspace")
-        if workspace is not None:
-            workspace = _arrays.place_writable("workspace", workspace, runtime, "hidden")
+        names = [name for name, value in given.items() if spec.is_array(name, value)]
+        arrays = {k: _place(k, given[k], runtime, may_upload=k in spec.constants) for k in names}
+        if (workspace := given.get("workspace")) is not None:
+            workspace = _arrays.place_writable("workspace", workspace, runtime, spec.leader)
         # What is on the host is checked.
-        is_on_host = "labels" in given and _arrays.as_array("labels", given["labels"])[1] is None
-        check = {"check": True} if is_on_host else {}
+        if "labels" in given and _arrays.as_array("labels", given["labels"])[1] is None:
+            given["check"] = True
+        head = Head(spec, Arrays(runtime, workspace), arrays, given)
         try:
-            yield Head(objective, Arrays(runtime, workspace), given | arrays | check), runtime
+            yield _Call(_of_those_given(request, arrays), head, given, arrays, runtime)
         finally:
             if runtime:
-                dlpack.give_back(
-                    runtime, [given[k] for k in names], arrays.values(), [given.get("workspace")]
-                )
+                lent = [given[name] for name in names]
+                dlpack.give_back(runtime, lent, arrays.values(), [given.get("workspace")])
 
 
-def _place(name: str, value: Any, runtime: Runtime | None) -> Array:
-    placed = _arrays.place(name, value, runtime, "hidden", may_upload=name in MAY_UPLOAD)
+def _place(name: str, value: Any, runtime: Runtime | None, *, may_upload: bool = False) -> Array:
+    placed = _arrays.place(name, value, runtime, "hidden", may_upload=may_upload)
     if runtime is None:
         return placed if placed.dtype.isnative else placed.astype(placed.dtype.newbyteorder("="))
     array = _arrays.upload(name, placed, runtime)
@@ -109,140 +106,99 @@ def _place(name: str, value: Any, runtime: Runtime | None) -> Array:
     return array
 
 
-def _run(
-    declare: Declare, given: dict[str, Any], method: str, wrt: Wrt = None, grad_output: Any = None
-) -> Any:
-    with _placed(declare, given) as (call, runtime):
-        names = () if method == "value" else call.checked_wrt(wrt)
-        upstreams = _upstreams(call, grad_output, runtime)
-        value_outs, gradient_outs = _split(
-            given.get("out"), method, call.results, len(names), isinstance(wrt, str)
+def _of_those_given(request: Request, arrays: Mapping[str, Array]) -> Request:
+    """A bias that is left out has no gradient."""
+    names = [request.spec.names[slot] for slot in request.differentiated]
+    if not (missing := [name for name in names if name not in arrays]):
+        return request
+    if request.wrt is not None:
+        raise ValueError(f"wrt must name inputs that are given, but {missing[0]} is None")
+    return request_for(request.spec, request.method, [name for name in names if name in arrays])
+
+
+def _invoke(request: Request, grad_output: Any, args: Args, kwargs: Keywords) -> Any:
+    with _placed(request, args, kwargs) as call:
+        request, head, given, arrays, runtime = call
+        lent = {} if grad_output is None else upstreams(request, grad_output)
+        factors = [_place(head.spec.names[slot], x, runtime) for slot, x in lent.items()]
+        for slot, factor in zip(lent, factors, strict=True):
+            check_broadcast(head.spec.names[slot], factor.shape, head.value_shape)
+        written: dict[int, Array] = {}
+        take_apart(request.structure, given.get("out"), written)
+        if given.get("workspace") is not None:
+            written[WORKSPACE] = given["workspace"]
+        outs, wrt, plan = _checked_outs(call, written), list(call.gradients), None
+        if runtime and WORKSPACE in outs:
+            plan = call.widest_plan(wrt)
+            check_workspace(Layout.of(outs[WORKSPACE], 0), planner.cost(*plan).scratch)
+
+        gives_values = request.method != "backward"
+        tokens = Tokens.find(head, arrays, () if gives_values else factors)
+        evaluation = Evaluation(head, arrays, wrt, tokens, plan=plan)
+        evaluation.results |= {name: outs[s] for name, s in call.gradients.items() if s in outs}
+        values = (
+            evaluation.gradients(factors, gives_values=gives_values) if wrt else evaluation.value()
         )
-        outs = _checked_outs(
-            call,
-            runtime,
-            value_outs,
-            dict(zip(names, gradient_outs, strict=True)),
-            given.get("workspace"),
-        )
-        plan = None
-        if runtime and given.get("workspace") is not None:
-            plan = _widest_plan(call, names)
-            check_workspace(Layout.of(outs["workspace"], 0), plan.scratch)
-        evaluation = Evaluation(call, names, plan=plan)
-        evaluation.results |= {name: outs[name] for name in names if name in outs}
-        values = evaluation.value_and_gradients(upstreams) if names else evaluation.value()
-        for number in (number for number in range(call.results) if number in outs):
-            outs[number][...], values[number] = values[number], outs[number]
+        results = dict(zip(head.spec.values, values, strict=False))
+        for slot in results.keys() & outs.keys():
+            outs[slot][...] = results[slot]
+        results |= {slot: evaluation.results[name] for name, slot in call.gradients.items()}
         if runtime:
-            dlpack.give_back(
-                runtime,
-                [*value_outs, *gradient_outs, *_each(grad_output)],
-                [*outs.values(), *upstreams],
-                [*value_outs, *gradient_outs],
-            )
-        value = tuple(values) if call.results > 1 else values[0]
-        gradients = tuple(evaluation.results[name] for name in names)
-        gradient = gradients[0] if isinstance(wrt, str) else gradients
-        return {"value": value, "backward": gradient, "value_and_grad": (value, gradient)}[method]
+            arguments = [*written.values(), *lent.values()]
+            dlpack.give_back(runtime, arguments, [*outs.values(), *factors], written.values())
+        return request.assemble(results | outs)
 
 
-def _each(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else [value]
-
-
-def _upstreams(call: Head, grad_output: Any, runtime: Runtime | None) -> list[Array]:
-    if grad_output is None:
-        return [None] * call.results
-    given = [grad_output] if call.results == 1 else grad_output
-    if not isinstance(given, tuple | list) or len(given) != call.results:
-        raise TypeError(f"grad_output must be a tuple of {call.results}, one for each result")
-    upstreams = [_place("grad_output", x, runtime) for x in given]
-    for upstream in upstreams:
-        call.check_broadcast(
-            "grad_output", upstream, call.shape if call.reduction == "none" else ()
-        )
-    return upstreams
-
-
-def _split(
-    out: Any, method: str, values: int, gradients: int, is_single: bool
-) -> tuple[list[Any], list[Any]]:
-    def parts(given: Any, count: int, is_bare: bool) -> list[Any]:
-        if given is None or not count:
-            return [None] * count
-        if isinstance(given, tuple | list) == is_bare or len(_each(given)) != count:
-            raise TypeError(
-                "out must have the structure that the call returns, with None for what is to be "
-                "allocated"
-            )
-        return list(_each(given))
-
-    value, gradient = {"value": (out, None), "backward": (None, out)}.get(method) or parts(
-        out, 2, False
-    )
-    return parts(value, values, values == 1), parts(gradient, gradients, is_single)
-
-
-def _checked_outs(
-    call: Head,
-    runtime: Runtime | None,
-    values: Sequence[Any],
-    gradients: dict[str, Any],
-    workspace: Any,
-) -> dict[Any, Array]:
-    """The values by their number, the gradients by name, and the workspace."""
-    given: dict[Any, Any] = {**dict(enumerate(values)), **gradients, "workspace": workspace}
-    outs, titles = {}, []
-    for key, out in given.items():
-        if out is None:
-            continue
-        title = "out" if isinstance(key, int) else key
-        title = f"out (the gradient of {key})" if key in gradients else title
-        titles.append(title)
-        outs[key] = array = _arrays.place_writable(title, out, runtime, "hidden")
+def _checked_outs(call: _Call, written: Mapping[int, Any]) -> dict[int, Array]:
+    head, runtime, outs = call.head, call.runtime, {}
+    inputs = {slot: name for name, slot in call.gradients.items()}
+    for slot, out in written.items():
+        title = head.spec.names[slot]
+        outs[slot] = array = _arrays.place_writable(title, out, runtime, head.spec.leader)
         layout = Layout.of(array, 0)
         if runtime is None:
             check_writable(title, array)
-        if key in gradients:
-            check_out(title, layout, call.arrays[key].shape, call.gradient_dtype(key))
-            if not (
-                layout.is_c_contiguous or (key.endswith("weight") and call.library.is_matrix(array))
-            ):
+        if name := inputs.get(slot):
+            check_out(title, layout, call.arrays[name].shape, head.gradient_dtype(name))
+            is_matrix = name.endswith("weight") and head.library.is_matrix(array)
+            if not (layout.is_c_contiguous or is_matrix):
                 raise ValueError(f"{title} must be contiguous, got strides {array.strides}")
-        elif key != "workspace":
-            check_out(
-                title, layout, call.shape if call.reduction == "none" else (), call.value_dtype
-            )
+        elif slot != WORKSPACE:
+            check_out(title, layout, head.value_shape, head.value_dtype)
     if outs:
         # Inputs are read again after results are written, so none may be overwritten.
         arrays = [*outs.values(), *call.arrays.values()]
+        titles = [*map(head.spec.names.__getitem__, outs), *call.arrays]
         layouts = {i: Layout.of(x, 0) for i, x in enumerate(arrays)}
-        check = OverlapCheck(layouts, dict(enumerate([*titles, *call.arrays])), range(len(outs)))
+        check = OverlapCheck(layouts, dict(enumerate(titles)), range(len(outs)))
         check([x.data.ptr if runtime else x.ctypes.data for x in arrays])
     return outs
 
 
-def _widest_plan(call: Head, wrt: Sequence[str]) -> planner.Plan:
-    """One that holds however few tokens count."""
-    may_mask = call.ignore_index is not None or bool(
-        {"weight", "sample_weight"} & call.arrays.keys()
-    )
-    sizes = sizes_of(call, wrt, call.tokens, is_staged=False, is_gathered=may_mask)
-    return planner.choose(sizes, call.max_memory)
+def _workspace_size(request: Request, args: Args, kwargs: Keywords) -> int:
+    with _placed(request, args, kwargs) as call:
+        wanted = (list(call.gradients), []) if call.runtime else ()
+        return max((planner.cost(*call.widest_plan(wrt)).scratch for wrt in wanted), default=0)
 
 
-def _explain(what: str, evaluation: Evaluation) -> Explanation:
-    plan, sizes = evaluation.plan, evaluation.sizes
-    chunks, slices = ceil_div(sizes.tokens, plan.tokens), ceil_div(sizes.words, plan.words)
-    how = f"{chunks} chunks of tokens" if chunks > 1 else "all tokens at once"
-    if (walks := ceil_div(sizes.words, plan.summed_words)) > 1:
-        how += f", once for each of {walks} parts of the weight's gradient"
+def _explain(request: Request, grad_output: Any, args: Args, kwargs: Keywords) -> Explanation:
+    with _placed(request, args, kwargs) as call:
+        head, tokens = call.head, Tokens.find(call.head, call.arrays)
+        sizes, blocks = Evaluation(head, call.arrays, list(call.gradients), tokens).plan
+    columns = blocks.words if blocks.is_sliced else head.words
+    counts = {
+        "{} chunks of tokens": ceil_div(tokens.count, blocks.tokens),
+        "{} slices of the vocabulary": ceil_div(head.words, columns),
+        "once for each of {} parts of the weight's gradient": ceil_div(
+            head.words, blocks.summed_words
+        ),
+    }
+    how = ", ".join(text.format(n) for text, n in counts.items() if n > 1) or "all tokens at once"
     rows = [
-        ("tokens that count", f"{sizes.tokens} of {sizes.all_tokens}"),
-        ("a block of logits", f"{plan.tokens} x {plan.words}, {sizes.storage}"),
-        ("bytes beyond the inputs and results", plan.nbytes),
-        ("max_memory", evaluation.head.max_memory),
+        ("tokens that count", f"{tokens.count} of {head.tokens}"),
+        ("a block of logits", f"{min(blocks.tokens, tokens.count)} x {columns}, {head.storage}"),
+        ("bytes beyond the inputs and results", planner.cost(sizes, blocks).nbytes),
+        ("max_memory", head.max_memory),
     ]
-    heading = f"{what}: {f'{slices} slices of the vocabulary' if slices > 1 else how}"
+    heading = f"{head.spec.name}, {request.method}: {how}"
     return Explanation(heading, [Table("Plan", ("what", "size"), rows)])

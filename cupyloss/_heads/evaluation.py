@@ -3,198 +3,216 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
-
-import numpy as np
+from typing import Any
 
 from cupyloss._core.operands import Array
 from cupyloss._heads import planner
-from cupyloss._heads.head import MAX_SLICED_WORDS, Head
-from cupyloss._heads.layer import Layer, layer_sizes
-from cupyloss._heads.planner import Plan, Sizes, Upstream
-from cupyloss._heads.slices import Slices
+from cupyloss._heads.head import Head, Named
+from cupyloss._heads.layer import Layer
+from cupyloss._heads.library import cuts
+from cupyloss._heads.planner import Blocks, Sizes
+from cupyloss._heads.rows import Rows, WholeRows
 from cupyloss._heads.tokens import Tokens
-from cupyloss._losses.vocabulary_slice import SUMS
 
-_LOGITS = ("logits", "teacher_logits")
-
-
-def sizes_of(
-    head: Head, wrt: Sequence[str], count: int, *, is_staged: bool, is_gathered: bool
-) -> Sizes:
-    upstream = Upstream.LATER if is_staged and wrt else Upstream.NOW
-    # In float16, a gradient made before its loss scale is known would underflow.
-    if upstream is Upstream.LATER and head.reduction != "none" and head.storage != np.float16:
-        upstream = Upstream.LATER_AND_SINGLE
-    return Sizes(
-        count,
-        head.tokens,
-        head.words,
-        tuple(layer_sizes(head, names, wrt, is_gathered=is_gathered) for names in head.layers),
-        head.storage,
-        head.real,
-        upstream,
-        may_slice="labels" in head.arrays
-        and (head.vocabulary <= MAX_SLICED_WORDS or bool(head.shards)),
-        must_slice=bool(head.shards),
-        is_host=head.library.is_host,
-    )
+# Half of the largest float16.
+_FLOAT16_TOP = 2.0**15
+State = dict[tuple[str, str], Any]
+"""What a forward pass leaves for its backward pass, by owner and name. Much of it is arrays."""
 
 
 class Evaluation:
-    """One pass. A backward pass gets the `plan` of its forward pass, and what that has `kept`."""
+    """One pass over the blocks. Gradients are left in `results`, by name."""
 
     def __init__(
         self,
         head: Head,
+        arrays: Named,
         wrt: Sequence[str],
+        tokens: Tokens,
         *,
         is_staged: bool = False,
-        plan: Plan | None = None,
-        kept: Mapping[str, Array] | None = None,
+        plan: tuple[Sizes, Blocks] | None = None,
     ) -> None:
-        self.head, self.library, self.wrt, self.kept = head, head.library, wrt, dict(kept or {})
-        self.tokens = tokens = Tokens(head, kept)
-        is_gathered = not tokens.is_whole or tokens.is_kept is not None
-        self.sizes = sizes_of(head, wrt, tokens.count, is_staged=is_staged, is_gathered=is_gathered)
-        self.plan = plan or planner.choose(self.sizes, head.max_memory)
-        self.results: dict[str, Array] = {}
-        """The gradients, by name. A caller may put its own arrays here."""
-        self.layers = [
-            Layer(
-                head,
-                names,
-                own,
-                self.plan,
-                tokens,
-                sums_weight=planner.sums_weight(self.sizes, self.plan, own),
-                kept=self.kept,
-                results=self.results,
+        self.head, self.library, self.arrays = head, head.library, arrays
+        self.wrt, self.tokens = wrt, tokens
+        if plan is None:
+            is_gathered = tokens.rows is not None
+            sizes = head.sizes(
+                arrays, wrt, tokens.count, is_gathered=is_gathered, is_staged=is_staged
             )
-            for names, own in zip(head.layers, self.sizes.layers, strict=True)
+            plan = sizes, planner.choose(sizes, head.max_memory)
+        self.plan, self.blocks = plan, plan[1]
+        self.results: dict[str, Array] = {}
+        """A caller may put its own arrays here."""
+        self._layers = [
+            Layer(head, arrays, number, tokens, plan, self.results)
+            for number in range(len(head.spec.layers))
         ]
-        self._chunks = _cuts(tokens.count, self.plan.tokens)
-        self._slices = _cuts(head.words if tokens.count else 0, self.plan.words)
-        self._is_one_block = len(self._chunks) == len(self._slices) == 1
-        self._has_logits = "logits of hidden" in self.kept
+        self._chunks = cuts(tokens.count, self.blocks.tokens)
+        self._slices = cuts(head.words, self.blocks.words if self.blocks.is_sliced else head.words)
+        self._rows = self._new_rows(reduces=head.is_reduced)
+        self._has_logits = False
+        """Whether the call is of one block, whose logits are in their buffer."""
+        self._unit: Array = None
 
     def value(self) -> list[Array]:
-        return self.tokens.conclude(self._sum_slices() if self.plan.is_sliced else self._walk())
+        return list(map(self.tokens.conclude, self._measure(self._rows)))
 
-    def value_and_gradients(self, upstreams: Sequence[Array]) -> list[Array]:
-        """Return the values, and leave the gradients in `results`."""
+    def gradients(self, upstreams: Sequence[Array], *, gives_values: bool) -> list[Array]:
+        """Return the values if the call `gives_values`. No `upstreams` stand for ones."""
         self._allocate_results()
-        if self.plan.is_sliced:
-            values = self._sum_slices()
-            self._differentiate_slices(upstreams)
+        values = self.value() if self.blocks.is_sliced else []
+        self._differentiate(upstreams, adds=gives_values and not values)
+        return values or (self._values() if gives_values else [])
+
+    def forward(self) -> tuple[list[Array], State]:
+        """Return the values, and what `backward` needs."""
+        if self.blocks.is_early:
+            self._differentiate((), adds=True)
+        values = self._values() if self.blocks.is_early else self.value()
+        state: State = {("pass", "plan"): self.plan, ("pass", "unit"): self._unit}
+        state |= {("tokens", name): vars(self.tokens)[name] for name in Tokens.STATE}
+        for owner, kept in self._kept().items():
+            state |= {(owner, k): x for k, x in kept.items() if self._has_logits or k != "logits"}
+        return values, state
+
+    @classmethod
+    def backward(
+        cls,
+        head: Head,
+        arrays: Named,
+        wrt: Sequence[str],
+        state: State,
+        upstreams: Sequence[Array],
+        *,
+        is_first: bool,
+    ) -> Mapping[str, Array]:
+        """Return the gradients. Only the first backward pass finds logits: it overwrites them."""
+        tokens = Tokens(head, *(state["tokens", name] for name in Tokens.STATE))
+        self = cls(head, arrays, wrt, tokens, plan=state["pass", "plan"])
+        kept = self._kept()
+        for (owner, name), x in state.items():
+            if owner in kept and (is_first or name != "logits"):
+                kept[owner][name] = x
+        self._has_logits = "logits" in self._layers[0].kept
+        self._allocate_results()
+        if self.blocks.is_early:
+            self._scale_early_sums(tokens.take_upstream(upstreams[0]), state["pass", "unit"])
         else:
-            values = self._walk(upstreams)
-        self._finish()
-        return self.tokens.conclude(values)
+            self._differentiate(upstreams, adds=False)
+        return self.results
 
-    def forward(self) -> tuple[list[Array], dict[str, Array]]:
-        """Return the values, and what the backward pass needs."""
-        values = self.tokens.conclude(self._walk([None])) if self.plan.is_early else self.value()
-        kept = {
-            k: x for k, x in self.kept.items() if self._has_logits or not k.startswith("logits")
-        }
-        if self.plan.is_sliced:
-            kept |= zip(SUMS, self._slice_sums.sums, strict=True)
-        return values, kept | self.tokens.to_keep()
+    def _kept(self) -> dict[str, dict[str, Array]]:
+        return {"rows": self._rows.kept} | {x.names[0]: x.kept for x in self._layers}
 
-    def backward(self, upstreams: Sequence[Array]) -> None:
-        """Leave the gradients in `results`. Logits that were kept are used up."""
-        self._allocate_results()
-        if self.plan.is_early:
-            self._finish(self.library.cast(upstreams[0], self.head.real))
+    def _new_rows(self, *, reduces: bool) -> Rows:
+        kind = self.head.spec.slices if self.blocks.is_sliced else WholeRows
+        assert kind is not None
+        return kind(self.head, self.arrays, self.tokens, reduces=reduces)
+
+    def _values(self) -> list[Array]:
+        return list(map(self.tokens.conclude, self._rows.values(self._chunks)))
+
+    def _measure(self, rows: Rows) -> Sequence[Sequence[Array]]:
+        for chunk in self._chunks:
+            for words in self._slices:
+                rows.add(self._logits(chunk, words), chunk, words)
+        return rows.values(self._chunks)
+
+    def _differentiate(self, upstreams: Sequence[Array], *, adds: bool) -> None:
+        """Walk the chunks once for each part of the weight. The first walk does all the rest."""
+        head, tokens, blocks = self.head, self.tokens, self.blocks
+        if not tokens.count:
             return
-        if self.plan.is_sliced:
-            self._slice_sums.sums = [self.kept[name] for name in SUMS]
-            self._differentiate_slices(upstreams)
-        else:
-            self._walk(upstreams)
-        self._finish()
+        numbers = [i for i, layer in enumerate(self._layers) if layer.learns]
+        to_hidden = [i for i in numbers if self._layers[i].sizes.wants_hidden]
+        may_mask = bool(upstreams) or tokens.weights is not None
+        upstreams = [tokens.take_upstream(x) for x in upstreams]
+        if head.is_scaled:
+            upstreams = upstreams or [self.library.full((), 1, head.real)] * len(head.spec.values)
+            upstreams, self._unit = self._in_range(upstreams, numbers)
+        for layer in self._layers:
+            layer.scale = self._unit
+        self._rows.prepare(upstreams, numbers)
 
-    def _walk(self, upstreams: Sequence[Array] = ()) -> list[Array]:
-        """Take the tokens in chunks. With `upstreams`, pass each chunk's gradient on."""
-        head, words = self.head, slice(0, self.head.words)
-        values = [self.library.empty((self.tokens.count,), head.real) for _ in range(head.results)]
-        learners = [layer for layer in self.layers if upstreams and layer.wants_gradient]
-        wrt = tuple(_LOGITS[self.layers.index(layer)] for layer in learners)
-        options = {**head.options, "dtype": head.real} | (
-            {"reduction": "none"} if head.results == 1 else {}
-        )
-        factors: list[Array] = []
-        for own in _cuts(head.words, self.plan.summed_words) if self.tokens.count else ():
+        for own in cuts(head.words, blocks.summed_words) or [slice(0, 0)]:
             for chunk in self._chunks:
-                arrays = dict(zip(_LOGITS, self._logits(chunk, words), strict=False))
-                # The GPU has been idle since the count of the tokens, so a product went first.
-                factors = factors or list(map(self.tokens.upstream, upstreams))
-                if self.tokens.labels is not None:
-                    arrays["labels"] = self.tokens.labels[chunk]
-                    arrays |= {"weight": head.arrays["weight"]} if "weight" in head.arrays else {}
-                method, parts = "value_and_grad" if wrt else "value", [x[chunk] for x in factors]
-                results = self.library.apply(head.loss, method, arrays, options, wrt, parts)
-                for value, result in zip(values, results, strict=True):
-                    value[chunk] = result
-                for layer in learners:
+                for words in self._slices:
+                    if not to_hidden and (words.stop <= own.start or own.stop <= words.start):
+                        continue
+                    logits = self._logits(chunk, words)
+                    self._rows.differentiate(logits, chunk, words, adds=adds)
                     self._has_logits = False
-                    if not own.start:
-                        layer.pass_to_hidden(chunk, words)
-                    layer.pass_to_weight(chunk, words, own)
-            for layer in () if self.plan.is_early else learners:
-                layer.round_weight(own)
-        return values
+                    for i in to_hidden:
+                        self._layers[i].pass_to_hidden(logits[i], chunk, words)
+                        if words.stop == head.words and not blocks.is_early:
+                            self._layers[i].round_hidden(chunk)
+                    for i in numbers:
+                        layer = self._layers[i]
+                        layer.pass_to_weight(logits[i], chunk, words, own, may_mask=may_mask)
+                # A rank with no words still takes part in the sum over ranks.
+                for i in () if self._slices else to_hidden:
+                    self._layers[i].round_hidden(chunk)
+            to_hidden, adds = [], False
+        for layer in () if blocks.is_early else self._layers:
+            layer.round_the_rest()
 
-    @cached_property
-    def _slice_sums(self) -> Slices:
-        return Slices(self.head, self.tokens)
+    def _in_range(
+        self, upstreams: Sequence[Array], learners: Sequence[int]
+    ) -> tuple[list[Array], Array]:
+        """Restate the upstream gradients in a unit that makes the logits' gradient fill float16.
 
-    def _sum_slices(self) -> list[Array]:
-        for words in self._slices:
-            self._slice_sums.add(self._logits(self._chunks[0], words)[0], words)
-        self._slice_sums.join_shards()
-        return self._slice_sums.values()
+        A probability divided by the number of tokens is mostly a denormal float16. It would keep
+        few digits, and the matrix units of some cards would take it for 0.
+        """
+        head, library, tokens, xp = self.head, self.library, self.tokens, self.library.xp
+        bound: Array = head.objective.steepness
+        top = _FLOAT16_TOP * head.options["temperature"]
+        growth = float(max(head.objective.growth[i] for i in learners))
+        is_uniform = head.is_reduced and tokens.weights is None and "weight" not in self.arrays
+        if is_uniform and not growth and isinstance(tokens.divisor, int | float | None):
+            # The common call, whose unit needs no search through the tokens.
+            ratio = top * abs(tokens.divisor or 1) / bound
+            return [xp.sign(upstreams[0]) * ratio], abs(upstreams[0]) / ratio
+        if "weight" in self.arrays:
+            bound = bound * abs(library.cast(self.arrays["weight"], head.real)).max()
+        size = sum(map(abs, upstreams))
+        largest = abs(tokens.weigh(size)) * (bound + bool(growth))
+        if growth:
+            losses = xp.concatenate(self._measure(self._new_rows(reduces=False))[0])
+            largest = largest + growth * size * abs(losses)
+        unit = library.finite(largest).max() / top
+        unit = xp.where(unit > 0, unit, 1)
+        return [upstream / unit for upstream in upstreams], unit
 
-    def _differentiate_slices(self, upstreams: Sequence[Array]) -> None:
-        (layer,), tokens = self.layers, slice(0, self.tokens.count)
-        self._slice_sums.prepare_gradient(list(map(self.tokens.upstream, upstreams)))
-        for words in self._slices:
-            self._slice_sums.differentiate(self._logits(tokens, words)[0], words)
-            layer.pass_to_hidden(tokens, words)
-            layer.pass_to_weight(tokens, words, words)
-        if self.head.shards and layer.sizes.wants_hidden:
-            if not self._slices:
-                layer.hidden_sums[...] = 0
-            self.head.shards.add_up(layer.hidden_sums)
+    def _scale_early_sums(self, upstream: Array, unit: Array) -> None:
+        if not self.tokens.count:
+            return
+        for layer in self._layers:
+            layer.scale = upstream if unit is None else upstream * unit
+            for chunk in self._chunks if layer.sizes.wants_hidden else ():
+                layer.round_hidden(chunk)
+            layer.round_the_rest()
+        for result in self.results.values():
+            # The sums may hold NaN, which an upstream gradient of 0 masks.
+            self.library.clear_where(result, upstream == 0)
 
-    def _logits(self, tokens: slice, words: slice) -> list[Array]:
-        for layer in () if self._has_logits else self.layers:
-            layer.make_logits(tokens, words)
-        self._has_logits = self._is_one_block
-        return [layer.block(tokens, words) for layer in self.layers]
+    def _logits(self, chunk: slice, words: slice) -> list[Array]:
+        blocks = [layer.block(chunk, words) for layer in self._layers]
+        for layer, block in () if self._has_logits else zip(self._layers, blocks, strict=True):
+            layer.make_logits(block, chunk, words)
+        self._has_logits = len(self._chunks) == len(self._slices) == 1
+        return blocks
 
     def _allocate_results(self) -> None:
-        head, library = self.head, self.library
-        for name in (name for name in self.wrt if name not in self.results):
-            shape, dtype = tuple(head.arrays[name].shape), head.gradient_dtype(name)
-            is_turned = (
-                name.endswith("weight") and library.strides(head.arrays[name])[0] == 1 < shape[1]
-            )
-            self.results[name] = (
-                library.empty(shape[::-1], dtype).T if is_turned else library.empty(shape, dtype)
-            )
-
-    def _finish(self, scale: Array = None) -> None:
-        if not self.tokens.count:
-            for result in self.results.values():
-                result[...] = 0
-            return
-        for layer in self.layers:
-            if self.plan.is_early:
-                layer.round_weight(slice(0, self.head.words), scale)
-            layer.round_the_rest(scale)
-
-
-def _cuts(total: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+        library, tokens = self.library, self.tokens
+        for name in self.wrt:
+            array, dtype = self.arrays[name], self.head.gradient_dtype(name)
+            if name not in self.results:
+                is_turned = (
+                    name.endswith("weight") and library.strides(array)[0] == 1 < array.shape[1]
+                )
+                result = library.empty(array.shape[::-1] if is_turned else array.shape, dtype)
+                self.results[name] = result.T if is_turned else result
+            if not tokens.count or (name.endswith("hidden") and tokens.rows is not None):
+                self.results[name][...] = 0

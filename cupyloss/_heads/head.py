@@ -2,40 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from cupyloss._api.loss import Loss
 from cupyloss._core import dtypes, options, results
 from cupyloss._core.layout import DType, Shape, broadcasts_to
 from cupyloss._core.operands import Array
 from cupyloss._heads.library import Library
+from cupyloss._heads.planner import LayerSizes, Sizes, Upstream, size_class
+from cupyloss._heads.spec import HeadSpec, Objective
 
-STUDENT = ("hidden", "linear_weight", "linear_bias")
-TEACHER = ("teacher_hidden", "teacher_weight", "teacher_bias")
-ARRAYS = (*STUDENT, *TEACHER, "labels", "weight", "sample_weight", "divisor")
-REQUIRED = (*STUDENT[:2], *TEACHER[:2], "labels")
-"""Where a head takes one of these, it cannot be None."""
-MAY_UPLOAD = ("labels", "weight")
+Named: TypeAlias = Mapping[str, Array]
 # A kernel reads a label as a float32 when the vocabulary comes in slices.
-MAX_SLICED_WORDS = 2**24
-
-
-class Objective(NamedTuple):
-    """The row loss that follows the layer, and those options that it gets as they are."""
-
-    loss: Loss[...]
-    options: Mapping[str, Any]
+_MAX_SLICED_WORDS = 2**24
 
 
 class Shards(Protocol):
     """The processes that each hold a slice of the vocabulary."""
 
+    ranks: int
     first: int
     total: int
+    widest: int
+    is_any_copied: bool
+    """Whether any of the slices lies so that BLAS cannot read it."""
 
     def gather(self, x: Array) -> Array:
         """Return every process's `x`, along a new first axis."""
@@ -45,73 +38,117 @@ class Shards(Protocol):
 
 
 class Head:
+    """It holds no array, so autograd may keep it from the forward pass to the backward pass."""
+
     def __init__(
         self,
-        objective: Objective,
+        spec: HeadSpec,
         library: Library,
+        arrays: Named,
         given: Mapping[str, Any],
         *,
         shards: Shards | None = None,
         storage: DType | None = None,
+        spent: int = 0,
     ) -> None:
-        """`given` has each array as one of `library`. The logits may be given a `storage`."""
-        self.loss, self.options = objective
-        self.library, self.shards = library, shards
-        self.arrays: dict[str, Array] = {k: given[k] for k in ARRAYS if given.get(k) is not None}
-        self.layers = [names for names in (STUDENT, TEACHER) if names[0] in self.arrays]
-        self.results = len(self.loss._spec.values)
-        self.reduction = given.get("reduction", "mean" if self.results == 1 else "none")
-        options.check_reduction(self.reduction)
-        self.max_memory = _bytes(given.get("max_memory", 2**32))
+        """`given` is from `HeadSpec.name_arguments`. The logits may be given a `storage`."""
+        self.spec, self.library, self.shards, self._spent = spec, library, shards, spent
+        self.objective: Objective = given["objective"]
+        self.options = {name: options.plain(x) for name, x in self.objective.options.items()}
+        spec.row_loss._spec.declare(None, None, **self.options)
+        options.check_reduction(reduction := given["reduction"])
+        self.is_reduced, self.is_mean = reduction != "none", reduction == "mean"
+        self.max_memory = None if (limit := given["max_memory"]) is None else _bytes(limit)
         ignored = given.get("ignore_index")
         self.ignore_index = None if ignored is None else options.integer("ignore_index", ignored)
         self.check = options.checking(given.get("check", False))
+        self.divisor = None if "divisor" in arrays else options.plain(given.get("divisor"))
+        """If it was given as a number."""
 
-        for name, array in self.arrays.items():
-            dtypes.check_real(name, library.dtype(array))
-        self.shape: Shape = tuple(self.arrays["hidden"].shape[:-1])
+        self.dtypes = {name: library.dtype(array) for name, array in arrays.items()}
+        for name, own in self.dtypes.items():
+            dtypes.check_real(name, own)
+        shapes = {name: tuple(array.shape) for name, array in arrays.items()}
+        self.shape: Shape = shapes["hidden"][:-1]
         """That of the tokens."""
-        self._check_layers()
-        self.words: int = self.arrays["linear_weight"].shape[0]
+        self._check_layers(shapes)
+        self.tokens, self.words = prod(self.shape), shapes["linear_weight"][0]
         self.vocabulary = shards.total if shards else self.words
-        self._check_the_rest()
+        self._check_the_rest(shapes)
 
-        factors = [library.dtype(self.arrays[name]) for names in self.layers for name in names[:2]]
+        factors = [self.dtypes[name] for names in spec.layers for name in names[:2]]
         dtype = results.checked_dtype(given.get("dtype"))
         self.storage = storage or dtypes.promote(factors)
         """The dtype of the factors and of the logits."""
         if dtype is not None and dtype == dtypes.FLOAT64:
             self.storage = dtypes.FLOAT64
         self.real = dtypes.arithmetic(self.storage)
-        is_wide = self.reduction != "none" or self.results > 1
+        self.is_scaled = self.storage == np.float16
+        """Whether the gradient of the logits is scaled into the range of its dtype."""
+        is_wide = self.is_reduced or len(spec.values) > 1
+        self.value_shape = () if self.is_reduced else self.shape
         self.value_dtype = results.value_dtype([self.storage], dtype, is_wide=is_wide)
 
-    @property
-    def tokens(self) -> int:
-        return prod(self.shape)
-
     def gradient_dtype(self, name: str) -> DType:
-        return dtypes.floating(self.library.dtype(self.arrays[name]))
+        return dtypes.floating(self.dtypes[name])
 
-    def checked_wrt(self, wrt: Any) -> tuple[str, ...]:
-        known = [name for names in self.layers for name in names if name in self.arrays]
-        if wrt is None:
-            return tuple(name for name in STUDENT if name in known)
-        names = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,)
-        if not names or not all(x in known for x in names) or len(set(names)) < len(names):
-            raise ValueError(f"wrt must name one or more of {known}, each once, got {wrt!r}")
-        return names
-
-    def check_broadcast(self, name: str, array: Array, shape: Shape) -> None:
-        if not broadcasts_to(tuple(array.shape), shape):
-            raise ValueError(
-                f"{name} must broadcast to shape {shape}, got shape {tuple(array.shape)}"
+    def sizes(
+        self,
+        arrays: Named,
+        wrt: Collection[str],
+        count: int,
+        *,
+        is_gathered: bool,
+        is_staged: bool = False,
+    ) -> Sizes:
+        """What the planner is told, if `count` tokens count. It is the same on every rank."""
+        library, shards, layers = self.library, self.shards, []
+        for hidden, weight, bias in self.spec.layers:
+            own, gradient = self.dtypes[hidden], self.gradient_dtype(weight)
+            is_moved = is_gathered or not self.lies_in_rows(arrays[hidden])
+            is_copied = shards.is_any_copied if shards else not library.is_matrix(arrays[weight])
+            layers.append(
+                LayerSizes(
+                    arrays[hidden].shape[-1],
+                    *(hidden in wrt, weight in wrt, bias in wrt),
+                    holds_sums=gradient == self.real,
+                    holds_product=gradient == self.storage and not self.is_scaled,
+                    copies_weight=is_copied or self.dtypes[weight] != self.storage,
+                    gathered_bytes=is_moved * own.itemsize
+                    + (own != self.storage) * self.storage.itemsize,
+                    scattered_bytes=is_gathered * self.gradient_dtype(hidden).itemsize,
+                )
             )
+        later = Upstream.LATER_AND_SINGLE if self.is_reduced else Upstream.LATER
+        return Sizes(
+            size_class(count),
+            size_class(self.tokens, 1),
+            shards.widest if shards else self.words,
+            tuple(layers),
+            self.storage.itemsize,
+            self.real.itemsize,
+            later if is_staged and wrt else Upstream.NOW,
+            self.spec.slices is not None and self.vocabulary <= _MAX_SLICED_WORDS,
+            shards.ranks if shards else 0,
+            library.is_host,
+            self._spent,
+        )
 
-    def _check_layers(self) -> None:
-        words = tuple(self.arrays["linear_weight"].shape[:1])
-        for hidden, weight, bias in self.layers:
-            own, matrix = (tuple(self.arrays[name].shape) for name in (hidden, weight))
+    def lies_in_rows(self, hidden: Array) -> bool:
+        """Whether its tokens are the rows of one matrix that BLAS can read."""
+        step = 1
+        for length, stride in zip(
+            reversed(hidden.shape), reversed(self.library.strides(hidden)), strict=True
+        ):
+            if length > 1 and stride != step:
+                return hidden.ndim == 2 and self.library.is_matrix(hidden)
+            step *= length
+        return True
+
+    def _check_layers(self, shapes: Mapping[str, Shape]) -> None:
+        words = shapes["linear_weight"][:1]
+        for hidden, weight, bias in self.spec.layers:
+            own, matrix = shapes[hidden], shapes[weight]
             if not own or own[:-1] != self.shape:
                 raise ValueError(f"{hidden} must have shape {(*self.shape, 'width')}, got {own}")
             if matrix != (*words, own[-1]) or len(matrix) != 2 or not own[-1]:
@@ -119,37 +156,32 @@ class Head:
                     f"{weight} must have shape (vocabulary, width), with the vocabulary of "
                     f"linear_weight and the width of {hidden} {own}, which is not 0, got {matrix}"
                 )
-            if bias in self.arrays and tuple(self.arrays[bias].shape) != words:
-                raise ValueError(
-                    f"{bias} must have shape {words}, got {tuple(self.arrays[bias].shape)}"
-                )
+            if shapes.get(bias, words) != words:
+                raise ValueError(f"{bias} must have shape {words}, got {shapes[bias]}")
 
-    def _check_the_rest(self) -> None:
-        arrays = self.arrays
+    def _check_the_rest(self, shapes: Mapping[str, Shape]) -> None:
         if not self.vocabulary:
             raise ValueError("linear_weight must have a row for at least one word")
-        if "labels" in arrays:
-            if not dtypes.is_integer(dtype := self.library.dtype(arrays["labels"])):
+        if self.shards and self.vocabulary > _MAX_SLICED_WORDS:
+            raise ValueError(f"a sharded vocabulary may have at most {_MAX_SLICED_WORDS} words")
+        if "labels" in shapes:
+            if not dtypes.is_integer(dtype := self.dtypes["labels"]):
                 raise TypeError(f"labels must be word indices of an integer dtype, got {dtype}")
-            if tuple(arrays["labels"].shape) != self.shape:
+            if shapes["labels"] != self.shape:
                 raise ValueError(
                     f"labels must have shape {self.shape}, that of hidden without its last axis, "
-                    f"got {tuple(arrays['labels'].shape)}"
+                    f"got {shapes['labels']}"
                 )
         for name, shape in (("weight", (self.vocabulary,)), ("divisor", ())):
-            if name in arrays and tuple(arrays[name].shape) != shape:
-                raise ValueError(f"{name} must have shape {shape}, got {tuple(arrays[name].shape)}")
-        if "sample_weight" in arrays:
-            self.check_broadcast("sample_weight", arrays["sample_weight"], self.shape)
+            if shapes.get(name, shape) != shape:
+                raise ValueError(f"{name} must have shape {shape}, got {shapes[name]}")
+        if "sample_weight" in shapes:
+            check_broadcast("sample_weight", shapes["sample_weight"], self.shape)
 
-    def refuse_bad_labels(self, is_bad: Array) -> None:
-        if (is_bad := self.library.to_host(is_bad)).any():
-            at = tuple(map(int, np.unravel_index(is_bad.argmax(), self.shape)))
-            label = int(self.arrays["labels"][at])
-            raise IndexError(
-                f"labels{list(at) or ''} is {label}, out of range for {self.vocabulary} words. To "
-                f"leave such tokens out, pass ignore_index={label}"
-            )
+
+def check_broadcast(name: str, given: Shape, shape: Shape) -> None:
+    if not broadcasts_to(given, shape):
+        raise ValueError(f"{name} must broadcast to shape {shape}, got shape {given}")
 
 
 def _bytes(max_memory: Any) -> int:

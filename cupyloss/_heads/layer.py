@@ -2,43 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterator
 
-from cupyloss._core.layout import round_up
+from cupyloss._core.layout import Shape, round_up
 from cupyloss._core.operands import Array
-from cupyloss._heads.head import Head
-from cupyloss._heads.planner import BIAS_COLUMNS, WORD_UNIT, LayerSizes, Plan
+from cupyloss._heads.head import Head, Named
+from cupyloss._heads.library import cut
+from cupyloss._heads.planner import Blocks, Sizes, summed_rows
 from cupyloss._heads.tokens import Tokens
-
-
-def layer_sizes(
-    head: Head, names: tuple[str, ...], wrt: Collection[str], *, is_gathered: bool
-) -> LayerSizes:
-    library, (hidden, weight) = head.library, (head.arrays[name] for name in names[:2])
-    own = library.dtype(hidden)
-    copies = [own.itemsize] * (is_gathered or not _lies_in_rows(head, hidden))
-    copies += [head.storage.itemsize] * (own != head.storage)
-    return LayerSizes(
-        hidden.shape[-1],
-        names[0] in wrt,
-        names[1] in wrt,
-        names[2] in wrt,
-        head.gradient_dtype(names[1]) == head.real,
-        hidden.shape[-1] * sum(copies),
-        library.dtype(weight) != head.storage or not library.is_matrix(weight),
-    )
-
-
-def _lies_in_rows(head: Head, hidden: Array) -> bool:
-    step = 1
-    for length, stride in zip(
-        reversed(hidden.shape), reversed(head.library.strides(hidden)), strict=True
-    ):
-        if length > 1 and stride != step:
-            return hidden.ndim == 2 and head.library.is_matrix(hidden)
-        step *= length
-    return True
+from cupyloss._heads.tuning import VECTOR_WORDS, WORD_UNIT
 
 
 class Layer:
@@ -47,125 +19,165 @@ class Layer:
     def __init__(
         self,
         head: Head,
-        names: tuple[str, ...],
-        sizes: LayerSizes,
-        plan: Plan,
+        arrays: Named,
+        number: int,
         tokens: Tokens,
-        *,
-        sums_weight: bool,
-        kept: dict[str, Array],
-        results: Mapping[str, Array],
+        plan: tuple[Sizes, Blocks],
+        results: dict[str, Array],
     ) -> None:
-        self.head, self.library, self.names, self.sizes = head, head.library, names, sizes
-        self.plan, self.tokens, self.sums_weight = plan, tokens, sums_weight
-        self.kept, self.results = kept, results
-        self.wants_gradient = sizes.wants_hidden or sizes.wants_weight or sizes.wants_bias
+        self.head, self.library, self.tokens, self.results = head, head.library, tokens, results
+        self.names, self.arrays = head.spec.layers[number], arrays
+        sizes, self.blocks = plan
+        self.sizes = own = sizes.layers[number]
+        self.learns = own.wants_hidden or own.wants_weight or own.wants_bias
+        self._summed_rows = summed_rows(sizes, self.blocks, own)
+        self._adds_up_chunks = self.blocks.is_early or self.blocks.tokens < sizes.tokens
+        self.kept: dict[str, Array] = {}
+        self.scale: Array = None
+        """What multiplies the sums as they are rounded into the results."""
+        self._chunk: slice | None = None
+        self._hidden = self._finite = None
         self._weight: tuple[slice | None, Array] = (None, None)
 
-    @cached_property
-    def hidden(self) -> Array:
-        return self._factor(self.tokens.take_hidden(self.head.arrays[self.names[0]]))
-
-    def weight(self, words: slice) -> Array:
-        if self._weight[0] != words:
-            self._weight = (None, None)
-            self._weight = (words, self._factor(self.head.arrays[self.names[1]][words]))
-        return self._weight[1]
-
-    def block(self, tokens: slice, words: slice) -> Array:
+    def block(self, chunk: slice, words: slice) -> Array:
         """Where those logits lie, and later their gradient."""
-        shape = (min(self.plan.tokens, self.tokens.count), round_up(self.plan.words, WORD_UNIT))
-        buffer = self._buffer("logits", shape, is_sum=False)
-        return buffer[: tokens.stop - tokens.start, : words.stop - words.start]
+        if "logits" not in self.kept:
+            columns = self.blocks.words if self.blocks.is_sliced else self.head.words
+            shape = (min(self.blocks.tokens, self.tokens.count), round_up(columns, WORD_UNIT))
+            self.kept["logits"] = self.library.scratch(shape, self.head.storage)
+        rows = cut(self.kept["logits"], slice(0, chunk.stop - chunk.start))
+        return _columns(rows, words, words)
 
-    def make_logits(self, tokens: slice, words: slice) -> None:
-        logits, bias = self.block(tokens, words), self.head.arrays.get(self.names[2])
-        if bias is not None:
-            self.library.copy(logits, bias[words])
-        for part in _aligned(logits.shape[1]):
+    def make_logits(self, block: Array, chunk: slice, words: slice) -> None:
+        if (bias := self.arrays.get(self.names[2])) is not None:
+            self.library.copy(block, cut(bias, words))
+        for part, weight in self._weights(words):
+            out = _columns(block, words, part)
+            self.library.multiply(out, self._rows(chunk), weight.T, adds=bias is not None)
+
+    def pass_to_hidden(self, gradient: Array, chunk: slice, words: slice) -> None:
+        sums = self._hidden_sums(chunk)
+        for part, weight in self._weights(words):
             self.library.multiply(
-                logits[:, part],
-                self.hidden[tokens],
-                self.weight(words)[part].T,
-                adds=bias is not None,
+                sums, _columns(gradient, words, part), weight, adds=part.start > 0
             )
 
-    def pass_to_hidden(self, tokens: slice, words: slice) -> None:
-        if self.sizes.wants_hidden:
-            gradient, sums = self.block(tokens, words), self.hidden_sums[tokens]
-            for part in _aligned(gradient.shape[1]):
-                adds = words.start + part.start > 0
-                self.library.multiply(sums, gradient[:, part], self.weight(words)[part], adds=adds)
+    def round_hidden(self, chunk: slice) -> None:
+        """Store the gradient of a chunk, to which all words have been passed."""
+        library, rows, sums = self.library, self.tokens.rows, self._hidden_sums(chunk)
+        if self.head.shards:
+            if not self.head.words:
+                sums[...] = 0
+            self.head.shards.add_up(sums)
+        result = self.results[self.names[0]]
+        if result.ndim != 2:
+            result = result.reshape(self.head.tokens, self.sizes.width)
+        if rows is None:
+            library.copy(cut(result, chunk), sums, self.scale)
+        else:
+            library.copy(own := library.empty(sums.shape, library.dtype(result)), sums, self.scale)
+            result[cut(rows, chunk)] = own
+        if not self.blocks.is_early:
+            del self.kept["hidden sums"]
 
-    def pass_to_weight(self, tokens: slice, words: slice, own: slice) -> None:
-        """Of the block's `words`, only the `own` ones get their gradient now."""
-        gradient = self.block(tokens, words)[:, own.start - words.start : own.stop - words.start]
-        pairs = []
-        if self.sizes.wants_weight:
-            out = self._weight_sums(own) if self.sums_weight else self.results[self.names[1]][own]
-            pairs.append((out, self.hidden[tokens]))
-        if self.sizes.wants_bias:
-            pairs.append((self._bias_sums[own], self._ones[: len(gradient)]))
-        for out, factor in pairs:
-            for part in _aligned(gradient.shape[1]):
-                self.library.multiply(out[part], gradient[:, part].T, factor, adds=tokens.start > 0)
+    def pass_to_weight(
+        self, gradient: Array, chunk: slice, words: slice, own: slice, *, may_mask: bool
+    ) -> None:
+        """Of the block's `words`, only the `own` ones get their gradient in this walk.
 
-    def round_weight(self, own: slice, scale: Array = None) -> None:
-        if self.sums_weight:
-            self.library.copy(self.results[self.names[1]][own], self._weight_sums(own), scale)
+        If the call `may_mask` tokens, a gradient of 0 must not meet a hidden state of NaN. Where
+        the token counts, its gradient is NaN anyway.
+        """
+        library, adds = self.library, chunk.start > 0
+        common = slice(max(words.start, own.start), min(words.stop, own.stop))
+        if self.sizes.wants_bias and common.start < common.stop:
+            # A product with one column of ones would be misaligned.
+            ones = library.full((gradient.shape[0], VECTOR_WORDS), 1, self.head.storage)
+            sums = self._sums("bias sums", (self.head.words, VECTOR_WORDS))
+            for part in _aligned(common):
+                library.multiply(sums[part], _columns(gradient, words, part).T, ones, adds=adds)
+        for piece in self._pieces(common) if self.sizes.wants_weight else ():
+            hidden = self._finite_rows(chunk) if may_mask else self._rows(chunk)
+            result = None if self.blocks.is_early else cut(self.results[self.names[1]], piece)
+            sums = result
+            if self._summed_rows:
+                first = own.start if self._adds_up_chunks else piece.start
+                sums = cut(self._weight_sums(), _from(first, piece))
+            for part in _aligned(piece):
+                out, factor = cut(sums, _from(piece.start, part)), _columns(gradient, words, part)
+                library.multiply(out, factor.T, hidden, adds=adds)
+            is_last = chunk.stop == self.tokens.count and not self.blocks.is_early
+            if is_last and (sums is not result or self.scale is not None):
+                library.copy(result, sums, self.scale)
+        if words.stop == self.head.words:
+            self._finite = None
 
-    def round_the_rest(self, scale: Array = None) -> None:
-        library, tokens = self.library, self.tokens
-        vars(self).pop("hidden", None)
-        if self.sizes.wants_bias:
-            library.copy(self.results[self.names[2]], self._bias_sums[:, 0], scale)
-        if self.sizes.wants_hidden:
-            result = self.results[self.names[0]].reshape(self.head.tokens, self.sizes.width)
-            rows = (
-                result
-                if tokens.is_whole
-                else library.empty(tuple(self.hidden_sums.shape), library.dtype(result))
-            )
-            library.copy(rows, self.hidden_sums, scale)
-            if not tokens.is_whole:
-                result[...] = 0
-                result[tokens.rows] = rows
+    def round_the_rest(self) -> None:
+        if self.sizes.wants_weight and self.blocks.is_early:
+            self.library.copy(self.results[self.names[1]], self._weight_sums(), self.scale)
+        if self.sizes.wants_bias and self.head.words:
+            self.library.copy(self.results[self.names[2]], self.kept["bias sums"][:, 0], self.scale)
 
-    @property
-    def hidden_sums(self) -> Array:
-        return self._buffer("hidden sums", (self.tokens.count, self.sizes.width))
+    def _rows(self, chunk: slice) -> Array:
+        if self._chunk != chunk:
+            self._hidden = self._finite = None
+            rows = self.tokens.take_hidden(self.arrays[self.names[0]], chunk)
+            self._chunk, self._hidden = chunk, self._factor(rows)
+        return self._hidden
 
-    def _weight_sums(self, own: slice) -> Array:
-        shape = (self.plan.summed_words, self.sizes.width)
-        return self._buffer("weight sums", shape)[: own.stop - own.start]
+    def _finite_rows(self, chunk: slice) -> Array:
+        rows = self._rows(chunk)
+        if self._finite is None:
+            self._finite = self.library.finite(rows)
+        return self._finite
 
-    @property
-    def _bias_sums(self) -> Array:
-        key = f"bias sums of {self.names[0]}"
-        if key not in self.kept:
-            self.kept[key] = self.library.empty((self.head.words, BIAS_COLUMNS), self.head.real)
-        return self.kept[key]
+    def _weights(self, words: slice) -> Iterator[tuple[slice, Array]]:
+        """Yield the words of each product, and their rows of the weight as BLAS can read them."""
+        for piece in self._pieces(words):
+            if self._weight[0] != piece:
+                self._weight = (None, None)
+                self._weight = (piece, self._factor(cut(self.arrays[self.names[1]], piece)))
+            for part in _aligned(piece):
+                yield part, cut(self._weight[1], _from(piece.start, part))
 
-    @cached_property
-    def _ones(self) -> Array:
-        return self.library.full((self.plan.tokens, BIAS_COLUMNS), 1, self.head.storage)
-
-    def _buffer(self, what: str, shape: tuple[int, int], *, is_sum: bool = True) -> Array:
-        if (key := f"{what} of {self.names[0]}") not in self.kept:
-            self.kept[key] = self.library.scratch(
-                shape, self.head.real if is_sum else self.head.storage
-            )
-        return self.kept[key]
+    def _pieces(self, words: slice) -> Iterator[slice]:
+        for start in range(words.start, words.stop, self.blocks.words):
+            yield slice(start, min(start + self.blocks.words, words.stop))
 
     def _factor(self, matrix: Array) -> Array:
-        library = self.library
-        if library.dtype(matrix) == self.head.storage and library.is_matrix(matrix):
-            return matrix
-        library.copy(result := library.empty(tuple(matrix.shape), self.head.storage), matrix)
-        return result
+        library, storage = self.library, self.head.storage
+        is_ready = library.dtype(matrix) == storage and library.is_matrix(matrix)
+        return matrix if is_ready else library.fresh(matrix, storage)
+
+    def _hidden_sums(self, chunk: slice) -> Array:
+        if self.blocks.is_early:
+            return cut(self._sums("hidden sums", (self.tokens.count, self.sizes.width)), chunk)
+        return self._sums("hidden sums", (chunk.stop - chunk.start, self.sizes.width))
+
+    def _weight_sums(self) -> Array:
+        if "weight sums" not in self.kept:
+            shape = (self._summed_rows, self.sizes.width)
+            self.kept["weight sums"] = self.library.scratch(shape, self.head.real)
+        return self.kept["weight sums"]
+
+    def _sums(self, name: str, shape: Shape) -> Array:
+        if name not in self.kept:
+            self.kept[name] = self.library.empty(shape, self.head.real)
+        return self.kept[name]
 
 
-def _aligned(words: int) -> Iterator[slice]:
+def _from(first: int, words: slice) -> slice:
+    return slice(words.start - first, words.stop - first)
+
+
+def _columns(block: Array, words: slice, part: slice) -> Array:
+    """Those of a `part` of the `words` with which the block begins."""
+    is_all = part.stop - part.start == block.shape[1]
+    return block if is_all else block[:, _from(words.start, part)]
+
+
+def _aligned(words: slice) -> list[slice]:
     """An odd vocabulary's last few words get products of their own, so that the rest is quick."""
-    whole = words - words % BIAS_COLUMNS if words > WORD_UNIT else words
-    yield from (part for part in (slice(0, whole), slice(whole, words)) if part.start < part.stop)
+    end = words.stop - (words.stop - words.start) % VECTOR_WORDS
+    is_whole = end == words.stop or words.stop - words.start <= WORD_UNIT
+    return [words] if is_whole else [slice(words.start, end), slice(end, words.stop)]

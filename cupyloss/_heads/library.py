@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import combinations, product
+from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from cupyloss._api.loss import Loss
-from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray
+from cupyloss._core.blocks import NDArray
+from cupyloss._core.dtypes import arithmetic
 from cupyloss._core.layout import DType, Shape
 from cupyloss._core.operands import Array
 from cupyloss._core.workspace import align
 from cupyloss._gpu.blas import gemm
 from cupyloss._gpu.runtime import Runtime
-
-_HOST_TILE = 256
-# The NumPy maths of a row loss holds no more blocks than this at once.
-_HOST_BLOCKS = 24
+from cupyloss._heads.tuning import DEVICE_TILE, HOST_TILE
 
 
 class Library(ABC):
@@ -42,8 +40,19 @@ class Library(ABC):
     def full(self, shape: Shape, value: float, dtype: DType) -> Array: ...
 
     @abstractmethod
+    def arange(self, start: int, stop: int) -> Array: ...
+
+    @abstractmethod
     def copy(self, out: Array, source: Array, scale: Array = None) -> None:
         """Broadcast, multiply by a 0-d `scale` if there is one, and round once."""
+
+    @abstractmethod
+    def finite(self, x: Array) -> Array:
+        """Return a copy with 0 for each NaN and infinity."""
+
+    @abstractmethod
+    def clear_where(self, x: Array, mask: Array) -> None:
+        """Store 0 where the `mask`, which broadcasts, is true."""
 
     @abstractmethod
     def multiply(self, out: Array, a: Array, b: Array, *, adds: bool) -> None:
@@ -73,41 +82,42 @@ class Library(ABC):
         return self.empty(shape, dtype)
 
     def cast(self, x: Array, dtype: DType) -> Array:
-        if self.dtype(x) == dtype:
-            return x
-        self.copy(result := self.empty(tuple(x.shape), dtype), x)
+        return x if self.dtype(x) == dtype else self.fresh(x, dtype)
+
+    def fresh(self, x: Array, dtype: DType, shape: Shape | None = None) -> Array:
+        """Return a contiguous copy, broadcast to `shape`."""
+        self.copy(result := self.empty(x.shape if shape is None else shape, dtype), x)
         return result
+
+    def times(self, weight: Array, value: Array) -> Array:
+        """A product in which a `weight` of 0 masks."""
+        return self.xp.where(weight == 0, 0, weight * value)
 
     def is_matrix(self, x: Array) -> bool:
         """Whether BLAS can read a 2-D array where it lies."""
         (rows, columns), (down, along) = x.shape, self.strides(x)
         return (along == 1 and down >= columns) or (down == 1 and along >= rows)
 
+    def multiply_in_tiles(self, out: Array, a: Array, b: Array, *, adds: bool) -> None:
+        """The same as `multiply`, for dtypes that BLAS takes only once they are widened."""
+        real, side = arithmetic(self.dtype(a)), HOST_TILE if self.is_host else DEVICE_TILE
+        rows, columns, inner = (cuts(length, side) for length in (*out.shape, len(b)))
+        for down, along in product(rows, columns):
+            total = self.cast(tile := out[down, along], real)
+            for part in inner:
+                factors = self.cast(a[down, part], real), self.cast(b[part, along], real)
+                self.multiply(total, *factors, adds=adds or part.start > 0)
+            if total is not tile:
+                self.copy(tile, total)
 
-def host_overhead(tokens: int, words: int, width: int) -> int:
-    """How many numbers the CPU's temporaries hold, for a block of logits."""
-    tiles = sum(
-        min(a, _HOST_TILE) * min(b, _HOST_TILE) for a, b in combinations((tokens, words, width), 2)
-    )
-    return max(_HOST_BLOCKS * min(tokens * words, 2 * BLOCK_ELEMENTS), 3 * tiles) + 2**13
+
+def cuts(total: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
 
 
-def multiply_on_host(out: NDArray, a: NDArray, b: NDArray, *, adds: bool) -> None:
-    """NumPy's BLAS has no 16-bit types and cannot add to its result, so those go tile by tile."""
-    if not adds and out.dtype == a.dtype and a.itemsize > 2:
-        np.matmul(a, b, out=out)
-        return
-    real = np.float64 if a.itemsize == 8 else np.float32
-    rows, columns, inner = (
-        [slice(i, i + _HOST_TILE) for i in range(0, n, _HOST_TILE)] for n in (*out.shape, len(b))
-    )
-    for down, along in product(rows, columns):
-        total = out[down, along].astype(real) if adds else np.zeros(out[down, along].shape, real)
-        for part in inner if a.itemsize == 2 else [slice(None)]:
-            total += a[down, part].astype(real, copy=False) @ b[part, along].astype(
-                real, copy=False
-            )
-        out[down, along] = total
+def cut(x: Array, rows: slice) -> Array:
+    """Making a view costs PyTorch a few microseconds, and most calls are of one block."""
+    return x if rows.stop - rows.start == x.shape[0] else x[rows]
 
 
 class Arrays(Library):
@@ -130,6 +140,9 @@ class Arrays(Library):
     def full(self, shape: Shape, value: float, dtype: DType) -> Array:
         return self.xp.full(shape, value, dtype)
 
+    def arange(self, start: int, stop: int) -> Array:
+        return self.xp.arange(start, stop)
+
     def scratch(self, shape: Shape, dtype: DType) -> Array:
         if self._workspace is None or not prod(shape):
             return self.empty(shape, dtype)
@@ -145,11 +158,23 @@ class Arrays(Library):
         else:
             self.xp.multiply(source, scale, out=out, casting="unsafe")
 
+    def finite(self, x: Array) -> Array:
+        # On the bits, since NumPy's `nan_to_num` and CuPy's `where` do not know bfloat16.
+        return (x.view(f"u{x.itemsize}") * self.xp.isfinite(x)).view(x.dtype)
+
+    def clear_where(self, x: Array, mask: Array) -> None:
+        self.xp.copyto(x, 0, casting="unsafe", where=mask)
+
     def multiply(self, out: Array, a: Array, b: Array, *, adds: bool) -> None:
         if self._runtime:
             gemm(self._runtime, out, a, b, adds=adds)
+        elif a.itemsize == 2 or (adds and max(out.shape) > HOST_TILE):
+            # NumPy's BLAS has no 16-bit types, and cannot add to its result.
+            self.multiply_in_tiles(out, a, b, adds=adds)
+        elif adds:
+            out += a @ b
         else:
-            multiply_on_host(out, a, b, adds=adds)
+            np.matmul(a, b, out=out)
 
     def positions(self, mask: Array) -> Array | None:
         return self.xp.flatnonzero(mask)

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Unpack
 
-from cupyloss._api.loss import Loss
-from cupyloss._core.operands import Array
-from cupyloss._core.options import plain
+from cupyloss._core.operands import CLASS_LABELS, CLASS_WEIGHTS, PREDICTIONS, TARGETS, Array
+from cupyloss._core.options import flag
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._heads.api import head
-from cupyloss._heads.head import Objective
+from cupyloss._heads.slices import CrossEntropySlices, LogProbAndEntropySlices
+from cupyloss._heads.spec import Objective
 from cupyloss._losses.cross_entropy import sparse_softmax_cross_entropy
 from cupyloss._losses.jensen_shannon import softmax_js_div
 from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
 from cupyloss._losses.softmax_kl import softmax_kl_div
 
+_LAYER = {
+    "hidden": PREDICTIONS,
+    "linear_weight": PREDICTIONS,
+    "linear_bias": PREDICTIONS._replace(is_optional=True),
+}
+_TWO_LAYERS = {
+    **_LAYER,
+    "teacher_hidden": TARGETS,
+    "teacher_weight": TARGETS,
+    "teacher_bias": TARGETS._replace(is_optional=True),
+}
 
-def _objective(loss: Loss[...], **options: Any) -> Objective:
-    loss._spec.bind((None, None), options)
-    return Objective(loss, {name: plain(value) for name, value in options.items()})
 
-
-@head
+@head(
+    sparse_softmax_cross_entropy,
+    {**_LAYER, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
+    slices=CrossEntropySlices,
+)
 def linear_cross_entropy(
     hidden: Array,
     linear_weight: Array,
@@ -35,7 +46,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     reduction: Reduction = "mean",
-    max_memory: int = 2**32,
+    max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
     """`sparse_softmax_cross_entropy` of the logits ``hidden @ linear_weight.T + linear_bias``.
@@ -67,8 +78,9 @@ def linear_cross_entropy(
         Each logit x becomes ``softcap * tanh(x / softcap)``.
     z_loss : float
         Adds ``z_loss * logsumexp(x)**2`` to each token that counts.
-    max_memory : int
-        The most bytes to use beyond the inputs and the results.
+    max_memory : int, optional
+        The most bytes to use beyond the inputs and the results. By default a call keeps within
+        4 GiB where it can, and is never refused.
 
     Examples
     --------
@@ -79,12 +91,11 @@ def linear_cross_entropy(
     (np.float64(0.6931), array([[ 0., -1.]]))
     """
     transform = {"temperature": temperature, "softcap": softcap}
-    return _objective(
-        sparse_softmax_cross_entropy, label_smoothing=label_smoothing, z_loss=z_loss, **transform
-    )
+    options = {"label_smoothing": label_smoothing, "z_loss": z_loss, **transform}
+    return Objective(options, growth=(z_loss, 0), weighs_all_words=label_smoothing != 0)
 
 
-@head
+@head(log_prob_and_entropy, {**_LAYER, "labels": CLASS_LABELS}, slices=LogProbAndEntropySlices)
 def linear_log_prob_and_entropy(
     hidden: Array,
     linear_weight: Array,
@@ -94,7 +105,7 @@ def linear_log_prob_and_entropy(
     ignore_index: int | None = None,
     temperature: float = 1.0,
     softcap: float | None = None,
-    max_memory: int = 2**32,
+    max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
     """`log_prob_and_entropy` of a linear layer's logits, as in `linear_cross_entropy`.
@@ -116,8 +127,9 @@ def linear_log_prob_and_entropy(
         The logits are divided by it, after the soft cap.
     softcap : float, optional
         Each logit x becomes ``softcap * tanh(x / softcap)``.
-    max_memory : int
-        The most bytes to use beyond the inputs and the results.
+    max_memory : int, optional
+        The most bytes to use beyond the inputs and the results. By default a call keeps within
+        4 GiB where it can, and is never refused.
 
     Returns
     -------
@@ -131,10 +143,11 @@ def linear_log_prob_and_entropy(
     >>> log_prob.round(4), entropy.round(4)
     (array([-0.6931]), array([0.6931]))
     """
-    return _objective(log_prob_and_entropy, temperature=temperature, softcap=softcap)
+    # The entropy's slope is at most 1 + log(vocabulary) / 4.
+    return Objective({"temperature": temperature, "softcap": softcap}, steepness=8)
 
 
-@head
+@head(softmax_kl_div, _TWO_LAYERS)
 def linear_kl_div(
     hidden: Array,
     linear_weight: Array,
@@ -146,7 +159,7 @@ def linear_kl_div(
     temperature: float = 1.0,
     reverse: bool = False,
     reduction: Reduction = "mean",
-    max_memory: int = 2**32,
+    max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
     """`softmax_kl_div` of the logits of two linear layers, as in `linear_cross_entropy`.
@@ -167,8 +180,9 @@ def linear_kl_div(
         Both sets of logits are divided by it.
     reverse : bool
         Swap the two distributions.
-    max_memory : int
-        The most bytes to use beyond the inputs and the results.
+    max_memory : int, optional
+        The most bytes to use beyond the inputs and the results. By default a call keeps within
+        4 GiB where it can, and is never refused.
 
     Examples
     --------
@@ -176,10 +190,12 @@ def linear_kl_div(
     >>> cl.linear_kl_div([[1.0]], [[1.0], [0.0]], [[1.0]], [[0.0], [1.0]]).round(4)
     np.float64(0.4621)
     """
-    return _objective(softmax_kl_div, temperature=temperature, reverse=reverse)
+    # The logits of the distribution that weights the sum have the unbounded slope.
+    growth = (2, 0) if flag("reverse", reverse) else (0, 2)
+    return Objective({"temperature": temperature, "reverse": reverse}, growth=growth)
 
 
-@head
+@head(softmax_js_div, _TWO_LAYERS)
 def linear_js_div(
     hidden: Array,
     linear_weight: Array,
@@ -191,7 +207,7 @@ def linear_js_div(
     temperature: float = 1.0,
     beta: float = 0.5,
     reduction: Reduction = "mean",
-    max_memory: int = 2**32,
+    max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
     """`softmax_js_div` of the logits of two linear layers, as in `linear_cross_entropy`.
@@ -212,8 +228,9 @@ def linear_js_div(
         Both sets of logits are divided by it.
     beta : float
         The teacher's share of the mixture, strictly between 0 and 1.
-    max_memory : int
-        The most bytes to use beyond the inputs and the results.
+    max_memory : int, optional
+        The most bytes to use beyond the inputs and the results. By default a call keeps within
+        4 GiB where it can, and is never refused.
 
     Examples
     --------
@@ -221,4 +238,4 @@ def linear_js_div(
     >>> cl.linear_js_div([[1.0]], [[1.0], [0.0]], [[1.0]], [[0.0], [1.0]]).round(4)
     np.float64(0.1109)
     """
-    return _objective(softmax_js_div, temperature=temperature, beta=beta)
+    return Objective({"temperature": temperature, "beta": beta}, steepness=2)

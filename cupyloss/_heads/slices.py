@@ -1,105 +1,175 @@
-"""Each token's loss, and its gradient's coefficients, from sums over slices of the vocabulary."""
+"""Each token's loss, and its gradient's coefficients, from sums over slices of the vocabulary.
+
+``kernels_src/losses/vocabulary_slice.hip`` says what the sums and the coefficients are.
+"""
 
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cupyloss._core.operands import Array
-from cupyloss._heads.head import Head
-from cupyloss._heads.tokens import Tokens
+from cupyloss._heads.head import Head, Named
+from cupyloss._heads.library import cut
+from cupyloss._heads.rows import Rows
+from cupyloss._heads.tokens import Tokens, is_bad, label_weights
 from cupyloss._losses import vocabulary_slice as kernels
+from cupyloss._losses.logit_transform import checked_transform
 
 
-class Slices:
-    """For cross-entropy, or with two results for the log-probability and the entropy."""
+class _Softmax(NamedTuple):
+    """Of each token. Logits are transformed, and counted from the highest."""
 
-    def __init__(self, head: Head, tokens: Tokens) -> None:
-        self.head, self.tokens, self.library, self.xp = head, tokens, head.library, head.library.xp
-        self.smoothing = head.options.get("label_smoothing", 0.0)
-        self.z_loss = head.options.get("z_loss", 0.0)
-        self.which = kernels.WEIGHTED_SUM if self.smoothing else kernels.NO_MOMENT
-        if head.results == 2:
-            self.which = kernels.MEAN
-        self.is_bad = tokens.find_bad_labels()
-        self.label = self.library.cast(self.xp.where(self.is_bad, -1, tokens.labels), head.real)
-        self.sums: Sequence[Array] = [
-            self.library.full((tokens.count,), x, head.real) for x in (-math.inf, 0, 0)
-        ]
+    at_label: Array
+    total: Array
+    log_total: Array
+    hit: Array
+    """The label's probability."""
+    miss: Array
+    """That of all the other words."""
 
-    def add(self, logits: Array, words: slice) -> None:
-        arrays, options = self._arguments(logits, words, kernels.SUMS, self.sums)
-        self.sums = self.library.apply(kernels._slice_sums, "value", arrays, options)
 
-    def join_shards(self) -> None:
-        if shards := self.head.shards:
-            xp = self.xp
-            others, at_label, moment = shards.gather(xp.stack(self.sums)).swapaxes(0, 1)
-            joint = others[0]
-            for own in others[1:]:
-                joint = xp.logaddexp(joint, own)
-            if self.which == kernels.MEAN:
-                moment = xp.where(others == -math.inf, 0, moment * xp.exp(others - joint))
-            self.sums = [joint, at_label.sum(0), moment.sum(0)]
+class Slices(Rows):
+    @property
+    @abstractmethod
+    def which(self) -> int:
+        """The moment that the loss needs."""
 
-    def values(self) -> list[Array]:
-        log_total, surprise, hit, miss = self._softmax()
-        moment = self.sums[2]
+    @abstractmethod
+    def losses(self, softmax: _Softmax) -> Sequence[Array]: ...
+
+    @abstractmethod
+    def coefficients(self, softmax: _Softmax, factors: Sequence[Array]) -> dict[str, Array]:
+        """Those that the kernel reads for this loss, given the factor of each result."""
+
+    def __init__(self, head: Head, arrays: Named, tokens: Tokens, *, reduces: bool) -> None:
+        super().__init__(head, arrays, tokens, reduces=reduces)
+        self.xp, self._is_bad = head.library.xp, is_bad(head, tokens.labels)
+        self._label = self.library.cast(self.xp.where(self._is_bad, -1, tokens.labels), head.real)
+        self._transform = {name: head.options[name] for name in ("temperature", "softcap")}
+        self.scale = checked_transform(**self._transform)[0]
+        self._running: dict[int, Sequence[Array]] = {}
+        """The sums of each chunk, by its first token."""
+
+    def add(self, logits: Sequence[Array], chunk: slice, words: slice) -> None:
+        sums = dict(zip(kernels.SUMS, self._sums_so_far(chunk), strict=True))
+        arguments = self._arguments(logits, chunk, words, sums)
+        self._running[chunk.start] = self.library.apply(kernels._slice_sums, "value", *arguments)
+
+    def values(self, chunks: Sequence[slice]) -> Sequence[Sequence[Array]]:
+        by_sum = zip(*map(self._sums_so_far, chunks or [slice(0, 0)]), strict=True)
+        sums = [self.xp.concatenate(parts) if parts[1:] else parts[0] for parts in by_sum]
+        self._running.clear()
+        self.kept.update(zip(kernels.SUMS, self._joined(sums), strict=True))
+        return [[self.tokens.weigh(loss)] for loss in self.losses(self._softmax())]
+
+    def prepare(self, upstreams: Sequence[Array], learners: Sequence[int]) -> None:
+        one = self.library.full((), 1, self.head.real)
+        factors = [self.tokens.weigh(upstream) for upstream in upstreams or [one]]
+        top = self.kept["top"]
+        self._vectors = dict.fromkeys(kernels.COEFFICIENTS, top)
+        self._vectors |= self.coefficients(self._softmax(), factors)
+        # A masked token's coefficients may be NaN.
+        self._vectors["sample_weight"] = self.xp.stack(factors).any(0)
+
+    def differentiate(
+        self, logits: Sequence[Array], chunk: slice, words: slice, *, adds: bool
+    ) -> None:
+        vectors = {name: cut(x, chunk) for name, x in self._vectors.items()}
+        arguments = self._arguments(logits, chunk, words, vectors)
+        self.library.apply(kernels._slice_gradient, "backward", *arguments, ("logits",))
+
+    def _sums_so_far(self, chunk: slice) -> Sequence[Array]:
+        if chunk.start in self._running:
+            return self._running[chunk.start]
+        shape, real = (chunk.stop - chunk.start,), self.head.real
+        top, zero = (self.library.full(shape, x, real) for x in (float(np.finfo(real).min), 0))
+        return [top, *[zero] * len(kernels.SUMS[1:])]
+
+    def _joined(self, sums: Sequence[Array]) -> Sequence[Array]:
+        """Merge the sums of all ranks, as the kernel merges those of slices."""
+        if not (shards := self.head.shards):
+            return sums
+        xp, times = self.xp, self.library.times
+        tops, others, at_label, mass, moment = shards.gather(xp.stack(sums)).swapaxes(0, 1)
+        top = xp.amax(tops, 0)
+        fade = xp.exp(shift := (tops - top) * self.scale)
+        moment = moment + times(mass, shift)
         if self.which == kernels.MEAN:
-            return [-surprise, miss * (log_total - moment) + self._times(hit, surprise)]
-        hard, soft, total_weight = self._targets()
-        value = self._times(hard, surprise) + self.z_loss * log_total * log_total
-        return [value + soft * (total_weight * log_total - moment) if soft else value]
+            mass, moment = fade * mass, times(fade, moment)
+        return [top, *(x.sum(0) for x in (fade * others, at_label, mass, moment))]
 
-    def prepare_gradient(self, upstreams: Sequence[Array]) -> None:
-        log_total, _, hit, miss = self._softmax()
-        _, at_label, moment = self.sums
-        if self.which == kernels.MEAN:
-            by_log_prob, by_entropy = upstreams
-            centre = miss * moment + self._times(hit, at_label)
-            own = miss * (by_log_prob + by_entropy * self._times(hit, moment - at_label))
-            self._coefficients = (log_total, -by_log_prob, own, own, -by_entropy, centre)
-            return
-        (upstream,), (hard, soft, total_weight) = upstreams, self._targets()
-        pull = soft * total_weight + 2 * self.z_loss * log_total
-        level, own = (hard + pull) * upstream, (pull * hit - hard * miss) * upstream
-        self._coefficients = (log_total, level, own, soft * upstream, own, own)
-
-    def differentiate(self, logits: Array, words: slice) -> None:
-        arrays, options = self._arguments(logits, words, kernels.COEFFICIENTS, self._coefficients)
-        self.library.apply(kernels._slice_gradient, "backward", arrays, options, ("logits",))
-
-    def _softmax(self) -> tuple[Array, Array, Array, Array]:
-        """The log-sum-exp, less the label's logit, the label's probability, and all others'."""
-        xp, (others, at_label, _) = self.xp, self.sums
-        lead = xp.where(self.is_bad, math.nan, others - at_label)
-        zero = xp.zeros_like(lead)
-        surprise = xp.logaddexp(zero, lead)
-        log_total = xp.where(self.is_bad, math.nan, xp.logaddexp(others, at_label))
-        return log_total, surprise, xp.exp(-surprise), xp.exp(-xp.logaddexp(zero, -lead))
-
-    def _targets(self) -> tuple[Array, float, Array]:
-        """The label's share, each class's share per unit of its weight, and all those weights."""
-        head, weights = self.head, self.tokens.label_weights
-        soft = self.smoothing / head.vocabulary
-        if weights is None:
-            return self.library.full((), 1 - self.smoothing, head.real), soft, head.vocabulary
-        total = self.library.cast(head.arrays["weight"], head.real).sum()
-        return (1 - self.smoothing) * self.tokens.take(weights), soft, total
-
-    def _times(self, weight: Array, value: Array) -> Array:
-        return self.xp.where(weight == 0, 0, weight * value)
+    def _softmax(self) -> _Softmax:
+        xp, others = self.xp, self.kept["others"]
+        lag = (self.kept["at_label"] - self.kept["top"]) * self.scale
+        own = xp.exp(at_label := xp.where(self._is_bad, math.nan, lag))
+        total = others + own
+        return _Softmax(at_label, total, xp.log1p(others + (own - 1)), own / total, others / total)
 
     def _arguments(
-        self, logits: Array, words: slice, names: Sequence[str], vectors: Sequence[Array]
-    ) -> tuple[dict[str, Array], dict[str, Any]]:
-        head = self.head
-        first = words.start + (head.shards.first if head.shards else 0)
-        arrays = {"logits": logits, "label": self.label, **dict(zip(names, vectors, strict=True))}
-        if self.smoothing and "weight" in head.arrays:
-            arrays["weight"] = head.arrays["weight"][first : first + logits.shape[1]]
-        options = {
-            name: head.options[name] for name in ("temperature", "softcap") if name in head.options
+        self, logits: Sequence[Array], chunk: slice, words: slice, vectors: Named
+    ) -> tuple[Named, dict[str, Any]]:
+        first = words.start + (self.head.shards.first if self.head.shards else 0)
+        arrays = {"logits": logits[0], "label": cut(self._label, chunk), **vectors}
+        if self.which == kernels.WEIGHTED_SUM and "weight" in self.arrays:
+            arrays["weight"] = self.arrays["weight"][first : first + words.stop - words.start]
+        return arrays, {"first": first, "which": self.which, **self._transform}
+
+
+class CrossEntropySlices(Slices):
+    @property
+    def which(self) -> int:
+        return kernels.WEIGHTED_SUM if self.head.options["label_smoothing"] else kernels.NO_MOMENT
+
+    def losses(self, softmax: _Softmax) -> Sequence[Array]:
+        hard, soft = self._shares()
+        loss = self.library.times(hard, softmax.log_total - softmax.at_label)
+        if soft:
+            loss = loss + soft * (self.kept["mass"] * softmax.log_total - self.kept["moment"])
+        if z_loss := self.head.options["z_loss"]:
+            loss = loss + z_loss * self._log_sum(softmax) ** 2
+        return [self.xp.where(self._is_bad, math.nan, loss)]
+
+    def coefficients(self, softmax: _Softmax, factors: Sequence[Array]) -> dict[str, Array]:
+        (factor,), (hard, soft) = factors, self._shares()
+        pull = soft * self.kept["mass"]
+        if z_loss := self.head.options["z_loss"]:
+            pull = pull + 2 * z_loss * self._log_sum(softmax)
+        return {
+            "level": (hard + pull) * factor / softmax.total,
+            "own": (pull * softmax.hit - hard * softmax.miss) * factor,
+            "soft": soft * factor,
         }
-        return arrays, {"first": first, "which": self.which, **options}
+
+    def _shares(self) -> tuple[Array, float]:
+        """The label's share of the target, and each word's share per unit of its weight."""
+        head, smoothing = self.head, self.head.options["label_smoothing"]
+        hard = self.library.full((), 1 - smoothing, head.real)
+        if "weight" in self.arrays:
+            hard = hard * label_weights(head, self.arrays, self.tokens.labels)
+        return hard, smoothing / head.vocabulary
+
+    def _log_sum(self, softmax: _Softmax) -> Array:
+        return self.kept["top"] * self.scale + softmax.log_total
+
+
+class LogProbAndEntropySlices(Slices):
+    which = kernels.MEAN
+
+    def losses(self, softmax: _Softmax) -> Sequence[Array]:
+        mean = self.kept["moment"] / softmax.total
+        return [softmax.at_label - softmax.log_total, softmax.log_total - mean]
+
+    def coefficients(self, softmax: _Softmax, factors: Sequence[Array]) -> dict[str, Array]:
+        (by_log_prob, by_entropy), mean = factors, self.kept["moment"] / softmax.total
+        own = self.library.times(softmax.hit, softmax.at_label - mean)
+        return {
+            "level": -by_log_prob / softmax.total,
+            "own": by_log_prob * softmax.miss - by_entropy * own,
+            "tilt": -by_entropy / softmax.total,
+            "centre": mean,
+        }

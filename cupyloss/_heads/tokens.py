@@ -3,151 +3,156 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from cupyloss._core.dtypes import holds
 from cupyloss._core.operands import Array
-from cupyloss._heads.head import Head
+from cupyloss._heads.head import Head, Named
+from cupyloss._heads.library import cut
 
 _INDEX = np.dtype(np.int64)
-_VECTORS = ("weights", "labels", "label_weights", "is_kept", "rows", "divisor")
 
 
 class Tokens:
     """A token that is ignored or has weight 0 is left out of all products.
 
-    A graph cannot wait for their number. There they stay, with a hidden state and a weight of 0.
+    A graph cannot wait for their number. There they stay, with a weight of 0.
     """
 
-    def __init__(self, head: Head, kept: Mapping[str, Array] | None = None) -> None:
-        """A backward pass gives what its forward pass has `kept`, and so need not wait."""
-        self.head = head
-        self.weights: Array = None
-        self.labels: Array = None
-        self.label_weights: Array = None
-        self.is_kept: Array = None
-        self.rows: Array = None
-        """The positions of those that count, or None if they are not known."""
-        self.divisor: Array = None
-        if kept is None:
-            self._find()
-        else:
-            vars(self).update({name: kept.get(f"tokens' {name}") for name in _VECTORS})
+    STATE = ("rows", "labels", "weights", "divisor")
 
-    @property
-    def count(self) -> int:
-        return self.head.tokens if self.rows is None else self.rows.shape[0]
+    def __init__(
+        self, head: Head, rows: Array, labels: Array, weights: Array, divisor: Any
+    ) -> None:
+        """The vectors are of the tokens that count, and `rows` is None if all do."""
+        self.head, self.library = head, head.library
+        self.rows, self.labels, self.weights, self.divisor = rows, labels, weights, divisor
+        self.count: int = head.tokens if rows is None else rows.shape[0]
 
-    @property
-    def is_whole(self) -> bool:
-        return self.count == self.head.tokens
-
-    def to_keep(self) -> dict[str, Array]:
-        vectors = {f"tokens' {name}": vars(self)[name] for name in _VECTORS}
-        return {key: x for key, x in vectors.items() if x is not None}
-
-    def _find(self) -> None:
-        head, library, arrays = self.head, self.head.library, self.head.arrays
-        masks: list[Array] = []
-        total: Array = head.tokens
-        if "sample_weight" in arrays:
-            self.weights = self._flat(arrays["sample_weight"])
-            masks.append(self.weights != 0)
+    @classmethod
+    def find(cls, head: Head, arrays: Named, upstreams: Sequence[Array] = ()) -> Tokens:
+        """A call that returns no value gives its `upstreams`, whose zeros excuse bad labels."""
+        library, xp = head.library, head.library.xp
+        labels = weights = is_labelled = None
+        masks = []
         if "labels" in arrays:
-            self.labels = library.cast(arrays["labels"], _INDEX).reshape(-1)
-            own, total = self._weigh_labels()
-            masks += own
+            labels = library.cast(arrays["labels"], _INDEX).reshape(-1)
+            if head.ignore_index is not None and holds(_INDEX, head.ignore_index):
+                masks.append(is_labelled := labels != head.ignore_index)
+        if "sample_weight" in arrays:
+            weights = _flat(head, arrays["sample_weight"])
+            masks.append(weights != 0)
+
+        shares, divisor = is_labelled, arrays.get("divisor", head.divisor)
+        is_own_mean = head.is_mean and divisor is None
+        if "weight" in arrays:
+            shares = label_weights(head, arrays, labels)
+            if not head.objective.weighs_all_words:
+                masks.append(is_bad(head, labels) | (shares != 0))
+            shares = shares if is_labelled is None else xp.where(is_labelled, shares, 0)
+        if labels is not None and (head.check or library.is_host):
+            _check_labels(head, labels, masks, upstreams)
+        # Whatever can be queued is queued before the wait.
+        if is_own_mean and shares is not None and (len(masks) > 1 or shares is not is_labelled):
+            divisor = shares.sum()
+            if shares is not is_labelled:
+                # A mean over nothing has no gradient.
+                masks.append(xp.broadcast_to(divisor != 0, shares.shape))
+
         is_kept = reduce(operator.and_, masks) if masks else None
-        if self.labels is not None and (head.check or library.is_host):
-            is_bad = self.find_bad_labels()
-            head.refuse_bad_labels(is_bad if is_kept is None else is_bad & is_kept)
-
-        # All that can be queued is, before the wait.
-        if "divisor" in arrays:
-            self.divisor = library.cast(arrays["divisor"], head.real)
-        elif head.reduction == "mean":
-            self.divisor = library.full((), total, head.real) if isinstance(total, int) else total
-        self.rows = None if is_kept is None else library.positions(is_kept)
-        self.is_kept = is_kept if self.rows is None else None
-        if self.labels is not None:
-            self.labels = self._masked(self.take(self.labels))
-
-    def find_bad_labels(self) -> Array:
-        return (self.labels < 0) | (self.labels >= self.head.vocabulary)
-
-    def _weigh_labels(self) -> tuple[list[Array], Array]:
-        """Return masks of the tokens that count, and what a mean divides by."""
-        head, library, xp, masks = self.head, self.head.library, self.head.library.xp, []
-        counts: Array = None
-        if head.ignore_index is not None and holds(_INDEX, head.ignore_index):
-            masks.append(counts := self.labels != head.ignore_index)
-        if "weight" in head.arrays:
-            is_bad = self.find_bad_labels()
-            weights = library.cast(head.arrays["weight"], head.real)[
-                xp.where(is_bad, 0, self.labels)
-            ]
-            self.label_weights = weights
-            # Smoothing gives a token a loss even if its own word has no weight.
-            masks += [] if head.options.get("label_smoothing") else [is_bad | (weights != 0)]
-            counts = xp.where(is_bad if counts is None else is_bad | ~counts, 0, weights)
-        return masks, head.tokens if counts is None else library.cast(counts.sum(), head.real)
-
-    def take(self, flat: Array) -> Array:
-        return flat if self.is_whole else flat[self.rows]
-
-    def take_hidden(self, hidden: Array) -> Array:
-        if self.is_kept is not None:
-            hidden = self.head.library.xp.where(
-                self.is_kept.reshape(*self.head.shape, 1), hidden, 0
+        rows = None if is_kept is None else library.positions(is_kept)
+        if is_kept is not None and rows is None:
+            weights = (
+                library.cast(is_kept, head.real)
+                if weights is None
+                else library.times(is_kept, weights)
             )
-        if self.is_whole:
-            return hidden.reshape(self.count, hidden.shape[-1])
+        if is_own_mean and divisor is None:
+            divisor = head.tokens if shares is None else shares.sum() if rows is None else len(rows)
+        if rows is None or rows.shape[0] == head.tokens:
+            return cls(head, None, labels, weights, divisor)
+        labels, weights = (None if x is None else x[rows] for x in (labels, weights))
+        return cls(head, rows, labels, weights, divisor)
+
+    def take_hidden(self, hidden: Array, chunk: slice) -> Array:
+        """Return the hidden states of a chunk as rows, and copy no others."""
+        head = self.head
+        is_all = chunk.stop - chunk.start == head.tokens
+        if is_all or hidden.ndim == 2 or head.lies_in_rows(hidden):
+            flat = hidden if hidden.ndim == 2 else hidden.reshape(head.tokens, hidden.shape[-1])
+            return cut(flat, chunk) if self.rows is None else flat[cut(self.rows, chunk)]
+        rest = (
+            self.library.arange(chunk.start, chunk.stop) if self.rows is None else self.rows[chunk]
+        )
         positions: list[Array] = []
-        rest = self.rows
-        for length in reversed(self.head.shape[1:]):
+        for length in reversed(head.shape[1:]):
             positions.insert(0, rest % length)
             rest = rest // length
-        return hidden[(rest, *positions)] if self.head.shape else hidden[None][:0]
+        return hidden[(rest, *positions)]
 
-    def upstream(self, given: Array) -> Array:
-        """The factor of each token's gradient. `given` may be None for 1."""
-        head, xp = self.head, self.head.library.xp
-        factors = (
-            head.library.full((head.tokens,), 1, head.real) if given is None else self._flat(given)
+    def take_upstream(self, upstream: Array) -> Array:
+        """Return an upstream gradient as one number, or as one for each token that counts."""
+        if self.head.is_reduced:
+            return self.library.cast(upstream, self.head.real)
+        flat = _flat(self.head, upstream)
+        return flat if self.rows is None else flat[self.rows]
+
+    def weigh(self, x: Array) -> Array:
+        """Apply the sample weights and the divisor to one number, or to one for each token."""
+        if self.divisor is not None:
+            x = x / self.divisor
+        x = x if self.weights is None else self.library.times(self.weights, x)
+        return self.library.fresh(x, self.head.real, (self.count,))
+
+    def conclude(self, parts: Sequence[Array]) -> Array:
+        """Make the call's result of the weighted losses of the chunks, or of their sums."""
+        head, library = self.head, self.library
+        if head.is_reduced and len(parts) == 1 and not parts[0].ndim:
+            return library.cast(parts[0], head.value_dtype)
+        if not self.count:
+            is_undefined = head.is_reduced and self.divisor is not None
+            nothing = library.full(head.value_shape, 0, head.real)
+            return library.fresh(
+                nothing / self.divisor if is_undefined else nothing, head.value_dtype
+            )
+        value = (library.xp.concatenate if parts[0].ndim else library.xp.stack)(parts)
+        if head.is_reduced:
+            value = value.sum(dtype=library.xp.float64)
+        elif self.rows is not None:
+            value, counted = library.full((head.tokens,), 0, head.real), value
+            value[self.rows] = counted
+        return library.fresh(value.reshape(head.value_shape), head.value_dtype)
+
+
+def is_bad(head: Head, labels: Array) -> Array:
+    return (labels < 0) | (labels >= head.vocabulary)
+
+
+def label_weights(head: Head, arrays: Named, labels: Array) -> Array:
+    """The class weight of each label, which is 0 for a bad one."""
+    xp, bad = head.library.xp, is_bad(head, labels)
+    weights = head.library.cast(arrays["weight"], head.real)
+    return xp.where(bad, 0, weights[xp.where(bad, 0, labels)])
+
+
+def _flat(head: Head, x: Array) -> Array:
+    return head.library.fresh(x, head.real, head.shape).reshape(-1)
+
+
+def _check_labels(
+    head: Head, labels: Array, masks: Sequence[Array], upstreams: Sequence[Array]
+) -> None:
+    is_refused = reduce(operator.and_, masks, is_bad(head, labels))
+    if upstreams:
+        is_refused &= reduce(operator.or_, (_flat(head, x) != 0 for x in upstreams))
+    if (found := head.library.to_host(is_refused)).any():
+        first = int(found.argmax())
+        at, label = list(map(int, np.unravel_index(first, head.shape))), int(labels[first])
+        raise IndexError(
+            f"labels{at or ''} is {label}, out of range for {head.vocabulary} words. To leave "
+            f"such tokens out, pass ignore_index={label}"
         )
-        if self.weights is not None:
-            factors = factors * self.weights
-        if (divisor := self.divisor) is not None:
-            # A mean over nothing has no gradient.
-            is_own = "divisor" not in head.arrays
-            factors = xp.where(divisor == 0, 0, factors / divisor) if is_own else factors / divisor
-        return self._masked(self.take(factors))
-
-    def conclude(self, values: Sequence[Array]) -> list[Array]:
-        """Turn the results of the tokens that count into those of the call."""
-        head, library, divisor = self.head, self.head.library, self.divisor
-        results = []
-        for value in values:
-            value = self._masked(value if self.weights is None else value * self.take(self.weights))
-            if head.reduction != "none":
-                value = value.sum(dtype=library.xp.float64)
-            value = value if divisor is None else value / divisor
-            if head.reduction == "none" and not self.is_whole:
-                whole = library.full((head.tokens,), 0, head.real)
-                whole[self.rows] = value
-                value = whole
-            shape = head.shape if head.reduction == "none" else ()
-            library.copy(result := library.empty(shape, head.value_dtype), value.reshape(shape))
-            results.append(result)
-        return results
-
-    def _masked(self, flat: Array) -> Array:
-        return flat if self.is_kept is None else self.head.library.xp.where(self.is_kept, flat, 0)
-
-    def _flat(self, array: Array) -> Array:
-        library = self.head.library
-        library.copy(result := library.empty(self.head.shape, self.head.real), array)
-        return result.reshape(-1)

@@ -35,10 +35,6 @@ class Transform:
             self.capped = np.where(np.isneginf(x), x, self.tanh)
             self.slope = scale * per_cap * np.square(1 / np.cosh(x * per_cap))
 
-    @property
-    def logits(self) -> NDArray:
-        return self.capped if self.kind == _NONE else self.capped * self.scale
-
     def chain(self, gradient: NDArray) -> NDArray:
         return gradient if self.kind == _NONE else gradient * self.slope
 

@@ -16,8 +16,8 @@ from cupyloss._cpu.rows import Rows
 from cupyloss._losses.logit_transform import Transform, checked_transform
 
 NO_MOMENT, WEIGHTED_SUM, MEAN = range(3)
-SUMS = ("others", "at_label", "moment")
-COEFFICIENTS = ("log_total", "level", "at_label", "soft", "tilt", "centre")
+SUMS = ("top", "others", "at_label", "mass", "moment")
+COEFFICIENTS = ("top", "level", "own", "soft", "tilt", "centre")
 _PER_ROW = Operand(Extent.ROW, Direction.CONSTANT)
 
 
@@ -28,8 +28,10 @@ class _Sums:
         x: NDArray,
         weight: NDArray | None,
         label: NDArray,
+        top: NDArray,
         others: NDArray,
         at_label: NDArray,
+        mass: NDArray,
         moment: NDArray,
         first: float,
         scale: float,
@@ -37,16 +39,17 @@ class _Sums:
         which: int,
         kind: int,
     ) -> None:
-        x, is_label = Transform(x, scale, per_cap, kind).logits, rows.columns == label - first
-        rest = np.where(is_label, -np.inf, x)
-        top = np.maximum(np.maximum(rows.max(rest), others), np.finfo(x.dtype).min)
-        terms, earlier = np.exp(rest - top), np.exp(others - top)
-        total = rows.sum(terms) + earlier
-        if which == WEIGHTED_SUM:
-            moment = moment + rows.sum(x if weight is None else times(weight, x))
-        elif which == MEAN:
-            moment = times(rows.sum(times(terms, rest)) + moment * earlier, 1 / total)
-        self.results = top + np.log(total), at_label + rows.sum(np.where(is_label, x, 0)), moment
+        x, is_label = Transform(x, scale, per_cap, kind).capped, rows.columns == label - first
+        highest = np.maximum(rows.max(x), top)
+        lags, drop = (x - highest) * scale, (top - highest) * scale
+        terms, fade = np.exp(lags), np.exp(drop)
+        others = rows.sum(np.where(is_label, 0, terms)) + others * fade
+        if which != NO_MOMENT:
+            weight = np.ones(x.shape[-1], x.dtype) if weight is None else weight
+            weights, share = (terms, fade) if which == MEAN else (weight, 1.0)
+            moment = rows.sum(times(weights, lags)) + times(share, moment + times(mass, drop))
+            mass = rows.sum(weights) + share * mass
+        self.results = highest, others, at_label + rows.sum(np.where(is_label, x, 0)), mass, moment
 
     def value(self) -> tuple[NDArray, ...]:
         return self.results
@@ -59,9 +62,9 @@ class _Gradient:
         x: NDArray,
         weight: NDArray | None,
         label: NDArray,
-        log_total: NDArray,
+        top: NDArray,
         level: NDArray,
-        at_label: NDArray,
+        own: NDArray,
         soft: NDArray,
         tilt: NDArray,
         centre: NDArray,
@@ -72,11 +75,11 @@ class _Gradient:
         kind: int,
     ) -> None:
         transform = Transform(x, scale, per_cap, kind)
-        p = np.exp(transform.logits - log_total)
-        result = p * level
+        terms = np.exp(lags := (transform.capped - top) * scale)
+        result = terms * level
         if which == MEAN:
-            result += tilt * times(p, transform.logits - centre)
-        result = np.where(rows.columns == label - first, at_label, result)
+            result += tilt * times(terms, lags - centre)
+        result = np.where(rows.columns == label - first, own, result)
         if which == WEIGHTED_SUM:
             result -= soft if weight is None else soft * weight
         self.result = transform.chain(result)
@@ -93,15 +96,17 @@ def _settings(first: int, which: int, temperature: float, softcap: float | None)
 
 
 @loss(
-    Functor("vocabulary_slice", "SliceSums", _Sums, sums=4, slopes=1),
+    Functor("vocabulary_slice", "SliceSums", _Sums, sums=5, slopes=1),
     {"logits": PREDICTIONS, "weight": CLASS_WEIGHTS, **dict.fromkeys(("label", *SUMS), _PER_ROW)},
-    results=3,
+    results=len(SUMS),
 )
 def _slice_sums(
     logits: Array,
     label: Array,
+    top: Array,
     others: Array,
     at_label: Array,
+    mass: Array,
     moment: Array,
     *,
     first: int,
@@ -125,9 +130,9 @@ def _slice_sums(
 def _slice_gradient(
     logits: Array,
     label: Array,
-    log_total: Array,
+    top: Array,
     level: Array,
-    at_label: Array,
+    own: Array,
     soft: Array,
     tilt: Array,
     centre: Array,

@@ -6,18 +6,17 @@ GPU tensors are read in place on PyTorch's current stream, and CPU tensors take 
 import typing as _typing
 
 import cupyloss as _cupyloss
-from cupyloss._heads.api import DECLARED as _DECLARED
+from cupyloss._heads.spec import HeadSpec as _HeadSpec
 from cupyloss.torch._arguments import Function as _Function
 from cupyloss.torch._getitem import getitem
 from cupyloss.torch._heads import function_of as _head_of
 from cupyloss.torch._losses import function_of as _function_of
 
 _LOSSES = {
-    name: _function_of(loss)
+    name: (_head_of if isinstance(loss._spec, _HeadSpec) else _function_of)(loss)
     for name in _cupyloss.__all__
     if hasattr(loss := getattr(_cupyloss, name), "_spec")
 }
-_LOSSES |= {name: _head_of(getattr(_cupyloss, name)) for name in _DECLARED}
 globals().update(_LOSSES)
 del loss
 

@@ -1,12 +1,12 @@
-"""The heads on tensors: PyTorch's BLAS and autograd, and a vocabulary split over processes."""
+"""The heads on tensors, with PyTorch's BLAS and autograd."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from inspect import Parameter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,16 +15,17 @@ from torch import Tensor
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.layout import DType, Shape
-from cupyloss._heads.api import DECLARED
 from cupyloss._heads.evaluation import Evaluation
-from cupyloss._heads.head import ARRAYS, MAY_UPLOAD, REQUIRED, STUDENT, TEACHER, Head
-from cupyloss._heads.library import Library, multiply_on_host
-from cupyloss.torch import _operators
+from cupyloss._heads.head import Head
+from cupyloss._heads.library import Library
+from cupyloss._heads.spec import HeadSpec
+from cupyloss._heads.tokens import Tokens
+from cupyloss.torch import _operators, _shards
 from cupyloss.torch._arguments import Function, binder, option, place, publish
-from cupyloss.torch._eager import Formula, by_formula
+from cupyloss.torch._eager import Formula, by_formula, refuse_constants
 from cupyloss.torch._losses import evaluate
 from cupyloss.torch._passes import Arguments
-from cupyloss.torch._shards import Group, is_dtensor, localised, replicated
+from cupyloss.torch._private import eager_apply, is_eager
 from cupyloss.torch._tensors import (
     DTYPES,
     TORCH_DTYPES,
@@ -32,15 +33,18 @@ from cupyloss.torch._tensors import (
     describe,
     dtype_of,
     is_autocast,
-    is_eager,
     materialised,
+    savable,
 )
 
-_GROUP_DOC = """\
+_GROUP = Parameter("process_group", Parameter.KEYWORD_ONLY, default=None, annotation="Any")
+_GROUP_DOC = """
+Other Parameters
+----------------
 process_group : ProcessGroup, optional
     Its ranks each hold some rows of `linear_weight` and `linear_bias`, in rank order. All other
-    arguments are the same on every rank, as are the loss and the gradient of `hidden`.
-sample_weight :"""
+    arguments are the same on every rank, as are the loss and the gradient of `hidden`. A weight
+    that is a DTensor needs no group."""
 
 
 class Tensors(Library):
@@ -50,7 +54,7 @@ class Tensors(Library):
         self._device, self.is_host = device, device.type == "cpu"
 
     def dtype(self, x: Tensor) -> DType:
-        return dtype_of("each array", x)
+        return DTYPES[x.dtype]
 
     def strides(self, x: Tensor) -> Shape:
         return x.stride()
@@ -61,30 +65,42 @@ class Tensors(Library):
     def full(self, shape: Shape, value: float, dtype: DType) -> Tensor:
         return torch.full(shape, value, dtype=TORCH_DTYPES[dtype], device=self._device)
 
+    def arange(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, device=self._device)
+
     def copy(self, out: Tensor, source: Tensor, scale: Tensor | None = None) -> None:
         if scale is None:
             out.copy_(source)
-        elif self.is_host:
+        elif self.is_host and out.dtype != source.dtype:
             # PyTorch would make the whole product first, and then round it.
-            np.multiply(as_numpy(source), as_numpy(scale), out=as_numpy(out), casting="unsafe")
+            with np.errstate(all="ignore"):
+                np.multiply(as_numpy(source), as_numpy(scale), out=as_numpy(out), casting="unsafe")
         else:
             torch.mul(source, scale, out=out)
 
+    def finite(self, x: Tensor) -> Tensor:
+        return x.nan_to_num(0, 0, 0)
+
+    def clear_where(self, x: Tensor, mask: Tensor) -> None:
+        x.masked_fill_(mask, 0)
+
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, *, adds: bool) -> None:
-        if out.dtype == a.dtype and not (self.is_host and a.itemsize == 2):
+        if self.is_host and a.itemsize == 2:
+            self.multiply_in_tiles(out, a, b, adds=adds)
+        elif out.dtype == a.dtype:
             out.addmm_(a, b, beta=int(adds))
-        elif self.is_host:
-            multiply_on_host(as_numpy(out), as_numpy(a), as_numpy(b), adds=adds)
         else:
-            torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(adds), out=out)
+            try:
+                torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(adds), out=out)
+            except RuntimeError:
+                # PyTorch refuses some cards, BLAS backends and flags, and cannot be asked which.
+                self.multiply_in_tiles(out, a, b, adds=adds)
 
     def positions(self, mask: Tensor) -> Tensor | None:
-        is_capturing = not self.is_host and torch.cuda.is_current_stream_capturing()
-        return None if is_capturing else mask.nonzero()[:, 0]
+        return None if self._is_capturing() else mask.nonzero(as_tuple=True)[0]
 
     def to_host(self, x: Tensor) -> NDArray:
-        is_capturing = not self.is_host and torch.cuda.is_current_stream_capturing()
-        return np.zeros(0, bool) if is_capturing else as_numpy(x.cpu())
+        return np.zeros(0, bool) if self._is_capturing() else as_numpy(x.cpu())
 
     def apply(
         self,
@@ -97,163 +113,169 @@ class Tensors(Library):
     ) -> Sequence[Tensor]:
         return evaluate(loss._spec, method, arrays, options, wrt or None, upstreams, in_place=True)
 
+    def _is_capturing(self) -> bool:
+        return not self.is_host and torch.cuda.is_current_stream_capturing()
+
 
 def function_of(loss: Loss[...]) -> Function:
-    name = loss.__name__
+    spec = cast("HeadSpec", loss._spec)
+    checked = [spec.names[slot] for slot in spec.checked]
 
     def function(*args: Any, **kwargs: Any) -> Any:
         given = name_arguments(args, kwargs)
-        group, hidden = given.pop("process_group", None), given["hidden"]
+        group, device = given.pop("process_group", None), given[spec.leader].device
         tensors, settings = {}, {}
         for key, value in given.items():
-            if key not in ARRAYS:
+            # To the compiler, a number that changes must be a tensor.
+            if spec.is_array(key, value) or (key == "divisor" and value and not is_eager()):
+                tensors[key] = place(key, value, device, may_upload=key in spec.constants)
+            else:
                 settings[key] = option(key, value)
-            elif value is not None or key in REQUIRED:
-                tensors[key] = place(key, value, hidden.device, may_upload=key in MAY_UPLOAD)
-        if "labels" in given and not (
-            isinstance(given["labels"], Tensor) and given["labels"].device == hidden.device
-        ):
+        # What comes from the host is checked.
+        if any(tensors[key] is not given[key] for key in checked):
             settings["check"] = True
-        return run(name, tensors, settings, group=group)
+        return run(loss, tensors, settings, group=group)
 
-    has_labels = "labels" in inspect.signature(loss).parameters
-    group = Parameter("process_group", Parameter.KEYWORD_ONLY, default=None, annotation="Any")
-    publish(function, loss, *[group] * has_labels)
-    if has_labels:
-        function.__doc__ = (function.__doc__ or "").replace("sample_weight :", _GROUP_DOC, 1)
+    publish(function, loss, *[_GROUP] if spec.slices else [])
+    function.__doc__ = f"{function.__doc__}\n{_GROUP_DOC}" if spec.slices else function.__doc__
     name_arguments = binder(function)
-    _operators.KERNELS[name] = _operators.Kernels(
-        partial(_new_values, name), partial(_values, name), partial(_gradients, name)
+    _operators.KERNELS[spec.name] = _operators.Kernels(
+        partial(_new_values, spec), partial(_values, spec), partial(_gradients, spec)
     )
     return function
 
 
 def run(
-    name: str,
+    loss: Loss[...],
     tensors: Mapping[str, Tensor],
     settings: Arguments,
     formula: Formula | None = None,
     group: Any = None,
 ) -> Any:
-    hidden = tensors["hidden"]
-    if any(map(is_dtensor, tensors.values())):
-        if group is not None:
-            raise TypeError("leave out process_group: a DTensor's mesh has the group")
-        local, group = localised(tensors, may_split="labels" in tensors)
-        values = run(name, local, settings, None, group)
-        if isinstance(values, tuple):
-            return tuple(replicated(x, hidden) for x in values)
-        return replicated(values, hidden)
+    spec = cast("HeadSpec", loss._spec)
+    hidden = tensors[spec.leader]
     if is_autocast(hidden) and hidden.dtype != torch.float64:
         storage = torch.get_autocast_dtype("cuda" if hidden.is_cuda else "cpu")
         settings = {**settings, "storage": storage, "dtype": settings.get("dtype") or torch.float32}
     wrt = tuple(key for key, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
-    for key in wrt:
-        if key not in (*STUDENT, *TEACHER):
-            raise ValueError(f"{key} requires a gradient, but it gets none: pass {key}.detach()")
-    if not is_eager() or describe(tensors.values()) is None:
-        if group is not None:
-            raise RuntimeError(f"{name} takes a process_group only eagerly, on plain tensors")
-        return _operators.values(name, tensors, settings)
-    shards = None if group is None else Group(group, tensors["linear_weight"], tensors["labels"])
-    call = partial(_head, name, settings=settings, shards=shards)
-    values = LinearHead.apply(call, tuple(tensors), wrt, formula, *tensors.values())  # type: ignore[no-untyped-call]
-    return values if len(values) > 1 else values[0]
+    refuse_constants(spec, wrt)
+    if group is not None or any(map(_shards.is_dtensor, tensors.values())):
+        # The ranks must agree on sizes before anything runs, which a compiled graph cannot do.
+        disable: Any = torch.compiler.disable
+        eager = disable(_sharded) if torch.compiler.is_compiling() else _sharded
+        values = eager(spec, tensors, settings, wrt, group)
+    elif is_eager() and describe(tensors.values()) is not None:
+        values = _apply(_head(spec, tensors, settings), wrt, formula, *tensors.values())
+    else:
+        return _operators.values(spec.name, tensors, settings)
+    return tuple(values) if values[1:] else values[0]
+
+
+def _sharded(
+    spec: HeadSpec,
+    tensors: Mapping[str, Tensor],
+    settings: Arguments,
+    wrt: tuple[str, ...],
+    group: Any,
+) -> list[Tensor]:
+    local, group, spent = _shards.localised(spec, tensors, group)
+    if not is_eager() or describe(local.values()) is None:
+        raise RuntimeError(f"{spec.name} takes a sharded vocabulary only eagerly, on plain tensors")
+    shards = (
+        None if group is None else _shards.Group(group, Tensors(local[spec.leader].device), local)
+    )
+    head = _head(spec, local, settings, shards=shards, spent=spent)
+    values = _apply(head, wrt, None, *local.values())
+    return [_shards.replicated(x, tensors[spec.leader]) for x in values]
 
 
 class LinearHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        call: Any,
-        names: tuple[str, ...],
-        wrt: tuple[str, ...],
-        formula: Formula | None,
-        *tensors: Tensor,
+        ctx: Any, head: Head, wrt: tuple[str, ...], formula: Formula | None, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        with _as_written(tensors[0]):
-            evaluation = Evaluation(
-                call(dict(zip(names, tensors, strict=True))), wrt, is_staged=True
-            )
-            values, kept = evaluation.forward()
-        ctx.save_for_backward(*tensors, *kept.values())
-        ctx.call, ctx.names, ctx.wrt, ctx.formula = call, names, wrt, formula
-        ctx.plan, ctx.kept, ctx.has_logits = evaluation.plan, tuple(kept), True
+        given = savable(inputs) if wrt else inputs
+        tensors = dict(zip(head.dtypes, given, strict=True))
+        with _as_written(inputs[0]):
+            evaluation = Evaluation(head, tensors, wrt, Tokens.find(head, tensors), is_staged=True)
+            if not wrt:
+                return tuple(evaluation.value())
+            values, state = evaluation.forward()
+        kept = {key: state.pop(key) for key in list(state) if isinstance(state[key], Tensor)}
+        ctx.save_for_backward(*given, *kept.values())
+        ctx.call, ctx.is_first = (head, wrt, formula, state, tuple(kept)), True
         return tuple(values)
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(ctx.names)
-        tensors = dict(zip(ctx.names, saved, strict=False))
+        (head, wrt, formula, state, keys), saved = ctx.call, ctx.saved_tensors
+        tensors = dict(zip(head.dtypes, saved, strict=False))
+        results: Mapping[str, Tensor]
         if (
-            torch.is_grad_enabled()
-            or not is_eager()
-            or describe(upstreams := tuple(map(materialised, upstreams))) is None
+            not torch.is_grad_enabled()
+            and is_eager()
+            and describe(upstreams := tuple(map(materialised, upstreams))) is not None
         ):
-            if not ctx.formula:
-                raise RuntimeError(
-                    f"cupyloss.torch.{ctx.call.args[0]} has no second derivative, and no "
-                    "batched or traced one"
-                )
-            results = dict(
-                zip(ctx.wrt, by_formula(ctx.formula, tensors, ctx.wrt, upstreams), strict=True)
-            )
-        else:
-            # With `retain_graph`, an earlier pass has turned the logits into their gradient. They
-            # are not read again, so `data` hides that from autograd's check.
-            kept = {
-                k: x.data
-                for k, x in zip(ctx.kept, saved[count:], strict=True)
-                if ctx.has_logits or not k.startswith("logits")
-            }
-            ctx.has_logits = False
+            # The logits become their gradient. A second pass with `retain_graph` does not read
+            # them, so `data` hides that change from autograd's check.
+            kept = zip(keys, saved[len(tensors) :], strict=True)
+            state = state | {key: x.data for key, x in kept}
+            is_first, ctx.is_first = ctx.is_first, False
             with _as_written(saved[0]):
-                evaluation = Evaluation(
-                    ctx.call(tensors), ctx.wrt, is_staged=True, plan=ctx.plan, kept=kept
+                results = Evaluation.backward(
+                    head, tensors, wrt, state, upstreams, is_first=is_first
                 )
-                evaluation.backward(upstreams)
-            results = evaluation.results
-        return None, None, None, None, *map(results.get, ctx.names)
+        elif formula:
+            results = dict(zip(wrt, by_formula(formula, tensors, wrt, upstreams), strict=True))
+        else:
+            raise RuntimeError(
+                f"cupyloss.torch.{head.spec.name} has no second derivative, and no batched or "
+                f"traced one"
+            )
+        return None, None, None, *map(results.get, tensors)
+
+
+_apply = eager_apply(LinearHead)
 
 
 def _as_written(tensor: Tensor) -> Any:
     """Each step has its dtype already, which autocast must not change."""
-    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+    return (
+        torch.autocast(tensor.device.type, enabled=False) if is_autocast(tensor) else nullcontext()
+    )
 
 
-def _head(
-    name: str, tensors: Mapping[str, Tensor], settings: Arguments, shards: Group | None = None
-) -> Head:
-    given = {
-        **tensors,
-        **settings,
-        "dtype": DTYPES.get(settings.get("dtype"), settings.get("dtype")),
-    }
-    storage, library = DTYPES.get(given.pop("storage", None)), Tensors(tensors["hidden"].device)
-    return Head(DECLARED[name](**given), library, given, shards=shards, storage=storage)
+def _head(spec: HeadSpec, tensors: Mapping[str, Tensor], settings: Arguments, **more: Any) -> Head:
+    for name, tensor in tensors.items():
+        dtype_of(name, tensor)
+    dtype = settings.get("dtype")
+    given = {**tensors, **settings, "dtype": DTYPES.get(dtype, dtype)}
+    storage, library = DTYPES.get(given.pop("storage", None)), Tensors(tensors[spec.leader].device)
+    return Head(spec, library, tensors, spec.name_arguments((), given), storage=storage, **more)
 
 
-def _new_values(name: str, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:
-    head = _head(name, tensors, settings)
-    shape = head.shape if head.reduction == "none" else ()
-    return [head.library.empty(shape, head.value_dtype) for _ in range(head.results)]
+def _new_values(spec: HeadSpec, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:
+    head = _head(spec, tensors, settings)
+    return [head.library.empty(head.value_shape, head.value_dtype) for _ in spec.values]
 
 
-def _values(name: str, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:
-    with _as_written(tensors["hidden"]):
-        return Evaluation(_head(name, tensors, settings), ()).value()
+def _values(spec: HeadSpec, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:
+    head = _head(spec, tensors, settings)
+    with _as_written(tensors[spec.leader]):
+        return Evaluation(head, tensors, (), Tokens.find(head, tensors)).value()
 
 
 def _gradients(
-    name: str,
+    spec: HeadSpec,
     tensors: Mapping[str, Tensor],
     settings: Arguments,
     wrt: tuple[str, ...],
     upstreams: Sequence[Tensor],
 ) -> list[Tensor]:
-    with _as_written(tensors["hidden"]):
-        evaluation = Evaluation(_head(name, tensors, settings), wrt)
-        evaluation.value_and_gradients(upstreams)
+    head = _head(spec, tensors, settings)
+    with _as_written(tensors[spec.leader]):
+        evaluation = Evaluation(head, tensors, wrt, Tokens.find(head, tensors, upstreams))
+        evaluation.gradients(upstreams, gives_values=False)
     # The compiler has been promised the layout of each input.
     results = [
         (evaluation.results[key], torch.empty_like(tensors[key], device="meta")) for key in wrt

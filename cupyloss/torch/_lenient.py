@@ -33,9 +33,9 @@ def _twin(
     """Return the same loss with other maths, or with other domains for the inputs named."""
     spec = original._spec
 
-    @wraps(spec._declare)
+    @wraps(spec.declare)
     def declare(*args: Any, **kwargs: Any) -> Settings:
-        return spec._declare(*args, **kwargs)
+        return spec.declare(*args, **kwargs)
 
     declare.__name__ = f"_{spec.name}"
     inputs = {k: x._replace(domain=domains.get(k, x.domain)) for k, x in spec.inputs.items()}

@@ -9,19 +9,20 @@ import torch
 from torch import Tensor, distributed
 
 from cupyloss._gpu.dlpack import is_instance
-
-_BY_WORDS = ("linear_weight", "linear_bias", "teacher_weight", "teacher_bias")
+from cupyloss._heads.library import Library
+from cupyloss._heads.spec import HeadSpec
 
 
 class Group:
     """The processes that each hold some rows of the weight, in rank order."""
 
-    def __init__(self, group: Any, weight: Tensor, labels: Tensor) -> None:
-        self._group = group
-        flat = labels.reshape(-1).long()
+    def __init__(self, group: Any, library: Library, tensors: Mapping[str, Tensor]) -> None:
+        self._group, self.ranks = group, distributed.get_world_size(group)
+        weight, flat = tensors["linear_weight"], tensors["labels"].reshape(-1).long()
+        is_copied = weight.ndim != 2 or not library.is_matrix(weight)
         checksum = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
-        own = torch.cat([flat.new_tensor([len(weight), len(flat)]), checksum[None]])
-        words, counts, checksums = self.gather(own).T.tolist()
+        own = torch.cat([flat.new_tensor([len(weight), is_copied, len(flat)]), checksum[None]])
+        words, copied, counts, checksums = self.gather(own).T.tolist()
         # A weight that FSDP has sharded looks the same, but there each rank has its own batch.
         if len(set(counts)) > 1 or len(set(checksums)) > 1:
             raise ValueError(
@@ -30,10 +31,10 @@ class Group:
                 "pass of the module that holds it"
             )
         self.first, self.total = sum(words[: distributed.get_rank(group)]), sum(words)
-        self.widest: int = max(words)
+        self.widest, self.is_any_copied = max(words), any(copied)
 
     def gather(self, x: Tensor) -> Tensor:
-        whole = x.new_empty((distributed.get_world_size(self._group), *x.shape))
+        whole = x.new_empty((self.ranks, *x.shape))
         distributed.all_gather(list(whole), x, self._group)
         return whole
 
@@ -45,33 +46,51 @@ def is_dtensor(x: object) -> bool:
     return type(x) is not Tensor and is_instance(x, "torch.distributed.tensor", "DTensor")
 
 
-def localised(tensors: Mapping[str, Any], *, may_split: bool) -> tuple[dict[str, Tensor], Any]:
+def localised(
+    spec: HeadSpec, tensors: Mapping[str, Any], group: Any
+) -> tuple[dict[str, Tensor], Any, int]:
     """Return plain tensors that autograd links to the DTensors, and the vocabulary's group.
 
-    Unless the head `may_split` its vocabulary, each rank gets the whole of a sharded weight.
+    A head that has no slices needs the whole of a sharded weight on each rank. The last result is
+    the bytes of what is gathered, and of its gradients.
     """
+    own = dict(tensors)
+    if not (names := [name for name, x in own.items() if is_dtensor(x)]):
+        return own, group, 0
+    if group is not None:
+        raise TypeError("leave out process_group with DTensors, whose mesh has the group")
+    for name in names:
+        has_words = any(name in layer[1:] for layer in spec.layers)
+        _check_placements(name, own[name].placements, has_words=has_words)
+    weight = own["linear_weight"]
+    if spec.slices and (axis := _split_axis(weight)) is not None:
+        group, own["linear_weight"] = weight.device_mesh.get_group(axis), weight.to_local()
+        if "linear_bias" in own:
+            own["linear_bias"] = _split_like(weight, own["linear_bias"])
+    gathered = [x for x in own.values() if _split_axis(x) is not None]
+    spent = sum(x.numel() * x.itemsize * (1 + x.requires_grad) for x in gathered)
+    own = {name: _arrived(x.full_tensor() if is_dtensor(x) else x) for name, x in own.items()}
+    return own, group, spent
+
+
+def _split_axis(x: Any) -> int | None:
+    """The axis of its mesh along which `x` is sharded, if there is one."""
+    placements = x.placements if is_dtensor(x) else ()
+    return next((axis for axis, own in enumerate(placements) if own.is_shard()), None)
+
+
+def _split_like(weight: Any, bias: Any) -> Any:
     from torch.distributed.tensor import DTensor, Replicate
 
-    for name, x in tensors.items():
-        if isinstance(x, DTensor):
-            _check_placements(name, x.placements)
-    own, group = dict(tensors), None
-    weight, bias = own["linear_weight"], own.get("linear_bias")
-    is_split = [x.is_shard() for x in weight.placements] if isinstance(weight, DTensor) else []
-    if may_split and any(is_split):
-        mesh = weight.device_mesh
-        group, own["linear_weight"] = mesh.get_group(is_split.index(True)), weight.to_local()
-        if bias is not None:
-            if bias.shape != weight.shape[:1]:
-                raise ValueError(
-                    f"linear_bias must have shape {tuple(weight.shape[:1])}, that of the whole "
-                    f"vocabulary, got {tuple(bias.shape)}"
-                )
-            if not isinstance(bias, DTensor):
-                bias = DTensor.from_local(bias, mesh, [Replicate()] * mesh.ndim)
-            own["linear_bias"] = bias.redistribute(mesh, weight.placements).to_local()
-    own = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in own.items()}
-    return {name: _arrived(x) for name, x in own.items()}, group
+    if bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"linear_bias must have shape {tuple(weight.shape[:1])}, that of the whole "
+            f"vocabulary, got {tuple(bias.shape)}"
+        )
+    mesh = weight.device_mesh
+    if not is_dtensor(bias):
+        bias = DTensor.from_local(bias, mesh, [Replicate()] * mesh.ndim)
+    return bias.redistribute(mesh, weight.placements).to_local()
 
 
 def replicated(value: Tensor, like: Any) -> Tensor:
@@ -82,11 +101,10 @@ def replicated(value: Tensor, like: Any) -> Tensor:
     return result
 
 
-def _check_placements(name: str, placements: Iterable[Any]) -> None:
+def _check_placements(name: str, placements: Iterable[Any], *, has_words: bool) -> None:
     from torch.distributed.tensor import Shard
 
     others = [x for x in placements if not x.is_replicate()]
-    has_words = name in _BY_WORDS
     if others and not (has_words and others == [Shard(0)] and type(others[0]) is Shard):
         wanted = "replicated, or Shard(0) along one axis of its mesh" if has_words else "replicated"
         raise ValueError(

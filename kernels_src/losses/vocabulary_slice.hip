@@ -1,26 +1,31 @@
 // A softmax whose rows come in slices, of which only one is in memory. SliceSums carries each row's
 // sums from slice to slice. The host turns them into the loss, and into the coefficients from which
 // SliceGradient writes the gradient of any slice.
+//
+// Below, the lag of a logit x is (x - top) * scale, where top is the highest logit of the row. The
+// top is never added to a logarithm, which large logits would leave with no digits.
 #pragma once
 
 #include "losses/logit_transform.hip"
 
 namespace cupyloss {
 
+// What weights each lag in the moment: nothing, the class weight, or the exponential of the lag.
 enum Moment { kNoMoment, kWeightedSum, kMean };
 
-// Its inputs for each row are the label, and its own three results for the slices so far: the
-// log-sum-exp of all logits but the label's, the label's logit, and a moment. That is the sum of
-// all logits times their class weights, or the mean of all but the label's under their softmax.
+// Its inputs for each row are the label, and its own results for the slices so far.
 template <class P, int kMoment>
 struct PlainSliceSums {
   using Real = typename P::Real;
-  using Results = Several<Real, 3>;
+  using Results = Several<Real, 5>;
 
   Real first;  // The slice's first word.
 
   struct Sums {
-    Real top = -Limits<Real>::kHuge, others = 0, at_label = 0, moment = 0;
+    Real top = -Limits<Real>::kHuge;
+    Real others = 0;    // Of exp(lag) beside the label, so that a confident row keeps its digits.
+    Real at_label = 0;  // The label's logit.
+    Real mass = 0, moment = 0;  // Of the weights, and of the weighted lags.
   };
 
   struct Slopes {
@@ -32,51 +37,50 @@ struct PlainSliceSums {
                   Real scale) const {
     const int label = int(sample.inputs.of[0] - first);
     Sums piece{sums.top};
-    Real x[N];
-    UNROLL for (int i = 0; i < N; ++i) {
-      const bool is_label = int(columns[i].index) == label;
-      const Real scaled = rounded_product(columns[i].x[0], scale);
-      if (is_label) piece.at_label = scaled;
-      x[i] = is_label ? -infinity<Real>() : scaled;
-      piece.top = maximum(piece.top, x[i]);
+    UNROLL for (const Column<P>& column : columns) piece.top = maximum(piece.top, column.x[0]);
+    UNROLL for (const Column<P>& column : columns) {
+      const bool is_label = int(column.index) == label;
+      const Real shifted = column.x[0] - piece.top, term = exponential(shifted, scale);
+      if (is_label) piece.at_label = column.x[0];
+      piece.others += is_label ? Real(0) : term;
+      if constexpr (kMoment != kNoMoment) {
+        const Real weight = kMoment == kMean ? term : column.class_weight;
+        piece.mass += weight;
+        piece.moment += times(weight, shifted * scale);
+      }
     }
-    UNROLL for (int i = 0; i < N; ++i) {
-      const Real term = exponential(x[i] - piece.top);
-      piece.others += term;
-      if constexpr (kMoment == kWeightedSum)
-        piece.moment += times(columns[i].class_weight, columns[i].x[0] * scale);
-      if constexpr (kMoment == kMean) piece.moment += times(term, x[i]);
-    }
-    sums = absorb(piece, sums);
+    sums = absorb(piece, sums, scale);
   }
 
-  DEVICE Sums merge(const Sums& a, const Sums& b, Real) const {
+  DEVICE Sums merge(const Sums& a, const Sums& b, Real scale) const {
     const bool leads = a.top >= b.top;
-    return absorb(leads ? Sums(a) : Sums(b), leads ? Sums(b) : Sums(a));
+    return absorb(leads ? Sums(a) : Sums(b), leads ? Sums(b) : Sums(a), scale);
   }
 
   DEVICE Results finish(const Sums& sums, const Sample<P>& sample, Results, Slopes&,
                         Real scale) const {
-    const auto& [label, others, at_label, moment] = sample.inputs.of;
-    const bool is_empty = others < -Limits<Real>::kHuge;
-    const Sums all =
-        merge(sums, {is_empty ? Sums{}.top : others, Real(!is_empty), at_label, moment}, scale);
-    const Real share = kMoment == kMean ? reciprocal_or_zero(all.others) : Real(1);
-    return {{all.top + logarithm(all.others), all.at_label, all.moment * share}};
+    const auto& [label, top, others, at_label, mass, moment] = sample.inputs.of;
+    return bit_cast<Results>(merge(sums, {top, others, at_label, mass, moment}, scale));
   }
 
   DEVICE Terms<Real, 1> differentiate(const Slopes&, const Column<P>&, Real) const { return {}; }
 
  private:
-  DEVICE static Sums absorb(const Sums& high, const Sums& low) {
-    const Real fade = exponential(low.top - high.top);
-    return {high.top, high.others + low.others * fade, high.at_label + low.at_label,
-            high.moment + (kMoment == kMean ? low.moment * fade : low.moment)};
+  DEVICE static Sums absorb(const Sums& high, const Sums& low, Real scale) {
+    const Real drop = low.top - high.top, fade = exponential(drop, scale);
+    Sums all{high.top, high.others + low.others * fade, high.at_label + low.at_label};
+    if constexpr (kMoment != kNoMoment) {
+      const Real share = kMoment == kMean ? fade : Real(1);
+      all.mass = high.mass + share * low.mass;
+      all.moment = high.moment + times(share, low.moment + times(low.mass, drop * scale));
+    }
+    return all;
   }
 };
 
-// Beside the label, the gradient by a logit x of class weight w is
-//   exp(x - log_total) * (level + tilt * (x - centre)) - soft * w.
+// The gradient by a logit of class weight w is
+//   exp(lag) * (level + tilt * (lag - centre)) - soft * w,
+// but for the label's logit `own` takes the place of the first term.
 template <class P, int kMoment>
 struct PlainSliceGradient {
   using Real = typename P::Real;
@@ -88,7 +92,7 @@ struct PlainSliceGradient {
   };
 
   struct Slopes {
-    Real label, log_total, level, at_label, soft, tilt, centre;
+    Real label, top, level, own, soft, tilt, centre;
   };
 
   template <int N>
@@ -103,9 +107,10 @@ struct PlainSliceGradient {
   }
 
   DEVICE Terms<Real, 1> differentiate(const Slopes& s, const Column<P>& column, Real scale) const {
-    const Real x = rounded_product(column.x[0], scale), p = any_exponential(x - s.log_total);
-    Real gradient = kMoment == kMean ? p * s.level + s.tilt * times(p, x - s.centre) : p * s.level;
-    if (int(column.index) == int(s.label)) gradient = s.at_label;
+    const Real shifted = column.x[0] - s.top, term = exponential(shifted, scale);
+    Real gradient = term * s.level;
+    if constexpr (kMoment == kMean) gradient += s.tilt * times(term, shifted * scale - s.centre);
+    if (int(column.index) == int(s.label)) gradient = s.own;
     return {0, {kMoment == kWeightedSum ? gradient - s.soft * column.class_weight : gradient}};
   }
 };

@@ -80,8 +80,8 @@ def _packed_ctc(backend):
 
 def _slices(backend):
     logits, vector = backend.array_type((8192, 4096), BF16), backend.array_type((8192,), F32)
-    sums = vocabulary_slice._slice_sums(logits, *[vector] * 4, first=0, which=0)
-    vocabulary_slice._slice_gradient.backward(1.0, logits, *sums, *[vector] * 4, first=0, which=0)
+    sums = vocabulary_slice._slice_sums(logits, *[vector] * 6, first=0, which=0)
+    vocabulary_slice._slice_gradient.backward(1.0, logits, *sums, vector, vector, first=0, which=0)
 
 
 def _capped(backend):

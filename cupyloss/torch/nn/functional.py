@@ -872,7 +872,7 @@ def linear_cross_entropy(
         "dtype": result_dtype(input),
     }
     result: Tensor = _heads.run(
-        "linear_cross_entropy", tensors, settings, with_autocast(formula, input)
+        cl.linear_cross_entropy, tensors, settings, with_autocast(formula, input)
     )
     return result
 
