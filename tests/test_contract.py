@@ -1,5 +1,7 @@
 """What a loss may declare, and what it then gets without asking."""
 
+from __future__ import annotations
+
 import subprocess
 import sys
 
@@ -8,7 +10,7 @@ import pytest
 
 import cupyloss as cl
 from cupyloss._api.loss import loss
-from cupyloss._core.functor import Functor, Sweep, settings
+from cupyloss._core.functor import Functor, Own, Sweep, settings
 from cupyloss._core.operands import (
     CLASS_LABELS,
     CLASS_WEIGHTS,
@@ -16,11 +18,14 @@ from cupyloss._core.operands import (
     ELEMENT_WEIGHTS,
     PREDICTIONS,
     TARGETS,
+    Array,
     Classes,
     Direction,
     Extent,
     Operand,
 )
+from cupyloss._core.problem import Problem
+from cupyloss._core.slots import FIRST_INPUT
 from tests import probes
 from tests.arrays import BF16, F16, F32, F64
 from tests.backends import EMULATOR, GPU, NUMPY, only
@@ -28,6 +33,7 @@ from tests.checks import assert_close, verify
 from tests.emulator import EmulatorError
 from tests.losses import BOXES, LABELLED_PROBE, PAIRED_PROBE
 from tests.operators import CROSS_ENTROPY, FOCAL, Random
+from tests.optional import library
 from tests.problems import BACKWARD, FUSED
 from tests.toolchain import CHECKOUT
 
@@ -137,6 +143,55 @@ def test_a_row_with_an_input_outside_its_domain(backend, name, value):
 def test_a_target_that_is_broadcast_along_the_rows_gets_the_sum_of_its_gradient(backend):
     shape = (2, 300_000)
     verify(LABELLED_PROBE.draw(shape, F64, targets=Random((2, 1)), wrt="targets"), backend, FUSED)
+
+
+class Planes(Problem):
+    @property
+    def whole_axes(self):
+        return tuple(i for i in range(len(self.shape)) if i not in self.loss_axes)
+
+
+def planes(variant, shape, axis):
+    summed = [i % len(shape) for i in variant.flags]
+    return {i: length for i, length in enumerate(shape) if i not in summed}
+
+
+def sum_planes(call, *axes):
+    misses = np.subtract(*(call.operands[slot] for slot in call.problem.spec.streams))
+    if (gradient := call.gradient(FIRST_INPUT)) is not None:
+        gradient[...] = 2 * misses * np.expand_dims(call.upstreams[0], axes)
+    return [(misses**2).sum(axes)]
+
+
+@loss(
+    Functor("", "", sum_planes, own=Own(Planes, None, samples=planes)),
+    {"images": PREDICTIONS, "targets": TARGETS},
+)
+def _plane_loss(images: Array, targets: Array, *, axes: tuple, reduction: str = "mean", **shared):
+    return settings(flags=axes)
+
+
+@pytest.mark.parametrize("interface", ["numpy", "dask", "torch", "compiled"])
+def test_a_new_loss_with_kernels_of_its_own_needs_nothing_of_the_adapters(interface):
+    """It has no class axis, and a loss for each plane of an image."""
+    images, targets = np.random.default_rng(0).random((2, 4, 5, 3, 6))
+    weight = np.array([1.0, 0.0, 2.0])
+    options = {"axes": (1, -1), "sample_weight": weight}
+    if interface in ("numpy", "dask"):
+        first = images if interface == "numpy" else library("dask.array").from_array(images, 2)
+        value, gradient = _plane_loss.value_and_grad(first, targets, **options)
+    else:
+        torch = library("torch")
+        function = library("cupyloss.torch._losses").function_of(_plane_loss)
+        if interface == "compiled":
+            function = torch.compile(function, backend="aot_eager", fullgraph=True)
+        first = torch.tensor(images, requires_grad=True)
+        options["sample_weight"] = torch.tensor(weight)
+        value = function(first, torch.tensor(targets), **options)
+        value, gradient = value.detach(), torch.autograd.grad(value, first)[0]
+    weighed = (images - targets) * weight[:, None] / 12
+    np.testing.assert_allclose(np.asarray(value), (weighed * (images - targets)).sum())
+    np.testing.assert_allclose(np.asarray(gradient), 2 * weighed)
 
 
 def test_a_type_checker_knows_the_shared_keywords(tmp_path):
