@@ -115,7 +115,8 @@ def drawn(name):
     """Return a problem in which one axis has length 1, and whose weights broadcast."""
     if name == "dice_loss":
         inputs = {"logits": normal(1, 3, 4), "targets": LABELS[None, :4] % 3}
-        return Problem(name, inputs, {"sample_weight": np.array([[1.0, 0, 2]])})
+        options = {"sample_weight": np.array([[0.0, 2]]), "include_background": False}
+        return Problem(name, inputs, options)
     if name == "ctc_loss":
         lengths = {"input_lengths": np.array([6, 4]), "label_lengths": np.array([1, 1])}
         inputs = {"logits": normal(6, 2, 4), "labels": np.array([[1], [3]]), **lengths}
@@ -125,7 +126,7 @@ def drawn(name):
     return loss.draw((1, 3, 4), np.dtype(float), sample_weight=Random((1, 1)), **arrays)
 
 
-@pytest.mark.parametrize("name", [*LOSSES, "ctc_loss"])
+@pytest.mark.parametrize("name", [*LOSSES, "dice_loss", "ctc_loss"])
 def test_every_operand_may_have_empty_and_unequal_chunks(name):
     rng, problem = np.random.default_rng(len(name)), drawn(name)
     inputs, options = map_arrays(lambda x: ragged(x, rng), (problem.inputs, problem.options))
