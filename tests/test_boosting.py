@@ -284,6 +284,10 @@ def test_the_gpu_gives_what_the_cpu_does(backend, monkeypatch):
     np.testing.assert_allclose(on_gpu, on_cpu, rtol=1e-10)
     assert all(result.flags.f_contiguous for result in on_gpu)
 
+    rows = (10 * scores[:, 0], scores[:, 1], weight)
+    on_cpu, on_gpu = (lightgbm_objective(cl.huber_loss, gpu=gpu)(*rows) for gpu in (False, True))
+    np.testing.assert_allclose(on_gpu, on_cpu, rtol=1e-10)
+
 
 @pytest.mark.gpu
 @both_libraries

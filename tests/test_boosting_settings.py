@@ -57,11 +57,18 @@ def test_several_quantiles_obey_monotone_constraints():
     assert np.diff(model.predict(np.c_[np.sort(X[:, 0]), np.full(400, 0.5)]), axis=0).min() >= 0
 
 
-def test_xgboost_weighs_positives_under_squared_error_as_it_does_itself():
+@pytest.mark.parametrize(
+    ("loss", "objective", "setting"),
+    [
+        (cl.mse_loss, "reg:squarederror", {"scale_pos_weight": 5}),
+        (cl.poisson_nll_loss, "count:poisson", {"max_delta_step": 2}),
+    ],
+)
+def test_settings_that_xgboosts_own_objectives_read_have_their_effect(loss, objective, setting):
     lib = Library("xgboost")
     own, ours = (
-        lib.make("Regressor", scale_pos_weight=5, base_score=0.5, **more).fit(X, BINARY).predict(X)
-        for more in ({}, {"loss": cl.mse_loss})
+        lib.make("Regressor", base_score=0.5, **setting, **more).fit(X, BINARY).predict(X)
+        for more in ({"objective": objective}, {"loss": loss})
     )
     np.testing.assert_allclose(ours, own, atol=1e-4)
 

@@ -15,8 +15,8 @@ from cupyloss._gpu.runtime import require_gpu
 from cupyloss.boosting._reweighted import Pair, Reweighted
 from cupyloss.boosting._task import Task
 
-# Both libraries overstate the Poisson curvature by this much, as a step in a logarithm overshoots.
-_POISSON_DAMPING = math.exp(0.7)
+# Both libraries multiply the Poisson curvature by e to this power, as a step in a log overshoots.
+POISSON_STEP = 0.7
 # A curvature under this share of the expected one counts as none.
 _FLAT = 0.1
 
@@ -71,7 +71,7 @@ def _exact(
     method = partial(task.loss.grad_and_hessian, positive=True, **halved)
     gradient, hessian = _call(task, gpu, method, wide, labels, weights)
     if task.power == 1:
-        hessian *= _POISSON_DAMPING
+        hessian *= math.exp(POISSON_STEP)
     elif task.power is not None and task.power > 2 - _FLAT:
         # Near the Gamma deviance, a row far below its prediction has next to no curvature, and no
         # leaf could hold a group of them. They get the expected curvature, as in Fisher's scoring.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from cupyloss._core.blocks import NDArray
 from cupyloss._core.links import LinkName
 from cupyloss.boosting import _estimator as shared
 from cupyloss.boosting._callables import _XGBoostObjective
+from cupyloss.boosting._newton import POISSON_STEP
 from cupyloss.boosting._task import Task, row_weights
 
 # A saved model names one of XGBoost's own objectives, which applies the link when it predicts.
@@ -74,14 +76,18 @@ class _WithLoss(shared.WithLoss):
         least_leaf = float(given.get("min_child_weight") or 1)
 
         def objective(y_true: Any, scores: NDArray, sample_weight: Any = None) -> Any:
-            return _XGBoostObjective.step(
+            gradient, curvature = _XGBoostObjective.step(
                 task, scores, labels, weights, threads=threads, least_leaf=least_leaf
             )
+            if task.power == 1 and self.max_delta_step is not None:
+                # XGBoost's Poisson objective takes its damping from this setting too.
+                curvature *= math.exp(self.max_delta_step - POISSON_STEP)
+            return gradient, curvature
 
         params: dict[str, Any] = {"objective": _OBJECTIVES[link]} | refitting
         if link == "log" and self.max_delta_step is None:
             # XGBoost bounds the leaves of its Poisson objective, but not of its Tweedie one.
-            params["max_delta_step"] = 0.7 if task.power in (None, 1) else 0
+            params["max_delta_step"] = POISSON_STEP if task.power in (None, 1) else 0
         if self.base_score is None and arguments.get("xgb_model") is None and not refitting:
             params["base_score"] = _base_score(task, link, labels, weights)
         setup = _Setup(task, params, reports=self.eval_metric is None)
