@@ -28,6 +28,9 @@ MEANT = {
     "ties in a soft margin": ("soft_margin_loss", (SCORES, TIES), {}),
     "ties in a hinge": ("hinge_embedding_loss", (SCORES, TIES), {}),
     "ties in a cosine": ("cosine_embedding_loss", (SCORES, OTHERS, TIES[0]), {"margin": -0.9}),
+    "a ranking on its kink": ("margin_ranking_loss", ([1, 2], [1, 1], [1, 1]), {}),
+    "a hinge on its kink": ("hinge_embedding_loss", ([1, 0.5], [-1, -1]), {}),
+    "a cosine on its kink": ("cosine_embedding_loss", ([[1, 0]], [[0, 1]], [-1]), {}),
     "short vectors": ("cosine_embedding_loss", (TINY, [*OTHERS[:3], TINY[3]], [1, -1, 1, 1]), {}),
     "counts as soft labels": ("cross_entropy", (SCORES, COUNTS), {"label_smoothing": 0.1}),
     "counts in a divergence": ("kl_div", (SCORES, np.add(COUNTS, 0.5)), {}),
@@ -306,6 +309,17 @@ def test_the_linear_loss_takes_sequences():
             outcome(f, (x, weight, labels), {}, order) for f in (F.linear_cross_entropy, unfused)
         )
         torch.testing.assert_close(*results)
+
+
+def test_the_linear_loss_takes_a_sharded_weight(tmp_path):
+    sharding = library("torch.distributed.tensor")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        weight = sharding.distribute_tensor(W, mesh, [sharding.Shard(0)])
+        assert F.linear_cross_entropy(X, weight, LABELS).item() == pytest.approx(math.log(4))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def scheduled(x, labels, smoothing, gamma):

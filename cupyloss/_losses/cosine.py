@@ -21,8 +21,10 @@ class _CosineEmbedding:
     padding = 0.0
     """One more entry of each vector, in a column where the other has 0."""
 
-    def __init__(self, rows: Rows, a: NDArray, b: NDArray, sign: NDArray, margin: float) -> None:
-        self.rows, self.sign = rows, sign
+    def __init__(
+        self, rows: Rows, a: NDArray, b: NDArray, sign: NDArray, margin: float, at_kink: int = 1
+    ) -> None:
+        self.rows, self.sign, self.at_kink = rows, sign, at_kink
         self.directions, self.inverses, self.paddings = [], [], []
         for vector in (a, b):
             # Relative to the largest entry, no square overflows or vanishes.
@@ -44,7 +46,7 @@ class _CosineEmbedding:
         return np.where(self.sign > 0, distance, np.maximum(self.excess, 0))
 
     def gradient(self, index: int) -> NDArray:
-        flow = np.where(self.sign > 0, -1, -self.sign * np.heaviside(self.excess, 1))
+        flow = np.where(self.sign > 0, -1, -self.sign * np.heaviside(self.excess, self.at_kink))
         per_length, top = self.inverses[index]
         across = self.directions[1 - index] - self.cosine * self.directions[index]
         return across * (flow * per_length) / top

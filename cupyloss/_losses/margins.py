@@ -58,8 +58,10 @@ class _Hinge(_Ramp):
 
 
 class _MarginRanking(_Ramp):
-    def __init__(self, first: NDArray, second: NDArray, sign: NDArray, margin: float) -> None:
-        super().__init__(first - second, sign, margin, at_kink=1)
+    def __init__(
+        self, first: NDArray, second: NDArray, sign: NDArray, margin: float, at_kink: int = 1
+    ) -> None:
+        super().__init__(first - second, sign, margin, at_kink)
 
     def gradient(self, index: int) -> NDArray:
         return self.sign * self.flow if index == 1 else super().gradient(index)
@@ -68,8 +70,8 @@ class _MarginRanking(_Ramp):
 class _HingeEmbedding(_Ramp):
     """The drop-in also passes a sign of 0, which has both terms, as in PyTorch."""
 
-    def __init__(self, x: NDArray, sign: NDArray, margin: float) -> None:
-        super().__init__(unless_nan(sign, x), np.ones((), x.dtype), margin, at_kink=1)
+    def __init__(self, x: NDArray, sign: NDArray, margin: float, at_kink: int = 1) -> None:
+        super().__init__(unless_nan(sign, x), np.ones((), x.dtype), margin, at_kink)
         self.pulls, self.pushes = sign != -1, sign != 1
 
     def value(self) -> NDArray:

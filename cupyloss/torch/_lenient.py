@@ -9,6 +9,8 @@ from __future__ import annotations
 from functools import wraps
 from typing import Any, NamedTuple
 
+import torch
+
 import cupyloss as cl
 from cupyloss._api.loss import Loss, loss
 from cupyloss._core.domains import ANY_SIGN, SIGN_OR_TIE, Domain
@@ -19,6 +21,9 @@ from cupyloss._losses.focal import ANY_TARGET_FOCAL
 from cupyloss._losses.probabilities import CLAMPED_LOG_LOSS
 from cupyloss.torch._losses import function_of
 
+# PyTorch's margins are made of `clamp`, whose gradient exactly at its bound is 0 from 2.14 on.
+_FLOWS_AT_KINK = torch.__version__ < "2.14"
+
 
 class ByReduction(NamedTuple):
     """Index it with ``reduction == "none"``."""
@@ -28,14 +33,15 @@ class ByReduction(NamedTuple):
 
 
 def _twin(
-    original: Loss[...], functor: Functor | None = None, **domains: Domain | None
+    original: Loss[...], functor: Functor | None = None, *flags: bool, **domains: Domain | None
 ) -> Loss[...]:
-    """Return the same loss with other maths, or with other domains for the inputs named."""
+    """Return the same loss with another functor, more `flags` for it, or other `domains`."""
     spec = original._spec
 
     @wraps(spec.declare)
     def declare(*args: Any, **kwargs: Any) -> Settings:
-        return spec.declare(*args, **kwargs)
+        own = spec.declare(*args, **kwargs)
+        return own._replace(variant=own.variant._replace(flags=(*own.variant.flags, *flags)))
 
     declare.__name__ = f"_{spec.name}"
     inputs = {k: x._replace(domain=domains.get(k, x.domain)) for k, x in spec.inputs.items()}
@@ -47,9 +53,11 @@ def _of_targets(original: Loss[...], functor: Functor | None = None) -> ByReduct
 
 
 def _of_signs(
-    original: Loss[...], unreduced: Domain | None, functor: Functor | None = None
+    original: Loss[...], unreduced: Domain | None, functor: Functor | None = None, *flags: bool
 ) -> ByReduction:
-    return ByReduction(*(_twin(original, functor, signs=x) for x in (SIGN_OR_TIE, unreduced)))
+    return ByReduction(
+        *(_twin(original, functor, *flags, signs=x) for x in (SIGN_OR_TIE, unreduced))
+    )
 
 
 binary_cross_entropy = _twin(cl.binary_cross_entropy, CLAMPED_LOG_LOSS)
@@ -61,9 +69,9 @@ poisson_nll_loss = _of_targets(cl.poisson_nll_loss)
 
 # PyTorch multiplies by the signs of the first two, and compares those of the others with -1 and 1.
 soft_margin_loss = _of_signs(cl.soft_margin_loss, None)
-margin_ranking_loss = _of_signs(cl.margin_ranking_loss, None)
-hinge_embedding_loss = _of_signs(cl.hinge_embedding_loss, ANY_SIGN)
-cosine_embedding_loss = _of_signs(cl.cosine_embedding_loss, ANY_SIGN, PADDED_COSINE)
+margin_ranking_loss = _of_signs(cl.margin_ranking_loss, None, None, _FLOWS_AT_KINK)
+hinge_embedding_loss = _of_signs(cl.hinge_embedding_loss, ANY_SIGN, None, _FLOWS_AT_KINK)
+cosine_embedding_loss = _of_signs(cl.cosine_embedding_loss, ANY_SIGN, PADDED_COSINE, _FLOWS_AT_KINK)
 
 BOX_LOSSES = {
     kind: _twin(getattr(cl, f"{kind}_box_iou_loss"), ANY_BOX_IOU, targets=None)

@@ -7,6 +7,7 @@ could not parse, such as a closure, is in a helper.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ __all__ = [
     "sigmoid_focal_loss",
 ]
 
+_is_scripting: Callable[[], bool] = torch.jit.is_scripting  # type: ignore[attr-defined]
+
 
 def sigmoid_focal_loss(
     inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2, reduction: str = "none"
@@ -31,7 +34,7 @@ def sigmoid_focal_loss(
     """`torchvision.ops.sigmoid_focal_loss`, in one fused pass each way."""
     if not (0 <= alpha <= 1 or alpha == -1):
         raise ValueError(f"alpha must be in [0, 1], or -1 for no weighting, got {alpha}")
-    if torch.jit.is_scripting():
+    if _is_scripting():
         return _focal_formula(inputs, targets, alpha, gamma, reduction)
     return _focal_loss(inputs, targets, alpha, gamma, reduction)
 
@@ -40,7 +43,7 @@ def generalized_box_iou_loss(
     boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
 ) -> Tensor:
     """`torchvision.ops.generalized_box_iou_loss`, in one fused pass each way."""
-    if torch.jit.is_scripting():
+    if _is_scripting():
         return _box_formula("generalized", boxes1, boxes2, reduction, eps)
     return _box_loss("generalized", boxes1, boxes2, reduction, eps)
 
@@ -49,7 +52,7 @@ def distance_box_iou_loss(
     boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
 ) -> Tensor:
     """`torchvision.ops.distance_box_iou_loss`, in one fused pass each way."""
-    if torch.jit.is_scripting():
+    if _is_scripting():
         return _box_formula("distance", boxes1, boxes2, reduction, eps)
     return _box_loss("distance", boxes1, boxes2, reduction, eps)
 
@@ -59,7 +62,7 @@ def complete_box_iou_loss(
 ) -> Tensor:
     """`torchvision.ops.complete_box_iou_loss`, in one fused pass each way."""
     # torchvision gives its `eps` to the penalty on the aspect alone, where ours has one for all.
-    if torch.jit.is_scripting() or eps != 1e-7:
+    if _is_scripting() or eps != 1e-7:
         return _box_formula("complete", boxes1, boxes2, reduction, eps)
     return _box_loss("complete", boxes1, boxes2, reduction, eps)
 

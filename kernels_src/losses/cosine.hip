@@ -9,7 +9,8 @@
 
 namespace cupyloss {
 
-template <class P>
+// With kAtKink, a pair that is exactly on the margin has a gradient.
+template <class P, bool kAtKink = true>
 struct CosineEmbedding {
   using Real = typename P::Real;
 
@@ -67,7 +68,8 @@ struct CosineEmbedding {
     const Real close = (sums.apart - longer * longer) * reciprocal(2 * both);
     const Real sign = sample.inputs.of[0], excess = times(-sign, cosine - margin);
     slopes.cosine = cosine;
-    slopes.flow = upstream * (sign > 0 ? Real(-1) : excess >= 0 ? -sign : rectify(excess));
+    const bool is_active = sign > 0 || (kAtKink ? excess >= 0 : excess > 0);
+    slopes.flow = upstream * (is_active ? -sign : rectify(excess));
     return rectify(sign > 0 ? (4 * sums.apart < both ? close : 1 - cosine) : excess);
   }
 
@@ -95,9 +97,9 @@ struct CosineEmbedding {
 };
 
 // PyTorch adds 1e-12 to each squared length, as two more columns would that hold its root.
-template <class P>
-struct PaddedCosineEmbedding : CosineEmbedding<P> {
-  using Base = CosineEmbedding<P>;
+template <class P, bool kAtKink>
+struct PaddedCosineEmbedding : CosineEmbedding<P, kAtKink> {
+  using Base = CosineEmbedding<P, kAtKink>;
   using Real = typename P::Real;
 
   DEVICE Real finish(typename Base::Sums sums, const Sample<P>& sample, Real upstream,

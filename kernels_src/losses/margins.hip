@@ -36,7 +36,7 @@ struct Hinge {
   }
 };
 
-template <class P>
+template <class P, bool kAtKink = true>
 struct HingeEmbedding {
   using Real = typename P::Real;
 
@@ -45,12 +45,13 @@ struct HingeEmbedding {
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
     const Real sign = inputs[1], x = unless_nan(sign, inputs[0]), excess = margin - x;
     const Real pull = sign < 0 ? Real(0) : x, push = sign > 0 ? Real(0) : rectify(excess);
-    const Real slope = unless_nan(x, Real(sign >= 0) - Real(sign <= 0 && excess >= 0));
+    const bool is_pushed = sign <= 0 && (kAtKink ? excess >= 0 : excess > 0);
+    const Real slope = unless_nan(x, Real(sign >= 0) - Real(is_pushed));
     return {pull + push, {slope, 0 * slope}, 0 * slope};
   }
 };
 
-template <class P>
+template <class P, bool kAtKink = true>
 struct MarginRanking {
   using Real = typename P::Real;
 
@@ -58,7 +59,7 @@ struct MarginRanking {
 
   DEVICE Terms<Real, 3> operator()(const Real (&inputs)[3]) const {
     const Real lead = inputs[0] - inputs[1], sign = inputs[2], excess = margin - sign * lead;
-    const Real flow = is_active<true>(excess);
+    const Real flow = is_active<kAtKink>(excess);
     return {rectify(excess), {-sign * flow, sign * flow, times(flow, -lead)}, 0 * flow};
   }
 };

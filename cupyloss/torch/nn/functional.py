@@ -19,7 +19,7 @@ import cupyloss as cl
 from cupyloss._core.layout import broadcasts_to
 from cupyloss._core.options import REDUCTIONS
 from cupyloss._losses.ctc import _ctc_as_given
-from cupyloss.torch import _heads, _lenient
+from cupyloss.torch import _heads, _lenient, _shards
 from cupyloss.torch._drop_in import (
     are_plain,
     are_served,
@@ -747,7 +747,8 @@ def ctc_loss(
 
     if not are_served(log_probs, targets) or log_probs.ndim != 3 or torch.compiler.is_compiling():
         return formula(log_probs)
-    frames, lengths = (torch.as_tensor(x).flatten() for x in (input_lengths, target_lengths))
+    frames = torch.as_tensor(input_lengths).flatten()
+    lengths = torch.as_tensor(target_lengths).flatten()
     tensors = {
         "logits": log_probs,
         "labels": targets,
@@ -762,7 +763,7 @@ def ctc_loss(
         return formula(log_probs)
     # On the host, PyTorch refuses a length beyond its array, which costs it no wait.
     for own, most in ((frames, len(log_probs)), (lengths, tensors["labels"].shape[1])):
-        if own.is_cpu and not all(0 <= n <= most for n in own.tolist()):
+        if own.is_cpu and not 0 <= min(listed := own.tolist()) <= max(listed) <= most:
             return formula(log_probs)
     return run(
         _ctc_as_given,
@@ -788,15 +789,14 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     options: Any = None,
 ) -> Tensor:
-    """`torch.nn.functional.linear_cross_entropy`, with at most 4 GiB beyond inputs and results.
+    """`torch.nn.functional.linear_cross_entropy`, within 4 GiB of scratch memory where it can.
 
     It also takes an `input` of any rank, and needs no PyTorch that has this function. `options`
     tune PyTorch's own chunks, and have no effect here.
     """
     ignored = -100 if ignore_index is None else ignore_index
-    label_smoothing = (
-        label_smoothing.item() if isinstance(label_smoothing, Tensor) else label_smoothing
-    )
+    if isinstance(label_smoothing, Tensor):
+        label_smoothing = float(label_smoothing)
     # PyTorch's takes no axes between the batch and the features. A tracer's proxy has no rank.
     is_of_sequences = (
         isinstance(input, Tensor)
@@ -850,7 +850,7 @@ def linear_cross_entropy(
     tensors = {name: x for name, x in given.items() if x is not None}
     is_usual = (
         are_served(*tensors.values())
-        and are_plain(tensors)
+        and (are_plain(tensors) or (type(input) is Tensor and _shards.is_dtensor(linear_weight)))
         and linear_weight.ndim == 2
         and input.shape == (*target.shape, linear_weight.shape[1])
         and not target.is_floating_point()
