@@ -129,7 +129,6 @@ class Evaluation:
         may_mask = bool(upstreams) or tokens.weights is not None
         upstreams = [tokens.take_upstream(x) for x in upstreams]
         if head.is_scaled:
-            upstreams = upstreams or [self.library.full((), 1, head.real)] * len(head.spec.values)
             upstreams, self._unit = self._in_range(upstreams, numbers)
         for layer in self._layers:
             layer.scale = self._unit
@@ -145,13 +144,13 @@ class Evaluation:
                     self._has_logits = False
                     for i in to_hidden:
                         self._layers[i].pass_to_hidden(logits[i], chunk, words)
-                        if words.stop == head.words and not blocks.is_early:
+                        if not (blocks.is_sliced or blocks.is_early):
+                            # Its sums make room for what the weight's gradient needs.
                             self._layers[i].round_hidden(chunk)
                     for i in numbers:
                         layer = self._layers[i]
                         layer.pass_to_weight(logits[i], chunk, words, own, may_mask=may_mask)
-                # A rank with no words still takes part in the sum over ranks.
-                for i in () if self._slices else to_hidden:
+                for i in to_hidden if blocks.is_sliced else ():
                     self._layers[i].round_hidden(chunk)
             to_hidden, adds = [], False
         for layer in () if blocks.is_early else self._layers:
@@ -173,15 +172,19 @@ class Evaluation:
         if is_uniform and not growth and isinstance(tokens.divisor, int | float | None):
             # The common call, whose unit needs no search through the tokens.
             ratio = top * abs(tokens.divisor or 1) / bound
+            if not upstreams:
+                return [library.full((), ratio, head.real)], 1 / ratio
             return [xp.sign(upstreams[0]) * ratio], abs(upstreams[0]) / ratio
         if "weight" in self.arrays:
             bound = bound * abs(library.cast(self.arrays["weight"], head.real)).max()
+        upstreams = upstreams or [library.full((), 1, head.real)] * len(head.spec.values)
         size = sum(map(abs, upstreams))
         largest = abs(tokens.weigh(size)) * (bound + bool(growth))
         if growth:
             losses = xp.concatenate(self._measure(self._new_rows(reduces=False))[0])
             largest = largest + growth * size * abs(losses)
-        unit = library.finite(largest).max() / top
+        library.copy_finite(finite := xp.empty_like(largest), largest)
+        unit = finite.max() / top
         unit = xp.where(unit > 0, unit, 1)
         return [upstream / unit for upstream in upstreams], unit
 
@@ -193,9 +196,10 @@ class Evaluation:
             for chunk in self._chunks if layer.sizes.wants_hidden else ():
                 layer.round_hidden(chunk)
             layer.round_the_rest()
+        # The sums may hold NaN, which an upstream gradient of 0 masks.
+        is_masked = upstream == 0
         for result in self.results.values():
-            # The sums may hold NaN, which an upstream gradient of 0 masks.
-            self.library.clear_where(result, upstream == 0)
+            self.library.clear_where(result, is_masked)
 
     def _logits(self, chunk: slice, words: slice) -> list[Array]:
         blocks = [layer.block(chunk, words) for layer in self._layers]

@@ -8,7 +8,7 @@ from cupyloss._core.layout import Shape, round_up
 from cupyloss._core.operands import Array
 from cupyloss._heads.head import Head, Named
 from cupyloss._heads.library import cut
-from cupyloss._heads.planner import Blocks, Sizes, summed_rows
+from cupyloss._heads.planner import Blocks, Sizes, lends_room, summed_rows
 from cupyloss._heads.tokens import Tokens
 from cupyloss._heads.tuning import VECTOR_WORDS, WORD_UNIT
 
@@ -31,6 +31,7 @@ class Layer:
         self.sizes = own = sizes.layers[number]
         self.learns = own.wants_hidden or own.wants_weight or own.wants_bias
         self._summed_rows = summed_rows(sizes, self.blocks, own)
+        self._lends_room = lends_room(sizes, self.blocks, own)
         self._adds_up_chunks = self.blocks.is_early or self.blocks.tokens < sizes.tokens
         self.kept: dict[str, Array] = {}
         self.scale: Array = None
@@ -69,9 +70,7 @@ class Layer:
             if not self.head.words:
                 sums[...] = 0
             self.head.shards.add_up(sums)
-        result = self.results[self.names[0]]
-        if result.ndim != 2:
-            result = result.reshape(self.head.tokens, self.sizes.width)
+        result = self._hidden_result()
         if rows is None:
             library.copy(cut(result, chunk), sums, self.scale)
         else:
@@ -128,12 +127,16 @@ class Layer:
     def _finite_rows(self, chunk: slice) -> Array:
         rows = self._rows(chunk)
         if self._finite is None:
-            self._finite = self.library.finite(rows)
+            if self._lends_room:
+                self._finite = cut(self._hidden_result(), chunk)
+            else:
+                self._finite = self.library.empty(rows.shape, self.head.storage)
+            self.library.copy_finite(self._finite, rows)
         return self._finite
 
     def _weights(self, words: slice) -> Iterator[tuple[slice, Array]]:
         """Yield the words of each product, and their rows of the weight as BLAS can read them."""
-        for piece in self._pieces(words):
+        for piece in self._pieces(words) if self.sizes.copies_weight else [words]:
             if self._weight[0] != piece:
                 self._weight = (None, None)
                 self._weight = (piece, self._factor(cut(self.arrays[self.names[1]], piece)))
@@ -148,6 +151,10 @@ class Layer:
         library, storage = self.library, self.head.storage
         is_ready = library.dtype(matrix) == storage and library.is_matrix(matrix)
         return matrix if is_ready else library.fresh(matrix, storage)
+
+    def _hidden_result(self) -> Array:
+        result = self.results[self.names[0]]
+        return result if result.ndim == 2 else result.reshape(self.head.tokens, self.sizes.width)
 
     def _hidden_sums(self, chunk: slice) -> Array:
         if self.blocks.is_early:

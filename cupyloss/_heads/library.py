@@ -47,8 +47,8 @@ class Library(ABC):
         """Broadcast, multiply by a 0-d `scale` if there is one, and round once."""
 
     @abstractmethod
-    def finite(self, x: Array) -> Array:
-        """Return a copy with 0 for each NaN and infinity."""
+    def copy_finite(self, out: Array, x: Array) -> None:
+        """Copy between like arrays, with 0 for each NaN and infinity."""
 
     @abstractmethod
     def clear_where(self, x: Array, mask: Array) -> None:
@@ -158,9 +158,10 @@ class Arrays(Library):
         else:
             self.xp.multiply(source, scale, out=out, casting="unsafe")
 
-    def finite(self, x: Array) -> Array:
+    def copy_finite(self, out: Array, x: Array) -> None:
         # On the bits, since NumPy's `nan_to_num` and CuPy's `where` do not know bfloat16.
-        return (x.view(f"u{x.itemsize}") * self.xp.isfinite(x)).view(x.dtype)
+        self.xp.isfinite(x, out=(bits := out.view(f"u{x.itemsize}")))
+        bits *= x.view(bits.dtype)
 
     def clear_where(self, x: Array, mask: Array) -> None:
         self.xp.copyto(x, 0, casting="unsafe", where=mask)

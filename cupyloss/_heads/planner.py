@@ -98,6 +98,12 @@ def summed_rows(sizes: Sizes, blocks: Blocks, layer: LayerSizes) -> int:
     return 0 if layer.holds_product else blocks.words
 
 
+def lends_room(sizes: Sizes, blocks: Blocks, layer: LayerSizes) -> bool:
+    """Whether the gradient of `hidden`, until it is written, can hold the chunk's finite copy."""
+    is_one_walk = blocks.is_sliced and blocks.summed_words >= sizes.words
+    return is_one_walk and layer.wants_hidden and not layer.gathered_bytes
+
+
 @lru_cache(maxsize=1024)
 def choose(sizes: Sizes, max_memory: int | None) -> Blocks:
     """Of the blocks that fit and are about as quick as any, return those that need least memory."""
@@ -145,7 +151,8 @@ def _smaller(sizes: Sizes, blocks: Blocks) -> Iterator[Blocks]:
         yield blocks._replace(words=_next_part(sizes.words, blocks.words, WORD_UNIT, WORD_UNIT))
     if has_sums and blocks.tokens < sizes.tokens and not blocks.is_early:
         part = _next_part(sizes.words, blocks.summed_words, WORD_UNIT, WORD_UNIT)
-        yield blocks._replace(summed_words=part)
+        if part >= blocks.words or not blocks.is_sliced:
+            yield blocks._replace(summed_words=part)
 
 
 def _next_part(total: int, size: int, unit: int, least: int) -> int:
@@ -177,12 +184,16 @@ def _time(sizes: Sizes, blocks: Blocks) -> float:
         hidden, weight = tokens * layer.width, words * layer.width
         products = making + layer.wants_hidden + layer.wants_weight
         time += products * 2 * tokens * weight / tuning.OPERATIONS_PER_BYTE[item]
-        time += touching * tokens * words * item + (chunks * pieces - 1) * products * LAUNCH_BYTES
+        time += touching * tokens * words * item
+        # Unless the weight itself comes in pieces, only its gradient does.
+        is_cut = blocks.is_sliced or layer.copies_weight
+        cut = products if is_cut else layer.wants_weight
+        time += ((chunks - 1) * products + chunks * (pieces - 1) * cut) * LAUNCH_BYTES
         # Each further cut reads the other factor again, and adds to that factor's gradient.
         time += (chunks - 1) * weight * (products * item / 4 + layer.wants_weight * 2 * real)
-        time += (pieces - 1) * hidden * (products * item / 4 + layer.wants_hidden * 2 * real)
+        time += (pieces - 1) * hidden * (cut * item / 4 + is_cut * layer.wants_hidden * 2 * real)
         if summed_rows(sizes, blocks, layer):
-            time += weight * 2 * real
+            time += weight * 2 * (real + blocks.is_early * item)
         if layer.copies_weight and pieces > 1:
             time += (chunks * (making + layer.wants_hidden) - 1) * weight * (item + real)
     return time
@@ -202,8 +213,8 @@ def _memory(sizes: Sizes, blocks: Blocks) -> tuple[int, int]:
         others += chunk * layer.gathered_bytes
         summed = sizes.tokens * layer.width if blocks.is_early else chunk
         to_hidden = layer.wants_hidden * (summed * real + chunk * layer.scattered_bytes)
-        # The weight's gradient takes a finite copy of the chunk, made with a mask.
-        to_weight = layer.wants_weight * chunk * (item + 1)
+        # The weight's gradient takes a finite copy of the chunk.
+        to_weight = (layer.wants_weight and not lends_room(sizes, blocks, layer)) * chunk * item
         is_at_once = blocks.is_sliced or blocks.is_early
         others += to_hidden + to_weight if is_at_once else max(to_hidden, to_weight)
 

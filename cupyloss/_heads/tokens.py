@@ -72,7 +72,9 @@ class Tokens:
                 else library.times(is_kept, weights)
             )
         if is_own_mean and divisor is None:
-            divisor = head.tokens if shares is None else shares.sum() if rows is None else len(rows)
+            divisor = (
+                head.tokens if shares is None else shares.sum() if rows is None else rows.shape[0]
+            )
         if rows is None or rows.shape[0] == head.tokens:
             return cls(head, None, labels, weights, divisor)
         labels, weights = (None if x is None else x[rows] for x in (labels, weights))

@@ -78,8 +78,8 @@ class Tensors(Library):
         else:
             torch.mul(source, scale, out=out)
 
-    def finite(self, x: Tensor) -> Tensor:
-        return x.nan_to_num(0, 0, 0)
+    def copy_finite(self, out: Tensor, x: Tensor) -> None:
+        torch.nan_to_num(x, 0, 0, 0, out=out)
 
     def clear_where(self, x: Tensor, mask: Tensor) -> None:
         x.masked_fill_(mask, 0)
