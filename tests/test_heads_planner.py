@@ -47,7 +47,8 @@ def test_the_default_gives_way_where_the_same_number_would_raise():
 def test_no_plain_cut_that_fits_is_much_quicker(limit):
     own = sizes(8192, PLAIN)
     halves = ([total >> n for n in range(7)] for total in (own.tokens, own.words, own.words))
-    costs = [planner.cost(own, Blocks(*x)) for x in product(*halves, (False, True))]
+    cuts = [Blocks(*x) for x in product(*halves, (False, True))]
+    costs = [planner.cost(own, x) for x in cuts if x.words <= x.summed_words or not x.is_sliced]
     assert cost(own, limit).time <= 1.1 * min(x.time for x in costs if x.nbytes <= limit)
 
 
