@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cupyloss._api.loss import Loss
 from cupyloss._core.layout import broadcast
@@ -37,7 +38,7 @@ def are_served(*values: Any) -> bool:
     first: Tensor = values[0]
     if not (first.is_floating_point() and (first.is_cuda or first.is_cpu)):
         return False
-    return is_eager() or (torch.compiler.is_dynamo_compiling() and not is_transformed())
+    return is_eager() or (is_dynamo_compiling() and not is_transformed())
 
 
 def result_dtype(
@@ -96,7 +97,7 @@ def run(
     this one `compiles`: that ours takes it, and is the quicker.
     """
     given = {name: x for name, x in tensors.items() if x is not None}
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         if (
             compiles
             and are_plain(given)
@@ -124,6 +125,6 @@ def are_plain(tensors: dict[str, Tensor]) -> bool:
 
 def with_autocast(formula: Formula, first: Tensor) -> Formula:
     """A backward pass that calls the formula runs outside the autocast of its forward pass."""
-    if torch.compiler.is_compiling() or not is_autocast(first):
+    if not is_autocast(first) or torch.compiler.is_compiling():
         return formula
     return torch.autocast(first.device.type, torch.get_autocast_dtype(first.device.type))(formula)
