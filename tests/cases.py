@@ -39,6 +39,8 @@ UNBUCKETED = SMALL | {"shared_per_multiprocessor": 16 * 1024}
 """Has no room for a bucket of getitem's entries, so that short rows take a whole sort."""
 UNSTAGED = SMALL | {"shared_per_block": 24 * 1024}
 """Has no room for a long column of getitem's entries, so that the last axis takes a whole sort."""
+ONE_WAVE = SMALL | {"max_threads": 64, "shared_per_block": 24 * 1024}
+"""Deals getitem's entries in more tiles than a block can look at together."""
 TINY_BLOCKS = SMALL | {"multiprocessors": 64, "max_threads": 64}
 """Gives so many partial sums that adding them takes more than one block."""
 
@@ -613,7 +615,7 @@ getitem("slices-transposed-wide", (3, 141, 70), s_[:, ::-1], F32, "fortran", dev
 getitem("slices-wide", (20, 30), s_[::3, 1:], device=WIDE)
 for dtype in FLOATS:
     getitem(f"small-{dtype}", (50, 24), indices(50, 90), dtype, device={})
-    getitem(f"large-{dtype}", (3000, 8), indices(3000, 7000), dtype, device=UNBUCKETED)
+    getitem(f"large-{dtype}", (3000, 24), indices(3000, 7000), dtype, device=UNBUCKETED)
 getitem("list", (5, 24), [0, 4, -1, 0], wave=32)
 getitem("uploaded", (50, 24), OnHost(indices(50, 90, np.int16, low=-50)))
 getitem("no-indices", (50, 24), indices(50, 0), wave=32)
@@ -686,12 +688,12 @@ getitem("large-misaligned-rows", (3000, 255), indices(3000, 4500), F16, "offset"
 getitem("large-sparse-wide-rows", (240, 9000), indices(30, 120, low=-30) * 7, wave=32)
 getitem("buckets", (3000, 16), indices(3000, 7000), wave=32)
 getitem("buckets-hot", (5001, 32), indices(17, 20_000) ** 3, BF16, wave=64)
-getitem("buckets-one-key", (1100, 2), indices(1100, 40_000, low=1099), F64, wave=32)
-getitem("buckets-in-order", (4096, 3), np.sort(indices(4096, 8192)), F16, "reversed", wave=64)
+getitem("buckets-one-key", (1100, 10), indices(1100, 40_000, low=1099), F64, wave=32)
+getitem("buckets-in-order", (4096, 11), np.sort(indices(4096, 8192)), F16, "reversed", wave=64)
 getitem("buckets-odd-rows", (3001, 33), indices(7, 12_000) ** 4, F16, out=Random(layout="offset"))
 getitem("buckets-strips", (1100, 128), indices(5, 25_000) ** 4, F64, wave=32)
 getitem("buckets-widening", (2000, 24), indices(6, 13_000) ** 4, BF16, out=Random(dtype=F32))
-getitem("buckets-accumulate", (2000, 8), indices(6, 13_000) ** 4, BF16, wave=64, **ADD)
+getitem("buckets-accumulate", (2000, 16), indices(6, 13_000) ** 4, BF16, wave=64, **ADD)
 getitem(
     "buckets-of-pairs",
     (50, 2, 61, 16),
@@ -699,7 +701,7 @@ getitem(
     np.int16,
 )
 getitem("buckets-many-tiles", (60_000,), indices(244, 200_000) ** 2, device=TINY_BLOCKS, wave=64)
-getitem("many-tiles", (600_000,), indices(600_000, 70_000), wave=32)
+getitem("many-tiles", (1_200_000,), indices(1_200_000, 70_000), wave=32)
 getitem("three-passes", (70_000,), indices(70_000, 140_000), F16, device=TINY_BLOCKS, wave=64)
 getitem("many-tiles-wide", (600,), indices(600, 40_000), device=WIDE)
 getitem("crosswise-few", (300, 3001), s_[:, indices(3001, 50)], F16)
@@ -714,8 +716,15 @@ getitem("across-many-strips", (700, 130), s_[:, indices(130, 90)], F16, wave=64)
 getitem("across-key-pairs", (19, 3000), s_[:, indices(55, 2002) ** 2], F16, wave=64)
 getitem("across-sparse", (25, 6000), s_[:, indices(30, 1000) ** 2 * 7], BF16, wave=32)
 getitem("across-of-pairs", (12, 50, 60), s_[:, indices(50, 3000), indices(60, 3000)], np.int8)
-getitem("across-long", (5, 2001), s_[:, indices(3, 9001) ** 6], F32, "offset", wave=32)
+getitem("across-long", (9, 2001), s_[:, indices(3, 9001) ** 6], F32, "offset", wave=32)
 getitem("across-unstaged", (19, 3001), s_[:, indices(20, 700) ** 2], F32, "fortran")
+getitem("table", (700,), indices(700, 40_000), wave=32)
+getitem("table-full", (4000,), np.sort(indices(4000, 40_000, np.int32)), BF16, wave=64, **ADD)
+getitem("table-of-pairs", (2, 9, 11, 3), s_[1, indices(9, (130, 1)), indices(11, 110)], F64)
+getitem("dealt", (9000,), indices(9000, 40_000), wave=32)
+getitem("dealt-hot", (5001, 3), indices(17, 40_000) ** 3, F16, wave=64, **ADD)
+getitem("dealt-in-order", (3, 4096, 2), s_[1:, np.sort(indices(64, 20_000) ** 2)], F64, "reversed")
+getitem("dealt-windows", (5000, 8), indices(5000, 140_000), F32, device=ONE_WAVE, wave=64)
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
 getitem("atomic-many-cells", (40_000,), indices(200, 40_000) ** 2, deterministic=False)
 getitem(
@@ -730,7 +739,7 @@ getitem(
     "atomic-pairs", (3000, 6), indices(3000, 7000), BF16, deterministic=False, device=VECTOR_ATOMICS
 )
 getitem("atomic-spread", (900_000,), indices(900_000, 30_000), deterministic=False)
-getitem("atomic-float64", (3000,), indices(30, 7000), F64, deterministic=False, **ADD)
+getitem("atomic-float64", (9000,), indices(30, 7000), F64, deterministic=False, **ADD)
 getitem("atomic-float16", (3000, 8), indices(30, 7000), F16, deterministic=False)
 getitem(
     "atomic-wide",

@@ -10,10 +10,12 @@ from cupyloss._plan.elements import strategies as elements
 from cupyloss._plan.packing import Access
 from cupyloss._plan.rows import strategies as rows
 from cupyloss._plan.scatter import strategies as scatter
-from tests.cases import CASES
+from tests.arrays import F32
+from tests.cases import CASES, SMALL, WIDE
 from tests.compilers.recorder import plans_of, record, record_case
 from tests.compilers.targets import CARDS
-from tests.compilers.workloads import WORKLOADS
+from tests.compilers.workloads import WORKLOADS, sparse_plan
+from tests.emulator import Emulator
 from tests.toolchain import CHECKOUT
 
 pytestmark = pytest.mark.emulator
@@ -23,7 +25,10 @@ both_waves = pytest.mark.parametrize("wave", [32, 64])
 @cache
 def plans(wave):
     """Every plan of the cases that the emulator runs at `wave`, by case."""
-    return {case.id: plans_of(case) for case in CASES if case.wave == wave}
+    # A sparse gradient fits no case. `test_sparse_gradients` runs it on these devices.
+    device = Emulator(wave, **(SMALL if wave == 64 else WIDE)).device
+    own = {"sparse": [sparse_plan((9000, 30_000, 12), F32, device)]}
+    return own | {case.id: plans_of(case) for case in CASES if case.wave == wave}
 
 
 def kernels(*waves, operator=None):

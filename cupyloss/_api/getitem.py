@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any, ParamSpec, Protocol, cast
 
 from cupyloss._api.publish import publish
+from cupyloss._call import sparse as _sparse
 from cupyloss._call.arrays import is_dask
 from cupyloss._call.explain import Explanation, explain_getitem
 from cupyloss._call.getitem import Call, evaluate, examine
@@ -23,6 +24,39 @@ class GetitemBackward(Protocol[P]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array: ...
     def workspace_size(self, *args: P.args, **kwargs: P.kwargs) -> int: ...
     def explain(self, *args: P.args, **kwargs: P.kwargs) -> Explanation: ...
+    def sparse(
+        self, grad_output: Array, shape: int | Sequence[int], index: Any
+    ) -> tuple[Array, Array]: ...
+
+
+def sparse(grad_output: Array, shape: int | Sequence[int], index: Any) -> tuple[Array, Array]:
+    """Gradient of ``x[index]`` as the rows that it touches, with nothing of the size of ``x``.
+
+    On the GPU the call waits for the number of those rows, and checks the indices meanwhile.
+
+    Parameters
+    ----------
+    grad_output : array
+        It has the shape of ``x[index]``, or broadcasts to it.
+    shape : tuple of int
+        The shape of ``x``.
+    index : array of integers
+        Of any shape. It addresses the first axis, and a negative entry counts from the end.
+
+    Returns
+    -------
+    rows : array of int64
+        The distinct rows in ascending order, none of them negative.
+    values : array
+        The sum for each, of shape ``(len(rows), *shape[1:])`` and in the dtype of `grad_output`.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> cl.getitem_backward.sparse([1.0, 2.0, 4.0], (10**12,), [7, -1, 7])
+    (array([           7, 999999999999]), array([5., 2.]))
+    """
+    return _sparse.evaluate(grad_output, shape, index)
 
 
 def _with_methods(function: Callable[P, Array]) -> GetitemBackward[P]:
@@ -54,6 +88,9 @@ def _with_methods(function: Callable[P, Array]) -> GetitemBackward[P]:
     for method, returns in ((workspace_size, "int"), (explain, "Explanation")):
         publish(method, f"{function.__name__}.{method.__name__}", parameters, returns)
         setattr(function, method.__name__, method)
+    own_parameters = list(signature(sparse).parameters.values())
+    publish(sparse, f"{function.__name__}.sparse", own_parameters, "tuple[Array, Array]")
+    vars(function)["sparse"] = sparse
     return cast("GetitemBackward[P]", function)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from cupyloss._call.classes import Sizes
 from cupyloss._call.index import split
 from cupyloss._call.library import describe, library_of
 from cupyloss._call.mask import positions
-from cupyloss._call.scatters import Scatters, scatters_of
+from cupyloss._call.scatters import Scatters, raise_bad_index, scatters_of
 from cupyloss._core import dtypes, options
 from cupyloss._core.buffers import check_writable
 from cupyloss._core.layout import Shape
@@ -49,7 +48,7 @@ def evaluate(call: Call) -> Array:
             return evaluate(call)
 
     operands, pattern, indices = _gather(call, source, runtime)
-    waits = _put_indices(call, operands, indices, runtime)
+    waits = _put_indices(call, operands, indices, runtime) and not runtime.is_capturing()
     scatters, sizes = _find(call, operands, pattern, runtime, waits=waits)
     is_own = source is call.grad_output and call.out is operands.get(TARGET)
     if is_own and call.workspace is None and call.selector is operands.get(FIRST_INDEX):
@@ -80,24 +79,13 @@ def examine(call: Call) -> Iterator[tuple[ScatterProblem, Runtime | None, bool]]
 
 
 def _run(scatters: Scatters, sizes: Sizes, arrays: list[Array], runtime: Runtime) -> Array:
-    """A check of the index arrays, which come last, is one short launch and a wait for it alone."""
-    call, result, check = scatters.prepared[sizes]
-    indices = arrays[len(arrays) + FIRST_INDEX - call.slots.count :]
-    if result:
-        arrays.append(result[0](*result[1]))
-    if check is None or runtime.is_capturing():
-        return call.run(arrays)
-    flag = runtime.flag()
-    flag.lower()
-    # The flag takes the workspace's slot, and the two before it stay empty.
-    check(struct.pack(f"16x{1 + len(indices)}Q", flag.address, *[x.data.ptr for x in indices]))
-    flag.mark_launched()
-    # A new result can be thrown away, so the GPU need not idle while the host looks.
-    gradient = call.run(arrays) if result else None
-    if flag.is_raised():
-        for which, index in enumerate(indices):
-            scatters.problems[sizes].selection.check_values(which, runtime.download(index))
-    return gradient if result else call.run(arrays)
+    """The index arrays come last."""
+    call, result = scatters.prepared[sizes]
+    try:
+        return call.run([*arrays, result[0](*result[1])] if result else arrays)
+    except IndexError as error:
+        indices = arrays[len(arrays) + FIRST_INDEX - call.slots.count :]
+        raise_bad_index(error, scatters.problems[sizes], indices, runtime)
 
 
 def _locate(call: Call) -> tuple[Array, Runtime | None]:
@@ -153,7 +141,7 @@ def _find(
     waits: bool = False,
 ) -> tuple[Scatters, Sizes]:
     shape, accumulate, deterministic = (
-        _checked_shape(call.shape),
+        checked_shape(call.shape),
         call.accumulate,
         call.deterministic,
     )
@@ -166,7 +154,7 @@ def _find(
     return scatters_of(form, described[0], library_of(runtime)), (shape, numbers, *described[1])
 
 
-def _checked_shape(shape: Any) -> Shape:
+def checked_shape(shape: Any) -> Shape:
     if type(shape) is tuple:
         for length in shape:
             if type(length) is not int or length < 0:
@@ -187,7 +175,7 @@ def _evaluate_on_cpu(call: Call, source: Array) -> Array:
     operands, pattern, indices = _gather(call, source, None)
     if len(indices) == 1 and indices[0].dtype.kind == "b":
         # A lone mask is read in blocks, so only the number of its positions is needed here.
-        _put_indices(call, operands, [np.broadcast_to(0, np.count_nonzero(indices[0]))], None)
+        _put_indices(call, operands, [np.broadcast_to(0, int(np.count_nonzero(indices[0])))], None)
     else:
         _put_indices(call, operands, indices, None)
         indices = [array for slot, array in operands.items() if slot >= FIRST_INDEX]

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn, cast
 
 from cupyloss._call.cache import PLANS, remember
 from cupyloss._call.classes import BySize, Sizes
 from cupyloss._call.library import Allocation, Kind, Library
 from cupyloss._core.buffers import check_workspace
+from cupyloss._core.operands import Array
 from cupyloss._core.scatter import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
 from cupyloss._core.selection import Item, with_numbers
 from cupyloss._gpu.call import GpuCall, Slots
 from cupyloss._gpu.launcher import Program
 from cupyloss._gpu.runtime import Runtime
-from cupyloss._plan.scatter import check as check_planner
 from cupyloss._plan.scatter import strategies as planner
 
 Form = tuple[tuple[Item, ...], int, bool, bool, bool]
@@ -25,7 +27,41 @@ class Prepared(NamedTuple):
     call: GpuCall
     result: Allocation | None
     """Unless the caller gave one."""
-    check: Program | None
+
+
+class Checked(NamedTuple):
+    """A program whose first stage looks at the indices. The host waits for that stage alone."""
+
+    runtime: Runtime
+    check: Program
+    rest: Program
+    has_out: bool
+
+    def __call__(self, packed: bytes) -> Any:
+        runtime, check, rest, has_out = self
+        flag = runtime.flag()
+        flag.lower()
+        with_flag = bytearray(packed)
+        struct.pack_into("Q", with_flag, 8 * TARGET, flag.address)
+        check(bytes(with_flag))
+        flag.mark_launched()
+        # A new result can be thrown away, so the GPU need not idle while the host looks.
+        stream = None if has_out else rest(packed)
+        if flag.is_raised():
+            raise IndexError("index is out of range")
+        return rest(packed) if has_out else stream
+
+
+def raise_bad_index(
+    error: IndexError, problem: ScatterProblem, indices: Sequence[Array], runtime: Runtime
+) -> NoReturn:
+    """The GPU tells only that some index is out of range. Say which."""
+    try:
+        for which, index in enumerate(indices):
+            problem.selection.check_values(which, runtime.download(index))
+    except IndexError as precise:
+        raise precise from None
+    raise error
 
 
 class Scatters:
@@ -55,12 +91,14 @@ class Scatters:
         order = [kind[0] for kind in self.kinds] + [TARGET] * (not problem.has_out)
         slots = Slots(FIRST_INDEX + len(problem.indices), "", order, SCRATCH, TARGET)
         device, checks = runtime.device(device_id), self.form[-1] and problem.entry_count > 0
+        plan = planner.plan(problem, device, checks=checks)
         with runtime.made_current(device_id):
-            return Prepared(
-                GpuCall.of(runtime, planner.plan(problem, device), slots, problem.overlap),
-                None if problem.has_out else allocation(problem.target),
-                runtime.load(check_planner.plan(problem, device)) if checks else None,
-            )
+            call = GpuCall.of(runtime, plan, slots, problem.overlap)
+            if checks:
+                check, rest = map(runtime.load, plan.stages())
+                checked = Checked(runtime, check, rest, problem.has_out)
+                call = call._replace(program=cast("Program", checked))
+        return Prepared(call, None if problem.has_out else allocation(problem.target))
 
 
 def scatters_of(form: Form, kinds: tuple[Kind, ...], library: Library) -> Scatters:

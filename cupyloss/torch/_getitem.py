@@ -16,6 +16,7 @@ from cupyloss.torch._index import decode, encode, gathers, pattern_of, to_numpy_
 from cupyloss.torch._operators import refuse_second_derivative
 from cupyloss.torch._passes import launch
 from cupyloss.torch._private import eager_apply, is_eager, is_transformed
+from cupyloss.torch._sparse import sparse_getitem
 from cupyloss.torch._tensors import (
     as_numpy,
     check_served,
@@ -27,7 +28,7 @@ from cupyloss.torch._tensors import (
 )
 
 
-def getitem(x: Tensor, index: Any, *, deterministic: bool = True) -> Tensor:
+def getitem(x: Tensor, index: Any, *, deterministic: bool = True, sparse: bool = False) -> Tensor:
     """Return ``x[index]``, with a gradient that adds duplicates in float32 or wider.
 
     The forward pass is PyTorch's own, with its order of axes and its range checks. An index of
@@ -41,6 +42,11 @@ def getitem(x: Tensor, index: Any, *, deterministic: bool = True) -> Tensor:
         Integers, slices, None, ``...``, lists, integer tensors and boolean masks.
     deterministic : bool
         False permits float atomics in the gradient where they are faster.
+    sparse : bool
+        Give `x` a coalesced sparse gradient, which holds only the rows that `index` addresses.
+        The index must then be one tensor of integers. The backward pass waits for the number of
+        those rows, and `torch.compile` leaves the call outside its graphs. An `x` that was
+        computed, such as a cast of a parameter, gets a dense gradient all the same.
 
     Returns
     -------
@@ -48,8 +54,12 @@ def getitem(x: Tensor, index: Any, *, deterministic: bool = True) -> Tensor:
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, got a {type(x).__name__}")
-    if not isinstance(deterministic, bool):
-        raise TypeError(f"deterministic must be True or False, got {deterministic!r}")
+    for name, flag in (("deterministic", deterministic), ("sparse", sparse)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    # The backward pass of most operators refuses a sparse gradient.
+    if sparse and x.is_leaf:
+        return sparse_getitem(x, index)
     kinds, numbers, tensors = encode(index, x.device)
     if is_transformed() or not any(gathers(tensor) for tensor in tensors):
         return x[decode(kinds, numbers, tensors)]
@@ -114,7 +124,7 @@ def _gradient(
     form = (pattern, len(shape), False, deterministic, False)
     scatters = scatters_of(form, kinds_of(slots, operands), library_on(device))
     sizes = (shape, bounds, *[part for x in operands for part in (x.shape, x.stride())])
-    call, allocation, _ = scatters.prepared[sizes]
+    call, allocation = scatters.prepared[sizes]
     assert allocation
     result = allocation[0](*allocation[1])
     launch(call, device, [*operands, result])

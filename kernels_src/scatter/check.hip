@@ -1,5 +1,4 @@
-// Looks for an index that is out of range. The workspace's address points to a flag in the host's
-// memory, so the host needs no copy to learn the answer, and only waits for this launch.
+// Looks for an index that is out of range, for the strategies whose first launch does not.
 #pragma once
 
 #include "scatter/scatter.hip"
@@ -23,10 +22,9 @@ struct CheckIndices {
         entries[i] = lesser(first + i * C::kThreads, size - 1);
       }
       typename C::Key keys[C::kDepth];
-      g.fetch(a, entries, keys);
-      UNROLL for (const auto key : keys) is_found |= key == g.none();
+      is_found |= !g.fetch(a, entries, keys);
     }
-    if (is_found) *a.template buffer<u32>(0) = 1;
+    if (is_found) a.report_bad_index();
   }
 };
 

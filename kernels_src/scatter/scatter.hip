@@ -30,6 +30,10 @@ struct Addresses {
   DEVICE T* buffer(i64 offset) const {
     return as<T>(address[kScratchAddress] + offset);
   }
+
+  // A launch that checks the indices has no target. In its place is a flag in the host's memory, so
+  // the host needs no copy to learn the answer, and waits for no later launch.
+  DEVICE void report_bad_index() const { *as<u32>(address[kTargetAddress]) = 1; }
 };
 
 // What a sort puts in order. It is loaded and stored whole. With kSortsValues a row is one number,
@@ -62,8 +66,9 @@ struct Keys {
   DEVICE Key none() const { return Key(count); }
 
   // Several at once, so that all their loads are in flight before the first is looked at.
+  // It returns whether all are in range.
   template <int N>
-  DEVICE void fetch(const Addresses<C>& a, const Index (&numbers)[N], Key (&keys)[N]) const {
+  DEVICE bool fetch(const Addresses<C>& a, const Index (&numbers)[N], Key (&keys)[N]) const {
     static_assert(N <= 32);
     u32 out_of_range = 0;  // A bit for each entry.
     static_for<C::kIndices>([&](auto which) {
@@ -88,8 +93,9 @@ struct Keys {
       }
       UNROLL for (int i = 0; i < N; ++i) keys[i] = (k == 0 ? 0 : keys[i] * Key(extent[k])) + own[i];
     });
-    if (out_of_range == 0) return;
+    if (out_of_range == 0) return true;
     UNROLL for (int i = 0; i < N; ++i) keys[i] = out_of_range >> i & 1 ? none() : keys[i];
+    return false;
   }
 
  private:

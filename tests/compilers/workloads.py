@@ -5,8 +5,12 @@ from functools import partial
 import numpy as np
 
 import cupyloss as cl
+from cupyloss._core.layout import Layout
+from cupyloss._core.scatter import FIRST_INDEX, SOURCE, ScatterProblem
+from cupyloss._core.selection import ONE_ARRAY
 from cupyloss._losses import vocabulary_slice
 from cupyloss._losses.dice import blockwise
+from cupyloss._plan.scatter import sparse
 from tests.arrays import BF16, F16, F32
 from tests.losses import LOSSES
 from tests.operators import REPRESENTATIVES
@@ -52,6 +56,18 @@ def _embedding(shape, dtype, backend):
     lookups, rows, width = shape
     new = backend.array_type
     cl.getitem_backward(new((lookups, width), dtype), (rows, width), new((lookups,), np.int64))
+
+
+def sparse_plan(shape, dtype, device):
+    lookups, rows, width = shape
+    index = Layout.dense((lookups,), np.dtype(np.int64))
+    given = {SOURCE: Layout.dense((lookups, width), dtype), FIRST_INDEX: index}
+    return sparse.plan(ScatterProblem((rows, width), ONE_ARRAY, False, True, given), device)[0]
+
+
+def _sparse(shape, dtype, backend):
+    """The call itself would read counts that no kernel has written."""
+    backend.runtime.load(sparse_plan(shape, dtype, backend.device))(bytes(32))
 
 
 def _last_axis(shape, dtype, backend):
@@ -143,8 +159,11 @@ _add(
     ((1_000_000, 500_000, 64), BF16),
     ((1_000_000, 500_000, 33), F32),
     ((10_000_000, 1_000_000, 1), F32),
+    ((10_000_000, 1_000_000, 4), F32),
+    ((10_000_000, 1000, 1), F32),
     ((2**26, 2**26, 256), F16),
 )
+_add("sparse", _sparse, ((1_000_000, 500_000, 64), BF16))
 _add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))
 _add("dice", _dice, ((8, 19, 512, 1024), BF16), ((8, 512, 1024, 19), F32))
 _add("dice-defaults", _dice, ((8, 150, 256, 256), F32))

@@ -80,6 +80,10 @@ T atomicAdd(T* address, Value value) {
   *address = old + T(value);
   return old;
 }
+inline void atomicMax(unsigned* address, unsigned value) {
+  if (*address < value) *address = value;
+}
+inline void atomicOr(unsigned* address, unsigned value) { *address |= value; }
 
 template <class T>
 void __builtin_nontemporal_store(T value, T* address) {

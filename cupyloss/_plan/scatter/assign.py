@@ -87,7 +87,7 @@ def assign(
         ceil_div(packs, builder.threads * DEPTH),
         **packed.config,
         Index=builder.device.index_type(packs),
-        kAccumulates=builder.problem.accumulate,
+        kAccumulates=builder.problem.accumulate and addresses[1] == TARGET,
         kFrom=addresses[0],
         kTo=addresses[1],
         kRank=len(axes),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from cupyloss._core.dtypes import arithmetic, device_name
@@ -118,8 +120,27 @@ class Sides(NamedTuple):
         return {"start": self.starts, **geometry}, dict(ranks) | addresses
 
 
+@dataclass(frozen=True)
+class ScatterPlan(Plan):
+    cuts: tuple[int, ...] = ()
+    """The launches before which the host steps in, to wait or to give another target."""
+
+    def stages(self) -> list[Plan]:
+        bounds = pairwise((0, *self.cuts, len(self.launches)))
+        return [replace(self, launches=self.launches[a:b], cuts=()) for a, b in bounds]
+
+
 class ScatterBuilder:
-    def __init__(self, problem: ScatterProblem, device: Device, *, has_room: bool = True) -> None:
+    def __init__(
+        self,
+        problem: ScatterProblem,
+        device: Device,
+        *,
+        has_room: bool = True,
+        checks: bool = False,
+    ) -> None:
+        self.checks = checks
+        """Whether the plan is to begin with a stage that checks the indices."""
         self.problem, self.device, self.tuning = problem, device, device.tuning
         self.threads, self.has_room = device.block(), has_room
         """The second is false if the caller's workspace serves only the frugal strategies."""
@@ -138,6 +159,7 @@ class ScatterBuilder:
         self.sides = Sides(*arrays, problem.columns, *axes, (0, problem.start), problem.accumulate)
         self._sizes: dict[str, int] = {}
         self._launches: list[Launch] = []
+        self._cuts: list[int] = []
 
     def is_crosswise(self, sides: Sides, side: int) -> bool:
         """Whether neighbouring rows share sectors there, more than neighbouring columns do."""
@@ -200,6 +222,14 @@ class ScatterBuilder:
             Launch(purpose, kernel, min(blocks, MAX_BLOCKS), block, shared, words)
         )
 
-    def plan(self, strategy: str) -> Plan:
-        axes = tuple(self.problem.columns)
-        return Plan(strategy, axes, tuple(self._launches), Workspace(self._sizes))
+    def end_stage(self) -> None:
+        self._cuts.append(len(self._launches))
+
+    def end_check(self) -> None:
+        """Say that the launches so far have seen every index, and written nothing of the target."""
+        if self.checks:
+            self.end_stage()
+
+    def plan(self, strategy: str) -> ScatterPlan:
+        axes, launches = tuple(self.problem.columns), tuple(self._launches)
+        return ScatterPlan(strategy, axes, launches, Workspace(self._sizes), cuts=tuple(self._cuts))

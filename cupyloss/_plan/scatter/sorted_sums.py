@@ -42,6 +42,13 @@ def plan(builder: ScatterBuilder, _: bool) -> None:
         assign.clear(builder)
     sorts_values = sort.can_sort_values(builder)
     items = sort.plan(builder, sorts_values=sorts_values)
+    sum_runs(builder, items, zeroes=zeroes, sorts_values=sorts_values)
+
+
+def sum_runs(
+    builder: ScatterBuilder, items: int, *, zeroes: bool, sorts_values: bool = False
+) -> None:
+    """`items` is the offset in the workspace of the sorted items."""
     segments = Segments(builder, _with_adjacent_columns(builder))
     walk, problem, tuning = segments.walk(segments.lanes), builder.problem, builder.tuning
 
