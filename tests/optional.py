@@ -35,6 +35,7 @@ def torchvision_ops():
     package.__path__ = [str(folder := CHECKOUT / ".toolchains/torchvision/torchvision")]
     if not folder.exists():
         unavailable("torchvision is missing: run `.ci/install-toolchains torchvision`")
+    library("PIL")
     library("torch._dynamo")
     with patch.dict(sys.modules, torchvision=package):
         return importlib.import_module("torchvision.ops")
