@@ -359,6 +359,18 @@ def test_the_limit_holds_on_the_cpu_and_the_least_is_enough(name, dtype):
         assert peak - sum(x.nbytes for x in results) <= limit
 
 
+@pytest.mark.parametrize("name", [ENTROPY, KL])
+def test_a_limit_below_the_size_of_the_hidden_states_holds(name):
+    problem = draw(name, (2, 1500), 512, 70, F32, "stepped", sample_weight=...)
+    limit, expected = problem.first.nbytes // 2, leaves(problem.call(FUSED))
+    tracemalloc.start()
+    results = leaves(problem.but(max_memory=limit).call(FUSED))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - sum(x.nbytes for x in results) <= limit
+    assert_all_close(results, expected, 2e-6)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("limit", [2**25, 2**27, 2**32])
 @pytest.mark.parametrize(

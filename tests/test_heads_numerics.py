@@ -182,3 +182,12 @@ def test_float16_heads_run_with_float16_accumulation(cuda):
     finally:
         matmul.allow_fp16_accumulation = False
     assert_all_close(results, reference(problem), 1e-2)
+
+
+@pytest.mark.parametrize("name", [ENTROPY, POLICY, KL])
+def test_no_tokens_have_no_gradient(device, plan, name):  # noqa: F811
+    options = {} if name == POLICY else {"reduction": "sum"}
+    problem = draw(name, (2, 0), dtype=F16, linear_bias=..., **options)
+    *_, hidden, weight, bias = results = differentiate(getattr(ct, name), problem, device)
+    assert (hidden.shape, weight.shape, bias.shape) == ((2, 0, 8), (139, 8), (139,))
+    assert not any(x.any() for x in results)

@@ -59,14 +59,11 @@ class _Call(NamedTuple):
         return {self.head.spec.names[s]: gradient_slot(s) for s in self.request.differentiated}
 
     def widest_plan(self, wrt: Sequence[str]) -> tuple[planner.Sizes, planner.Blocks]:
-        """One that holds whichever tokens count."""
-        sizes = self.head.sizes(self.arrays, wrt, self.head.tokens, is_gathered=self._may_mask)
-        return sizes, planner.choose(sizes, self.head.max_memory)
-
-    @property
-    def _may_mask(self) -> bool:
-        has_weights = "weight" in self.arrays or "sample_weight" in self.arrays
-        return has_weights or self.head.ignore_index is not None
+        """A workspace is sized before the labels are read, so its plan must serve any labels."""
+        head, has_weights = self.head, "weight" in self.arrays or "sample_weight" in self.arrays
+        may_drop = has_weights or head.ignore_index is not None
+        sizes = head.sizes(self.arrays, wrt, head.tokens, is_gathered=may_drop)
+        return sizes, planner.choose(sizes, head.max_memory)
 
 
 @contextmanager

@@ -145,7 +145,7 @@ class Evaluation:
                     for i in to_hidden:
                         self._layers[i].pass_to_hidden(logits[i], chunk, words)
                         if not (blocks.is_sliced or blocks.is_early):
-                            # Its sums make room for what the weight's gradient needs.
+                            # This frees the chunk's sums before the finite copy is made.
                             self._layers[i].round_hidden(chunk)
                     for i in numbers:
                         layer = self._layers[i]

@@ -37,7 +37,9 @@ class Tokens:
     def find(cls, head: Head, arrays: Named, upstreams: Sequence[Array] = ()) -> Tokens:
         """A call that returns no value gives its `upstreams`, whose zeros excuse bad labels."""
         library, xp = head.library, head.library.xp
-        labels = weights = is_labelled = None
+        labels: Array = None
+        weights: Array = None
+        is_labelled: Array = None
         masks = []
         if "labels" in arrays:
             labels = library.cast(arrays["labels"], _INDEX).reshape(-1)
@@ -47,8 +49,8 @@ class Tokens:
             weights = _flat(head, arrays["sample_weight"])
             masks.append(weights != 0)
 
-        shares, divisor = is_labelled, arrays.get("divisor", head.divisor)
-        is_own_mean = head.is_mean and divisor is None
+        # What each token adds to the divisor of a mean, if not 1.
+        shares = is_labelled
         if "weight" in arrays:
             shares = label_weights(head, arrays, labels)
             if not head.objective.weighs_all_words:
@@ -56,25 +58,22 @@ class Tokens:
             shares = shares if is_labelled is None else xp.where(is_labelled, shares, 0)
         if labels is not None and (head.check or library.is_host):
             _check_labels(head, labels, masks, upstreams)
-        # Whatever can be queued is queued before the wait.
-        if is_own_mean and shares is not None and (len(masks) > 1 or shares is not is_labelled):
-            divisor = shares.sum()
-            if shares is not is_labelled:
-                # A mean over nothing has no gradient.
-                masks.append(xp.broadcast_to(divisor != 0, shares.shape))
+        divisor = arrays.get("divisor", head.divisor)
+        is_own_mean = head.is_mean and divisor is None
+        if is_own_mean and "weight" in arrays:
+            # A mean over nothing has no gradient.
+            masks.append(xp.broadcast_to((divisor := shares.sum()) != 0, shares.shape))
 
-        is_kept = reduce(operator.and_, masks) if masks else None
-        rows = None if is_kept is None else library.positions(is_kept)
-        if is_kept is not None and rows is None:
-            weights = (
-                library.cast(is_kept, head.real)
-                if weights is None
-                else library.times(is_kept, weights)
+        rows = None
+        if masks and (rows := library.positions(is_kept := reduce(operator.and_, masks))) is None:
+            weights = library.times(
+                library.cast(is_kept, head.real), 1 if weights is None else weights
             )
-        if is_own_mean and divisor is None:
-            divisor = (
-                head.tokens if shares is None else shares.sum() if rows is None else rows.shape[0]
-            )
+        if is_own_mean and shares is None:
+            divisor = head.tokens
+        elif is_own_mean and divisor is None:
+            # If only the labels leave tokens out, the wait has counted them.
+            divisor = rows.shape[0] if rows is not None and len(masks) == 1 else shares.sum()
         if rows is None or rows.shape[0] == head.tokens:
             return cls(head, None, labels, weights, divisor)
         labels, weights = (None if x is None else x[rows] for x in (labels, weights))
@@ -116,11 +115,10 @@ class Tokens:
         if head.is_reduced and len(parts) == 1 and not parts[0].ndim:
             return library.cast(parts[0], head.value_dtype)
         if not self.count:
-            is_undefined = head.is_reduced and self.divisor is not None
-            nothing = library.full(head.value_shape, 0, head.real)
-            return library.fresh(
-                nothing / self.divisor if is_undefined else nothing, head.value_dtype
-            )
+            value = library.full(head.value_shape, 0, head.real)
+            if head.is_reduced and self.divisor is not None:
+                value = value / self.divisor
+            return library.fresh(value, head.value_dtype)
         value = (library.xp.concatenate if parts[0].ndim else library.xp.stack)(parts)
         if head.is_reduced:
             value = value.sum(dtype=library.xp.float64)
