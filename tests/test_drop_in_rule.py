@@ -31,6 +31,7 @@ MEANT = {
     "a ranking on its kink": ("margin_ranking_loss", ([1, 2], [1, 1], [1, 1]), {}),
     "a hinge on its kink": ("hinge_embedding_loss", ([1, 0.5], [-1, -1]), {}),
     "a cosine on its kink": ("cosine_embedding_loss", ([[1, 0]], [[0, 1]], [-1]), {}),
+    "a triplet on its kink": ("triplet_margin_loss", ([[0]], [[1]], [[-2]]), {"eps": 0}),
     "short vectors": ("cosine_embedding_loss", (TINY, [*OTHERS[:3], TINY[3]], [1, -1, 1, 1]), {}),
     "counts as soft labels": ("cross_entropy", (SCORES, COUNTS), {"label_smoothing": 0.1}),
     "counts in a divergence": ("kl_div", (SCORES, np.add(COUNTS, 0.5)), {}),

@@ -71,7 +71,9 @@ class _Triplet:
         eps: float,
         kind: int,
         swap: bool,
+        at_kink: int = 1,
     ) -> None:
+        self.at_kink = at_kink
         self.near, self.far = _Distance(rows, a, b, eps, p), _Distance(rows, a, c, eps, p)
         self.other = _Distance(rows, b, c, eps, p) if swap else None
         far = self.far.length
@@ -84,7 +86,7 @@ class _Triplet:
 
     @cached_property
     def _slopes(self) -> tuple[NDArray, NDArray, NDArray | None]:
-        active = np.heaviside(self.excess, 1)
+        active = np.heaviside(self.excess, self.at_kink)
         if self.other is None:
             return self.near.slope(active), self.far.slope(active), None
         far, other = self.far.length, self.other.length

@@ -72,6 +72,7 @@ soft_margin_loss = _of_signs(cl.soft_margin_loss, None)
 margin_ranking_loss = _of_signs(cl.margin_ranking_loss, None, None, _FLOWS_AT_KINK)
 hinge_embedding_loss = _of_signs(cl.hinge_embedding_loss, ANY_SIGN, None, _FLOWS_AT_KINK)
 cosine_embedding_loss = _of_signs(cl.cosine_embedding_loss, ANY_SIGN, PADDED_COSINE, _FLOWS_AT_KINK)
+triplet_margin_loss = _twin(cl.triplet_margin_loss, None, _FLOWS_AT_KINK)
 
 BOX_LOSSES = {
     kind: _twin(getattr(cl, f"{kind}_box_iou_loss"), ANY_BOX_IOU, targets=None)

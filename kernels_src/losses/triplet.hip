@@ -7,7 +7,8 @@
 
 namespace cupyloss {
 
-template <class P, int kKind, bool kSwaps>
+// With kAtKink, a triplet that is exactly on the margin has a gradient.
+template <class P, int kKind, bool kSwaps, bool kAtKink = true>
 struct Triplet {
   using Real = typename P::Real;
   // Of a single number, every norm is the magnitude.
@@ -44,7 +45,8 @@ struct Triplet {
       least = least < rival || least != least ? least : rival;
     }
     const Real excess = (sums.near.length(near) - least) + margin;
-    const Real flow = upstream * (excess >= 0 ? Real(1) : rectify(excess));
+    const bool is_active = kAtKink ? excess >= 0 : excess > 0;
+    const Real flow = upstream * (is_active ? Real(1) : rectify(excess));
     slopes = {sums.near.slope(near, flow), sums.far.slope(far, flow * share),
               sums.other.slope(other, flow * (1 - share))};
     return rectify(excess);

@@ -14,6 +14,7 @@ from cupyloss._plan.scatter import sparse
 from tests.arrays import BF16, F16, F32
 from tests.losses import LOSSES
 from tests.operators import REPRESENTATIVES
+from tests.optional import library
 from tests.problems import FUSED
 
 WORKLOADS = {}
@@ -111,6 +112,16 @@ def _dice_ratio(backend):
     )
 
 
+def _drop_in(backend):
+    """The functors and domains that only the drop-in for PyTorch uses."""
+    twins, x = library("cupyloss.torch._lenient"), backend.array_type((64, 4), BF16)
+    twins.binary_cross_entropy.value_and_grad(x, x)
+    twins.sigmoid_focal_loss.unreduced.value_and_grad(x, x, gamma=3)
+    twins.hinge_embedding_loss.reduced.value_and_grad(x, x)
+    twins.cosine_embedding_loss.unreduced.value_and_grad(x, x, backend.array_type((64,), BF16))
+    twins.BOX_LOSSES["complete"].value_and_grad(x, x, box_format="cxcywh")
+
+
 def _defaults(loss, backend):
     loss.draw((3, 32_768), BF16).on(backend).call(FUSED)
 
@@ -170,6 +181,7 @@ _add("dice-defaults", _dice, ((8, 150, 256, 256), F32))
 _add("ctc", _ctc, ((500, 32, 1024), F32))
 WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
 WORKLOADS["ctc-packed-defaults"] = _packed_ctc
+WORKLOADS["drop-in-defaults"] = _drop_in
 # The other losses are compiled once each, since the skeletons are the same.
 for _name in sorted(LOSSES.keys() - REPRESENTATIVES.keys()):
     WORKLOADS[f"{_name}-defaults"] = partial(_defaults, LOSSES[_name])

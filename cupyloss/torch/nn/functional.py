@@ -672,7 +672,7 @@ def triplet_margin_loss(
         return formula(anchor, positive, negative)
     tensors = {"anchor": anchor, "positive": positive, "negative": negative}
     return run(
-        cl.triplet_margin_loss,
+        _lenient.triplet_margin_loss,
         formula,
         tensors,
         margin=margin,
@@ -715,7 +715,7 @@ def triplet_margin_with_distance_loss(
     tensors = {"anchor": anchor, "positive": positive, "negative": negative}
     dtype = result_dtype(anchor, positive, negative, widens=anchor.is_cuda)
     return run(
-        cl.triplet_margin_loss,
+        _lenient.triplet_margin_loss,
         formula,
         tensors,
         margin=margin,
