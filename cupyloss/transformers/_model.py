@@ -1,0 +1,190 @@
+"""A fused model is an instance of a subclass that has the same name, and owns `forward`.
+
+A class, unlike a function that is stored on the model, holds on to no instance, so each copy and
+replica runs itself. The options are an attribute of the instance, and are copied with it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial, update_wrapper, wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from cupyloss.transformers import _layer, _private
+from cupyloss.transformers._logits import Logits
+from cupyloss.transformers._outputs import Deferred, Withheld, with_logits
+from cupyloss.transformers._step import THREAD, Settings, refuse
+
+_SETTINGS, _WISHES = "_cupyloss_settings", "_cupyloss_wishes"
+_Function = Callable[..., Any]
+
+
+def fuse(model: nn.Module, settings: Settings) -> None:
+    if "labels" not in inspect.signature(type(model).forward).parameters:
+        refuse(type(model).__name__, "it takes no labels")
+    _layer.prepare(model, settings)
+    _mark(model, settings)
+
+
+def unfuse(wrapper: nn.Module) -> None:
+    for module in wrapper.modules():
+        _layer.unhook(module)
+        vars(module).pop(_SETTINGS, None)
+        # Beneath a later subclass, such as FSDP's, ours stays, and does nothing without options.
+        module.__class__ = _stock_class(type(module))
+
+
+def _mark(model: Any, settings: Settings) -> None:
+    vars(model)[_SETTINGS] = settings
+    if not isinstance(inspect.getattr_static(type(model), "forward"), _Forward):
+        model.__class__ = _fused_class(type(model))
+
+
+def _stock_class(cls: type[Any]) -> type[Any]:
+    return cls.__bases__[0] if isinstance(vars(cls).get("forward"), _Forward) else cls
+
+
+def new(stock: Any) -> Any:
+    """Pickles name this function, since they cannot name a class that is made at run time."""
+    return object.__new__(_fused_class(stock))
+
+
+@cache
+def _fused_class(stock: Any) -> type[Any]:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        reduced = stock.__reduce_ex__(self, protocol)
+        return (new, (stock,), *reduced[2:]) if type(self) is fused else reduced
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        stock.__setstate__(self, state)
+        if isinstance(old := vars(self).get("forward"), Forward020):
+            del self.forward
+            if old.earlier:
+                self.forward = old.earlier
+
+    def replicate(self: Any) -> Any:
+        # A replica runs in a thread of its own, whose stack does not show the Trainer.
+        replica = getattr(stock, _private.REPLICATE)(self)
+        vars(replica)[_WISHES] = _private.trainers_wishes()
+        return replica
+
+    # transformers looks a model up by the name and the module of its class.
+    fused = type(
+        stock.__name__,
+        (stock,),
+        {
+            "__module__": stock.__module__,
+            "__qualname__": stock.__qualname__,
+            "__doc__": stock.__doc__,
+            "__reduce_ex__": reduce,
+            "__setstate__": set_state,
+            _private.REPLICATE: replicate,
+            "forward": _Forward(stock.forward),
+        },
+    )
+    return fused
+
+
+class _Forward:
+    """Fuses whatever the model's `forward` is at the moment.
+
+    accelerate and others store a `forward` on the instance, and later put an earlier one back. A
+    descriptor with `__set__` comes before the instance's attributes, so it outlasts all of that.
+    """
+
+    def __init__(self, stock: _Function) -> None:
+        self._labels_at = list(inspect.signature(stock).parameters).index("labels") - 1
+        self._stock, self._of_the_class = stock, self._fused(stock)
+
+    def __get__(self, model: nn.Module | None, owner: type | None = None) -> _Function:
+        if model is None:
+            return self._of_the_class
+        own = model.__dict__.get("forward")
+        if torch.compiler.is_compiling():
+            # The compiler can make neither a method nor a wrapper.
+            return partial(_call, self._labels_at, model, own or partial(self._stock, model))
+        if own is None:
+            return MethodType(self._of_the_class, model)
+        if isinstance(own, MethodType) and isinstance(own.__self__, type(model)):
+            # A deep copy binds a method to the copy, provided that the function names no instance.
+            return MethodType(self._fused(own.__func__), own.__self__)
+        return update_wrapper(partial(_call, self._labels_at, model, own), own)
+
+    def __set__(self, model: nn.Module, forward: _Function) -> None:
+        vars(model)["forward"] = forward
+
+    def __delete__(self, model: nn.Module) -> None:
+        if vars(model).pop("forward", None) is None:
+            raise AttributeError("forward")
+
+    def _fused(self, function: _Function) -> _Function:
+        labels_at = self._labels_at
+
+        @wraps(function)
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return _call(labels_at, self, partial(function, self), *args, **kwargs)
+
+        return forward
+
+
+def _call(labels_at: int, model: Any, forward: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    if _SETTINGS not in model.__dict__:
+        return forward(*args, **kwargs)
+    if (args[labels_at] if len(args) > labels_at else kwargs.get("labels")) is not None:
+        return _with_labels(model, forward, args, kwargs)
+    wishes = model.__dict__.get(_WISHES)
+    if factor := wishes.smoothing_factor if wishes else _private.trainers_smoothing_factor():
+        raise ValueError(
+            f"cupyloss cannot fuse the loss of {type(model).__name__}: Trainer computes it from "
+            f"the logits if it has a label_smoothing_factor. Leave that argument out, and call "
+            f"fuse_loss(model, label_smoothing={factor})"
+        )
+    return forward(*args, **kwargs)
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
+def _with_labels(model: Any, forward: _Function, args: Any, kwargs: Any) -> Any:
+    step, convert = _begin(model)
+    if step is None:
+        return forward(*args, **kwargs)
+    with step.running():
+        outputs = forward(*args, **kwargs)
+    return _end(step, outputs, convert)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _begin(model: Any) -> tuple[Any, Any]:
+    settings, wishes = vars(model)[_SETTINGS], vars(model).get(_WISHES)
+    if THREAD.step and _layer.output_layer(model) in THREAD.step.layers:
+        return None, None
+    if (
+        model.training
+        or torch.is_grad_enabled()
+        or (wishes or _private.trainers_wishes()).loss_alone
+    ):
+        return _layer.prepare(model, settings), (lambda _: Withheld()) if wishes else Deferred
+    if settings.label_smoothing or settings.z_loss:
+        return _layer.prepare(model, settings), Logits.make
+    return None, None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _end(step: Any, outputs: Any, convert: Any) -> Any:
+    if not step.was_called:
+        step.refuse("its forward pass does not call its output layer")
+    if not step.has_loss:
+        step.refuse("it does not take the cross-entropy of the result of its output layer")
+    return with_logits(outputs, convert)
+
+
+class Forward020:
+    """What version 0.2.0 stored as a fused model's `forward`, and so what its pickles hold."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.earlier = state["earlier"]
+        _mark(state["model"], Settings(0.0, 0.0, state["max_memory"]))
