@@ -6,13 +6,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, Protocol, cast, overload
 
-import numpy as np
-
 from cupyloss._api.methods import Args, Engine, Keywords, with_methods
 from cupyloss._call import shortcuts
 from cupyloss._call.arrays import is_dask
 from cupyloss._call.explain import Explanation, explain_loss
-from cupyloss._call.losses import evaluate, examine, workspace_nbytes
+from cupyloss._call.losses import evaluate, examine
+from cupyloss._call.prepared import workspace_nbytes
 from cupyloss._call.reader import rewritten
 from cupyloss._core.functor import Functor, Settings
 from cupyloss._core.links import Link
@@ -91,12 +90,9 @@ def loss(
 def _invoke(request: Request, upstream: Array, args: Args, kwargs: Keywords) -> Any:
     if (spec := request.spec).rewrite:
         args, kwargs = rewritten(spec, args, kwargs)
-    lookup, kind = None, type(args[0] if args else None)
-    if (runtime := RUNTIMES.get(kind)) or kind is np.ndarray:
-        head = (request, runtime, runtime and runtime.current_device(), len(args), *kwargs)
-        shortcut, lookup = shortcuts.find(head, (*args, upstream, *kwargs.values()), kind)
-        if shortcut:
-            return shortcut(lookup[1])
+    results, lookup = shortcuts.repeat(request, upstream, args, kwargs)
+    if results is not None:
+        return results
     call = spec.bind(args, kwargs)
     if type(call.arrays[0]) not in RUNTIMES and is_dask(call.arrays[0]):
         if spec.on_dask:

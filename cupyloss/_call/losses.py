@@ -14,7 +14,6 @@ from cupyloss._call.classes import Sizes
 from cupyloss._call.library import describe, library_of
 from cupyloss._call.numbers import as_number, numbers_of
 from cupyloss._call.prepared import Calls, calls_of
-from cupyloss._call.prepared import workspace_nbytes as workspace_nbytes
 from cupyloss._core import options
 from cupyloss._core.operands import Array, Direction
 from cupyloss._core.problem import Form, Problem

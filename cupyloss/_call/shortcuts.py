@@ -19,7 +19,9 @@ from cupyloss._core.functor import Variant
 from cupyloss._core.layout import VECTOR_BYTES
 from cupyloss._core.operands import Array
 from cupyloss._core.options import checking
+from cupyloss._core.request import Request
 from cupyloss._core.spec import Call
+from cupyloss._gpu.runtime import RUNTIMES
 
 Key: TypeAlias = tuple[object, ...]
 Lookup: TypeAlias = tuple[Key, list[Array]]
@@ -51,26 +53,26 @@ def leave(key: Key, call: Call, target: object) -> None:
     shortcut.targets[call.settings.variant] = target
 
 
-def find(head: Any, values: tuple[Any, ...], array_type: type) -> tuple[Any, Any]:
-    """Return the shortcut of the call with these `values`, if any, and what was looked up."""
+def repeat(
+    request: Request, upstream: Array, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Lookup | None]:
+    """Return the results of a call on arrays, or else None and what was looked up in vain."""
+    array_type = type(args[0] if args else None)
+    if not (runtime := RUNTIMES.get(array_type)) and array_type is not np.ndarray:
+        return None, None
+    head = (request, runtime, runtime and runtime.current_device(), len(args), *kwargs)
     arrays: list[Array] = []
     sizes: list[Any] = []
     given: list[float] = []
-    if (key := _describe(head, values, array_type, arrays, sizes, given)) is None:
-        return None, None
+    key = _describe(head, (*args, upstream, *kwargs.values()), array_type, arrays, sizes, given)
     if (shortcut := SHORTCUTS.get(key)) and not checking():
         last, found = shortcut.last
         if given != last:
-            count = head[3]
-            call = head[0].spec.bind(
-                values[:count], dict(zip(head[4:], values[count + 1 :], strict=True))
-            )
-            found = shortcut.follow(given, call, values[count])
+            found = shortcut.follow(given, request.spec.bind(args, kwargs), upstream)
         if found:
             calls, numbers = found
-            prepared = calls.prepared[tuple(sizes)]
-            return lambda arrays: prepared.run(arrays, numbers), (key, arrays)
-    return None, (key, arrays)
+            return calls.prepared[tuple(sizes)].run(arrays, numbers), None
+    return None, (key, arrays) if key else None
 
 
 def _describe(
