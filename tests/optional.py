@@ -5,7 +5,6 @@ import importlib.util
 import sys
 from functools import cache
 from types import ModuleType
-from unittest.mock import patch
 
 import pytest
 
@@ -26,6 +25,14 @@ def library(name):
     return importlib.import_module(name)
 
 
+def torchscript():
+    """Return `torch.jit`, or skip the test where that can no longer script, as in PyTorch 2.16."""
+    __tracebackhide__ = True
+    if not hasattr(jit := library("torch").jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
+    return jit
+
+
 @cache
 def torchvision_ops():
     """Its losses are plain Python, but the package does not import beside a CPU-only PyTorch."""
@@ -37,5 +44,10 @@ def torchvision_ops():
         unavailable("torchvision is missing: run `.ci/install-toolchains torchvision`")
     library("PIL")
     library("torch._dynamo")
-    with patch.dict(sys.modules, torchvision=package):
+    # The stand-in must not stay, or transformers would take torchvision to be installed.
+    sys.modules["torchvision"] = package
+    try:
         return importlib.import_module("torchvision.ops")
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "torchvision"]:
+            del sys.modules[name]

@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 
-from tests.optional import library, torchvision_ops
+from tests.optional import library, torchscript, torchvision_ops
 
 torch = library("torch")
 F, nn, ops = (library(f"cupyloss.torch.{name}") for name in ("nn.functional", "nn", "ops"))
@@ -394,15 +394,20 @@ def test_the_linear_module():
     torch.testing.assert_close(outcome(ours, args, {}), outcome(theirs, args, {}))
 
 
-def test_scripting_and_symbolic_tracing_get_pytorchs_function():
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda module, _: torchscript().script(module),
+        lambda module, _: torch.fx.symbolic_trace(module),
+        lambda module, args: torchscript().trace(module, args),
+    ],
+    ids=["script", "fx", "trace"],
+)
+def test_scripting_and_symbolic_tracing_get_pytorchs_function(make):
     args = torch.randn(5, 4), torch.arange(5) % 4
     module = nn.CrossEntropyLoss(label_smoothing=0.1)
-    for made in (
-        torch.jit.script(module),
-        torch.fx.symbolic_trace(module),
-        torch.jit.trace(module, args),
-    ):
-        torch.testing.assert_close(made(-args[0], args[1]), module(-args[0], args[1]))
+    made = make(module, args)
+    torch.testing.assert_close(made(-args[0], args[1]), module(-args[0], args[1]))
 
 
 def test_the_class_axis_is_the_second():

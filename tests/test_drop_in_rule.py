@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends import EMULATOR, only
-from tests.optional import library
+from tests.optional import library, torchscript
 from tests.test_drop_in import THEIRS, F, nn, ops, outcome, pair, torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -251,7 +251,7 @@ def test_a_module_that_calls_them_can_be_scripted():
             return classes + ops.complete_box_iou_loss(boxes, boxes + 1, "mean")
 
     args = tensor(SCORES), tensor(BOXES)
-    torch.testing.assert_close(torch.jit.script(Detection())(*args), Detection()(*args))
+    torch.testing.assert_close(torchscript().script(Detection())(*args), Detection()(*args))
 
 
 def assert_refused_alike(ours, theirs):
