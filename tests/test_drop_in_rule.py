@@ -1,6 +1,7 @@
 """The drop-in runs what PyTorch runs, and refuses only what no program can mean."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -338,7 +339,11 @@ def test_only_a_float_that_changes_keeps_a_loss_out_of_cuda_graphs():
         return library("functorch.compile").make_boxed_func(graph)
 
     torch.compiler.reset()
-    backend = library("functorch.compile").aot_module_simplified
+    aot = library("functorch.compile")
+    # Inductor's partitioner. In PyTorch 2.9 the default one fails on a float that changes.
+    backend = partial(
+        aot.aot_module_simplified, partition_fn=aot.min_cut_rematerialization_partition
+    )
     compiled = torch.compile(
         scheduled, fullgraph=True, backend=lambda graph, x: backend(graph, x, inspect)
     )
