@@ -27,7 +27,7 @@ FAMILIES = {
     "image and text": auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
 WORDS, BATCH, LENGTH = 97, 2, 8
-MOST_PARAMETERS = 60_000_000
+MOST_PARAMETERS = 30_000_000
 # A number in a configuration gets the value of the first pattern that its name matches.
 SIZES = {
     r"(.*_)?vocab_size(_per_layer_input|_base)?|n_words|.*hash_group_vocab": WORDS,
@@ -46,7 +46,7 @@ SIZES = {
 }
 WIDTH = r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim)"
 WIDTH += r"|d_model|d_latents|n_embd|dim|emb_dim|lru_width|word_embed_proj_dim"
-DEPTH = r"(num|n|encoder|decoder)_(hidden_|encoder_|decoder_)?(layers?|blocks)|depth"
+DEPTH = r"(num|n|encoder|decoder)_(hidden_|encoder_|decoder_)?(layers?|blocks)|depth|.*_per_block"
 HEAD = r"head_(dim|size)|d_kv|d_head|kv_channels"
 # Many sizes depend on each other, so a model is tried with more and more of them left as they are.
 ATTEMPTS = [
@@ -54,10 +54,10 @@ ATTEMPTS = [
     SIZES | {WIDTH: 32, DEPTH: 2},
     SIZES | {WIDTH: 32},
     SIZES | {WIDTH: 128},
+    SIZES | {WIDTH: 256, DEPTH: 2},
     SIZES | {WIDTH: 256},
 ]
 UNSET = r"vocab_size|(pad|decoder_start)_token_id|head_dim|.*_value_heads|.*_experts(_per_tok)?"
-# What no pattern gives, by the start of a class's name.
 BERT = {
     "model_type": "bert",
     "vocab_size": WORDS,
@@ -66,33 +66,107 @@ BERT = {
     "num_attention_heads": 2,
     "intermediate_size": 8,
 }
+DECODER = BERT | {"is_decoder": True, "add_cross_attention": True}
+REFORMER = {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4}
+QSA = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+}
+GLOBAL = {"hidden_size_global": 32}
+ZAMBA = {"use_mamba_kernels": False, "attention_head_dim": None, "attention_hidden_size": None}
+TOKENIZERS = {f"{x}_tokenizer_encoder_config": {"num_filters": 2} for x in ("acoustic", "semantic")}
+# What no pattern gives, by the start of a class's name.
 SETTINGS = {
-    "ReformerModel": {
-        "is_decoder": True,
-        "axial_pos_embds": False,
-        "attn_layers": ["local"],
-        "local_attn_chunk_length": 4,
-    },
-    "Reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4},
+    "ReformerModel": REFORMER | {"is_decoder": True},
+    "Reformer": REFORMER,
     "Xmod": {"default_language": "en_XX"},
     "EncoderDecoder": {
         "encoder": BERT,
-        "decoder": BERT | {"is_decoder": True, "add_cross_attention": True},
+        "decoder": DECODER,
         "pad_token_id": 0,
         "decoder_start_token_id": 1,
     },
+    "Bailing": {"n_group": 2, "num_local_experts": 8, "num_experts": 8},
+    "Blt": {
+        "encoder_hash_byte_group_vocab": 50,
+        "patch_in_forward": False,
+        "encoder_config": GLOBAL,
+        "decoder_config": GLOBAL,
+    },
+    "CohereCompassForCausal": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [2, 2, 4],
+            }
+        }
+    },
+    "Dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "GraniteMoeHybrid": {
+        "mamba_n_heads": 2,
+        "mamba_d_head": "auto",
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "Kolibri1_1": {"index_num_heads": 1},
+    "Lfm2Moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "Mamba2": {"num_heads": 4},
+    "MiMoV2": {"num_key_value_heads": 1},
+    "Qwen4.*ForCausal": QSA,
+    "Qwen4.*ForCond": {"text_config": QSA},
+    "Zamba2": {
+        "layers_block_type": ["mamba", "hybrid"],
+        "hybrid_layer_ids": [1],
+        "attention_hidden_size": 64,
+        "attention_head_dim": 32,
+        "use_mamba_kernels": False,
+    },
+    "Zamba": ZAMBA,
+    "Perceiver": {"max_position_embeddings": LENGTH},
+    "Zaya": {"num_experts_per_tok": 1},
+    "VibeVoiceAsr": TOKENIZERS,
+    "VibeVoice": {x: {"num_filters": 2} for x in ("audio_config", "semantic_model_config")},
+    "FunAsr": {"adaptor_config": {"intermediate_size": 8}},
+    "Kyutai": {
+        "codec_config": {"upsample_groups": 32, "num_filters": 2, "codebook_size": 16},
+        "num_codebooks": 2,
+    },
+    "MoonshineStreaming": {"num_key_value_heads": 2},
+    "Chameleon|Emu3ForCond": {"vocabulary_map": {"<image>": 2, "IMGIMGBZ": 1}},
+    "Blip2|InstructBlip": {"image_token_index": 2, "num_query_tokens": 2},
 }
 IMAGE = {"pixel_values": (3, 224, 224)}
+# A text that opens with two places for an image.
+WITH_IMAGE = torch.tensor([[2, 2, *range(5, LENGTH + 3)]] * BATCH)
+CODES = torch.arange(BATCH * LENGTH * 9).view(BATCH, LENGTH, 9) % WORDS
 # Inputs besides the tokens. A tuple is the shape of a sample of random numbers.
 INPUTS = {
     "WhisperForCond": {"input_features": (80, 3000)},
-    "Moonshine|SpeechT5|SpeechEncoder": {"input_values": (4000,)},
+    "MoonshineFor|SpeechT5|SpeechEncoder|MoonshineStreaming": {"input_values": (4000,)},
     "Speech2Text": {"input_features": (40, 80)},
     "SeamlessM4T(v2)?ForSpeech": {"input_features": (40, 160)},
     "Canary|CohereAsr": {"input_features": (64, 128)},
-    "Pop2Piano": {},
-    "Git|Blip2|VisionEncoder": IMAGE,
+    "VoxtralRealtime": {"input_features": (128, 8 * LENGTH)},
+    "Kyutai": {"input_ids": CODES[..., :3] % 16},
+    "Dia": {"decoder_input_ids": CODES, "labels": CODES.transpose(1, 2).flatten(0, 1)},
+    "Musicgen": {
+        "input_ids": CODES[..., :4].transpose(1, 2).flatten(0, 1),
+        "labels": CODES[..., :4],
+    },
+    "Git|VisionEncoder": IMAGE,
     "BlipFor": {"pixel_values": (3, 384, 384)},
+    "Blip2": IMAGE | {"input_ids": WITH_IMAGE},
+    "InstructBlipFor": IMAGE | {"input_ids": WITH_IMAGE, "qformer_input_ids": WITH_IMAGE},
+    "IdeficsFor": {
+        "pixel_values": (1, 3, 224, 224),
+        "image_attention_mask": torch.ones(BATCH, LENGTH, 1).long(),
+    },
+    "Kosmos2For": {"image_embeds": (2, 32), "image_embeds_position_mask": WITH_IMAGE == 2},
+    "Pix2Struct": {"flattened_patches": (4, 34)},
+    "Udop": {"bbox": (LENGTH, 4)},
 }
 
 
@@ -101,7 +175,9 @@ def shrunk(settings, sizes):
     tiny = {}
     for name, value in settings.items():
         found = next((x for pattern, x in sizes.items() if re.fullmatch(pattern, name)), None)
-        if isinstance(value, dict) and re.search("config|coder", name) and "per_layer" not in name:
+        if name == "per_layer_config" and value and DEPTH in sizes:
+            tiny[name] = {}
+        elif isinstance(value, dict) and re.search("(?<!layer_)config|coder", name):
             tiny[name] = value | shrunk(value, sizes)
         elif name.endswith("layer_types") and value and DEPTH in sizes:
             tiny[name] = [value[0], next((x for x in value if x != value[0]), value[0])]
@@ -167,7 +243,7 @@ def compare(cls):
                 raise FloatingPointError("the stock model gives NaN")
             break
         except Exception as error:
-            errors.append(" ".join(str(error).split())[-110:])
+            errors.append(" ".join(str(error).split())[-90:])
     else:
         return "not built", "; ".join(dict.fromkeys(errors))
     try:

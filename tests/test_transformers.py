@@ -37,6 +37,7 @@ ARCHITECTURES = """
     BertForMaskedLM ModernBertForMaskedLM DistilBertForMaskedLM EsmForMaskedLM XLMWithLMHeadModel
     T5ForConditionalGeneration BartForConditionalGeneration WhisperForConditionalGeneration
     SwitchTransformersForConditionalGeneration T5GemmaForConditionalGeneration
+    FSMTForConditionalGeneration Blip2ForConditionalGeneration
 """.split()  # noqa: SIM905
 
 
@@ -358,7 +359,7 @@ FOLLOWED = {
     "in place": in_place,
     "fewer words": lambda x: x[..., :90],
     "tokens in another order": lambda x: x[torch.tensor([1, 0, 3, 2])][:, None, :, :][:, 0],
-    "a mask": lambda x: x[torch.ones(4, 11, dtype=torch.bool)].view(4, 11, -1),
+    "a mask": lambda x: x[torch.ones(4, 11, dtype=torch.bool)].unsqueeze(0).view(4, 11, -1),
 }
 
 
@@ -376,6 +377,32 @@ def test_hooks_and_losses_of_the_users_own_are_followed(change):
         model.lm_head.register_forward_hook(lambda *x: FOLLOWED[change](x[-1]))
         model.loss_function = own_loss
     assert_same_training(*models)
+
+
+def test_a_hook_may_keep_the_input_of_the_output_layer():
+    def with_a_second_head(model):
+        kept = []
+        model.lm_head.register_forward_hook(lambda _, inputs, logits: kept.append(inputs[0]))
+        loss = model(**batch()).loss + F.linear(kept[0], torch.ones(2, 32)).square().mean()
+        assert type(loss) is torch.Tensor
+        return loss, gradients(loss, model)
+
+    assert_close(*map(with_a_second_head, pair()))
+
+
+def test_a_later_patch_of_the_stock_class_applies(monkeypatch):
+    model, stock = pair()
+    forward = type(stock).forward
+    monkeypatch.setattr(
+        type(stock), "forward", lambda x, **y: forward(x, **y, num_items_in_batch=3)
+    )
+    assert_same_training(model, stock)
+
+
+def test_a_batch_with_no_label_that_counts():
+    ignored = torch.full((4, 11), -100)
+    own, expected = (step(model, labels=ignored) for model in pair("bert"))
+    torch.testing.assert_close(own, expected, equal_nan=True)
 
 
 class Reversed(torch.autograd.Function):

@@ -5,7 +5,6 @@ The hooks hold no state, so copies and replicas of a layer may share them. Pickl
 
 from __future__ import annotations
 
-import inspect
 import threading
 from typing import Any
 
@@ -84,14 +83,19 @@ def after(layer: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _enter(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     step = THREAD.step
-    if not step or layer not in step.layers or not args or isinstance(args[0], Logits):
+    if not step or layer not in step.layers:
         return None
-    step.was_called = True
-    if isinstance(args[0], DTensor):
-        step.refuse("the input of its output layer is a DTensor")
+    step.was_called = step.is_in_layer = True
+    if not args or not isinstance(args[0], Tensor) or isinstance(args[0], DTensor):
+        step.refuse("its output layer is not given a plain tensor, by position")
+    if isinstance(args[0], Logits):
+        return None
     hidden = args[0].as_subclass(Tensor)
     if not _is_opaque(layer):
         return hidden.as_subclass(_Hidden), *args[1:]
+    hooks = _private.forward_hooks(layer)[1].values()
+    if not all(hook is after or _private.only_moves_weights(hook) for hook in hooks):
+        step.refuse("its output layer is sharded, and has a forward hook")
     step.hidden = hidden
     return _one_token(hidden), *args[1:]
 
@@ -101,8 +105,9 @@ def _leave(layer: Any, output: Any) -> Logits | None:
     step = THREAD.step
     if not step or layer not in step.layers:
         return None
+    step.is_in_layer = layer is not step.layers[0]
     if isinstance(output, _Hidden):
-        step.refuse(f"its output layer, a {type(layer).__name__}, does not call F.linear")
+        step.refuse(f"its output layer, of type {type(layer).__name__}, does not call F.linear")
     if step.hidden is None:
         return None
     hidden, step.hidden = step.hidden, None
@@ -123,7 +128,9 @@ def _is_opaque(layer: nn.Module) -> bool:
     """
     if type(layer).forward is not nn.Linear.forward:
         return False
-    return isinstance(layer.weight, DTensor) or not inspect.isbuiltin(nn.functional.linear)
+    return isinstance(layer.weight, DTensor) or (
+        _private.has_zero_3_replaced_linear() and "forward" not in vars(layer)
+    )
 
 
 class _Hidden(Tensor):
@@ -136,8 +143,11 @@ class _Hidden(Tensor):
     ) -> Any:
         if Logits in types:
             return NotImplemented
-        if function.__name__ == "linear" and THREAD.step:
-            return _linear(THREAD.step, *args, **kwargs or {})
+        if not (step := THREAD.step) or not step.is_in_layer:
+            # A forward hook has kept the layer's input.
+            return Tensor.__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
+        if function.__name__ == "linear":
+            return _linear(step, *args, **kwargs or {})
         return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
 
 

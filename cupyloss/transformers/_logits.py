@@ -19,7 +19,7 @@ from cupyloss.transformers._product import Product
 class Formula:
     """The logits ``outer * tanh(inner * x)``, or without `inner` ``outer * x``.
 
-    Here x is ``hidden @ weight.T + bias``. The methods are named for the tensor operations that they stand for.
+    Here x is ``hidden @ weight.T + bias``. Each method stands for the operation of its name.
     """
 
     product: Product
@@ -35,6 +35,9 @@ class Formula:
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self.hidden.shape[:-1], self.weight.shape[0]))
+
+    def on_meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     def refuse(self, what: str) -> NoReturn:
         self.product.step.refuse(
@@ -78,14 +81,11 @@ class Formula:
     def contiguous(self) -> Formula:
         return self
 
-    def reshape(self, *sizes: Any) -> Formula:
-        *tokens, words = torch.empty(self.shape, device="meta").reshape(*sizes).shape
-        if words != self.shape[-1]:
+    def reshaped(self, method: str, *args: Any) -> Formula:
+        like = getattr(self.on_meta(), method)(*args)
+        if like.shape[-1:] != self.shape[-1:] or like.dtype != self.dtype:
             self.refuse("a reshape of the vocabulary")
-        return replace(self, hidden=self.hidden.reshape(*tokens, self.hidden.shape[-1]))
-
-    def flatten(self, *axes: int, **named: int) -> Formula:
-        return self.reshape(torch.empty(self.shape, device="meta").flatten(*axes, **named).shape)
+        return replace(self, hidden=self.hidden.reshape(*like.shape[:-1], self.hidden.shape[-1]))
 
     def getitem(self, index: Any) -> Formula:
         *rest, last = parts = index if isinstance(index, tuple) and index else (index,)
@@ -120,9 +120,7 @@ class Formula:
             temperature=(cap or 1) / self.outer,
             label_smoothing=label_smoothing or step.settings.label_smoothing,
             z_loss=step.settings.z_loss,
-            **(
-                {} if step.settings.max_memory is None else {"max_memory": step.settings.max_memory}
-            ),
+            max_memory=step.settings.max_memory,
             **rest,
         )
         step.has_loss = True
@@ -135,12 +133,16 @@ def _axes_taken(part: Any) -> int:
     return int(part is not None and part is not ...)
 
 
+def _reshape(method: str) -> Callable[..., Formula]:
+    return lambda formula, *args: formula.reshaped(method, *args)
+
+
+_RESHAPES = ("reshape", "view", "flatten", "squeeze", "unsqueeze")
 _RULES: dict[str, Callable[..., Formula]] = {
     **dict.fromkeys(("mul", "rmul", "imul"), Formula.mul),
     **dict.fromkeys(("div", "truediv", "itruediv"), Formula.div),
     **dict.fromkeys(("add", "radd", "iadd"), Formula.add),
-    **dict.fromkeys(("reshape", "view"), Formula.reshape),
-    "flatten": Formula.flatten,
+    **{name: _reshape(name) for name in _RESHAPES},
     "getitem": Formula.getitem,
     "tanh": Formula.tanh,
     "to": Formula.to,
@@ -192,10 +194,11 @@ class Logits(Tensor):
         if not args or args[0] is not own:
             formula.refuse(name)
         if name in _OF_THE_SHAPE:
-            like = torch.empty(formula.shape, dtype=formula.dtype, device="meta")
-            return function(like, *rest, **kwargs)
-        # FSDP's hook only waits. Any other would read or change a gradient that is never made.
-        if name in _OF_THE_THREAD or (name == "register_hook" and _private.is_fsdps(*rest)):
+            return function(formula.on_meta(), *rest, **kwargs)
+        # A user's hook would read or change a gradient that is never made.
+        if name in _OF_THE_THREAD or (
+            name == "register_hook" and _private.only_moves_weights(*rest)
+        ):
             return Tensor.__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
         thread = own.as_subclass(Tensor)
         if function is torch.nn.functional.cross_entropy:
@@ -204,7 +207,7 @@ class Logits(Tensor):
         # ZeRO-3 hangs its hook on an output with an autograd function that detaches it.
         if name == "detach" and _private.is_under_zero_3(formula.product.step.layers[0]):
             return cls._with(thread.detach(), formula)
-        if name not in _RULES or (kwargs and name not in ("to", "flatten")):
+        if name not in _RULES or (kwargs and name != "to"):
             formula.refuse(name)
         if torch.is_grad_enabled() != formula.product.step.has_gradients:
             formula.refuse(f"{name} outside autograd")

@@ -18,10 +18,11 @@ from torch import nn
 from cupyloss.transformers import _layer, _private
 from cupyloss.transformers._logits import Logits
 from cupyloss.transformers._outputs import Deferred, Withheld, with_logits
-from cupyloss.transformers._step import THREAD, Settings, refuse
+from cupyloss.transformers._step import THREAD, Settings, Step, refuse
 
 _SETTINGS, _WISHES = "_cupyloss_settings", "_cupyloss_wishes"
 _Function = Callable[..., Any]
+_Convert = Callable[[Logits], Any]
 
 
 def fuse(model: nn.Module, settings: Settings) -> None:
@@ -36,17 +37,14 @@ def unfuse(wrapper: nn.Module) -> None:
         _layer.unhook(module)
         vars(module).pop(_SETTINGS, None)
         # Beneath a later subclass, such as FSDP's, ours stays, and does nothing without options.
-        module.__class__ = _stock_class(type(module))
+        if isinstance(vars(type(module)).get("forward"), _Forward):
+            module.__class__ = type(module).__bases__[0]
 
 
 def _mark(model: Any, settings: Settings) -> None:
     vars(model)[_SETTINGS] = settings
     if not isinstance(inspect.getattr_static(type(model), "forward"), _Forward):
         model.__class__ = _fused_class(type(model))
-
-
-def _stock_class(cls: type[Any]) -> type[Any]:
-    return cls.__bases__[0] if isinstance(vars(cls).get("forward"), _Forward) else cls
 
 
 def new(stock: Any) -> Any:
@@ -73,6 +71,11 @@ def _fused_class(stock: Any) -> type[Any]:
         vars(replica)[_WISHES] = _private.trainers_wishes()
         return replica
 
+    @wraps(stock.forward)
+    def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # It is looked up at each call, since libraries patch the stock class.
+        return stock.forward(self, *args, **kwargs)
+
     # transformers looks a model up by the name and the module of its class.
     fused = type(
         stock.__name__,
@@ -84,7 +87,7 @@ def _fused_class(stock: Any) -> type[Any]:
             "__reduce_ex__": reduce,
             "__setstate__": set_state,
             _private.REPLICATE: replicate,
-            "forward": _Forward(stock.forward),
+            "forward": _Forward(inherited),
         },
     )
     return fused
@@ -149,32 +152,35 @@ def _call(labels_at: int, model: Any, forward: _Function, /, *args: Any, **kwarg
 
 @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
 def _with_labels(model: Any, forward: _Function, args: Any, kwargs: Any) -> Any:
-    step, convert = _begin(model)
-    if step is None:
+    if (begun := _begin(model)) is None:
         return forward(*args, **kwargs)
+    step, convert = begun
     with step.running():
         outputs = forward(*args, **kwargs)
     return _end(step, outputs, convert)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _begin(model: Any) -> tuple[Any, Any]:
+def _begin(model: Any) -> tuple[Step, _Convert] | None:
+    """Decide whether to fuse this call, and what it will return for the logits."""
     settings, wishes = vars(model)[_SETTINGS], vars(model).get(_WISHES)
+    # A wrapper of `forward` may hold an earlier fused one, and a fused model may hold another.
     if THREAD.step and _layer.output_layer(model) in THREAD.step.layers:
-        return None, None
+        return None
     if (
         model.training
         or torch.is_grad_enabled()
         or (wishes or _private.trainers_wishes()).loss_alone
     ):
         return _layer.prepare(model, settings), (lambda _: Withheld()) if wishes else Deferred
+    # The logits are wanted, but the loss must still be the one that training minimises.
     if settings.label_smoothing or settings.z_loss:
         return _layer.prepare(model, settings), Logits.make
-    return None, None
+    return None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _end(step: Any, outputs: Any, convert: Any) -> Any:
+def _end(step: Step, outputs: Any, convert: _Convert) -> Any:
     if not step.was_called:
         step.refuse("its forward pass does not call its output layer")
     if not step.has_loss:

@@ -38,8 +38,14 @@ def is_part_of_a_flat_buffer(weight: Tensor) -> bool:
     return weight._base is not None and weight._base.dim() == 1
 
 
-def is_fsdps(hook: Any) -> bool:
-    return str(getattr(hook, "func", hook).__module__).startswith("torch.distributed.fsdp")
+def only_moves_weights(hook: Any) -> bool:
+    """Whether it is a hook of FSDP or ZeRO-3, which read no activation and no gradient."""
+    home = str(getattr(hook, "func", hook).__module__)
+    return home.startswith(("torch.distributed.fsdp", "deepspeed"))
+
+
+def has_zero_3_replaced_linear() -> bool:
+    return nn.functional.linear.__name__ == "zero3_linear_wrap"
 
 
 def is_under_zero_3(module: nn.Module) -> bool:

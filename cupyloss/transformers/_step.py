@@ -38,6 +38,7 @@ class Step:
     has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     hidden: torch.Tensor | None = None
     """The input of a layer that is running on one token."""
+    is_in_layer: bool = False
     was_called: bool = False
     has_loss: bool = False
 
