@@ -43,6 +43,7 @@ from cupyloss._losses.residuals import (
     quantile_loss,
     smooth_l1_loss,
 )
+from cupyloss._losses.rnnt import rnnt_loss
 from cupyloss._losses.soft_labels import softmax_cross_entropy
 from cupyloss._losses.softmax_focal import softmax_focal_loss
 from cupyloss._losses.softmax_kl import softmax_kl_div
@@ -80,6 +81,7 @@ __all__ = [
     "nll_loss",
     "poisson_nll_loss",
     "quantile_loss",
+    "rnnt_loss",
     "sigmoid_focal_loss",
     "smooth_l1_loss",
     "soft_margin_loss",

@@ -11,41 +11,40 @@
 #pragma once
 
 #include "core/softmax.hip"
-#include "own/samples.hip"
+#include "own/utterance.hip"
 
 namespace cupyloss {
 
-template <class P, bool kZeroInfinity, int kBlankClass, bool kTakesLogits>
+// PyTorch's takes its input as it is, and lets the blank be a label too.
+template <class P, int kBlankClass, bool kTakesBlank, bool kTakesLogits, bool kZeroInfinity>
 struct Ctc {
-  static constexpr bool kDropsImpossible = kZeroInfinity;
   static constexpr i64 kBlank = kBlankClass;
-  // PyTorch's takes its input as it is, and lets the blank be a label too.
-  static constexpr bool kNormalises = kTakesLogits;
+  static constexpr bool kBlankIsLabel = kTakesBlank, kNormalises = kTakesLogits;
+  static constexpr bool kDropsImpossible = kZeroInfinity;
+};
+
+template <int kSlots>
+struct CtcGeometry {
+  Buffers buffers;
+  Offsets<kSlots> frame_step, sample_step, class_step;
+  i64 label_step;
+  Divisor samples;
+  i64 batch, frames, classes, labels;
+  i64 packed_cells;  // Or 0 if the samples are not packed.
+  // Where they follow the emissions in the priors' buffer.
+  i64 likelihoods, links, starts, recent;
 };
 
 template <class C>
-struct CtcSample {
+struct CtcSample : Utterance<C, CtcGeometry<kSlotCount<C>>> {
   using L = Loss<C>;
+  using Geometry = CtcGeometry<L::kSlots>;
+  using Base = Utterance<C, Geometry>;
   using Arguments = typename L::Arguments;
   using Real = typename C::Real;
   using Index = typename C::Index;
-  using Place = Offsets<L::kSlots>;
+  using Base::a, Base::g, Base::number, Base::at, Base::frames, Base::labels, Base::is_bad;
   static constexpr int kLogits = kInput<0>;
-
-  struct Geometry {
-    Buffers buffers;
-    Place frame_step, sample_step, class_step;
-    i64 label_step;
-    Divisor samples;
-    i64 batch, frames, classes, labels;
-    i64 packed_cells;                  // Or 0 if the samples are not packed.
-    i64 notes, links, starts, recent;  // Where they follow the emissions in the priors' buffer.
-  };
-
-  // What the forward pass leaves of a sample. For a bad one, it is NaN.
-  struct Note {
-    double log_likelihood;
-  };
 
   // From one of a sample's labels to the next of the same class.
   struct Link {
@@ -53,23 +52,11 @@ struct CtcSample {
     Index is_first;
   };
 
-  const Geometry& g;
-  const Arguments& a;
-  const i64 number;
-  const Place at = Place{}.advanced(number, g.sample_step);
-  Index frames, labels;  // Both are 0 if either is out of range.
-  bool is_bad;
-  i64 cells_before = number * g.frames * g.labels;
-  Index room = Index(g.labels);  // For labels, in each frame.
+  i64 cells_before;
+  Index room;  // For labels, in each frame.
 
   DEVICE CtcSample(const Geometry& g, const Arguments& a, Index number, bool has_start = true)
-      : g(g), a(a), number(number) {
-    constexpr int kFrames = L::template kRowInput<0>, kLength = L::template kRowInput<1>;
-    const u64 own_frames = a.template get<kFrames, i64>(at[kFrames]);
-    const u64 own_labels = a.template get<kLength, i64>(at[kLength]);
-    is_bad = own_frames > u64(g.frames) || own_labels > u64(g.labels);
-    frames = is_bad ? 0 : Index(own_frames);
-    labels = is_bad ? 0 : Index(own_labels);
+      : Base(g, a, number), cells_before(number * g.frames * g.labels), room(Index(g.labels)) {
     if (!g.packed_cells || !has_start) return;
     cells_before = start();
     // The lengths may have been overwritten since the host read them.
@@ -82,13 +69,6 @@ struct CtcSample {
 
   // How many cells the packed samples before this one have.
   DEVICE i64& start() const { return a.template buffer<i64>(g.buffers.priors + g.starts)[number]; }
-
-  DEVICE i64 label(Index j) const {
-    return a.template get<kLabels, i64>(at[kLabels] + j * g.label_step);
-  }
-  DEVICE bool is_class(i64 label) const {
-    return u64(label) < u64(g.classes) && !(C::Op::kNormalises && label == C::Op::kBlank);
-  }
 
   template <int kSlot>
   DEVICE char* find(Index frame, i64 c) const {
@@ -119,7 +99,6 @@ struct CtcSample {
            blockIdx.x * 2 * (2 * g.labels + 1);
   }
 
-  DEVICE Note& note() const { return a.template buffer<Note>(g.buffers.priors + g.notes)[number]; }
   DEVICE Link* links() const {
     return a.template buffer<Link>(g.buffers.priors + g.links) + number * g.labels;
   }
@@ -281,10 +260,7 @@ struct CtcLattice {
   }
 
   DEVICE static void conclude(const S& sample, const Samples<C>& weights, Totals& totals) {
-    u32 bad = sample.is_bad;
-    for (Index j = threadIdx.x; j < sample.labels; j += blockDim.x)
-      bad |= !sample.is_class(sample.label(j));
-    bad = team_reduce(bad, blockDim.x, [](u32 x, u32 y) { return x | y; });
+    const bool is_spoiled = sample.is_spoiled();
     if (threadIdx.x != 0) return;
     const double nothing = -infinity<double>();
     double log_likelihood = sample.labels ? nothing : 0;
@@ -292,9 +268,9 @@ struct CtcLattice {
       const double* const end = sample.lattice(false, sample.frames - 1) + 2 * sample.labels;
       log_likelihood = log_sum(end[0], sample.labels ? end[-1] : nothing, nothing);
     }
-    sample.note() = {bad ? not_a_number<double>() : log_likelihood};
-    const bool is_dropped = C::Op::kDropsImpossible && sample.note().log_likelihood == nothing;
-    const double loss = -sample.note().log_likelihood;
+    sample.log_likelihood() = is_spoiled ? not_a_number<double>() : log_likelihood;
+    const bool is_dropped = C::Op::kDropsImpossible && sample.log_likelihood() == nothing;
+    const double loss = -sample.log_likelihood();
     weights.report(is_dropped ? 0 : (C::Op::kNormalises ? rectify(loss) : loss) * sample.share(),
                    totals);
   }
@@ -328,7 +304,7 @@ struct CtcGradient {
       const S sample(g, a, g.samples.remainder(task));
       const Samples<C> weights{a, scales, sample.at};
       const Index frame = g.samples.quotient(task);
-      const double log_likelihood = sample.note().log_likelihood;
+      const double log_likelihood = sample.log_likelihood();
       const bool is_impossible = log_likelihood < -Limits<double>::kHuge;
       const bool is_zero = weights.has_no_gradient() ||
                            (C::Op::kDropsImpossible && is_impossible) ||
@@ -378,7 +354,7 @@ struct CtcGradient {
       double sum = visits(2 * j + 1);
       for (Index k = sample.links()[j].next; k; k = sample.links()[k].next)
         sum += visits(2 * k + 1);
-      if (!C::Op::kNormalises && sample.label(j) == C::Op::kBlank) {
+      if (C::Op::kBlankIsLabel && sample.label(j) == C::Op::kBlank) {
         blanks += sum;
         continue;
       }

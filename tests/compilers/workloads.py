@@ -95,6 +95,12 @@ def _packed_ctc(backend):
     cl.ctc_loss.value_and_grad(logits, labels, 5 * lengths, lengths)
 
 
+def _rnnt(shape, dtype, backend):
+    labels = backend.array_type((shape[0], shape[2] - 1), np.int32)
+    lengths = backend.array_type(shape[:1], np.int32)
+    cl.rnnt_loss.value_and_grad(backend.array_type(shape, dtype), labels, lengths, lengths)
+
+
 def _slices(backend):
     logits, vector = backend.array_type((8192, 4096), BF16), backend.array_type((8192,), F32)
     sums = vocabulary_slice._slice_sums(logits, *[vector] * 6, first=0, which=0)
@@ -179,6 +185,7 @@ _add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))
 _add("dice", _dice, ((8, 19, 512, 1024), BF16), ((8, 512, 1024, 19), F32))
 _add("dice-defaults", _dice, ((8, 150, 256, 256), F32))
 _add("ctc", _ctc, ((500, 32, 1024), F32))
+_add("rnnt", _rnnt, ((64, 400, 101, 1025), BF16))
 WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
 WORKLOADS["ctc-packed-defaults"] = _packed_ctc
 WORKLOADS["drop-in-defaults"] = _drop_in

@@ -6,33 +6,25 @@ from typing import Unpack
 
 from cupyloss._api.loss import loss
 from cupyloss._core import options
-from cupyloss._core.domains import NON_NEGATIVE
 from cupyloss._core.functor import Functor, Own, Settings, settings
-from cupyloss._core.operands import LABEL_LISTS, PREDICTIONS, Array, Direction, Extent, Operand
+from cupyloss._core.operands import Array
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._losses.ctc import cpu, lengths, plan, problem
+from cupyloss._losses.utterances import INPUTS
 
 
 def _settings(blank: int, zero_infinity: bool, *, normalises: bool) -> Settings:
     if (blank := options.integer("blank", blank)) < 0:
         raise ValueError(f"blank must be a class, from 0 on, got {blank}")
-    return settings(
-        flags=(options.flag("zero_infinity", zero_infinity), blank, normalises), axis=-1
-    )
+    flags = blank, not normalises, normalises, options.flag("zero_infinity", zero_infinity)
+    return settings(flags=flags, axis=-1)
 
 
-_OWN = Own(problem.CtcProblem, plan.plan, plan.buffers, problem.samples)
+_OWN = Own(problem.CtcProblem, plan.plan, plan.buffers, problem.CtcProblem.samples)
 _FUNCTOR = Functor("ctc", "Ctc", cpu.run, own=_OWN)
-_LENGTHS = Operand(Extent.ROW, Direction.CONSTANT, NON_NEGATIVE)
-_INPUTS = {
-    "logits": PREDICTIONS,
-    "labels": LABEL_LISTS,
-    "input_lengths": _LENGTHS,
-    "label_lengths": _LENGTHS,
-}
 
 
-@loss(_FUNCTOR, _INPUTS, rewrite=lengths.rewrite)
+@loss(_FUNCTOR, INPUTS, rewrite=lengths.rewrite)
 def _ctc_as_given(
     logits: Array,
     labels: Array,
@@ -48,7 +40,7 @@ def _ctc_as_given(
     return _settings(blank, zero_infinity, normalises=False)
 
 
-@loss(_FUNCTOR, _INPUTS, rewrite=lengths.rewrite)
+@loss(_FUNCTOR, INPUTS, rewrite=lengths.rewrite)
 def ctc_loss(
     logits: Array,
     labels: Array,

@@ -19,6 +19,7 @@ from cupyloss._core.slots import FIRST_INPUT, LABELS
 from cupyloss._cpu.maths import times
 from cupyloss._cpu.own import OwnCall
 from cupyloss._cpu.rows import Rows, Softmax
+from cupyloss._losses.utterances import counting, lengths_of
 
 
 class _Frames(NamedTuple):
@@ -35,25 +36,16 @@ class _Frames(NamedTuple):
     """For each pair, the class of its label."""
 
 
-def _counting(lengths: NDArray) -> tuple[NDArray, NDArray]:
-    """For the items of runs with these lengths, return the run of each and its place in it."""
-    runs = np.repeat(np.arange(len(lengths)), lengths)
-    return runs, np.arange(len(runs)) - (lengths.cumsum() - lengths)[runs]
-
-
 class _Lattice:
     def __init__(self, call: OwnCall, blank: int, normalises: bool) -> None:
         self.real, self.blank, self.normalises = call.problem.real, blank, normalises
         self.logits = call.operands[FIRST_INPUT]
-        self.frames, self.labels = (
-            np.where(call.is_masked, 0, call.operands[slot]).astype(np.intp)
-            for slot in call.problem.spec.row_inputs
-        )
+        self.frames, self.labels = lengths_of(call)
         self.order = np.argsort(-self.frames, kind="stable")
         self.widths = self.labels[self.order] + 1
         edges = np.append(0, self.widths.cumsum())
         self.firsts, self.lasts = edges[:-1], edges[1:] - 1
-        ranks, places = _counting(self.widths)
+        ranks, places = counting(self.widths)
         self.samples = self.order[ranks]
         self.has_label = places < self.labels[self.samples]
         self.classes = np.full(len(places), blank)
@@ -73,7 +65,7 @@ class _Lattice:
             self.emissions[1, own.pairs] = own.logs[own.owners, own.classes]
 
     def _blocks(self) -> Iterator[_Frames]:
-        every, start = _counting(self.reaching), 0
+        every, start = counting(self.reaching), 0
         classes = self.logits.shape[2]
         for block in blocks(every[0].shape, classes + self.widths.max(initial=0)):
             frames, ranks = (part(x, block) for x in every)
@@ -81,7 +73,7 @@ class _Lattice:
             if self.normalises:
                 softmax = Softmax(Rows(classes, None, 1.0), logs)
                 logs = softmax.shifted - softmax.log_total
-            owners, places = _counting(self.widths[ranks])
+            owners, places = counting(self.widths[ranks])
             labels = self.classes[self.firsts[ranks][owners] + places]
             pairs = slice(start, start := start + len(owners))
             yield _Frames(frames, self.order[ranks], logs, pairs, owners, labels)
@@ -130,7 +122,7 @@ class _Lattice:
         result[np.arange(len(result))[:, None] >= self.frames] = 0
 
 
-def run(call: OwnCall, zero_infinity: bool, blank: int, normalises: bool) -> list[NDArray]:
+def run(call: OwnCall, blank: int, _: bool, normalises: bool, zero_infinity: bool) -> list[NDArray]:
     lattice = _Lattice(call, blank, normalises)
     sums, totals = lattice.forwards()
     shares = 1 / np.maximum(lattice.labels, 1) if call.problem.form.reduction == "mean" else 1

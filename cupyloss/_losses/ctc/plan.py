@@ -12,7 +12,7 @@ from cupyloss._plan.packing import Access, Geometry, divisor
 
 # A frame's top logit, the logarithm of its total and the blank's emission precede its labels'.
 _FRAME_HEAD = 3
-_NOTE_BYTES, _LINK_BYTES, _STATE_BYTES, _START_BYTES = 8, 16, 8, 8
+_LIKELIHOOD_BYTES, _LINK_BYTES, _STATE_BYTES, _START_BYTES = 8, 16, 8, 8
 
 
 class _Room:
@@ -28,8 +28,8 @@ class _Room:
         self.lattice = (frames * batch + 2 * self.cells) * _STATE_BYTES
         self.two_rows = 2 * (2 * self.labels + 1) * _STATE_BYTES
         emissions = (frames * batch * _FRAME_HEAD + self.cells) * problem.real.itemsize
-        self.notes = round_up(emissions, 8)
-        self.links = self.notes + batch * _NOTE_BYTES
+        self.likelihoods = round_up(emissions, 8)
+        self.links = self.likelihoods + batch * _LIKELIHOOD_BYTES
         self.starts = self.links + batch * self.labels * _LINK_BYTES
         self.recent = self.starts + batch * _START_BYTES * self.is_packed
         self.end = self.recent + min(2 * batch, MAX_TOTALS) * self.two_rows
@@ -69,7 +69,7 @@ def plan(builder: Builder) -> Plan:
             "classes": classes.length,
             "labels": room.labels,
             "packed_cells": room.cells * room.is_packed,
-            "notes": room.notes,
+            "likelihoods": room.likelihoods,
             "links": room.links,
             "starts": room.starts,
             "recent": room.recent,

@@ -1,0 +1,109 @@
+"""Plan RNN-T: the emissions, the lattice, and the gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from cupyloss._core.layout import VECTOR_BYTES, Axis, ceil_div, round_up
+from cupyloss._core.problem import Stage
+from cupyloss._core.slots import FIRST_INPUT, LABELS
+from cupyloss._losses.rnnt.problem import RnntProblem
+from cupyloss._plan.builder import MAX_TOTALS, Builder
+from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
+from cupyloss._plan.packing import Access, Geometry, divisor, pack_access_beside
+
+_SUM_BYTES = 8
+# The loads that a lane has in flight, as `RnntCell::kDepth` has them.
+_VECTORS, _SCALARS = 4, 8
+
+
+class _Room:
+    """The sizes of a call's scratch arrays. A cell is one frame after some number of labels."""
+
+    def __init__(self, problem: RnntProblem) -> None:
+        self.cells = prod(problem.shape[:3])
+        self.normalisers = 2 * self.cells * problem.real.itemsize
+        self.likelihoods = self.normalisers * (1 + problem.variant.flags[2])
+        self.end = self.likelihoods + problem.shape[0] * _SUM_BYTES
+
+
+def buffers(problem: RnntProblem) -> dict[str, int]:
+    room = _Room(problem)
+    lattice = room.cells * _SUM_BYTES
+    return {"priors": room.end, "states": lattice, "partials": lattice}
+
+
+def _access(
+    builder: Builder, classes: Axis, others: Sequence[Axis]
+) -> tuple[dict[int, Access], int]:
+    """Return too how many classes a lane loads at once. Each cell finds its own first vector."""
+    access, layouts = builder.scalar_access(*builder.arrays), builder.layouts
+    itemsize = builder.itemsize(FIRST_INPUT)
+    if not layouts[FIRST_INPUT].is_aligned or classes.strides[FIRST_INPUT] != itemsize:
+        return access, 1
+    # The gradient of narrow integers is wider than they are, and must fit a few registers.
+    width = VECTOR_BYTES // max(map(builder.itemsize, (FIRST_INPUT, *builder.outputs)))
+    for slot in (FIRST_INPUT, *builder.outputs):
+        access[slot] = pack_access_beside(layouts, slot, width, classes, others, FIRST_INPUT)
+    return access, width
+
+
+def plan(builder: Builder) -> Plan:
+    problem, device = builder.problem, builder.device
+    assert isinstance(problem, RnntProblem)
+    stage = builder.share_workspace()
+    both_ways = bool(problem.request.differentiated) or stage is Stage.FORWARD
+    for name, nbytes in buffers(problem).items():
+        builder.reserve(name, nbytes if both_ways or name != "partials" else 0)
+    samples, frames, columns, classes = builder.axes(builder.arrays)
+    room = _Room(problem)
+    access, width = _access(builder, classes, (samples, frames, columns))
+    # The fewest lanes that take a cell in one go. A single lane would touch half of each sector.
+    lanes = ceil_div(classes.length, width * (_VECTORS if width > 1 else _SCALARS))
+    team_bits = (min(max(lanes, 2), device.wave) - 1).bit_length()
+    geometry: Geometry = {
+        "sample_step": samples.strides,
+        "frame_step": frames.strides,
+        "column_step": columns.strides,
+        "class_step": classes.strides,
+        "label_step": classes.strides[LABELS],
+        "by_frames": divisor(frames.length),
+        "by_columns": divisor(columns.length),
+        "batch": samples.length,
+        "frames": frames.length,
+        "columns": columns.length,
+        "labels": problem.most_labels,
+        "classes": classes.length,
+        "team_bits": team_bits,
+        "normalisers": room.normalisers,
+        "likelihoods": room.likelihoods,
+    }
+
+    def launch(purpose: str, struct: str, blocks: int, threads: int, shared: int = 0) -> None:
+        builder.launch(
+            purpose,
+            Skeleton("own/rnnt", struct),
+            access,
+            geometry,
+            blocks,
+            (threads, 1),
+            shared=shared,
+            Index=device.index_type(room.cells, 2 * samples.length, classes.length),
+            kWidth=width,
+            kWantsGradient=both_ways,
+        )
+
+    by_cells = min(ceil_div(room.cells << team_bits, device.block()), MAX_BLOCKS), device.block()
+    if stage is not Stage.BACKWARD:
+        launch("take the log-softmax at the blank and the label", "RnntEmissions", *by_cells)
+        blocks = max(min(samples.length * (1 + both_ways), MAX_TOTALS), 1)
+        most = min(device.max_threads, device.shared_per_block // (2 * _SUM_BYTES))
+        threads = min(round_up(problem.most_labels + 1, device.wave), most)
+        launch("sum the paths", "RnntLattice", blocks, threads, 2 * threads * _SUM_BYTES)
+        builder.finish_sum(blocks)
+    if problem.request.differentiated:
+        launch("write the gradient", "RnntGradient", *by_cells)
+    return builder.plan(
+        "a block for each sample and direction", [classes, columns, frames, samples]
+    )
