@@ -133,11 +133,13 @@ def test_one_stall_of_the_host_does_not_count(stalled):
     ],
 )
 @pytest.mark.parametrize("kind", ["cpu", ON_GPU])
-def test_peers_compute_what_cupyloss_does(name: str, kind: str) -> None:
+def test_peers_compute_what_cupyloss_does(name: str, kind: str, request) -> None:
     case = Case.parse(name)
     ours = agreement.sample_results(case, OURS, kind)
     for peer in ("numpy" if kind == "cpu" else "cupy", "eager", "index_add"):
         if is_installed(peer) and PEERS[peer].supports(case):
+            if kind == "gpu" and PEERS[peer].package == "torch":
+                request.getfixturevalue("cuda")
             theirs = agreement.sample_results(case, peer, kind)
             assert agreement.difference(theirs, ours) < agreement.TOLERANCE[case.dtype], peer
 
