@@ -132,7 +132,10 @@ def measure(device: str = "cuda", steps: int = 150) -> Iterator[tuple[str, dict[
     xp = importlib.import_module("cupy" if device == "cuda" else "numpy")
     wait = getattr(torch, device).synchronize
 
-    def clocked(call: Callable[[], object]) -> float:
+    def clocked(job: Callable[[Draw], Step], column: str, seed: int) -> float:
+        """Every call gets new inputs, as in a training loop, so a repeated size finds no cache."""
+        with torch.device(device):
+            call = _call(job(random.Random(seed).randint), column, xp)
         wait()
         start = time.perf_counter()
         call()
@@ -140,30 +143,19 @@ def measure(device: str = "cuda", steps: int = 150) -> Iterator[tuple[str, dict[
         return (time.perf_counter() - start) * 1e6
 
     for name, job in JOBS.items():
-        draw, times = random.Random(0).randint, defaultdict(list)
-        earlier: dict[str, Callable[[], object]] = {}
-        for _ in range(steps):
-            with torch.device(device):
-                calls = _calls(job(draw), xp)
-            for column, call in calls.items():
-                # Every timed call follows one of its own kind, which warms the processor's caches.
-                if column not in (AGAIN, CUPY_AGAIN) and column in earlier:
-                    earlier[column]()
-                times[column].append(clocked(call))
-            earlier = calls
+        times = defaultdict(list)
+        for step in range(steps):
+            # Each library has sizes of its own: BLAS and the allocator would remember another's.
+            for column, library in zip(COLUMNS, (0, 0, 1, 2, 2), strict=True):
+                times[column].append(clocked(job, column, 3 * step + library))
         yield name, {column: median(own) for column, own in times.items()}
 
 
-def _calls(step: Step, xp: Any) -> dict[str, Callable[[], object]]:
-    wanted = [x for x in step.inputs if x.requires_grad]
-    arrays = [xp.from_dlpack(x.detach()) for x in step.inputs]
-
-    def both_passes(loss: Callable[..., Tensor]) -> object:
-        return torch.autograd.grad(loss(*step.inputs), wanted)
-
-    own, on_arrays = partial(both_passes, step.ours), partial(step.on_arrays, *arrays)
-    calls = own, own, partial(both_passes, step.theirs), on_arrays, on_arrays
-    return dict(zip(COLUMNS, calls, strict=True))
+def _call(step: Step, column: str, xp: Any) -> Callable[[], object]:
+    if column in (CUPY_NEW, CUPY_AGAIN):
+        return partial(step.on_arrays, *[xp.from_dlpack(x.detach()) for x in step.inputs])
+    loss = step.theirs if column == PYTORCH else step.ours
+    return lambda: loss(*step.inputs).backward()
 
 
 RATIOS = {

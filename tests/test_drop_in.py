@@ -267,7 +267,8 @@ def test_values_and_gradients(device, name):
 @every_function
 @pytest.mark.parametrize("autocast", [False, True])
 def test_result_dtypes(device, name, autocast):
-    """PyTorch has no bfloat16 kernels for a few losses. Those are held to the input's dtype."""
+    """PyTorch has no bfloat16 kernels for a few losses. Those keep the input's dtype, or are
+    widened by autocast as other losses are."""
     (ours, theirs), compared = pair(name), 0
     for seed in range(30 if device == "cpu" else 3):
         args, kwargs = arguments(name, Draw(seed, device, torch.bfloat16))
@@ -280,7 +281,7 @@ def test_result_dtypes(device, name, autocast):
             assert result.dtype == expected.dtype, (seed, kwargs)
             compared += 1
         elif "not implemented for" in str(expected) and not isinstance(result, Exception):
-            assert result.dtype == torch.bfloat16, (seed, kwargs)
+            assert result.dtype == (torch.float32 if autocast else torch.bfloat16), (seed, kwargs)
             compared += 1
     # A GPU's autocast refuses the cross-entropy of probabilities.
     is_banned = (name, device, autocast) == ("binary_cross_entropy", "cuda", True)
