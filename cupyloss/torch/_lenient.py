@@ -7,7 +7,7 @@ what no program can mean. A loss that is not here has the domains that PyTorch h
 from __future__ import annotations
 
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -24,12 +24,8 @@ from cupyloss.torch._losses import function_of
 # PyTorch's margins are made of `clamp`, whose gradient exactly at its bound is 0 from 2.14 on.
 _FLOWS_AT_KINK = torch.__version__ < "2.14"
 
-
-class ByReduction(NamedTuple):
-    """Index it with ``reduction == "none"``."""
-
-    reduced: Loss[...]
-    unreduced: Loss[...]
+ByReduction = dict[bool, "Loss[...]"]
+"""Its key is ``reduction == "none"``. The compiler of PyTorch 2.9 indexes no tuple with a bool."""
 
 
 def _twin(
@@ -49,15 +45,16 @@ def _twin(
 
 
 def _of_targets(original: Loss[...], functor: Functor | None = None) -> ByReduction:
-    return ByReduction(original, _twin(original, functor, targets=None))
+    return {False: original, True: _twin(original, functor, targets=None)}
 
 
 def _of_signs(
     original: Loss[...], unreduced: Domain | None, functor: Functor | None = None, *flags: bool
 ) -> ByReduction:
-    return ByReduction(
-        *(_twin(original, functor, *flags, signs=x) for x in (SIGN_OR_TIE, unreduced))
-    )
+    return {
+        False: _twin(original, functor, *flags, signs=SIGN_OR_TIE),
+        True: _twin(original, functor, *flags, signs=unreduced),
+    }
 
 
 binary_cross_entropy = _twin(cl.binary_cross_entropy, CLAMPED_LOG_LOSS)

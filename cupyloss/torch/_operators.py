@@ -57,8 +57,9 @@ def _call_gradients(name: str, spelling: str, *arguments: Any) -> list[Tensor]:
     return results
 
 
-def _is_changing(spelling: str) -> bool:
-    return f"={_CHANGING}" in spelling
+def _is_changing(spelling: str) -> int:
+    # The compiler of PyTorch 2.9 indexes no list with a bool.
+    return int(f"={_CHANGING}" in spelling)
 
 
 def _encode(

@@ -122,9 +122,9 @@ def _drop_in(backend):
     """The functors and domains that only the drop-in for PyTorch uses."""
     twins, x = library("cupyloss.torch._lenient"), backend.array_type((64, 4), BF16)
     twins.binary_cross_entropy.value_and_grad(x, x)
-    twins.sigmoid_focal_loss.unreduced.value_and_grad(x, x, gamma=3)
-    twins.hinge_embedding_loss.reduced.value_and_grad(x, x)
-    twins.cosine_embedding_loss.unreduced.value_and_grad(x, x, backend.array_type((64,), BF16))
+    twins.sigmoid_focal_loss[True].value_and_grad(x, x, gamma=3)
+    twins.hinge_embedding_loss[False].value_and_grad(x, x)
+    twins.cosine_embedding_loss[True].value_and_grad(x, x, backend.array_type((64,), BF16))
     twins.BOX_LOSSES["complete"].value_and_grad(x, x, box_format="cxcywh")
 
 
