@@ -483,3 +483,12 @@ def test_compiles_into_one_graph(case):
     compiled = torch.compile(getattr(ct, problem.operator), fullgraph=True, backend="aot_eager")
     with torch._functorch.config.patch(donated_buffer=False):
         assert_all_close(differentiate(compiled, problem), reference(problem))
+
+
+def test_compiles_with_a_parameter():
+    layer, hidden, labels = torch.nn.Linear(4, 9), torch.ones(3, 4), torch.arange(3)
+
+    def loss():
+        return ct.linear_cross_entropy(hidden, layer.weight, labels, linear_bias=layer.bias)
+
+    torch.testing.assert_close(torch.compile(loss, fullgraph=True, backend="aot_eager")(), loss())

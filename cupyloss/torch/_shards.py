@@ -43,7 +43,8 @@ class Group:
 
 
 def is_dtensor(x: object) -> bool:
-    return type(x) is not Tensor and is_instance(x, "torch.distributed.tensor", "DTensor")
+    # The compiler of PyTorch 2.11 fails on a look into `sys.modules`, so other tensors avoid it.
+    return hasattr(x, "placements") and is_instance(x, "torch.distributed.tensor", "DTensor")
 
 
 def localised(
