@@ -47,9 +47,9 @@ class UtteranceProblem(ListProblem):
         return tuple(axis for axis in range(len(self.AXES)) if axis not in self.loss_axes)
 
     @property
-    def blank(self) -> int:
-        blank = int(self.variant.flags[0])
-        return blank + self.length if blank < 0 else blank
+    def classes(self) -> int:
+        """How many a label is one of."""
+        return self.length
 
     @property
     def width(self) -> int:
@@ -65,7 +65,7 @@ class UtteranceProblem(ListProblem):
             lengths = self._per_sample(fetch(label_lengths))
             lengths = np.where(lengths <= self.most_labels, lengths, 0)
             labels = fetch(LABELS)[:, : int(lengths.max(initial=0))]
-            is_bad, wanted = (labels < 0) | (labels >= self.length), f"in [0, {self.length})"
+            is_bad, wanted = (labels < 0) | (labels >= self.classes), f"in [0, {self.classes})"
             if not self.variant.flags[1]:
                 is_bad |= labels == self.blank
                 wanted += f", and not the blank, {self.blank}"
@@ -85,16 +85,23 @@ class UtteranceProblem(ListProblem):
     def _check_inputs(self) -> None:
         for slot in (LABELS, *self.spec.row_inputs):
             self._check_integers(slot)
-        shape, (batch,) = self.layouts[LABELS].shape, self.loss_shape
-        if len(shape) != 2 or shape[0] != batch:
-            raise ValueError(
-                f"{self.names[LABELS]} must have shape (batch, longest), with a padded row for "
-                f"each of the {batch} samples of logits {self.shape}, got {shape}"
-            )
-        if not 0 <= self.blank < self.length:
-            raise ValueError(
-                f"blank must be one of the {self.length} classes, got {self.variant.flags[0]}"
-            )
+        check_rows(self.names[LABELS], self.layouts[LABELS].shape, *self.loss_shape)
+        self.blank = blank_among(self.classes, self.variant.flags[0])
+
+
+def check_rows(name: str, shape: Shape, batch: int) -> None:
+    if len(shape) != 2 or shape[0] != batch:
+        raise ValueError(
+            f"{name} must have shape (batch, longest), with a padded row for each of the {batch} "
+            f"samples, got {shape}"
+        )
+
+
+def blank_among(classes: int, blank: int) -> int:
+    """A negative `blank` counts from the end."""
+    if not -classes <= blank < classes:
+        raise ValueError(f"blank must be one of the {classes} classes, got {blank}")
+    return blank + classes if blank < 0 else blank
 
 
 def lengths_of(call: OwnCall) -> list[NDArray]:

@@ -14,11 +14,14 @@
 
 namespace cupyloss {
 
-template <class P, int kBlankClass, bool kTakesBlank, bool kTakesLogits, bool kHasLimit>
+// After a head, a cell has only a pair of kPairedClasses log-probabilities: the blank's and the
+// label's.
+template <class P, int kBlankClass, bool kTakesBlank, bool kTakesLogits, bool kHasLimit,
+          int kPairedClasses>
 struct Rnnt {
   static constexpr i64 kBlank = kBlankClass;
   static constexpr bool kBlankIsLabel = kTakesBlank, kNormalises = kTakesLogits;
-  static constexpr bool kClamps = kHasLimit;
+  static constexpr bool kClamps = kHasLimit, kHasPairs = kPairedClasses > 0;
 
   typename P::Real limit;  // Of the size of a sample's gradient, before its upstream gradient.
 };
@@ -107,10 +110,12 @@ struct RnntCell {
 
   DEVICE bool is_inside() const { return exists && t < sample.frames && u <= sample.labels; }
 
-  // The blank stands in for a label that is bad, or that the last column does not have.
-  DEVICE i64 next_label() const {
+  // Where the blank and the label lie among the cell's logits. The blank stands in for a label that
+  // is bad, or that the last column does not have.
+  DEVICE i64 blank() const { return C::Op::kHasPairs ? 0 : sample.blank(); }
+  DEVICE i64 label() const {
     const i64 label = u < sample.labels ? sample.label(u) : -1;
-    return sample.is_class(label) ? label : sample.blank();
+    return !sample.is_class(label) ? blank() : C::Op::kHasPairs ? 1 : label;
   }
 
   template <int kSlot>
@@ -153,7 +158,7 @@ struct RnntCell {
   template <class Visit>
   DEVICE void for_each_batch(const Visit& visit) const {
     constexpr int kWidth = C::kWidth;
-    const Index classes = Index(sample.g.classes), step = lanes * kWidth;
+    const Index classes = C::Op::kHasPairs ? 2 : Index(sample.g.classes), step = lanes * kWidth;
     const Index start = lesser(
         classes,
         Index(elements_to_boundary<typename L::template Array<kLogits>>(find<kLogits>(0), kWidth)));
@@ -182,14 +187,14 @@ struct RnntEmissions {
     Cell::for_each(g, a, [&](const Cell& cell) {
       if (!ballot(cell.is_inside())) return;
       const bool writes = cell.is_inside() && cell.lane == 0;
-      const i64 label = writes ? cell.next_label() : 0;
+      const i64 label = writes ? cell.label() : 0;
       Softmax<Real> sums{0, 1};
       if constexpr (C::Op::kNormalises) sums = normalise(cell);
       if (!writes) return;
       const Real log_total = sums.log_total();
       const auto emission = [&](i64 c) { return (cell.logit(c) - sums.top) - log_total; };
       cell.sample.emissions(cell.t, cell.u) = {
-          emission(cell.sample.blank()),
+          emission(cell.blank()),
           select(cell.u < cell.sample.labels, emission(label), -infinity<Real>())};
       if constexpr (C::Op::kNormalises && C::kWantsGradient)
         cell.sample.normaliser(cell.t, cell.u) = {sums.top, log_total};
@@ -306,7 +311,8 @@ struct RnntLattice {
     if (sample.frames) log_likelihood = sample.paths(false, t, u) + sample.emissions(t, u).blank;
     if (is_spoiled) log_likelihood = not_a_number<double>();
     sample.log_likelihood() = log_likelihood;
-    weights.report(C::Op::kNormalises ? rectify(-log_likelihood) : -log_likelihood, totals);
+    constexpr bool kIsProbability = C::Op::kNormalises || C::Op::kHasPairs;
+    weights.report(kIsProbability ? rectify(-log_likelihood) : -log_likelihood, totals);
   }
 };
 
@@ -398,7 +404,7 @@ struct RnntGradient {
           C::Op::kNormalises ? exponential(emission) * other + exp_minus_one(emission) * own : -own;
       Gradient::put(cell.template find<kGradient<0>>(c), clamped(cell, gradient) * upstream);
     };
-    const i64 blank = cell.sample.blank(), label = cell.next_label();
+    const i64 blank = cell.blank(), label = cell.label();
     if (label == blank)
       return write(blank, exits.emissions.blank, exits.by_blank + exits.by_label, 0);
     write(blank, exits.emissions.blank, exits.by_blank, exits.by_label);

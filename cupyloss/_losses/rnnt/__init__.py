@@ -36,8 +36,26 @@ def _rnnt_as_given(
     """torchaudio's may take log-probabilities as they are, and lets the blank be a label too."""
     normalises = options.flag("fused_log_softmax", fused_log_softmax)
     clamp = options.number("clamp", clamp)
-    flags = options.integer("blank", blank), True, normalises, clamp > 0
+    flags = options.integer("blank", blank), True, normalises, clamp > 0, 0
     return settings(clamp, flags=flags, axis=-1)
+
+
+@loss(_FUNCTOR, INPUTS)
+def _rnnt_of_pairs(
+    logits: Array,
+    labels: Array,
+    input_lengths: Array,
+    label_lengths: Array,
+    *,
+    classes: int,
+    blank: int,
+    reduction: Reduction,
+    **shared: Unpack[Shared],
+) -> Settings:
+    """Of all the `classes`, a cell has just the log-probabilities of the blank and of its label."""
+    return settings(
+        0.0, flags=(options.integer("blank", blank), False, False, False, classes), axis=-1
+    )
 
 
 @loss(_FUNCTOR, INPUTS)
@@ -78,4 +96,4 @@ def rnnt_loss(
     >>> cl.rnnt_loss(np.zeros((1, 2, 2, 2)), [[1]], [2], [1]).round(4)  # two paths of three steps
     np.float64(1.3863)
     """
-    return settings(0.0, flags=(options.integer("blank", blank), False, True, False), axis=-1)
+    return settings(0.0, flags=(options.integer("blank", blank), False, True, False, 0), axis=-1)

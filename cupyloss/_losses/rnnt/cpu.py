@@ -33,7 +33,7 @@ def _sums(diagonals: Iterable[NDArray], neighbours: NDArray, steps: NDArray) -> 
 
 
 class _Lattice:
-    def __init__(self, call: OwnCall, blank: int, normalises: bool) -> None:
+    def __init__(self, call: OwnCall, blank: int, normalises: bool, has_pairs: bool) -> None:
         self.real, self.normalises = call.problem.real, normalises
         self.logits = call.operands[FIRST_INPUT]
         self.frames, self.labels = lengths_of(call)
@@ -44,9 +44,9 @@ class _Lattice:
         order = np.argsort(self.t + self.u, kind="stable")
         self.diagonals = np.split(order, np.bincount(self.t + self.u).cumsum()[:-1])
 
-        self.classes = np.full((2, len(places)), blank % self.logits.shape[3])
+        self.classes = np.full((2, len(places)), 0 if has_pairs else blank)
         labelled = self.samples[self.has_label], self.u[self.has_label]
-        self.classes[1, self.has_label] = call.operands[LABELS][labelled]
+        self.classes[1, self.has_label] = 1 if has_pairs else call.operands[LABELS][labelled]
         self.emissions = np.empty(self.classes.shape)
         self.normalisers = np.zeros((2, len(places), 1), self.real)
         """Each cell's top logit, and the logarithm of its total."""
@@ -121,11 +121,11 @@ class _Lattice:
 
 
 def run(
-    call: OwnCall, limit: float, blank: int, _: bool, normalises: bool, clamps: bool
+    call: OwnCall, limit: float, blank: int, _: bool, normalises: bool, clamps: bool, paired: int
 ) -> list[NDArray]:
-    lattice = _Lattice(call, blank, normalises)
+    lattice = _Lattice(call, blank, normalises, paired > 0)
     losses = -lattice.log_likelihoods
     if (result := call.gradient(FIRST_INPUT)) is not None:
         factors = times(call.upstreams[0], np.where(np.isfinite(losses), 1, np.nan))
         lattice.write_gradient(result, factors, limit if clamps else None)
-    return [np.maximum(losses, 0) if normalises else losses]
+    return [np.maximum(losses, 0) if normalises or paired else losses]

@@ -74,7 +74,7 @@ def plan(builder: Builder) -> Plan:
         "frames": frames.length,
         "columns": columns.length,
         "labels": problem.most_labels,
-        "classes": classes.length,
+        "classes": problem.classes,
         "team_bits": team_bits,
         "normalisers": room.normalisers,
         "likelihoods": room.likelihoods,

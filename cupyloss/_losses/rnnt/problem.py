@@ -9,6 +9,10 @@ class RnntProblem(UtteranceProblem):
     AXES = ("batch", "time", "labels + 1", "classes")
 
     @property
+    def classes(self) -> int:
+        return self.variant.flags[4] or self.length
+
+    @property
     def most_labels(self) -> int:
         return min(self.width, self.shape[2] - 1)
 
