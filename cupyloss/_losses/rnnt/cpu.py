@@ -44,7 +44,7 @@ class _Lattice:
         order = np.argsort(self.t + self.u, kind="stable")
         self.diagonals = np.split(order, np.bincount(self.t + self.u).cumsum()[:-1])
 
-        self.classes = np.full((2, len(places)), 0 if has_pairs else blank)
+        self.classes = np.full((2, len(places)), 0 if has_pairs else blank % self.logits.shape[3])
         labelled = self.samples[self.has_label], self.u[self.has_label]
         self.classes[1, self.has_label] = 1 if has_pairs else call.operands[LABELS][labelled]
         self.emissions = np.empty(self.classes.shape)
