@@ -105,6 +105,11 @@ CASES = {
         grad_output=WEIGHTS,
     ),
     "some classes of a pixel ignored": draw((2, 27, 10), masks=F32, ignore_index=255),
+    "tiles of pixels": draw((2, 3, 333, 19), BF16, "offset", axis=-1, ignore_index=255),
+    "tiles of classes": draw((2, 50, 301), per_sample=False),
+    "tiles of masks": draw(
+        (2, 700, 8), masks=F32, axis=-1, activation="sigmoid", wrt=("logits", "targets")
+    ),
     "many classes": draw((2, 300, 8), smooth=1.0, reduction="sum"),
     "more classes than a team holds": draw((2, 800, 3), reduction="sum"),
     "no pixel axis": draw((700, 4), per_sample=False),

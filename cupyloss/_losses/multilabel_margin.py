@@ -10,7 +10,17 @@ import numpy as np
 from cupyloss._api.loss import loss
 from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray, blocks, part
 from cupyloss._core.functor import Functor, Own, Settings, settings
-from cupyloss._core.layout import Layout, ceil_div, count, merge_axes, sort_axes
+from cupyloss._core.layout import (
+    VECTOR_BYTES,
+    Layout,
+    ceil_div,
+    ceil_power_of_two,
+    common_power_of_two,
+    count,
+    merge_axes,
+    round_up,
+    sort_axes,
+)
 from cupyloss._core.lists import Fetch, ListProblem
 from cupyloss._core.operands import LABEL_LISTS, PREDICTIONS, Array
 from cupyloss._core.problem import Form
@@ -20,7 +30,15 @@ from cupyloss._cpu.maths import times
 from cupyloss._cpu.own import OwnCall
 from cupyloss._plan.builder import Builder
 from cupyloss._plan.launches import Plan, Skeleton
-from cupyloss._plan.packing import space
+from cupyloss._plan.packing import pack_access_beside, space
+
+# A lane holds so many bytes of scores at most, and a multiple of so many scores.
+_HELD_BYTES, _MIN_HELD = 64, 4
+# A smaller team would write parts of sectors.
+_MIN_LANES = 4
+# The labels whose hinges a lane adds up in single precision.
+_MAX_GROUP = 64
+_REGISTER_FACTOR = 2.0
 
 
 class _Problem(ListProblem):
@@ -87,23 +105,38 @@ def _hinges(x: NDArray, labels: NDArray, counts: NDArray) -> tuple[NDArray, NDAr
 
 
 def _plan(builder: Builder) -> Plan:
-    problem, device = builder.problem, builder.device
+    problem, device = builder.problem, builder.device.with_registers(_REGISTER_FACTOR)
     *rows, columns = builder.axes(builder.arrays)
     rows = merge_axes(sort_axes(rows, problem.spec.streams), problem.spec.slot_count)
-    threads = builder.threads()
-    blocks = builder.blocks(ceil_div(count(rows) * device.wave, threads), sums=builder.sums)
+    held = _HELD_BYTES // problem.real.itemsize
+    lanes = min(max(ceil_power_of_two(ceil_div(columns.length, held)), _MIN_LANES), device.wave)
+    held = min(round_up(max(ceil_div(columns.length, lanes), 1), _MIN_HELD), held)
+    streams = [FIRST_INPUT, *builder.outputs]
+    widest = min(VECTOR_BYTES // max(map(builder.itemsize, streams)), _MIN_HELD)
+    is_adjacent = columns.strides[FIRST_INPUT] == builder.itemsize(FIRST_INPUT)
+    width = common_power_of_two(columns.length, widest) if is_adjacent else 1
+    access = {s: pack_access_beside(builder.layouts, s, width, columns, rows) for s in streams}
+
+    threads, group = min(builder.threads(), device.max_threads), min(_MIN_HELD * lanes, _MAX_GROUP)
+    blocks = builder.blocks(ceil_div(count(rows) * lanes, threads), sums=builder.sums)
     builder.launch(
         "compare each label with the other classes",
         Skeleton("own/multilabel_margin", "MultilabelMargin"),
-        builder.scalar_access(*builder.arrays),
+        builder.scalar_access(*builder.arrays) | access,
         {"rows": space(rows), "step": columns.strides, "columns": columns.length},
         blocks,
         (threads, 1),
+        shared=threads // lanes * group * 4,
+        max_threads=device.max_threads,
         Index=device.index_type(count(rows), columns.length),
         kRank=len(rows),
+        kLanes=lanes,
+        kWidth=width,
+        kDepth=held // width,
+        kGroup=group,
     )
     builder.finish_sum(blocks)
-    return builder.plan("a wave for each row", [columns, *rows])
+    return builder.plan("a team for each row", [columns, *rows])
 
 
 @loss(

@@ -68,9 +68,14 @@ def is_by_rows(rows: Axis, columns: Axis, slot: int) -> bool:
 
 
 def lay_out(
-    builder: Builder, shape: TileShape, read: Sequence[int], written: Sequence[int]
+    builder: Builder,
+    shape: TileShape,
+    read: Sequence[int],
+    written: Sequence[int],
+    *,
+    reuses: bool = True,
 ) -> Tiling:
-    """Give each operand its tile. A result takes over that of an input laid out alike."""
+    """Give each operand its tile. A result `reuses` that of an input laid out alike."""
     tiles = [_Tile()] * builder.problem.spec.slot_count
     access: dict[int, Access] = {}
     spare: list[tuple[object, int]] = []
@@ -88,12 +93,17 @@ def lay_out(
             spare.remove(twin)
             tiles[slot] = tiles[slot]._replace(start=twin[1])
             continue
-        if slot in read:
+        if slot in read and reuses:
             spare.append((likeness, nbytes))
         tiles[slot] = tiles[slot]._replace(start=nbytes)
         nbytes += round_up(size, VECTOR_BYTES)
     by_rows = slot_mask(s for s in access if is_by_rows(shape.rows, shape.columns, s))
     return Tiling(access, [tiles[0]._asdict(), *tiles[1:]], nbytes, by_rows)
+
+
+def no_tiles(builder: Builder) -> Tiling:
+    """For a kernel that can use tiles, in a launch where it does not."""
+    return Tiling({}, [_Tile()] * builder.problem.spec.slot_count, 0, 0)
 
 
 def _place(

@@ -23,8 +23,8 @@ struct Softmax {
   // Takes (x - top) * scale, and returns its exponential.
   DEVICE Real add(Real shifted) {
     const Real term = exponential(shifted);
-    ties += Real(shifted == 0);
-    rivals += shifted == 0 ? Real(0) : term;
+    if (shifted == 0) ties += 1;
+    if (shifted != 0) rivals += term;
     return term;
   }
 

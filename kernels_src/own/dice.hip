@@ -7,12 +7,9 @@
 // digits, which one less the usual ratio would not.
 #pragma once
 
-#include "core/softmax.hip"
-#include "own/samples.hip"
+#include "own/dice_pixels.hip"
 
 namespace cupyloss {
-
-enum Activation { kNoActivation, kSigmoid, kSoftmax };
 
 template <class P, int kKind, bool kSquares, bool kPerSample, bool kHasBackground>
 struct Dice {
@@ -53,204 +50,6 @@ struct alignas(2 * sizeof(Real)) Overlap {
   Real hits = 0, errors = 0;
 };
 
-// A thread's kDepth packs of kWidth pixels. A team of kLanes threads shares their classes, and each
-// has kHeld of them in its registers. That window holds all classes if it kIsWhole. Otherwise the
-// windows are read in turn, for each sweep anew.
-template <class C>
-struct DicePixels {
-  using L = Loss<C>;
-  using Arguments = typename L::Arguments;
-  using Real = typename C::Real;
-  using Index = typename C::Index;
-  using Place = Offsets<L::kSlots>;
-  static constexpr int kLanes = C::kLanes, kHeld = C::kHeld, kWindow = kLanes * kHeld;
-  static constexpr int kWidth = C::kWidth, kPixels = C::kDepth * kWidth;
-  static constexpr int kLogits = kInput<0>, kTargets = kInput<1>;
-  static constexpr bool kIsSoftmax = C::Op::kActivation == kSoftmax;
-
-  struct Geometry {
-    Buffers buffers;
-    Labels labels;
-    Space<1, L::kSlots> samples;
-    Space<C::kRank, L::kSlots> packs;  // Of one sample.
-    Place pixel_step, class_step;
-    Divisor parts;
-    i64 part_packs;
-    Divisor windows;
-  };
-
-  // Past the last class, the logits are -inf.
-  struct Window {
-    Index first;
-    Real x[kHeld][kPixels], t[kHeld][kPixels];
-  };
-
-  // One class of all the pixels. A pixel whose label is ignored has p and t of 0. A mask may ignore
-  // one class alone, which keeps its p: through a softmax its logit still moves the others.
-  struct Plane {
-    Real p[kPixels], other[kPixels], t[kPixels];
-    bool counts[kPixels];
-  };
-
-  const Geometry& g;
-  const Arguments& a;
-  const Index classes = Index(g.labels.count), lane = threadIdx.x % kLanes;
-  Place at[C::kDepth];
-  bool exists[C::kDepth];
-  Index label[kPixels];  // Or -1 if the pixel is ignored, and -2 if it is out of range.
-  Real top[kPixels], per_total[kPixels], other_at_top[kPixels];
-  Window whole;
-
-  // Calls `visit(pixels)` as often in every thread of a block. With `ignores_all`, none counts.
-  template <class Visit>
-  DEVICE static void for_each(const Geometry& g, const Arguments& a, Index task, bool ignores_all,
-                              const Visit& visit) {
-    const Place sample = g.samples.locate(g.parts.quotient(task));
-    const Index begin = g.parts.remainder(task) * Index(g.part_packs), teams = blockDim.x / kLanes;
-    const Index end = lesser(begin + Index(g.part_packs), Index(g.packs.size));
-    NO_UNROLL for (Index first = begin; first < end; first += teams * C::kDepth) {
-      visit(DicePixels(g, a, sample, first + threadIdx.x / kLanes, teams, end, ignores_all));
-    }
-  }
-
-  DEVICE DicePixels(const Geometry& g, const Arguments& a, const Place& sample, Index first,
-                    Index step, Index end, bool ignores_all)
-      : g(g), a(a) {
-    UNROLL for (int i = 0; i < C::kDepth; ++i) {
-      exists[i] = first + i * step < end;
-      at[i] = g.packs.locate(lesser(first + i * step, end - 1), sample);
-    }
-    i64 given[kPixels] = {};
-    if constexpr (C::kByLabels) load<kTargets>(0, given);
-    if constexpr (C::kIsWhole) whole = read(0);
-    if constexpr (kIsSoftmax) normalise();
-    UNROLL for (int i = 0; i < kPixels; ++i) {
-      const bool is_ignored = ignores_all || !exists[i / kWidth] ||
-                              (C::kByLabels && g.labels.template ignores<C>(given[i]));
-      label[i] = is_ignored ? -1 : g.labels.lacks(given[i]) ? -2 : Index(given[i]);
-    }
-  }
-
-  DEVICE Window window(Index first) const { return C::kIsWhole ? whole : read(first); }
-
-  template <class Visit>
-  DEVICE void for_each_window(const Visit& visit) const {
-    NO_UNROLL for (Index first = 0; first < (C::kIsWhole ? 1 : classes); first += kWindow) {
-      visit(window(first));
-    }
-  }
-
-  // Calls `visit(window, j)` for each of this lane's places in each window.
-  template <class Visit>
-  DEVICE void sweep(const Visit& visit) const {
-    for_each_window(
-        [&](const Window& window) { UNROLL for (int j = 0; j < kHeld; ++j) visit(window, j); });
-  }
-
-  DEVICE Index class_at(const Window& window, int j) const {
-    return window.first + j * kLanes + lane;
-  }
-
-  DEVICE bool has(const Window& window, int j) const {
-    return (C::kIsWhole && (kLanes == 1 || j < kHeld - 1)) || class_at(window, j) < classes;
-  }
-
-  DEVICE Plane plane(const Window& window, int j) const {
-    Plane plane;
-    UNROLL for (int i = 0; i < kPixels; ++i) {
-      Real &p = plane.p[i] = window.x[j][i], &t = plane.t[i] = window.t[j][i];
-      if constexpr (kIsSoftmax) {
-        const Real term = exponential(p - top[i]);
-        p = term * per_total[i];
-        plane.other[i] = (1 - term) * per_total[i] + other_at_top[i];
-      } else if constexpr (C::Op::kActivation == kSigmoid) {
-        const Logistic<Real> z(p);
-        p = z.flipped ? z.unlikely : z.likely;
-        plane.other[i] = z.flipped ? z.likely : z.unlikely;
-      } else {
-        plane.other[i] = 1 - p;
-      }
-      plane.counts[i] = label[i] != -1;
-      if constexpr (C::kByLabels) {
-        t = Real(label[i] == class_at(window, j));
-      } else {
-        plane.counts[i] &= !(C::kIgnores && t == Real(g.labels.ignore_index));
-        t = plane.counts[i] ? Probability::admit<typename L::template Array<kTargets>::Type>(t) : 0;
-      }
-      if (C::kByLabels && label[i] < 0) p = label[i] == -2 ? not_a_number<Real>() : Real(0);
-    }
-    return plane;
-  }
-
-  // Adds a pixel's share. For a target of 0 or 1, most of the arithmetic folds away.
-  DEVICE void add(Overlap<Real>& sums, const Plane& plane, int i) const {
-    const Real p = plane.p[i], other = plane.other[i], t = plane.t[i];
-    if constexpr (C::kByLabels) {
-      sums.hits += t == 1 ? p : Real(0);
-      sums.errors += select(t == 1, a.op.on_label(p, other).value, a.op.off_label(p).value);
-    } else {
-      sums.hits += select(plane.counts[i], p * t, Real(0));
-      sums.errors += select(plane.counts[i], a.op.errors(p, other, t).value, Real(0));
-    }
-  }
-
-  template <int kSlot>
-  DEVICE void store(Index c, const Real (&values)[kPixels]) const {
-    using Array = typename L::template Array<kSlot>;
-    UNROLL for (int i = 0; i < C::kDepth && Array::kPresent; ++i) {
-      Real pack[kWidth];
-      UNROLL for (int k = 0; k < kWidth; ++k) pack[k] = values[i * kWidth + k];
-      if (exists[i])
-        Array::store(find<kSlot>(i, c), g.pixel_step[kSlot], narrow<typename Array::Type>(pack));
-    }
-  }
-
- private:
-  template <int kSlot>
-  DEVICE char* find(int i, Index c) const {
-    return a.address[kSlot] + at[i].advanced(c, g.class_step)[kSlot];
-  }
-
-  template <int kSlot, class Number>
-  DEVICE void load(Index c, Number (&values)[kPixels]) const {
-    UNROLL for (int i = 0; i < C::kDepth; ++i) {
-      const auto pack =
-          L::template Array<kSlot>::template load<kWidth>(find<kSlot>(i, c), g.pixel_step[kSlot]);
-      UNROLL for (int k = 0; k < kWidth; ++k) values[i * kWidth + k] = widen<Number>(pack.get(k));
-    }
-  }
-
-  DEVICE Window read(Index first) const {
-    Window window{first};
-    UNROLL for (int j = 0; j < kHeld; ++j) {
-      const Index c = has(window, j) ? class_at(window, j) : 0;
-      load<kLogits>(c, window.x[j]);
-      if constexpr (!C::kByLabels) load<kTargets>(c, window.t[j]);
-      UNROLL for (Real& x : window.x[j]) x = has(window, j) ? x : -infinity<Real>();
-    }
-    return window;
-  }
-
-  DEVICE void normalise() {
-    Softmax<Real> sums[kPixels];
-    sweep([&](const Window& window, int j) {
-      UNROLL for (int i = 0; i < kPixels; ++i) sums[i].top = maximum(sums[i].top, window.x[j][i]);
-    });
-    UNROLL for (int i = 0; i < kPixels; ++i) {
-      top[i] = wave_reduce(sums[i].top, kLanes, [](Real x, Real y) { return maximum(x, y); });
-    }
-    sweep([&](const Window& window, int j) {
-      UNROLL for (int i = 0; i < kPixels; ++i) sums[i].add(window.x[j][i] - top[i]);
-    });
-    UNROLL for (int i = 0; i < kPixels; ++i) {
-      const Softmax<Real> all{top[i], wave_sum(sums[i].ties, kLanes),
-                              wave_sum(sums[i].rivals, kLanes)};
-      per_total[i] = reciprocal(all.total());
-      other_at_top[i] = all.rest() * per_total[i];
-    }
-  }
-};
-
 template <class C>
 struct DiceSums {
   using Pixels = DicePixels<C>;
@@ -268,10 +67,7 @@ struct DiceSums {
       Overlap<Real> sums[kHeld];
       Pixels::for_each(g, a, part, false, [&](const Pixels& pixels) {
         const auto window = pixels.window(first);
-        UNROLL for (int j = 0; j < kHeld; ++j) {
-          const auto plane = pixels.plane(window, j);
-          UNROLL for (int i = 0; i < Pixels::kPixels; ++i) pixels.add(sums[j], plane, i);
-        }
+        UNROLL for (int j = 0; j < kHeld; ++j) add(sums[j], a.op, pixels.plane(window, j));
       });
       Overlap<Real>* const partials = a.template buffer<Overlap<Real>>(g.buffers.partials);
       const int count = int(lesser(Index(kWindow), Index(g.labels.count) - first));
@@ -280,26 +76,41 @@ struct DiceSums {
   }
 
  private:
-  DEVICE static Overlap<Real> plus(const Overlap<Real>& x, const Overlap<Real>& y) {
-    return {x.hits + y.hits, x.errors + y.errors};
+  // For a target of 0 or 1, most of the arithmetic folds away.
+  DEVICE static void add(Overlap<Real>& sums, const typename C::Op& op,
+                         const typename Pixels::Plane& plane) {
+    UNROLL for (int i = 0; i < Pixels::kPixels; ++i) {
+      const Real p = plane.p[i], other = plane.other[i], t = plane.t[i];
+      if constexpr (C::kByLabels) {
+        if (t == 1) sums.hits += p;
+        sums.errors += select(t == 1, op.on_label(p, other).value, op.off_label(p).value);
+      } else {
+        sums.hits += select(plane.counts[i], p * t, Real(0));
+        sums.errors += select(plane.counts[i], op.errors(p, other, t).value, Real(0));
+      }
+    }
   }
 
-  // Over the block, for the first `count` classes of a window.
+  // Over the block, for the first `count` classes of a window. Shuffles would take ten
+  // instructions for each sum, so the sums go through shared memory, where kSharers take each
+  // class.
   DEVICE static void add_up(const Overlap<Real> (&sums)[kHeld], int count, Overlap<Real>* totals) {
+    constexpr int kSharers = 4, kPitch = C::kTeams + 1;
     Overlap<Real>* const shared = as<Overlap<Real>>(dynamic_shared());
-    const int lane = threadIdx.x % kWave, waves = blockDim.x / kWave;
     UNROLL for (int j = 0; j < kHeld; ++j) {
-      Overlap<Real> sum = sums[j];
-      UNROLL for (int mask = C::kLanes; mask < kWave; mask *= 2) {
-        sum = plus(sum, exchange(sum, mask));
-      }
-      if (lane < C::kLanes) shared[threadIdx.x / kWave * kWindow + j * C::kLanes + lane] = sum;
+      shared[(j * C::kLanes + threadIdx.x % C::kLanes) * kPitch + threadIdx.x / C::kLanes] =
+          sums[j];
     }
     __syncthreads();
-    for (int c = threadIdx.x; c < count; c += blockDim.x) {
+    NO_UNROLL for (int first = 0; first < count; first += blockDim.x / kSharers) {
+      const int c = first + threadIdx.x / kSharers, sharer = threadIdx.x % kSharers;
       Overlap<Real> sum;
-      for (int wave = 0; wave < waves; ++wave) sum = plus(sum, shared[wave * kWindow + c]);
-      totals[c] = sum;
+      for (int team = sharer; c < count && team < C::kTeams; team += kSharers) {
+        const Overlap<Real> own = shared[c * kPitch + team];
+        sum = {sum.hits + own.hits, sum.errors + own.errors};
+      }
+      sum = {wave_sum(sum.hits, kSharers), wave_sum(sum.errors, kSharers)};
+      if (c < count && sharer == 0) totals[c] = sum;
     }
     __syncthreads();
   }
@@ -385,7 +196,10 @@ struct DiceGradient {
       const auto* const slopes = a.template buffer<Overlap<Real>>(g.buffers.states) +
                                  g.parts.quotient(task) * g.labels.count;
       const bool is_masked = kIsLean && are_all_zero(slopes, Index(g.labels.count));
-      Pixels::for_each(g, a, task, is_masked, [&](const Pixels& pixels) { write(pixels, slopes); });
+      Pixels::for_each(g, a, task, is_masked, [&](const Pixels& pixels) {
+        write(pixels, slopes);
+        pixels.flush();
+      });
     }
   }
 
@@ -467,9 +281,8 @@ struct DiceGradient {
       // After a store, the compiler would load the slopes and work out the pulls again.
       UNROLL for (int j = 0; j < C::kHeld; ++j) {
         if (!pixels.has(window, j)) continue;
-        const Index c = pixels.class_at(window, j);
-        pixels.template store<kGradient<0>>(c, all[j].by_p);
-        if constexpr (!C::kByLabels) pixels.template store<kGradient<1>>(c, all[j].by_t);
+        pixels.template store<kGradient<0>>(window, j, all[j].by_p);
+        if constexpr (!C::kByLabels) pixels.template store<kGradient<1>>(window, j, all[j].by_t);
       }
     });
   }

@@ -1,5 +1,6 @@
 // Multi-label margin loss: the sum of max(0, 1 - x[y] + x[i]) / C over a row's labels y, and over
-// the classes i that are none of them. A wave takes each row.
+// the classes i that are none of them. A team of kLanes lanes takes each row, in chunks of which a
+// lane holds kDepth packs of kWidth scores.
 #pragma once
 
 #include "own/samples.hip"
@@ -25,118 +26,187 @@ struct MultilabelMargin {
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
+    constexpr int kTeams = kWave / kLanes;
     const auto scales = L::scales(g.buffers, a);
+    const Index rows = Index(g.rows.size);
     Totals totals;
-    for_each_task_of_wave(Index(g.rows.size), [&](Index row) {
-      const Place at = g.rows.locate(row);
-      Row(g, a, at).run({a, scales, at}, totals);
+    for_each_task_of_wave((rows + kTeams - 1) / kTeams, [&](Index task) {
+      const Index row = task * kTeams + threadIdx.x % kWave / kLanes;
+      const Place at = g.rows.locate(lesser(row, rows - 1));
+      Row{g, a, at, row < rows}.run({a, scales, at}, totals);
     });
     if constexpr (L::kSums) L::commit(totals, g.buffers, a);
   }
 
  private:
-  static constexpr int kScores = kInput<0>, kResult = kGradient<0>, kDepth = 4;
-  // The classes of which a lane keeps its own as the bits of one register.
-  static constexpr int kWindow = 32 * kWave;
+  static constexpr int kScores = kInput<0>, kResult = kGradient<0>;
+  static constexpr int kLanes = C::kLanes, kWidth = C::kWidth, kDepth = C::kDepth;
+  static constexpr int kHeld = kDepth * kWidth, kChunk = kLanes * kHeld;
+  // So many labels have a tally each in shared memory, of the classes that come too close to them.
+  // Each further group of labels takes another sweep over the row.
+  static constexpr int kGroup = C::kGroup;
 
+  template <int kSlot>
+  using Array = typename L::template Array<kSlot>;
+
+  struct Chunk {
+    Index first;  // This lane's first column.
+    typename Array<kScores>::template Loaded<kWidth> packs[kDepth];
+  };
+
+  // The teams of a wave shuffle together, so all go on for as long as one of them has labels.
   struct Row {
     const Geometry& g;
     const Arguments& a;
     const Place& at;
-    const Index columns = Index(g.columns), lane = threadIdx.x % kWave;
+    const bool exists;
+    const Index columns = Index(g.columns), lane = threadIdx.x % kLanes;
+    u32* const tallies = as<u32>(dynamic_shared()) + threadIdx.x / kLanes * kGroup;
     Index count = columns;  // Of the labels.
-    bool is_bad = false;
-
-    DEVICE Row(const Geometry& g, const Arguments& a, const Place& at) : g(g), a(a), at(at) {
-      for (Index first = 0; first < count; first += kWave) {
-        const i64 own = first + lane < columns ? label(first + lane) : 0;
-        if (const LaneMask ends = ballot(own == -1)) count = first + first_lane(ends);
-        is_bad |= ballot(first + lane < count && u64(own) >= u64(columns)) != 0;
-      }
-    }
 
     DEVICE void run(const Samples<C>& sample, Totals& totals) {
-      const bool is_void = is_bad || sample.is_masked(), is_zero = sample.has_no_gradient();
-      const Real scale = is_bad ? not_a_number<Real>() : sample.upstream() / Real(columns);
-      if (is_void) count = 0;
-      double total = 0;
-      for (Index first = lane; first < columns; first += kDepth * kWave) {
-        total += against_labels(first, is_zero, scale);
-      }
-      total = is_bad ? not_a_number<double>() : wave_sum(total);
-      if (lane == 0) sample.report(total / double(columns), totals);
+      Chunk chunk = load(0);
+      const bool is_bad = count_labels(), is_zero = sample.has_no_gradient();
+      if (is_bad || sample.is_masked() || !exists) count = 0;
+      Real scale = is_bad ? not_a_number<Real>() : sample.upstream() / Real(columns);
+      double total = sweep<true>(chunk, 0, is_zero, scale);
+      total = wave_sum(is_bad ? not_a_number<double>() : total, kLanes);
+      if (lane == 0 && exists) sample.report(total / double(columns), totals);
       if constexpr (C::kWantsGradient) {
-        write_labels(is_zero ? Real(0) : total != total ? Real(total) : scale);
-      }
-    }
-
-    DEVICE i64 label(Index j) const {
-      return a.template get<kLabels, i64>(at[kLabels] + j * g.step[kLabels]);
-    }
-
-    DEVICE Real score(Index i) const {
-      return a.template get<kScores>(at[kScores] + i * g.step[kScores]);
-    }
-
-    DEVICE void write(Index i, Real gradient) const {
-      L::template Array<kResult>::put(a.address[kResult] + at[kResult] + i * g.step[kResult],
-                                      gradient);
-    }
-
-    // Returns the hinges of kDepth classes, and writes the gradient of those that are no label.
-    DEVICE double against_labels(Index first, bool is_zero, Real scale) const {
-      Real x[kDepth], violations[kDepth] = {};
-      double hinges[kDepth] = {}, total = 0;
-      bool is_other[kDepth];
-      UNROLL for (int k = 0; k < kDepth; ++k) {
-        is_other[k] = first + k * kWave < columns;
-        x[k] = is_other[k] ? score(first + k * kWave) : Real(0);
-      }
-      NO_UNROLL for (Index j = 0; j < count; ++j) {
-        const Index own = Index(label(j));
-        const Real at_label = score(own);
-        UNROLL for (int k = 0; k < kDepth; ++k) {
-          const Real hinge = rectify((x[k] - at_label) + 1);
-          hinges[k] += hinge;
-          violations[k] += hinge > 0 ? Real(1) : hinge;
-          is_other[k] &= own != first + k * kWave;
+        scale = is_zero ? Real(0) : total != total ? Real(total) : scale;
+        write_labels(0, scale);
+        NO_UNROLL for (Index group = kGroup; ballot(group < count); group += kGroup) {
+          sweep<false>(chunk = load(0), group, is_zero, scale);
+          write_labels(group, scale);
         }
       }
-      UNROLL for (int k = 0; k < kDepth; ++k) {
-        if (!is_other[k]) continue;
-        total += hinges[k];
-        write(first + k * kWave, is_zero ? Real(0) : violations[k] * scale);
-      }
-      return total;
     }
 
-    DEVICE u32 labels_in_window(Index first) const {
+    // Returns whether one of them is out of range.
+    DEVICE bool count_labels() {
+      const auto of_team = [&](bool vote) {
+        constexpr LaneMask kTeam = ~LaneMask(0) >> (8 * sizeof(LaneMask) - kLanes);
+        return ballot(vote) >> (threadIdx.x % kWave - lane) & kTeam;
+      };
+      bool is_bad = false;
+      NO_UNROLL for (Index first = 0; ballot(first < count); first += kLanes) {
+        const i64 own = first + lane < count ? label(first + lane) : 0;
+        if (const LaneMask ends = of_team(own == -1)) count = first + first_lane(ends);
+        is_bad |= of_team(first + lane < count && u64(own) >= u64(columns)) != 0;
+      }
+      return is_bad;
+    }
+
+    DEVICE i64 label(Index j) const { return a.template get<kLabels, i64>(offset<kLabels>(j)); }
+    DEVICE Real score(Index i) const { return a.template get<kScores>(offset<kScores>(i)); }
+
+    template <int kSlot>
+    DEVICE i64 offset(Index column) const {
+      return at[kSlot] + column * Array<kSlot>::distance(g.step[kSlot]);
+    }
+
+    DEVICE static Index column_of(const Chunk& chunk, int i) {
+      return chunk.first + i * kLanes * kWidth;
+    }
+
+    DEVICE Chunk load(Index start) const {
+      Chunk chunk{start + lane * kWidth};
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        if (column_of(chunk, i) >= columns) continue;
+        const char* const from = a.address[kScores] + offset<kScores>(column_of(chunk, i));
+        chunk.packs[i] = Array<kScores>::template load<kWidth>(from, g.step[kScores]);
+      }
+      return chunk;
+    }
+
+    // A bit for each of the lane's scores, set if it is in the row and is no label.
+    DEVICE u32 find_others(const Chunk& chunk) const {
       u32 bits = 0;
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        if (column_of(chunk, i) < columns) bits |= ((1u << kWidth) - 1) << i * kWidth;
+      }
       NO_UNROLL for (Index j = 0; j < count; ++j) {
-        const Index ahead = Index(label(j)) - first - lane;
-        if (ahead >= 0 && ahead < kWindow && ahead % kWave == 0) bits |= 1u << ahead / kWave;
+        const auto ahead = Unsigned<sizeof(Index)>(Index(label(j)) - chunk.first);
+        const auto pack = ahead / (kLanes * kWidth), within = ahead % (kLanes * kWidth);
+        if (pack < kDepth && within < kWidth) bits &= ~(1u << (pack * kWidth + within));
       }
       return bits;
     }
 
-    // A label that is listed twice counts twice, as in PyTorch.
-    DEVICE void write_labels(Real scale) const {
-      const u32 in_first_window = labels_in_window(0);
-      NO_UNROLL for (Index j = 0; j < count; ++j) {
-        const Index own = Index(label(j));
-        const Real at_label = score(own);
-        Index violations = 0, repeats = 0;
-        NO_UNROLL for (Index first = 0; first < columns; first += kWindow) {
-          u32 bits = first ? labels_in_window(first) : in_first_window;
-          for (Index i = first + lane; i < lesser(first + kWindow, columns);
-               i += kWave, bits >>= 1) {
-            violations += !(bits & 1) && (score(i) - at_label) + 1 > 0;
-          }
+    // Tallies the labels from `group` on. The first sweep also takes all later labels, returns the
+    // lane's hinges, and writes the gradient of each class as if it were no label.
+    template <bool kIsFirst>
+    DEVICE double sweep(Chunk& chunk, Index group, bool is_zero, Real scale) const {
+      double total = 0;
+      NO_UNROLL for (Index start = 0; start < columns; start += kChunk) {
+        const u32 others = find_others(chunk);
+        Real x[kHeld], is_other[kHeld], violations[kHeld] = {};
+        UNROLL for (int k = 0; k < kHeld; ++k) {
+          x[k] = widen<Real>(chunk.packs[k / kWidth].get(k % kWidth));
+          is_other[k] = others >> k & 1 ? Real(1) : Real(0);
         }
-        for (Index k = lane; k < count; k += kWave) repeats += label(k) == own;
-        const Real gradient = -Real(wave_sum(violations)) * Real(wave_sum(repeats)) * scale;
-        if (lane == 0) write(own, gradient);
+        const Chunk done = chunk;
+        chunk = load(start + kChunk);
+        const Index end = kIsFirst ? count : lesser(count, group + kGroup);
+        NO_UNROLL for (Index first = group; ballot(first < end); first += kGroup) {
+          Real hinges[kHeld] = {}, sum = 0;
+          NO_UNROLL for (int j = 0; j < kGroup && ballot(first + j < end); ++j) {
+            const Real tally =
+                first + j < end ? compare(first + j, x, is_other, hinges, violations) : 0;
+            if (!C::kWantsGradient || first != group) continue;
+            const u32 all = u32(wave_sum(tally, kLanes));
+            if (lane == 0) tallies[j] = start ? tallies[j] + all : all;
+          }
+          UNROLL for (int k = 0; k < kHeld; ++k) {
+            sum += is_other[k] != 0 ? hinges[k] : Real(0);
+            violations[k] = unless_nan(hinges[k], violations[k]);
+          }
+          total += sum;
+        }
+        if constexpr (kIsFirst && C::kWantsGradient) write(done, violations, is_zero, scale);
       }
+      return total;
+    }
+
+    // Adds the hinges against label j, and returns how many of the other classes have one.
+    DEVICE Real compare(Index j, const Real (&x)[kHeld], const Real (&is_other)[kHeld],
+                        Real (&hinges)[kHeld], Real (&violations)[kHeld]) const {
+      const Real at_label = score(Index(label(j)));
+      Real tally = 0;
+      UNROLL for (int k = 0; k < kHeld; ++k) {
+        const Real hinge = (x[k] - at_label) + 1;
+        if (hinge <= 0) continue;
+        hinges[k] += hinge;
+        violations[k] += 1;
+        tally += is_other[k];
+      }
+      return tally;
+    }
+
+    DEVICE void write(const Chunk& chunk, const Real (&violations)[kHeld], bool is_zero,
+                      Real scale) const {
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        Real results[kWidth];
+        UNROLL for (int k = 0; k < kWidth; ++k) {
+          results[k] = is_zero ? Real(0) : violations[i * kWidth + k] * scale;
+        }
+        if (!exists || column_of(chunk, i) >= columns) continue;
+        Array<kResult>::store(a.address[kResult] + offset<kResult>(column_of(chunk, i)),
+                              g.step[kResult], narrow<typename Array<kResult>::Type>(results));
+      }
+    }
+
+    // A label that is listed twice counts twice, as in PyTorch.
+    DEVICE void write_labels(Index group, Real scale) const {
+      wave_barrier();
+      NO_UNROLL for (Index j = group + lane; j < lesser(count, group + kGroup); j += kLanes) {
+        const i64 own = label(j);
+        Index repeats = 0;
+        NO_UNROLL for (Index k = 0; k < count; ++k) repeats += label(k) == own;
+        const Real gradient = -Real(tallies[j - group]) * Real(repeats) * scale;
+        Array<kResult>::put(a.address[kResult] + offset<kResult>(Index(own)), gradient);
+      }
+      wave_barrier();
     }
   };
 };

@@ -14,118 +14,196 @@ from cupyloss._core.layout import (
     count,
     floor_power_of_two,
     merge_axes,
-    pack_axes,
+    round_up,
     sort_axes,
 )
 from cupyloss._core.problem import Stage
 from cupyloss._losses.dice.problem import LOGITS, TARGETS, DiceProblem
+from cupyloss._plan import tiles
 from cupyloss._plan.builder import Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
-from cupyloss._plan.packing import divisor, pack_access_beside, space
+from cupyloss._plan.packing import divisor, in_steps, pack_access_beside, space
 
-# The parts do not depend on the GPU, so that the size of the workspace does not. One has about so
-# many elements, and so many pixels at least and at most.
-_PART_ELEMENTS, _PART_PIXELS = 49_152, (256, 2048)
+# So many parts even out the multiprocessors' loads.
+_PARTS = 4096
+# Of a part: about the fewest elements, and the fewest and most pixels. The most bounds the rounding
+# error of a thread's running sums.
+_PART_ELEMENTS, _PART_PIXELS = 8192, (256, 16384)
+_REGISTER_FACTOR = 2.0
 # Of a thread, and of a team. Each pack has addresses of its own.
 _MAX_PIXELS, _MAX_DEPTH, _MAX_LANES = 8, 4, 32
-# The most classes that a thread holds: fewer of adjacent ones, so that a team reads whole sectors.
-_MAX_CLASSES, _MAX_ADJACENT_CLASSES = 24, 8
+# The most classes that a thread holds.
+_MAX_CLASSES = 24
 # For a thread's logits and masks. It takes as many pixels as fit.
 _REGISTERS = 48
 
 
 class _Share(NamedTuple):
-    """How a team shares out classes and pixels, in the words of `DicePixels`."""
+    """How a block shares out classes and pixels, in the words of `DicePixels`."""
 
+    teams: int
     lanes: int
     held: int
     width: int
     depth: int
+    is_tiled: bool = False
+
+    @property
+    def pixels(self) -> int:
+        """Those that the block has at once."""
+        return self.teams * self.width * self.depth
 
 
 def buffers(problem: DiceProblem) -> dict[str, int]:
     pairs = prod(problem.shape[axis] for axis in problem.loss_axes) * 2 * problem.real.itemsize
-    return {"partials": pairs * _parts(problem)[0], "states": pairs}
+    return {"partials": pairs * _parts(problem), "states": pairs}
 
 
-def _parts(problem: DiceProblem) -> tuple[int, int]:
-    """How many parts a sample has, and how many pixels each of them."""
+def _parts(problem: DiceProblem) -> int:
+    """Of one sample. Only the shape decides, so the workspace is the same on any GPU and layout."""
     pixels = prod(problem.shape[axis] for axis in problem.pixel_axes)
+    samples = prod(problem.shape[axis] for axis in problem.loss_axes[:-1])
     least, most = _PART_PIXELS
-    size = min(max(floor_power_of_two(_PART_ELEMENTS // max(problem.length, 1)), least), most)
-    return max(ceil_div(pixels, size), 1), size
+    least = max(floor_power_of_two(_PART_ELEMENTS // max(problem.length, 1)), least)
+    size = min(round_up(max(pixels * samples // _PARTS, 1), least), most)
+    return max(ceil_div(pixels, size), 1)
 
 
-def _share(builder: Builder, problem: DiceProblem, fastest: Axis, classes: Axis) -> _Share:
-    step, class_step = (abs(axis.strides[LOGITS]) for axis in (fastest, classes))
-    words, length = problem.real.itemsize // 4, max(classes.length, 1)
-    most = _MAX_CLASSES // words
-    wanted = _MAX_ADJACENT_CLASSES if class_step < step else most
-    lanes = min(ceil_power_of_two(ceil_div(length, wanted)), _MAX_LANES)
-    held = min(ceil_div(length, lanes), most)
-    registers = held * words * (1 if problem.by_labels else 2)
-    pixels = min(floor_power_of_two(_REGISTERS // registers), _MAX_PIXELS)
-    widest = min(pixels, VECTOR_BYTES // max(builder.itemsize(LOGITS), 2))
-    width = common_power_of_two(fastest.length, widest) if step == builder.itemsize(LOGITS) else 1
-    return _Share(lanes, held, width, min(pixels // width, _MAX_DEPTH))
-
-
-def plan(builder: Builder) -> Plan:
-    problem, device = builder.problem, builder.device
-    assert isinstance(problem, DiceProblem)
-    for name, nbytes in buffers(problem).items():
-        builder.reserve(name, nbytes)
-    slots, streams = problem.spec.slot_count, [LOGITS, TARGETS, *builder.outputs]
-    axes = builder.axes(builder.arrays)
+def _loss_axes(problem: DiceProblem, axes: list[Axis]) -> list[Axis]:
+    """The classes, and then the samples."""
     *leading, classes = (axes[axis] for axis in problem.loss_axes)
-    samples = leading[0] if leading else Axis(1, (0,) * slots)
-    pixels = merge_axes(sort_axes([axes[axis] for axis in problem.pixel_axes], streams), slots)
-    fastest, *others = pixels
+    return [classes, leading[0] if leading else Axis(1, (0,) * problem.spec.slot_count)]
 
-    lanes, held, width, depth = _share(builder, problem, fastest, classes)
-    parts, part_pixels = _parts(problem)
-    windows, threads = max(ceil_div(classes.length, lanes * held), 1), device.block(is_small=True)
-    tasks, losses = samples.length * parts, samples.length * classes.length
-    index = device.index_type(count(pixels) + part_pixels, tasks * windows, losses)
-    starts = [*others, classes, samples]
 
-    def launch(purpose: str, struct: str, blocks: int, shared: int = 0) -> None:
+class _Walk:
+    """How one of the two large launches walks over the pixels. Without results, it sums."""
+
+    def __init__(self, builder: Builder, problem: DiceProblem, written: list[int]) -> None:
+        self.builder, self.problem, self.written = builder, problem, written
+        self.streams = [LOGITS, TARGETS, *written]
+        axes = builder.axes(self.streams)
+        self.classes, self.samples = _loss_axes(problem, axes)
+        ordered = sort_axes([axes[axis] for axis in problem.pixel_axes], self.streams)
+        self.axes = merge_axes(ordered, problem.spec.slot_count)
+        self.share = self._tiled() or self._direct()
+
+    def _among(self, threads: int, least_lanes: int = 1) -> _Share:
+        """With packs of one pixel, and as many of those as fit."""
+        words, length = self.problem.real.itemsize // 4, max(self.classes.length, 1)
+        most = _MAX_CLASSES // words
+        lanes = min(max(ceil_power_of_two(ceil_div(length, most)), least_lanes), _MAX_LANES)
+        held = min(ceil_div(length, lanes), most)
+        registers = held * words * (1 if self.problem.by_labels else 2)
+        pixels = min(floor_power_of_two(_REGISTERS // registers), _MAX_PIXELS)
+        return _Share(threads // lanes, lanes, held, 1, pixels)
+
+    def _direct(self) -> _Share:
+        share = self._among(self.builder.device.block(is_small=True))
+        fastest, size = self.axes[0], self.builder.itemsize(LOGITS)
+        widest = min(share.depth, VECTOR_BYTES // max(size, 2))
+        is_adjacent = abs(fastest.strides[LOGITS]) == size
+        width = common_power_of_two(fastest.length, widest) if is_adjacent else 1
+        return share._replace(width=width, depth=min(share.depth // width, _MAX_DEPTH))
+
+    def _tiled(self) -> _Share | None:
+        """Return None where a wave reads whole lines without a tile, or where none fits."""
+        device, size = self.builder.device, self.builder.itemsize(LOGITS)
+        step, class_step = (axis.strides[LOGITS] for axis in (self.axes[0], self.classes))
+        if class_step == size and self.classes.length > 1:
+            # Pixels that lie 2^k words apart meet in few banks, so more lanes share each.
+            lanes = common_power_of_two(self.classes.length * size, 128) // max(2 * size, 8)
+            share = self._among(device.block(is_small=True), lanes)
+        elif step == size and self._direct().lanes > 1:
+            share = self._among(device.block())
+        else:
+            return None
+        is_whole = share.lanes * share.held >= self.classes.length
+        if (
+            not is_whole
+            or 2 * self.axes[0].length < share.pixels
+            or len(self.axes) > tiles.MAX_RANK
+        ):
+            return None
+        share = share._replace(is_tiled=True)
+        return share if self._shared(share) <= device.shared_per_block else None
+
+    def _shared(self, share: _Share) -> int:
+        """The sums of the teams take the place of the tiles at the end."""
+        sums = (share.teams + 1) * share.lanes * share.held * 2 * self.problem.real.itemsize
+        return max(self._tiling(share).nbytes, 0 if self.written else sums)
+
+    def _tiling(self, share: _Share) -> tiles.Tiling:
+        if not share.is_tiled:
+            return tiles.no_tiles(self.builder)
+        shape = tiles.TileShape(
+            *(self.axes[0], self.classes, [*self.axes[1:], self.samples]),
+            *(share.pixels, self.classes.length, share.pixels),
+            *(share.teams * share.lanes, share.lanes),
+        )
+        read = [LOGITS] if self.problem.by_labels else [LOGITS, TARGETS]
+        return tiles.lay_out(self.builder, shape, read, self.written, reuses=False)
+
+    def launch(self, purpose: str, struct: str) -> None:
+        builder, share, (fastest, *others) = self.builder, self.share, self.axes
+        tiling, parts = self._tiling(share), _parts(self.problem)
+        packs = [in_steps(fastest, share.pixels if share.is_tiled else share.width), *others]
+        at_once = 1 if share.is_tiled else share.teams * share.depth
+        windows = max(ceil_div(self.classes.length, share.lanes * share.held), 1)
+        tasks = self.samples.length * parts * (1 if self.written else windows)
+        starts = [*others, self.classes, self.samples]
+        access = {
+            slot: pack_access_beside(builder.layouts, slot, share.width, fastest, starts)
+            for slot in self.streams
+        }
         builder.launch(
             purpose,
             Skeleton("own/dice", struct),
-            {s: pack_access_beside(builder.layouts, s, width, fastest, starts) for s in streams},
+            access | tiling.access,
             {
                 "labels": builder.labels,
-                "samples": space([samples]),
-                "packs": space(pack_axes(pixels, width)),
+                "samples": space([self.samples]),
+                "packs": space(packs),
                 "pixel_step": fastest.strides,
-                "class_step": classes.strides,
+                "class_step": self.classes.strides,
                 "parts": divisor(parts),
-                "part_packs": part_pixels // width,
+                "part_packs": round_up(ceil_div(count(packs), parts), at_once),
                 "windows": divisor(windows),
+                "run_pixels": fastest.length,
+                "tile": tiling.geometry,
             },
-            min(blocks, MAX_BLOCKS) if losses else 0,
-            (threads, 1),
-            shared=shared,
-            max_threads=threads,
-            Index=index,
-            kRank=len(pixels),
-            kLanes=lanes,
-            kHeld=held,
+            min(tasks, MAX_BLOCKS) if self.classes.length else 0,
+            (share.teams * share.lanes, 1),
+            shared=self._shared(share),
+            max_threads=builder.device.with_registers(_REGISTER_FACTOR).max_threads,
+            Index=builder.device.index_type(count(self.axes) + parts * share.pixels, tasks),
+            kRank=len(self.axes),
+            kTeams=share.teams,
+            kLanes=share.lanes,
+            kHeld=share.held,
             kIsWhole=windows == 1,
-            kWidth=width,
-            kDepth=depth,
-            kByLabels=problem.by_labels,
+            kWidth=share.width,
+            kDepth=share.depth,
+            kIsTiled=share.is_tiled,
+            kByRows=tiling.by_rows,
+            kByLabels=self.problem.by_labels,
         )
 
-    shared = threads // device.wave * lanes * held * 2 * problem.real.itemsize
+
+def plan(builder: Builder) -> Plan:
+    problem = builder.problem
+    assert isinstance(problem, DiceProblem)
+    for name, nbytes in buffers(problem).items():
+        builder.reserve(name, nbytes)
+    summing = _Walk(builder, problem, [])
     if builder.share_workspace() is not Stage.BACKWARD:
-        launch("sum the hits and the errors", "DiceSums", tasks * windows, shared)
-    small = [slot for slot in builder.arrays if slot not in streams]
-    _plan_ratios(builder, [classes, samples], parts, problem.first_class, small)
+        summing.launch("sum the hits and the errors", "DiceSums")
+    small = [slot for slot in builder.arrays if slot not in (LOGITS, TARGETS, *builder.outputs)]
+    losses = _loss_axes(problem, builder.axes(small))
+    _plan_ratios(builder, losses, _parts(problem), problem.first_class, small)
     if builder.outputs:
-        launch("write the gradient", "DiceGradient", tasks)
-    return builder.plan("a block for each part of a sample", [*pixels, classes, samples])
+        _Walk(builder, problem, builder.outputs).launch("write the gradient", "DiceGradient")
+    axes = [*summing.axes, summing.classes, summing.samples]
+    return builder.plan("a block for each part of a sample", axes)
 
 
 def _plan_ratios(
