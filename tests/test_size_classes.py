@@ -132,6 +132,10 @@ JOBS = {
     "images": lambda draw: images(cl.sparse_softmax_cross_entropy, draw),
     "images, channels last": lambda draw: images(cl.sparse_softmax_cross_entropy, draw, last=True),
     "dice": lambda draw: images(cl.dice_loss, draw),
+    "dice, channels last": lambda draw: images(cl.dice_loss, draw, last=True),
+    "classes before time": lambda draw: cl.sparse_softmax_cross_entropy.value_and_grad(
+        Blank((8, 32_000, time := draw(400, 600)), BF16), Blank((8, time), I64), axis=1
+    ),
     "boxes": lambda draw: pair(cl.smooth_l1_loss, (draw(1, 5000), 4), reduction="sum"),
     "giou": lambda draw: pair(cl.generalized_box_iou_loss, (draw(100, 5000), 4), reduction="sum"),
     "anchors": lambda draw: pair(cl.sigmoid_focal_loss, (2, draw(9000, 90_000), 80), BF16),

@@ -29,6 +29,8 @@ class Functor(NamedTuple):
     """Whether `numpy` also takes the dtype in which the first input is stored."""
     has_costly_merge: bool = False
     """Whether merging two `Sums` costs as much as a few columns do, so that teams stay small."""
+    reads_columns: bool = True
+    """False if it needs only the label's column of a row."""
 
     @property
     def reduces_rows(self) -> bool:

@@ -199,7 +199,14 @@ def kl_div(
 
 
 @loss(
-    Functor("probabilities", "NegativeLogLikelihood", _NegativeLogLikelihood, sums=1, slopes=1),
+    Functor(
+        "probabilities",
+        "NegativeLogLikelihood",
+        _NegativeLogLikelihood,
+        sums=1,
+        slopes=1,
+        reads_columns=False,
+    ),
     {"log_probabilities": PREDICTIONS, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
     mean_by_weight=True,
 )

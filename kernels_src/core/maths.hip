@@ -57,30 +57,56 @@ DEVICE double polynomial(double x, const double (&coefficients)[N], double scale
   return sum;
 }
 
-// exp(x) for x <= 0.
+// exp(x) for x < 650.
 DEVICE float exponential(float x) { return fast_exp2(x * 1.44269504f); }
 
-// With x = k log(2) + r, it is 2^k exp(r). The terms of exp(r) are a Chebyshev fit, good to 4e-17.
+// With x = k log(2) + r, exp(x) is 2^k (1 + r + r^2 f(r)). f is a Chebyshev fit, good to 4e-17.
+struct Reduced {
+  static constexpr double kRounder = 0x1.8p52;  // Adding it leaves an integer in the low bits.
+  double rounded, r;
+
+  DEVICE explicit Reduced(double x) : rounded(fma(x, 1.4426950408889634, kRounder)) {
+    const double k = rounded - kRounder;
+    r = fma(k, -2.3190468138462996e-17, fma(k, -0.6931471805599453, x));
+  }
+
+  // 2^(k + more)
+  DEVICE double power(int more = 0) const {
+    return bit_cast<double>((bit_cast<u64>(rounded) + 1023 + more) << 52);
+  }
+
+  DEVICE double f(double scale = 1) const {
+    return polynomial(r,
+                      {2.510038549551032e-08, 2.7620088445409746e-07, 2.7557268459997064e-06,
+                       2.4801521295954376e-05, 0.00019841269863053618, 0.0013888888917213717,
+                       0.008333333333330062, 0.04166666666662413, 0.16666666666666669, 0.5},
+                      scale);
+  }
+};
+
 DEVICE double exponential(double x) {
-  constexpr double kRounder = 0x1.8p52;  // Adding it leaves the nearest integer in the low bits.
-  x = x < -750 ? -750 : x;
-  const double rounded = fma(x, 1.4426950408889634, kRounder), k = rounded - kRounder;
-  const double r = fma(k, -2.3190468138462996e-17, fma(k, -0.6931471805599453, x));
+  const Reduced own(x < -750 ? -750 : x);
   // Since 2^k may be denormal, the polynomial takes 2^-64 of it.
-  const double scaled =
-      polynomial(r,
-                 {2.510038549551032e-08, 2.7620088445409746e-07, 2.7557268459997064e-06,
-                  2.4801521295954376e-05, 0.00019841269863053618, 0.0013888888917213717,
-                  0.008333333333330062, 0.04166666666662413, 0.16666666666666669, 0.5, 1.0, 1.0},
-                 0x1p-64);
-  return scaled * bit_cast<double>((bit_cast<u64>(rounded) + 1023 + 64) << 52);
+  return fma(fma(own.f(0x1p-64), own.r, 0x1p-64), own.r, 0x1p-64) * own.power(64);
 }
+
+// exp(x) and exp(x) - 1 - x from one polynomial, for |x| < 700.
+struct Growth {
+  double value, excess;
+
+  DEVICE explicit Growth(double x) {
+    const Reduced own(x);
+    const double power = own.power(), bow = own.r * own.r * own.f();
+    value = fma(power, own.r + bow, power);
+    excess = fma(power, bow, fma(power, own.r, (power - 1) - x));
+  }
+};
 
 // exp(x * scale) for x <= 0 < scale. In float, a scale that many x share costs nothing.
 DEVICE float exponential(float x, float scale) { return fast_exp2(x * (scale * 1.44269504f)); }
 DEVICE double exponential(double x, double scale) { return exponential(x * scale); }
 
-// 2^x for x <= 0. A caller that scales x anyway saves a multiplication by it.
+// 2^x for x < 950. A caller that scales x anyway saves a multiplication by it.
 [[maybe_unused]] constexpr double kLog2E = 1.4426950408889634, kLog2 = 0.6931471805599453;
 DEVICE float binary_exponential(float x) { return fast_exp2(x); }
 DEVICE double binary_exponential(double x) { return exponential(x * kLog2); }
@@ -177,15 +203,23 @@ DEVICE double logarithm(double x) { return log(x); }
 
 template <class Real>
 struct Tangent {
-  Real fade;          // exp(-2|x|)
+  Real fade, share;   // exp(-2|x|), and one over 1 more than that.
   Real value, slope;  // Of tanh(x).
 
-  DEVICE explicit Tangent(Real x) : fade(exponential(-2 * magnitude(x))) {
-    const Real share = reciprocal(1 + fade);
-    value = with_sign_of(x, exp_minus_one(-2 * magnitude(x)) * share);
-    slope = 4 * fade * share * share;
-  }
+  DEVICE explicit Tangent(Real x)
+      : fade(exponential(-2 * magnitude(x))),
+        share(reciprocal(1 + fade)),
+        value(with_sign_of(x, exp_minus_one(-2 * magnitude(x)) * share)),
+        slope(4 * fade * share * share) {}
 };
+
+// tanh(x) within this reach, in half the instructions. It is a minimax fit, good to 3e-8.
+[[maybe_unused]] constexpr float kNearTangentReach = 1.5f;
+DEVICE float near_tangent(float x) {
+  const float y = x * x, over = fmaf(-0.0145307379f, y, -0.333333224f);
+  const float under = fmaf(fmaf(0.01553482f, y, 0.443590283f), y, 1);
+  return fmaf(x * y, over * reciprocal(under), x);
+}
 
 // The greatest power of two that is no more than x, as far as its reciprocal is a normal number.
 // Scaling by it is exact.

@@ -24,7 +24,8 @@ struct Transformed : Inner {
   template <int N>
   DEVICE void add(Sums& sums, const Sample<P>& sample, const Column<P> (&columns)[N]) const {
     Column<P> own[N];
-    UNROLL for (int i = 0; i < N; ++i) own[i] = capped(columns[i]);
+    Real slopes[N];
+    cap(columns, own, slopes);
     Inner::add(sums, sample, own, inner_scale());
   }
 
@@ -35,38 +36,62 @@ struct Transformed : Inner {
   template <class Upstream>
   DEVICE Upstream finish(const Sums& sums, Sample<P> sample, Upstream upstream,
                          Slopes& slopes) const {
-    sample.at_label[0] = capped(sample.at_label[0]);
+    Column<P> given[1] = {{{sample.at_label[0]}}}, own[1];
+    Real slope[1];
+    cap(given, own, slope);
+    sample.at_label[0] = own[0].x[0];
     return Inner::finish(sums, sample, upstream, slopes, inner_scale());
   }
 
-  DEVICE Terms<Real, 1> differentiate(const Slopes& slopes, const Column<P>& column) const {
-    Terms<Real, 1> terms = Inner::differentiate(slopes, capped(column), inner_scale());
-    if constexpr (kTransform != kNoTransform) {
+  template <int N>
+  DEVICE void differentiate(const Slopes& slopes, const Column<P> (&columns)[N],
+                            Terms<Real, 1> (&all)[N]) const {
+    Column<P> own[N];
+    Real tanh_slopes[N];
+    cap(columns, own, tanh_slopes);
+    UNROLL for (int i = 0; i < N; ++i) {
+      Terms<Real, 1>& terms = all[i] = Inner::differentiate(slopes, own[i], inner_scale());
+      if constexpr (kTransform == kNoTransform) continue;
       Real slope = scale, bend = 0;
       if constexpr (kTransform == kSoftCap) {
-        const Tangent<Real> tanh(column.x[0] * per_cap);
-        slope = scale * per_cap * tanh.slope;
-        bend = -2 * per_cap * slope * tanh.value;
+        slope = scale * per_cap * tanh_slopes[i];
+        bend = -2 * per_cap * slope * maximum(own[i].x[0], Real(-1));
       }
       terms.hessian = terms.hessian * slope * slope + terms.gradient[0] * bend;
       terms.least_hessian *= slope * slope;
       terms.gradient[0] *= slope;
     }
-    return terms;
   }
 
  private:
   DEVICE Real inner_scale() const { return kTransform == kNoTransform ? Real(1) : scale; }
 
-  // A logit of -inf stays masked under the cap.
-  DEVICE Real capped(Real x) const {
-    if constexpr (kTransform != kSoftCap) return x;
-    return select(x < -Limits<Real>::kHuge, x, Tangent<Real>(x * per_cap).value);
-  }
-
-  DEVICE Column<P> capped(Column<P> column) const {
-    column.x[0] = capped(column.x[0]);
-    return column;
+  // Nearly all logits of a real model are within the reach of `near_tangent`, so a batch seldom
+  // takes the branch. Either way a logit gets the same bits, as its row's maximum must.
+  template <int N>
+  DEVICE void cap(const Column<P> (&columns)[N], Column<P> (&own)[N], Real (&slopes)[N]) const {
+    UNROLL for (int i = 0; i < N; ++i) own[i] = columns[i];
+    if constexpr (kTransform == kSoftCap) {
+      constexpr bool kHasNear = sizeof(Real) == 4;
+      const auto argument = [&](int i) { return rounded_product(columns[i].x[0], per_cap); };
+      Real largest = 0;
+      UNROLL for (int i = 0; i < N && kHasNear; ++i) {
+        largest = maximum(largest, magnitude(argument(i)));
+        const Real tanh = own[i].x[0] = near_tangent(float(argument(i)));
+        slopes[i] = 1 - tanh * tanh;
+      }
+      if (__builtin_expect(kHasNear && largest <= kNearTangentReach, true)) return;
+      UNROLL for (int i = 0; i < N; ++i) {
+        const Real x = columns[i].x[0];
+        const bool is_near = kHasNear && magnitude(argument(i)) <= kNearTangentReach;
+        const Tangent<Real> far(argument(i));
+        // Out of the near reach, nothing cancels in the plain formula.
+        const Real tanh = kHasNear ? with_sign_of(x, 1 - 2 * far.fade * far.share) : far.value;
+        // A logit of -inf stays masked under the cap.
+        own[i].x[0] = select(is_near, own[i].x[0], select(x < -Limits<Real>::kHuge, x, tanh));
+        slopes[i] = select(is_near, slopes[i], far.slope);
+      }
+    }
   }
 };
 

@@ -11,7 +11,7 @@ namespace cupyloss {
 template <class P>
 struct SoftmaxFocal {
   using Real = typename P::Real;
-  using Plain = TransformedCrossEntropy<P, false, false, kNoTransform>;
+  using Plain = CrossEntropy<P, false, false>;
   using Sums = typename Plain::Sums;
 
   Real gamma;
@@ -23,15 +23,15 @@ struct SoftmaxFocal {
 
   template <int N>
   DEVICE void add(Sums& sums, const Sample<P>& sample, const Column<P> (&columns)[N]) const {
-    Plain{}.add(sums, sample, columns);
+    Plain{}.add(sums, sample, columns, 1);
   }
 
-  DEVICE Sums merge(const Sums& a, const Sums& b) const { return Plain{}.merge(a, b); }
+  DEVICE Sums merge(const Sums& a, const Sums& b) const { return Plain{}.merge(a, b, 1); }
 
   DEVICE Real finish(const Sums& sums, Sample<P> sample, Real upstream, Slopes& slopes) const {
     const Real weight = sample.class_weight;
     sample.class_weight = 1;
-    const Real z = Plain{}.finish(sums, sample, Real(1), slopes.plain),
+    const Real z = Plain{}.finish(sums, sample, Real(1), slopes.plain, 1),
                miss = -slopes.plain.at_label;
     const Real hit = exponential(-z), focus = gamma == 0 ? Real(1) : exact_power(miss, gamma);
     // hit * z / miss tends to 1 for a sure hit, and to 0 for a sure miss.
@@ -44,7 +44,7 @@ struct SoftmaxFocal {
   }
 
   DEVICE Terms<Real, 1> differentiate(const Slopes& slopes, const Column<P>& column) const {
-    const Terms<Real, 1> plain = Plain{}.differentiate(slopes.plain, column);
+    const Terms<Real, 1> plain = Plain{}.differentiate(slopes.plain, column, 1);
     const Real error = plain.gradient[0];
     return {0,
             {slopes.slope * error},

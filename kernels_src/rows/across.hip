@@ -44,9 +44,6 @@ struct RowsAcross {
  private:
   static constexpr int kRows = C::kWidth, kDepth = C::kDepth;
 
-  template <int kSlot>
-  using Array = typename L::template Array<kSlot>;
-
   struct Batch {
     Packs<C, kRows> packs[kDepth];
   };
@@ -179,32 +176,25 @@ struct RowsAcross {
       return ahead < 0 || g.pitch.remainder(ahead) ? count : g.pitch.quotient(ahead);
     }
 
-    // Calls `visit(i, address)` for those columns of a batch that the thread has.
-    template <int kSlot, class Visit>
-    DEVICE void for_each_column(Index first, const Visit& visit) const {
-      char* const start = a.address[kSlot] + at.advanced(column_of(first), g.layout.step)[kSlot];
-      for_each_place<kDepth>(start, g.pitch_step[kSlot], keep(count - first), visit);
+    // Of the thread's column number `first`.
+    template <int kSlot>
+    DEVICE char* start(Index first) const {
+      return a.address[kSlot] + at.advanced(column_of(first), g.layout.step)[kSlot];
     }
 
     DEVICE void load(Batch& batch, Index first) const {
-      static_for<C::kInputs>([&](auto k) {
-        constexpr int kSlot = kInput<decltype(k)::kValue>;
-        for_each_column<kSlot>(first, [&](int i, const char* from) {
-          batch.packs[i].template of<kSlot>() =
-              Array<kSlot>::template load<kRows>(from, g.row_stride[kSlot]);
-        });
-      });
+      R::load_across(
+          batch.packs, [&](auto slot) { return start<decltype(slot)::kValue>(first); },
+          g.pitch_step, g.row_stride, keep(count - first));
     }
 
-    template <int N>
-    DEVICE void unpack(const Packs<C, kRows>* in, int r, Index first, Index label,
-                       typename R::Column (&columns)[N]) const {
-      const Index labelled = keep(label - first);
-      UNROLL for (int i = 0; i < N; ++i) {
-        const Index column = first + i < count ? column_of(first + i) : 0;
-        columns[i] = R::column(g.layout, in[i], r, column, R::class_weight(g.layout, a, column));
-        columns[i].is_label = R::kHasLabels && labelled == i;
-      }
+    // Row r of pack i in a batch, whose pack number `labelled` holds that row's label.
+    DEVICE typename R::Column column(const Packs<C, kRows>* in, int r, Index first, Index labelled,
+                                     int i) const {
+      const Index index = first + i < count ? column_of(first + i) : 0;
+      auto own = R::column(g.layout, in[i], r, index, R::class_weight(g.layout, a, index));
+      own.is_label = R::kHasLabels && labelled == i;
+      return own;
     }
 
     template <int N>
@@ -212,31 +202,20 @@ struct RowsAcross {
                     const Packs<C, kRows>* in, Index first) const {
       UNROLL for (int r = 0; r < kRows; ++r) {
         typename R::Column columns[N];
-        unpack(in, r, first, rows[r].label, columns);
+        const Index labelled = keep(rows[r].label - first);
+        UNROLL for (int i = 0; i < N; ++i) columns[i] = column(in, r, first, labelled, i);
         a.op.add(sums[r], rows[r].sample, columns);
       }
     }
 
-    // Columns past the thread's last are worked out from whatever the batch holds, and dropped.
     DEVICE void write(const State (&states)[kRows], const Batch& batch, Index first) const {
-      Real results[L::kSlots][kDepth][kRows];
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        typename R::Column columns[kDepth];
-        unpack(batch.packs, r, first, states[r].label, columns);
-        UNROLL for (auto& column : columns) column.is_label |= R::is_void(states[r]);
-        R::differentiate(a, states[r], columns, [&](auto slot, const Real(&of_row)[kDepth]) {
-          UNROLL for (int i = 0; i < kDepth; ++i) results[decltype(slot)::kValue][i][r] = of_row[i];
-        });
-      }
-      static_for<L::kOutputs>([&](auto k) {
-        constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;
-        if constexpr (Array<kSlot>::kPresent) {
-          for_each_column<kSlot>(first, [&](int i, char* to) {
-            Array<kSlot>::store(to, g.row_stride[kSlot],
-                                narrow<typename Array<kSlot>::Type>(results[kSlot][i]));
-          });
-        }
-      });
+      R::write_across(
+          a, states,
+          [&](int r, int i) {
+            return column(batch.packs, r, first, keep(states[r].label - first), i);
+          },
+          Constant<kDepth>{}, [&](auto slot) { return start<decltype(slot)::kValue>(first); },
+          g.pitch_step, g.row_stride, keep(count - first));
     }
   };
 };

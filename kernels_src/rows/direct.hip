@@ -183,7 +183,9 @@ struct RowsDirect {
 
     DEVICE void prefetch_batch(Index first) const {
       UNROLL for (int i = 0; i < C::kDepth; ++i) {
-        if (has(first, i)) prefetch(find<kFirstInput>(column_of(first, i)));
+        static_for<C::kInputs>([&](auto k) {
+          if (has(first, i)) prefetch(find<kInput<decltype(k)::kValue>>(column_of(first, i)));
+        });
       }
     }
 

@@ -8,6 +8,11 @@
 //   Real finish(const Sums&, const Sample<P>&, Real upstream, Slopes&) const;    the loss
 //   Terms<Real, kInputs> differentiate(const Slopes&, const Column<P>&) const;
 //
+// A functor that gains by seeing several columns at once has, in the place of the last,
+//
+//   template <int N>
+//   void differentiate(const Slopes&, const Column<P> (&)[N], Terms<Real, kInputs> (&)[N]) const;
+//
 // An input that is outside its domain arrives as NaN. The results are dropped for a row that is
 // masked, or whose label is out of range, and the derivatives for one whose upstream gradient is 0.
 //
@@ -247,11 +252,12 @@ struct Rows {
       values = a.op.finish(sums, row.sample, upstream, state.slopes);
     }
     if constexpr (kHasLabels) {
-      Column own{{}, row.sample.class_weight, row.sample.per_class, row.label, true};
-      UNROLL for (int k = 0; k < C::kInputs; ++k) own.x[k] = row.sample.at_label[k];
-      const auto terms = a.op.differentiate(state.slopes, own);
+      Column own[1] = {{{}, row.sample.class_weight, row.sample.per_class, row.label, true}};
+      UNROLL for (int k = 0; k < C::kInputs; ++k) own[0].x[k] = row.sample.at_label[k];
+      Terms<Real, C::kInputs> terms[1];
+      derive(a.op, state.slopes, own, terms, 0);
       static_for<L::kOutputs>([&](auto k) {
-        state.at_label[decltype(k)::kValue] = L::template output<decltype(k)::kValue>(terms);
+        state.at_label[decltype(k)::kValue] = L::template output<decltype(k)::kValue>(terms[0]);
       });
     }
     UNROLL for (Real& value : values.of) {
@@ -279,11 +285,12 @@ struct Rows {
   DEVICE static void differentiate(const Arguments& a, const State& state,
                                    const Column (&columns)[N], const Store& store) {
     Terms<Real, C::kInputs> terms[N];
+    Column plain[N];
     UNROLL for (int i = 0; i < N; ++i) {
-      Column plain = columns[i];
-      plain.is_label = false;
-      terms[i] = a.op.differentiate(state.slopes, plain);
+      plain[i] = columns[i];
+      plain[i].is_label = false;
     }
+    derive(a.op, state.slopes, plain, terms, 0);
     emit<N>(store, [&](auto k, int i) {
       constexpr int kOutput = decltype(k)::kValue;
       Real at_mark = 0;  // Without labels, only the columns of a void row are marked.
@@ -319,6 +326,48 @@ struct Rows {
     return state;
   }
 
+  // Loads the first `count` of kDepth packs, each of which holds one column of N rows. They begin
+  // at `start(Constant<slot>)`, and lie `step` apart.
+  template <int N, int kDepth, class Start>
+  DEVICE static void load_across(Packs<C, N> (&packs)[kDepth], const Start& start,
+                                 const Place& step, const Place& row_stride, Index count) {
+    static_for<C::kInputs>([&](auto k) {
+      constexpr int kSlot = kInput<decltype(k)::kValue>;
+      for_each_place<kDepth>(start(Constant<kSlot>{}), step[kSlot], count, [&](int i, char* from) {
+        packs[i].template of<kSlot>() =
+            L::template Array<kSlot>::template load<N>(from, row_stride[kSlot]);
+      });
+    });
+  }
+
+  // Writes the outputs of such packs, given `column(row, pack)` and states that are `for_marks`.
+  // Packs past `count` are worked out from whatever they hold, and dropped.
+  template <int N, int kDepth, class GetColumn, class Start>
+  DEVICE static void write_across(const Arguments& a, const State (&states)[N],
+                                  const GetColumn& column, Constant<kDepth>, const Start& start,
+                                  const Place& step, const Place& row_stride, Index count) {
+    Real results[L::kSlots][kDepth][N];
+    UNROLL for (int r = 0; r < N; ++r) {
+      Column columns[kDepth];
+      UNROLL for (int i = 0; i < kDepth; ++i) {
+        columns[i] = column(r, i);
+        columns[i].is_label |= is_void(states[r]);
+      }
+      differentiate(a, states[r], columns, [&](auto slot, const Real(&of_row)[kDepth]) {
+        UNROLL for (int i = 0; i < kDepth; ++i) results[decltype(slot)::kValue][i][r] = of_row[i];
+      });
+    }
+    static_for<L::kOutputs>([&](auto k) {
+      constexpr int kSlot = L::template kOutput<decltype(k)::kValue>;
+      using Array = typename L::template Array<kSlot>;
+      if constexpr (Array::kPresent) {
+        for_each_place<kDepth>(start(Constant<kSlot>{}), step[kSlot], count, [&](int i, char* to) {
+          Array::store(to, row_stride[kSlot], narrow<typename Array::Type>(results[kSlot][i]));
+        });
+      }
+    });
+  }
+
   // The last step of a launch that walks along rows.
   DEVICE static void end(const Totals& totals, const Buffers& buffers, const Arguments& a) {
     if constexpr (L::kSums && C::kPhase == kWhole) {
@@ -346,6 +395,21 @@ struct Rows {
   // A state in the workspace has a 64-bit label, since the launch that reads it may have another
   // Index than the launch that wrote it.
   using Kept = StateWith<i64>;
+
+  // The functor's `differentiate` of several columns. The last argument prefers its own to the
+  // loop.
+  template <class Op, int N>
+  DEVICE static auto derive(const Op& op, const Slopes& slopes, const Column (&columns)[N],
+                            Terms<Real, C::kInputs> (&terms)[N], int)
+      -> decltype(op.differentiate(slopes, columns, terms)) {
+    op.differentiate(slopes, columns, terms);
+  }
+
+  template <class Op, int N>
+  DEVICE static void derive(const Op& op, const Slopes& slopes, const Column (&columns)[N],
+                            Terms<Real, C::kInputs> (&terms)[N], long) {
+    UNROLL for (int i = 0; i < N; ++i) terms[i] = op.differentiate(slopes, columns[i]);
+  }
 
   // The row's number. The host sets the workspace's strides so that its offset counts rows.
   DEVICE static auto number(const Place& at) { return Unsigned<sizeof(Index)>(at[kWorkspace]); }

@@ -24,6 +24,11 @@ COLUMNS = 32
 """A thread takes so many columns each time that it concludes its rows, or reads their states."""
 
 
+def most_rows(layout: RowLayout) -> int:
+    """Each row of a pack takes registers for its sums or its state."""
+    return 4 if len(layout.inputs) == 1 else 2
+
+
 def choose(layout: RowLayout) -> int | None:
     """Return the rows of a pack, if all operands that differ between rows are fastest across."""
     axes = [layout.columns, *layout.axes]
@@ -35,9 +40,7 @@ def choose(layout: RowLayout) -> int | None:
         or any(tiles.fast_axis(axes, slot) != 1 for slot in moving)
     ):
         return None
-    # Each row of a pack takes registers for its sums or its state.
-    most = 4 if len(layout.inputs) == 1 else 2
-    width = min(VECTOR_BYTES // 2 // max(map(layout.itemsize, layout.streams)), most)
+    width = min(VECTOR_BYTES // 2 // max(map(layout.itemsize, layout.streams)), most_rows(layout))
     while layout.axes[0].length % width or any(
         layout.access_across(slot, width) in MISALIGNED for slot in layout.streams
     ):

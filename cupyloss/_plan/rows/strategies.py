@@ -8,7 +8,7 @@ from cupyloss._core.slots import CLASS_WEIGHT
 from cupyloss._plan.builder import ARRIVALS_BYTES, TOTALS_BYTES, Builder
 from cupyloss._plan.launches import Config, Plan, Skeleton, Strategy, plan_with_first
 from cupyloss._plan.packing import Access, Geometry, divisor, space
-from cupyloss._plan.rows import across, direct, grouped, kept, records, short, teams, tiled
+from cupyloss._plan.rows import across, direct, grouped, kept, planes, records, short, teams, tiled
 from cupyloss._plan.rows.layout import RowLayout, Walk
 from cupyloss._plan.stages import fold, weights
 
@@ -17,6 +17,7 @@ STRATEGIES: list[Strategy[RowLayout, Walk]] = [
     Strategy("rows, grouped", grouped.choose, grouped.plan),
     Strategy("rows, short", short.choose, short.plan),
     Strategy("rows, tiled", tiled.choose, tiled.plan),
+    Strategy("rows, in planes", planes.choose, planes.plan),
     Strategy("rows, across", across.choose, across.plan),
     Strategy("rows, direct", teams.choose, direct.plan),
 ]
@@ -103,6 +104,9 @@ class _Sweep:
         if walk.most_blocks and phase == _WHOLE:
             tasks = min(tasks, walk.most_blocks)
         blocks = round_up(builder.blocks(tasks, sums=sums), walk.cluster)
+        own: Config = {
+            "Index": builder.device.index_type(self.layout.rows * parts, self.layout.length)
+        }
         builder.launch(
             purpose,
             walk.skeleton,
@@ -112,8 +116,7 @@ class _Sweep:
             walk.threads,
             shared=walk.shared,
             max_threads=walk.max_threads,
-            **self.config | walk.config | more,
-            Index=builder.device.index_type(self.layout.rows * parts, self.layout.length),
+            **self.config | own | walk.config | more,
             kPhase=phase,
             kDifferentiates=writes,
             kCluster=walk.cluster,

@@ -74,7 +74,12 @@ def line_packs(layout: RowLayout) -> int:
 
 
 def choose(layout: RowLayout) -> Team:
-    team = _holding_team(layout) or _cluster_team(layout) or _streaming_team(layout)
+    team = (
+        _holding_team(layout)
+        or _writing_team(layout)
+        or _cluster_team(layout)
+        or _streaming_team(layout)
+    )
     if layout.outputs and team.cluster * team.part_columns < layout.length:
         return second_pass(layout)
     return team
@@ -146,6 +151,17 @@ def _holding_team(layout: RowLayout) -> Team | None:
     lanes = max(ceil_div(packs, depth), least, _spare_lanes(layout, packs))
     lanes = ceil_power_of_two(lanes) if lanes <= device.wave else round_up(lanes, device.wave)
     return Team(lanes, depth, max(layout.length, 1), has_more_registers=is_deep)
+
+
+def _writing_team(layout: RowLayout) -> Team | None:
+    """A loss that reads only the label's column has nothing to keep for its gradient."""
+    if layout.builder.problem.functor.reads_columns:
+        return None
+    depth = _depth(layout)
+    if not layout.outputs:
+        return Team(ceil_div(2 * VECTOR_BYTES, max(EDGES)), depth, layout.length, True)
+    lanes = second_pass(layout).lanes
+    return Team(lanes, depth, _part_columns(layout, lanes, depth), True)
 
 
 def _cluster_team(layout: RowLayout) -> Team | None:
