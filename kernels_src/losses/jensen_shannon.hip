@@ -1,9 +1,10 @@
-// Jensen-Shannon divergence of two softmaxes p and q: (1 - beta) KL(p | m) + beta KL(q | m), where
-// m = (1 - beta) p + beta q. A term needs both denominators, so a first sweep finds those.
+// Jensen-Shannon divergence of two softmaxes p and q: a KL(p | m) + b KL(q | m), where m = a p + b
+// q and b is beta. A term needs both denominators, so a first sweep finds those.
 //
 // The mixture is never formed, as it may underflow where its logarithm is needed. The ratios to it
-// follow from the gap between log p and log q. As that gap closes, a class's two terms cancel, and
-// their sum comes from its series in (p - q) / m instead. Logarithms are to base 2 until the end.
+// follow from the lead of log p over log q. For a small lead, the logarithm of a ratio near 1 has
+// few digits, and a class's two terms cancel, so both come from series in the lead instead.
+// Logarithms are to base 2 until the end.
 //
 // The gradient is p (log(p / m) - KL(p | m)), which cancels in the top column of a confident row.
 // It sums to 0 along the row, so there it comes from the other columns, the rivals.
@@ -18,7 +19,11 @@ template <class P>
 struct TwoSoftmaxes {
   using Real = typename P::Real;
 
-  Real scale, beta;  // The first is one over the temperature.
+  Real scale;       // One over the temperature.
+  Real weights[2];  // a and b
+  // From the lowest power on: of (log(p / m) - b lead) / lead^2, and of a class's term / (q
+  // lead^2).
+  Real ratio_series[13], term_series[13];
 
   using Sums = Several<Softmax<Real>, 2>;
 
@@ -52,7 +57,7 @@ struct JensenShannon : TwoSoftmaxes<P> {
   using Real = typename P::Real;
   using Prior = typename TwoSoftmaxes<P>::Slopes;
   using TwoSoftmaxes<P>::scale;
-  using TwoSoftmaxes<P>::beta;
+  using TwoSoftmaxes<P>::weights;
 
   // Of each pair, the first is the student's and the second the teacher's.
   struct Sums {
@@ -77,16 +82,17 @@ struct JensenShannon : TwoSoftmaxes<P> {
     Sums piece;
     UNROLL for (const Column<P>& column : columns) {
       const Shares own = shares(prior, column);
-      const Real terms[2] = {own.p * own.p_ratio, own.q * own.q_ratio};
-      const Real far = (1 - beta) * terms[0] + beta * terms[1];
-      const Real mixture = (1 - beta) * own.p + beta * own.q;
-      piece.value += select(magnitude(own.lean) < kReach, mixture * series(own.lean), far);
+      const Real lead = own.lead, *const p = own.probability;
+      const Several<Real, 2> ratios = both_ratios(lead);
+      const Real terms[2] = {p[0] * ratios.of[0], p[1] * ratios.of[1]};
+      const Real near = p[1] * lead * lead * series(this->term_series, lead);
+      piece.value += select(is_near(lead), near, weight(0) * terms[0] + weight(1) * terms[1]);
       UNROLL for (int k = 0; k < 2; ++k) {
         piece.divergence[k] += terms[k];
         if (column.x[k] != prior.top[k]) piece.rivals[k] += terms[k];
-        piece.mass[k] += k ? own.q : own.p;
+        piece.mass[k] += p[k];
       }
-      piece.overlap += own.p * (1 - (1 - beta) * own.lean);
+      piece.overlap += p[0] * any_exponential(ratios.of[1] * Real(kLog2));
     }
     sums = merge(sums, piece);
   }
@@ -113,68 +119,81 @@ struct JensenShannon : TwoSoftmaxes<P> {
       slopes.at_peak[k] = slopes.divergence[k] * rivals_mass - sums.rivals[k];
     }
     slopes.overlap = sums.overlap;
-    slopes.upstream = upstream * scale;
+    slopes.upstream = unless_nan(sums.value, upstream * scale);
     return rectify(sums.value) * Real(kLog2);
   }
 
   DEVICE Terms<Real, 2> differentiate(const Slopes& s, const Column<P>& column) const {
     const Shares own = shares(s.prior, column);
-    const auto pull_on = [&](int k, Real probability, Real ratio) {
+    const Real p = own.probability[0], flow = weight(0) * s.upstream;
+    const auto pull_on = [&](int k) {
       return select(column.x[k] == s.peak[k], s.at_peak[k],
-                    probability * (ratio - s.divergence[k]));
+                    own.probability[k] * (ratio(k, own.lead) - s.divergence[k]));
     };
-    const Real pull = pull_on(0, own.p, own.p_ratio), flow = (1 - beta) * s.upstream;
-    const Real teacher_share = 1 - (1 - beta) * own.lean;
-    const Real bend = beta * own.p * (teacher_share * (1 - 2 * own.p) + own.p * s.overlap);
+    const Real pull = pull_on(0), q_over_m = any_exponential(ratio(1, own.lead) * Real(kLog2));
+    const Real bend = weight(1) * p * (q_over_m * (1 - 2 * p) + p * s.overlap);
     return {0,
-            {pull * (flow * Real(kLog2)),
-             pull_on(1, own.q, own.q_ratio) * (beta * s.upstream * Real(kLog2))},
-            (bend + (1 - 2 * own.p) * pull * Real(kLog2)) * (flow * scale),
+            {pull * (flow * Real(kLog2)), pull_on(1) * (weight(1) * s.upstream * Real(kLog2))},
+            (bend + (1 - 2 * p) * pull * Real(kLog2)) * (flow * scale),
             rectify(bend) * (flow * scale)};
   }
 
  private:
   // How many of the inputs need sums for a gradient.
   static constexpr int kDifferentiated = P::kTargetGradient ? 2 : P::kGradient;
-  static constexpr Real kReach = sizeof(Real) == 4 ? 0.25 : 0.1;
-  static constexpr int kLastPower = sizeof(Real) == 4 ? 8 : 15;
+  static constexpr int kTerms = sizeof(Real) == 4 ? 8 : 13;
+  // The ratios' series would take a sixth more time, for digits that a 16-bit gradient lacks.
+  static constexpr bool kRefinesRatios =
+      !kIsHalf<At<0, typename P::InputTypes>> ||
+      (P::kTargetGradient && !kIsHalf<At<1, typename P::InputTypes>>);
+  // Past this lead the smaller probability no longer counts. The bound also makes the ratios of a
+  // masked class finite, so that they vanish under its probability of 0.
+  static constexpr Real kFarthest = sizeof(Real) == 4 ? 126 : 900;
 
   struct Shares {
-    Real p, q;
-    Real p_ratio, q_ratio;  // log(p / m) and log(q / m)
-    Real lean;              // (p - q) / m
+    Real probability[2], lead;
   };
 
-  // A class's term over m: the sum of u^k (a (-b)^k + b a^k) / (k (k - 1)), for shares a and b.
-  DEVICE Real series(Real u) const {
-    Real of_student[kLastPower + 1] = {1 - beta}, of_teacher[kLastPower + 1] = {beta}, sum = 0;
-    UNROLL for (int k = 1; k <= kLastPower; ++k) {
-      of_student[k] = of_student[k - 1] * -beta;
-      of_teacher[k] = of_teacher[k - 1] * (1 - beta);
-    }
-    UNROLL for (int k = kLastPower; k >= 2; --k) {
-      sum = sum * u + (of_student[k] + of_teacher[k]) * Real(kLog2E / (k * (k - 1)));
-    }
-    return sum * u * u;
+  DEVICE Shares shares(const Prior& prior, const Column<P>& column) const {
+    const Real x = column.x[0] - prior.top[0], y = column.x[1] - prior.top[1];
+    const Real rate = scale * Real(kLog2E), *const logs = prior.log_total;
+    // Both differences come before their factors, so that equal logits have a lead of exactly 0.
+    return {{binary_exponential(x * rate - logs[0] * Real(kLog2E)),
+             binary_exponential(y * rate - logs[1] * Real(kLog2E))},
+            (x - y) * rate - (logs[0] - logs[1]) * Real(kLog2E)};
   }
 
-  DEVICE Shares shares(const Prior& prior, const Column<P>& column) const {
-    // A masked class gets a finite logit, whose ratios vanish under its probability of 0.
-    constexpr Real kLowest = -1e20;
-    const Real x = maximum(column.x[0] - prior.top[0], kLowest),
-               y = maximum(column.x[1] - prior.top[1], kLowest);
-    const Real rate = scale * Real(kLog2E), of_p = prior.log_total[0] * Real(kLog2E),
-               of_q = prior.log_total[1] * Real(kLog2E);
-    // Both differences come before their factors, so that equal logits have a lead of exactly 0.
-    const Real lead = (x - y) * rate - (prior.log_total[0] - prior.log_total[1]) * Real(kLog2E);
-    const Real gap = magnitude(lead);
-    const Real shortfall = 1 - binary_exponential(-gap);
-    const Real mixture =
-        1 - (lead > 0 ? beta : 1 - beta) * shortfall;  // Over the larger of the two.
-    const Real larger = -binary_logarithm(mixture);
-    return {binary_exponential(x * rate - of_p), binary_exponential(y * rate - of_q),
-            larger + minimum(lead, Real(0)), larger - maximum(lead, Real(0)),
-            with_sign_of(lead, shortfall * reciprocal(mixture))};
+  // The smaller keeps its digits, and the two add up to exactly 1.
+  DEVICE Real weight(int k) const { return weights[k] > 0.5f ? 1 - weights[1 - k] : weights[k]; }
+
+  DEVICE static bool is_near(Real lead) {
+    return magnitude(lead) < Real((sizeof(Real) == 4 ? 0.75 : 0.25) * kLog2E);
+  }
+
+  DEVICE static Real series(const Real (&coefficients)[13], Real lead) {
+    Real sum = coefficients[kTerms - 1];
+    UNROLL for (int k = kTerms - 2; k >= 0; --k) sum = sum * lead + coefficients[k];
+    return sum;
+  }
+
+  DEVICE Real refined(int k, Real lead, Real ratio) const {
+    const Real slope = (k ? -weight(0) : weight(1)) + lead * series(this->ratio_series, lead);
+    return select(kRefinesRatios && is_near(lead), lead * slope, ratio);
+  }
+
+  // log(p / m), or for a k of 1 log(q / m).
+  DEVICE Real ratio(int k, Real lead) const {
+    const Real other = binary_exponential(minimum(k ? lead : -lead, kFarthest));
+    return refined(k, lead, -binary_logarithm(fma(weight(1 - k), other, weight(k))));
+  }
+
+  // The same two for one logarithm: that of the larger probability.
+  DEVICE Several<Real, 2> both_ratios(Real lead) const {
+    const Real gap = minimum(magnitude(lead), kFarthest), other = binary_exponential(-gap);
+    const Real larger = -binary_logarithm(lead > 0 ? fma(weight(1), other, weight(0))
+                                                   : fma(weight(0), other, weight(1)));
+    return {{refined(0, lead, lead > 0 ? larger : larger - gap),
+             refined(1, lead, lead > 0 ? larger - gap : larger)}};
   }
 };
 
