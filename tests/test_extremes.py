@@ -110,6 +110,14 @@ def test_a_box_with_no_area(backend):
             assert all(np.isfinite(x).all() for x in results)
 
 
+@pytest.mark.parametrize("side", [1e-20, 1e-30])
+def test_the_aspect_of_a_tiny_box_has_a_finite_gradient(backend, side):
+    boxes = [[0, 0, side, 2 * side]], [[-1.0, -1, 2, 1]]
+    _, expected = run(BACKENDS["numpy"](), "complete_box_iou_loss", *boxes, dtype=F64)
+    assert np.abs(expected).min() > 1e-3 / side
+    assert_allclose(run(backend, "complete_box_iou_loss", *boxes)[1], expected, rtol=2e-6)
+
+
 def test_nearly_equal_boxes_keep_their_digits(backend):
     box, target = [[0, 0, 100, 50 + 2**-16]], [[0.0, 0, 100, 50]]
     value, _ = run(backend, "generalized_box_iou_loss", box, target, eps=0)

@@ -113,8 +113,12 @@ class _BoxIou:
         weight = mismatch * reciprocal_or_zero(miss + mismatch)
         self.loss = self.loss + weight * mismatch
         for index, sides in enumerate(self.sides):
-            rate = 8 / np.pi**2 * weight * (own - target) * reciprocal_or_zero(_squares(sides))
-            turn = np.concatenate([sides[..., 1:], -sides[..., :1]], -1)
+            # The square of a tiny side would underflow.
+            unit = np.maximum(*np.split(np.abs(sides), 2, -1))
+            unit = np.where(unit < np.finfo(unit.dtype).tiny, 0, 1 / unit)
+            shape = sides * unit
+            rate = 8 / np.pi**2 * weight * (own - target) * reciprocal_or_zero(_squares(shape))
+            turn = np.concatenate([shape[..., 1:], -shape[..., :1]], -1) * unit
             self.by_side[index] = self.by_side[index] + (1 - 2 * index) * rate * turn
 
 

@@ -149,15 +149,19 @@ struct BoxIou {
                              Real (&by_side)[2][2]) const {
     constexpr Real kScale = 0.4052847345693511;  // 4 / pi^2
     const auto angle = [&](int box) {
-      return arc_tangent(x.own[box] == 0 ? Real(0) : x.own[box] / y.own[box]);
+      return arc_tangent(x.own[box] == 0 ? Real(0) : x.own[box] * reciprocal(y.own[box]));
     };
     const Real turn = angle(0) - angle(1), mismatch = kScale * turn * turn;
     const Real weight = mismatch * reciprocal_or_zero(miss + mismatch + eps);
     UNROLL for (int box = 0; box < 2; ++box) {
-      const Real size = x.own[box] * x.own[box] + y.own[box] * y.own[box];
-      const Real rate = (box ? -2 : 2) * kScale * weight * turn * reciprocal_or_zero(size);
-      by_side[box][0] = rate * y.own[box];
-      by_side[box][1] = -rate * x.own[box];
+      // The square of a tiny side would underflow.
+      const Real longer = maximum(magnitude(x.own[box]), magnitude(y.own[box]));
+      const Real unit = longer < Limits<Real>::kTiny ? Real(0) : reciprocal(longer);
+      const Real width = x.own[box] * unit, height = y.own[box] * unit;
+      const Real size = maximum(width * width + height * height, Real(0.5));
+      const Real rate = (box ? -2 : 2) * kScale * weight * turn * (unit * reciprocal(size));
+      by_side[box][0] = rate * height;
+      by_side[box][1] = -rate * width;
     }
     return weight * mismatch;
   }
