@@ -4,13 +4,15 @@ A GPU's compiler fuses a product into the sum after it, so that ``x * scale - to
 ``top`` is the rounded ``x * scale``. These tests run on the emulator that does the same.
 """
 
+from functools import partial
+
 import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
-from tests.arrays import F32
+from tests.arrays import F32, F64
 from tests.backends import FUSING, GPU, NUMPY, only
 from tests.losses import BOXES, COSINE, LOSSES, SOFTMAX_KL
 from tests.operators import TRIPLET
@@ -83,10 +85,11 @@ def _kl(student, teacher):
     return mpmath.fsum(mpmath.exp(t) * (t - s) for s, t in zip(student, teacher, strict=True))
 
 
-def _jensen_shannon(student, teacher):
+def _jensen_shannon(student, teacher, beta=0.5):
     pairs = zip(student, teacher, strict=True)
-    mixture = [mpmath.log((mpmath.exp(s) + mpmath.exp(t)) / 2) for s, t in pairs]
-    return (_kl(mixture, student) + _kl(mixture, teacher)) / 2
+    rest = 1 - mpmath.mpf(beta)
+    mixture = [mpmath.log(rest * mpmath.exp(s) + beta * mpmath.exp(t)) for s, t in pairs]
+    return rest * _kl(mixture, student) + beta * _kl(mixture, teacher)
 
 
 def _exactly(formula, temperature, *rows):
@@ -140,6 +143,48 @@ def test_divergences_of_logits_of_size_1000(backend, divergence, temperature):
             1 - softmax(x.astype(float) / temperature, 1).max(1) for x in (STUDENTS, TEACHERS)
         )
     _assert_rows_close(results, expected, floors)
+
+
+@pytest.mark.parametrize("beta", [0.5, 0.1, 0.8])
+def test_jensen_shannon_keeps_its_digits_as_the_distributions_close(backend, beta):
+    """The top logits are equal, so that the leads of the other classes are exact."""
+    students = np.array([[0, -0.25, -1, -0.5]] * 5, F32)
+    teachers = students + np.array([0, -1, 1, -0.5], F32) / np.float32(
+        [[2], [8], [16], [64], [256]]
+    )
+    formula = partial(_jensen_shannon, beta=beta)
+    expected = [_exactly(formula, 1, *pair) for pair in zip(students, teachers, strict=True)]
+    results = run(backend, "softmax_js_div", students, teachers, beta=beta, **BOTH)
+    _assert_rows_close(results, expected)
+
+
+def test_a_capped_logit_does_not_depend_on_its_neighbours(backend):
+    """Logits far beyond the cap make their whole pack take another formula."""
+    logits = np.tile(np.linspace(-2.9, 2.9, 24, dtype=F32), (3, 1))
+    logits[1, ::8], logits[2, ::5] = -np.inf, [-9, 3.1, 5, -3.01, 30]
+    capped = np.where(np.isinf(logits), logits, 2 * np.tanh(logits.astype(float) / 2))
+    errors = softmax(capped, 1) - np.eye(24)[[23, 23, 23]]
+    gradients = errors / np.cosh(logits.astype(float) / 2) ** 2
+    value, gradient = run(backend, "sparse_softmax_cross_entropy", logits, [23] * 3, softcap=2.0)
+    assert_allclose(value, -np.log1p(errors[:, 23]), rtol=2e-6)
+    assert_allclose(gradient, gradients, rtol=4e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-5), (F64, 1e-12)], ids=str)
+@pytest.mark.parametrize("power", [1.0, 1.001, 1.5, 2.0])
+def test_tweedie_from_a_perfect_fit_to_far_off(backend, power, dtype, tolerance):
+    def deviance(x, y):
+        a, b = (k - mpmath.mpf(power) + mpmath.mpf("1e-25") for k in (2, 1))
+        return 2 * (y**a / (a * b) - y * mpmath.exp(b * x) / b + mpmath.exp(a * x) / a)
+
+    sizes = np.geomspace(1e-9, 40, 25)
+    targets = np.array([1.0, 0.0 if power < 2 else 1.0], dtype)
+    for x in (np.r_[sizes, -sizes], sizes[:-1], *[np.array([-400.0, 400])] * (dtype == F64)):
+        x = np.repeat(x.astype(dtype)[:, None], 2, 1)
+        with mpmath.workprec(400):
+            wanted = np.frompyfunc(lambda *z: deviance(*map(mpmath.mpf, z)), 2, 1)(x, targets)
+        value, _ = run(backend, "tweedie_loss", x, targets, power=power, dtype=dtype)
+        assert_allclose(value, wanted.astype(float), rtol=tolerance)
 
 
 def test_cross_entropy_and_entropy_of_logits_of_size_1000(backend):

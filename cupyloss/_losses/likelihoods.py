@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Unpack
 
 import numpy as np
@@ -19,9 +20,11 @@ from cupyloss._core.operands import (
     Array,
 )
 from cupyloss._core.spec import Reduction, Shared
-from cupyloss._cpu.maths import exp_remainder, times, unless_nan
+from cupyloss._cpu.maths import exp_remainder, is_within, times, unless_nan
 
 _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
+# The exponential of a smaller number is far from overflow, and keeps its digits in float32.
+_FARTHEST = 20
 
 
 class _Poisson:
@@ -55,17 +58,57 @@ class _Poisson:
         return unless_nan(self.x, times(times(self.t, 1 / self.shifted), 1 / self.shifted))
 
 
+def _growth(rate: float, gap: NDArray) -> NDArray:
+    """``expm1(rate * gap) / rate``, or its limit."""
+    if rate in (0, 1):
+        return np.expm1(gap) if rate else gap
+    growth: NDArray = np.expm1(rate * gap)
+    growth *= 1 / rate
+    return growth
+
+
 class _Tweedie:
     """With a = 2 - power and b = 1 - power. ``likelihoods.hip`` has the derivation."""
 
     def __init__(self, x: NDArray, y: NDArray, a: float, b: float) -> None:
         self.x, self.y, self.a, self.b = x, y, a, b
-        self.log_y = np.log(y)
-        self.high = np.exp(times(a, x))
-        self.low = np.where(y == 0, y, np.exp(self.log_y + times(b, x)))
+        self.is_ordinary = bool(x.size) and is_within(x, -_FARTHEST, _FARTHEST)
+
+    @cached_property
+    def high(self) -> NDArray:
+        return np.exp(self.a * self.x if self.is_ordinary else times(self.a, self.x))
+
+    @cached_property
+    def low(self) -> NDArray:
+        x, y, b = self.x, self.y, self.b
+        if self.is_ordinary:
+            return y * np.exp(b * x) if b else y
+        return unless_nan(x, np.where(y == 0, y, np.exp(np.log(y) + times(b, x))))
 
     def value(self) -> NDArray:
-        base, gap = self.y**self.a, self.x - self.log_y
+        """By the quick form ``y^a (expm1(a d) / a - expm1(b d) / b)``, wherever that is exact."""
+        x, y, a, b = self.x, self.y, self.a, self.b
+        is_zero = y == 0
+        log_y = np.log(y + is_zero)
+        gap = x - log_y
+        value = np.asarray(_growth(a, gap) - _growth(b, gap))
+        value *= 2 * y if a == 1 else 2 * np.exp(a * log_y) if a else 2
+        size = np.abs(gap)
+        is_exact = (size > (1 / 256 if x.dtype == np.float64 else 1 / 8)) & (size < _FARTHEST)
+        if not (a and self.is_ordinary):
+            is_exact &= ~is_zero
+        elif is_zero.any():
+            # A choice at random takes ten times as long as these products.
+            if a != 1:
+                value *= ~is_zero
+            value += self.high * np.multiply(is_zero, 2 / a, dtype=x.dtype)
+        if (rest := np.flatnonzero(~is_exact)).size:
+            others = _Tweedie(x.take(rest), np.broadcast_to(y, x.shape).take(rest), a, b)
+            value.put(rest, others.careful_value())
+        return value
+
+    def careful_value(self) -> NDArray:
+        base, gap = self.y**self.a, self.x - np.log(self.y)
         half = np.zeros_like(gap)
         for c, far in ((self.a, self.high), (self.b, self.low)):
             if c:
@@ -77,13 +120,12 @@ class _Tweedie:
 
     def gradient(self, index: int) -> NDArray:
         if not index:
-            return 2 * unless_nan(self.x, self.high - self.low)
-        gap = self.x - self.log_y
-        lead = np.expm1(self.b * gap) / self.b if self.b else gap
+            return 2 * (self.high - self.low)
+        lead = _growth(self.b, self.x - np.log(self.y))
         return np.where(self.y == 0, -np.inf, -2 * self.y**self.b * lead)
 
     def hessian(self, positive: bool) -> NDArray:
-        return 2 * unless_nan(self.x, self.a * self.high - self.b * self.low)
+        return (2 * self.a) * self.high - (2 * self.b) * self.low
 
 
 class _Gaussian:

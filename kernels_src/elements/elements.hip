@@ -49,23 +49,24 @@ struct Elements {
   }
 
   // Evaluates N elements, hands each result to `store(Constant<slot>, pack)`, and returns the sum
-  // of the weighted values. With kOneUpstream, all N have the same upstream gradient.
-  template <bool kOneUpstream, int N, class Store>
+  // of the weighted values. With kOneUpstream, all N have the same upstream gradient. With
+  // kTwoRows, each has the label of the first or of the last.
+  template <bool kOneUpstream, bool kTwoRows = false, int N, class Store>
   DEVICE static Real evaluate(const Packs<C, N>& in, const typename L::Arguments& a,
                               const typename L::Scales& scales, const Store& store,
                               const Labels& labels = {}) {
     Real inputs[N][kGiven], values[N], outputs[L::kOutputs][N], sum = 0;
     unpack(in, inputs);
+    if constexpr (kHasLabels) spoil_bad_labels<kTwoRows>(in, labels, inputs);
     const auto upstream = [&](int i) { return widen<Real>(in.template of<kUpstream>().get(i)); };
     UNROLL for (int i = 0; i < N; ++i) {
-      Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
+      const Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
       bool is_masked = L::is_masked(weight);
       if constexpr (kHasLabels) {
         const i64 label = widen<i64>(in.template of<kLabels>().get(i));
         const auto column = in.template of<kColumn>().get(i);
         inputs[i][C::kInputs] = Real(decltype(column)(label) == column);
         is_masked |= labels.ignores<C>(label);
-        if (labels.lacks(label)) weight = not_a_number<Real>();
       }
       const auto terms = a.op(inputs[i]);
       const Real slope = scales.gradient * weight * upstream(i);
@@ -87,6 +88,21 @@ struct Elements {
   }
 
  private:
+  // A label that is out of range makes its element NaN. The test is for the whole pack, and an
+  // ignored label may well fail it, as its element is masked afterwards.
+  template <bool kTwoRows, int N>
+  DEVICE static void spoil_bad_labels(const Packs<C, N>& in, const Labels& labels,
+                                      Real (&inputs)[N][kGiven]) {
+    const auto lacks = [&](int i) {
+      return labels.lacks(widen<i64>(in.template of<kLabels>().get(i)));
+    };
+    bool has_bad = lacks(N - 1);
+    UNROLL for (int i = 0; i < (kTwoRows ? 1 : N - 1); ++i) has_bad |= lacks(i);
+    if (__builtin_expect(!has_bad, true)) return;
+    UNROLL for (int i = 0; i < N; ++i) inputs[i][0] =
+        lacks(i) ? not_a_number<Real>() : inputs[i][0];
+  }
+
   // Zeroing the pack's words takes fewer instructions than zeroing each 16-bit result would.
   template <int kSlot, int N, class Store>
   DEVICE static void emit(const Real (&results)[N], bool are_zero, const Store& store) {

@@ -127,7 +127,8 @@ struct ElementsPacks {
       }
     };
     constexpr bool kOneUpstream = Elements<C>::kUpstreamRepeats && !kIsScattered<kUpstream>;
-    return Elements<C>::template evaluate<kOneUpstream>(in, a, scales, store, g.labels);
+    constexpr bool kTwoRows = L::template Array<kLabels>::kAccess == kBroadcast && C::kSpan >= N;
+    return Elements<C>::template evaluate<kOneUpstream, kTwoRows>(in, a, scales, store, g.labels);
   }
 
   template <int kSlot>

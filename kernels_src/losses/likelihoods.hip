@@ -42,7 +42,26 @@ struct Tweedie {
   Real a, b;
 
   DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
-    const Real x = inputs[0], y = inputs[1], log_y = logarithm(y), d = x - log_y;
+    const Real x = inputs[0], y = inputs[1];
+    if constexpr (sizeof(Real) == 8 && !P::kTargetGradient) {
+      // Arithmetic bounds float64. Far from overflow, two polynomials can do the work of four.
+      const Real log_y = logarithm(y == 0 ? 1 : y), d = x - log_y;
+      if (__builtin_expect(magnitude(x) < 300 && magnitude(log_y) < 300, true)) {
+        const Growth up(a * d), down(b * d);
+        const Real base = exponential(a * log_y), high = base * up.value;
+        const Real low = y == 0 ? 0 : base * down.value;
+        const Real parts = up.excess * reciprocal_or_zero(a) - down.excess * reciprocal_or_zero(b);
+        return {2 * (y == 0 ? high * reciprocal(a) : base * parts),
+                {2 * (high - low)},
+                2 * (a * high - b * low)};
+      }
+    }
+    return anywhere(x, y);
+  }
+
+ private:
+  DEVICE Terms<Real, 2> anywhere(Real x, Real y) const {
+    const Real log_y = logarithm(y), d = x - log_y;
     const Real base = any_exponential(times(a, log_y)), high = any_exponential(times(a, x));
     const Real low = select(y == 0, y, any_exponential(log_y + times(b, x)));
     // `far` is y^a exp(c d), which may be finite although its second factor is not.
