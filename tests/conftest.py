@@ -25,6 +25,9 @@ def pytest_configure(config):
     # On ROCm, PyTorch must be imported before CuPy, which Dask imports as its tests are collected.
     if importlib.util.find_spec("cupy"):
         library("torch")
+    else:
+        # The manual's examples take a GPU if PyTorch sees one, and the kernels need CuPy there.
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", HIP_VISIBLE_DEVICES="-1")
 
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)

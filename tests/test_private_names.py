@@ -9,8 +9,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from cupyloss._gpu.private import owned_by_graph
-from cupyloss.torch import _private
+from tests.optional import library, torchscript
 from tests.toolchain import CHECKOUT
+
+_private = library("cupyloss.torch._private")
 
 
 def seen_by(run, ask=_private.is_eager):
@@ -44,7 +46,7 @@ PYTORCH = {
     "_len_torch_dispatch_stack": lambda: not seen_by(within(FlopCounterMode(display=False))),
     "forward_ad._current_level": lambda: not seen_by(within(forward_ad.dual_level())),
     "_are_functorch_transforms_active": lambda: not seen_by(torch.vmap),
-    "_is_tracing": lambda: not seen_by(lambda f: lambda x: torch.jit.trace(f, x)),
+    "_is_tracing": lambda: not seen_by(lambda f: lambda x: torchscript().trace(f, x)),
     "DispatchKey.PreDispatch": lambda: not seen_by(lambda f: make_fx(f, pre_dispatch=True)),
     "_has_storage": lambda: (
         _private.has_storage(torch.ones(2)) and not seen_by(torch.vmap, _private.has_storage)
