@@ -40,6 +40,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    # Or Triton's bindings report their objects as leaked.
+    gc.unfreeze()
+
+
 def pytest_terminal_summary(terminalreporter, config):
     """List the tests that lacked a package, so that `.ci/run` can install it and run them alone."""
     if hasattr(config, "cache") and not hasattr(config, "workerinput"):
