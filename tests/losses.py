@@ -216,7 +216,7 @@ LOSSES = REPRESENTATIVES | {
     )
     for loss in group
 }
-"""All but Dice and CTC, which have test files of their own."""
+"""All but Dice, CTC and RNN-T, which have test files of their own."""
 
 LABELLED_PROBE = Loss(
     "labelled_probe",

@@ -52,6 +52,7 @@ RECIPES = {
     "boosting.md": ["xgboost", "lightgbm", "matplotlib"],
     "pytorch.md": ["torch"],
     "language_models.md": ["torch"],
+    "speech.md": ["torch"],
     "transformers.md": ["transformers", "accelerate"],
 }
 

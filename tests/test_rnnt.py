@@ -320,12 +320,11 @@ def test_torchaudios_defaults(device, route):
         assert function(half, *others).dtype == torch().float32
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     "options",
     [{}, {"blank": 0, "clamp": 0.05, "reduction": "none"}, {"fused_log_softmax": False}],
 )
-def test_it_is_torchaudios(cuda, options):
+def test_it_is_torchaudios(device, options):
     theirs, ours = pytest.importorskip("torchaudio"), library("cupyloss.torch.audio")
     for own, other in (
         (ours.rnnt_loss, theirs.functional.rnnt_loss),
@@ -339,7 +338,7 @@ def test_it_is_torchaudios(cuda, options):
     problem.inputs["label_lengths"].clip(1, out=problem.inputs["label_lengths"])
     problem.inputs["input_lengths"].clip(2, out=problem.inputs["input_lengths"])
     for function in (ours.rnnt_loss, theirs.functional.rnnt_loss):
-        logits, *others = tensors_of(problem, cuda)
+        logits, *others = tensors_of(problem, device)
         (3 * (value := function(logits, *others, **options))).sum().backward()
         results.append((value, logits.grad))
     torch().testing.assert_close(*results, rtol=3e-4, atol=1e-5)

@@ -99,6 +99,12 @@ def speech(draw):
     return cl.ctc_loss.value_and_grad(logits, Blank((batch, longest), I64), *lengths)
 
 
+def transducer(draw):
+    frames, batch, longest = draw(200, 900), draw(8, 32), draw(20, 100)
+    logits, lengths = Blank((batch, frames, longest + 1, 1025), BF16), Blank((batch,), I64)
+    return cl.rnnt_loss.value_and_grad(logits, Blank((batch, longest), I64), lengths, lengths)
+
+
 def embedding(n, rows=50_000, width=768):
     rows, index, shape = Blank((n, width), F32), Blank((n,), I64), (rows, width)
     return cl.getitem_backward(rows, shape, index, check=False)
@@ -145,6 +151,7 @@ JOBS = {
     ),
     "negatives": lambda draw: negatives(draw(16, 512), 50),
     "speech": speech,
+    "a transducer": transducer,
     "an embedding": lambda draw: embedding(draw(1000, 30_000)),
     "a graph": lambda draw: embedding(draw(500_000, 2_000_000), draw(50_000, 90_000), 3),
     "a window": window,

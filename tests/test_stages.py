@@ -12,7 +12,7 @@ from cupyloss._call.prepared import calls_of
 from cupyloss._core.problem import Stage
 from cupyloss._core.request import request_for
 from cupyloss._plan.tuning import CDNA
-from tests import test_ctc, test_dice
+from tests import test_ctc, test_dice, test_rnnt
 from tests.arrays import BF16
 from tests.backends import EmulatorBackend
 from tests.checks import assert_close
@@ -29,6 +29,7 @@ PROBLEMS = {
     "a first sweep": JENSEN_SHANNON.draw((40, 300), reduction="none"),
     "dice": test_dice.CASES["labels"],
     "ctc": test_ctc.CASES["mean"],
+    "rnnt": test_rnnt.CASES["mean"],
 }
 
 

@@ -71,13 +71,17 @@ class Boxes(Case):
         ]
 
 
-class Speech(Case):
-    """Each sample has two labels. CTC has time first, so its arrays are turned for the call."""
+class Transducer(Case):
+    """Each sample has two labels."""
 
     def inputs(self, rng: np.random.Generator) -> list[NDArray]:
-        samples, frames, classes = self.shape
+        samples, frames, *_, classes = self.shape
         labels = rng.integers(1, classes, (samples, 2))
         return [self._normal(rng), labels, np.full(samples, frames), np.full(samples, 2)]
+
+
+class Speech(Transducer):
+    """CTC has time first, so its arrays are turned for the call."""
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         value, gradient = super().run([arrays[0].swapaxes(0, 1), *arrays[1:]])
@@ -144,6 +148,7 @@ CASES: Sequence[Case] = (
     Boxes("box_iou_loss", F32, (20_011, 4)),
     Labelled("dice_loss", F32, (2, 5, 96, 96), {"axis": 1}),
     Speech("ctc_loss", F32, (101, 5, 4)),
+    Transducer("rnnt_loss", F32, (101, 5, 3, 29)),
     Lookup("getitem_backward", F32, (2039, 256), {"shape": (5000, 256)}),
     Lookup("getitem_backward", BF16, (8191, 64), {"shape": (10, 64)}),
     Known(
