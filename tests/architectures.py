@@ -111,6 +111,11 @@ SETTINGS = {
         "mamba_d_head": "auto",
         "layer_types": ["linear_attention", "full_attention"],
     },
+    "Dots3NoteForCausal": {"head_dim": 192, "sliding_window": 4},
+    "Gemma3nForCausal": {"intermediate_size": 48, "num_kv_shared_layers": 0},
+    "MobileBert": dict.fromkeys(
+        ("embedding_size", "true_hidden_size", "intra_bottleneck_size"), 16
+    ),
     "Kolibri1_1": {"index_num_heads": 1},
     "Lfm2Moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "Mamba2": {"num_heads": 4},

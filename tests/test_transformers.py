@@ -299,6 +299,13 @@ def test_torch_compile():
     assert_close(whole(tokens).logits, stock(tokens).logits)
 
 
+def test_a_profiler_may_follow_the_modules():
+    model, stock = pair()
+    with library("torch.utils.flop_counter").FlopCounterMode(display=False):
+        (loss := model(**batch()).loss).backward()
+    assert_close((loss, [x.grad for x in model.parameters()]), step(stock))
+
+
 def test_an_output_layer_that_is_replaced_later():
     models = pair()
     for model in models:

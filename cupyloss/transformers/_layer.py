@@ -94,7 +94,7 @@ def _enter(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if not _is_opaque(layer):
         return hidden.as_subclass(_Hidden), *args[1:]
     hooks = _private.forward_hooks(layer)[1].values()
-    if not all(hook is after or _private.only_moves_weights(hook) for hook in hooks):
+    if not all(hook is after or _private.only_waits(hook) for hook in hooks):
         step.refuse("its output layer is sharded, and has a forward hook")
     step.hidden = hidden
     return _one_token(hidden), *args[1:]

@@ -38,10 +38,10 @@ def is_part_of_a_flat_buffer(weight: Tensor) -> bool:
     return weight._base is not None and weight._base.dim() == 1
 
 
-def only_moves_weights(hook: Any) -> bool:
-    """Whether it is a hook of FSDP or ZeRO-3, which read no activation and no gradient."""
+def only_waits(hook: Any) -> bool:
+    """Whether it is a hook with which FSDP, ZeRO-3 or a profiler learns how far a pass has come."""
     home = str(getattr(hook, "func", hook).__module__)
-    return home.startswith(("torch.distributed.fsdp", "deepspeed"))
+    return home.startswith(("torch.distributed.fsdp", "deepspeed", "torch.autograd.graph"))
 
 
 def has_zero_3_replaced_linear() -> bool:
