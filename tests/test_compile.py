@@ -92,6 +92,8 @@ def require_disassembly(target: Target) -> None:
 def promises_wide_loads(kernel: Kernel) -> bool:
     """Whether the planner found an input to be whole, aligned vectors."""
     config = dict(kernel.config)
+    if "NegativeLogLikelihood" in config.get("Op", ""):
+        return False  # It reads one element of each row.
     inputs = operands(config.get("Operands", ""))[
         FIRST_INPUT : FIRST_INPUT + 2 * config.get("kInputs", 0) : 2
     ]
