@@ -225,8 +225,12 @@ _VARIETY = """
 _NARROW_GETITEMS = """
     getitem 4000000 f32 c 8000000
     getitem 4000000 f32 c 8000000 deterministic=False
-    getitem 1000 f32 c 8000000
-    getitem 1000 f32 c 8000000 deterministic=False
+    getitem 4000000 f32 zipf 8000000
+    getitem 1000 f32 c 20000000
+    getitem 500000x2 f32 c 16000000
+    getitem 500000x2 f32 c 16000000 deterministic=False
+    getitem 1500000x3 f32 c 9000000
+    getitem 1500000x3 f32 c 9000000 deterministic=False
     getitem 1000000x4 f32 c 4000000
     getitem 1000000x4 f32 c 4000000 deterministic=False
     getitem 1000000x4 f32 zipf 4000000
@@ -306,7 +310,7 @@ def unchecked() -> list[Case]:
 
 
 def narrow() -> list[Case]:
-    """Getitem with rows so narrow that atomics compete with sorting."""
+    """Getitem with rows so narrow that float atomics compete with the deterministic sums."""
     return _cases(_NARROW_GETITEMS, "bwd")
 
 

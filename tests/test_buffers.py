@@ -129,7 +129,7 @@ def test_a_workspace_for_a_whole_sort_serves_in_place_of_buckets(backend):
 
 @only(EMULATOR, GPU)
 def test_a_workspace_for_a_whole_sort_serves_many_indices_on_the_last_axis(backend):
-    problem = draw_getitem((9, 2001), np.s_[:, indices(2001, 9001)])
+    problem = draw_getitem((5, 2001), np.s_[:, indices(2001, 9001)])
     with backend.shrunk(SMALL) as device:
         ample = problem.on(device).call("workspace_size")
         for nbytes, strategy in ((ample - 1, "sorted"), (ample, "across")):
@@ -260,7 +260,7 @@ def test_getitem_into_its_own_gradient_is_refused(backend):
 
 def needing_a_workspace(operator):
     if operator == GETITEM:
-        return draw_getitem((3000, 8), indices(3000, 7000))
+        return draw_getitem((3000, 24), indices(3000, 7000))
     return REPRESENTATIVES[operator].draw((3000, 24), reduction="sum")
 
 

@@ -41,6 +41,12 @@ def applied():
     return torch.autograd.grad(_private.eager_apply(Double)(x), x)[0] == 2
 
 
+def stays_coalesced():
+    table = torch.ones(3, requires_grad=True)
+    library("cupyloss.torch").getitem(table, [2, 0, 2], sparse=True).sum().backward()
+    return table.grad.is_coalesced()
+
+
 PYTORCH = {
     "all that is_eager asks": lambda: seen_by(lambda function: function),
     "_len_torch_dispatch_stack": lambda: not seen_by(within(FlopCounterMode(display=False))),
@@ -53,6 +59,10 @@ PYTORCH = {
     ),
     "_is_zerotensor": lambda: _private.is_known_zero(torch._efficientzerotensor(2)),
     "_FunctionBase.apply": applied,
+    "_sparse_coo_tensor_with_dims_and_tensors": lambda: (
+        _private.coalesced(torch.tensor([1]), torch.ones(1), (2,)).to_dense().tolist() == [0, 1]
+    ),
+    "queue_callback, _indices or _coalesced_": stays_coalesced,
 }
 
 

@@ -49,6 +49,7 @@ def sparse(grad_output: Array, shape: int | Sequence[int], index: Any) -> tuple[
         The distinct rows in ascending order, none of them negative.
     values : array
         The sum for each, of shape ``(len(rows), *shape[1:])`` and in the dtype of `grad_output`.
+        On the GPU it may be a view of an array that has a row for every entry of `index`.
 
     Examples
     --------

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from cupyloss._core.slots import HESSIAN, WORKSPACE, gradient_slot
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._plan import losses
 from cupyloss._plan.launches import Plan
-from cupyloss._plan.scatter import check as scatter_check
 from cupyloss._plan.scatter import strategies as scatter
 
 _ON_CPU = f"NumPy on the CPU, in blocks of up to {BLOCK_ELEMENTS} elements"
@@ -83,9 +82,7 @@ def explain_getitem(
     if runtime is None:
         return Explanation(f"{what}: {_ON_CPU}", [operands, _axes(problem.columns, names)])
     device = runtime.device(runtime.current_device())
-    plan = scatter.plan(problem, device)
-    if waits:
-        plan = replace(plan, launches=scatter_check.plan(problem, device).launches + plan.launches)
+    plan = scatter.plan(problem, device, checks=waits)
     return _explain_plan(what, device.name, plan, operands, names)
 
 

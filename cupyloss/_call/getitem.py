@@ -20,7 +20,7 @@ from cupyloss._core.buffers import check_writable
 from cupyloss._core.layout import Shape
 from cupyloss._core.operands import Array
 from cupyloss._core.scatter import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
-from cupyloss._core.selection import Item, without_numbers
+from cupyloss._core.selection import ONE_ARRAY, Item, without_numbers
 from cupyloss._cpu import scatter as cpu
 from cupyloss._gpu import dlpack
 from cupyloss._gpu.runtime import RUNTIMES, Runtime
@@ -47,13 +47,18 @@ def evaluate(call: Call) -> Array:
         with runtime.on_device(source.data.device_id):
             return evaluate(call)
 
+    own, index, out = type(source), call.selector, call.out
+    is_plain = type(call.grad_output) is type(index) is own and index.dtype.kind != "b"
+    if is_plain and call.workspace is None and (out is None or type(out) is own):
+        operands = {SOURCE: source} if out is None else {SOURCE: source, TARGET: out}
+        operands[FIRST_INDEX] = index
+        waits = options.checking(call.check) and not runtime.is_capturing()
+        scatters, sizes = _find(call, operands, ONE_ARRAY, runtime, waits=waits)
+        return _run(scatters, sizes, list(operands.values()), runtime)
+
     operands, pattern, indices = _gather(call, source, runtime)
     waits = _put_indices(call, operands, indices, runtime) and not runtime.is_capturing()
     scatters, sizes = _find(call, operands, pattern, runtime, waits=waits)
-    is_own = source is call.grad_output and call.out is operands.get(TARGET)
-    if is_own and call.workspace is None and call.selector is operands.get(FIRST_INDEX):
-        return _run(scatters, sizes, list(operands.values()), runtime)
-
     for which, index in enumerate(indices):
         if isinstance(index, np.ndarray) and index.dtype.kind != "b":
             scatters.problems[sizes].selection.check_values(which, index)

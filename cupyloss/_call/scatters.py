@@ -14,7 +14,7 @@ from cupyloss._core.operands import Array
 from cupyloss._core.scatter import FIRST_INDEX, SCRATCH, SOURCE, TARGET, ScatterProblem, name_of
 from cupyloss._core.selection import Item, with_numbers
 from cupyloss._gpu.call import GpuCall, Slots
-from cupyloss._gpu.launcher import Program
+from cupyloss._gpu.launcher import Program, Step
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._plan.scatter import strategies as planner
 
@@ -36,6 +36,10 @@ class Checked(NamedTuple):
     check: Program
     rest: Program
     has_out: bool
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.check.steps + self.rest.steps
 
     def __call__(self, packed: bytes) -> Any:
         runtime, check, rest, has_out = self

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 from struct import Struct
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from cupyloss._call.getitem import checked_shape
 from cupyloss._call.index import split
 from cupyloss._call.library import NUMPY, Kind, Library, describe, library_of
 from cupyloss._call.scatters import Scatters, raise_bad_index
-from cupyloss._core.layout import DType, Shape
+from cupyloss._core.layout import DType, Layout, Shape
 from cupyloss._core.operands import Array
 from cupyloss._core.scatter import FIRST_INDEX, SOURCE, ScatterProblem, name_of
 from cupyloss._core.selection import ONE_ARRAY
@@ -27,42 +28,52 @@ from cupyloss._gpu.launcher import Program
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._plan.scatter import sparse as planner
 
+_ROWS_PER_ENTRY = 4
 _ROWS, _ADDRESSES = np.dtype(np.int64), Struct("4Q")
 
 
 class Arrays(NamedTuple):
-    """How a library makes arrays on the GPU, and reads them."""
+    """How a library makes arrays on the GPU, and waits for its stream."""
 
     new: Callable[[Shape, DType], Array]
     address: Callable[[Array], int]
-    to_list: Callable[[Array], list[int]]
+    mark: Callable[[], Callable[[], object]]
+    """Returns a function that waits for the launches so far."""
     stream: int | None = None
 
 
 class Prepared(NamedTuple):
+    runtime: Runtime
     stages: list[Program]
     """There are none if there is no entry."""
-    counts: int
     workspace_words: int
-    row_shape: Shape
-    dtype: DType
+    entries: int
+    table: Layout
 
     def run(self, arrays: Arrays, source: Array, index: Array) -> tuple[Array, Array]:
-        new, address, to_list, stream = arrays
-        workspace = new((self.workspace_words,), _ROWS)
-        fixed = address(source), align(address(workspace)), address(index)
+        (runtime, stages, words, entries, table), (new, address, mark, stream) = self, arrays
+        # Entries that are out of range count as one more key.
+        most = min(entries, table.shape[0] + 1)
+        rows = new((most,), _ROWS)
+        if not stages:
+            return rows, new((0, *table.shape[1:]), table.dtype)
+        workspace, flag = new((words,), _ROWS), runtime.flag()
+        others = align(address(workspace)), address(index)
 
-        def fill(stage: int, shape: Shape, dtype: DType) -> Array:
-            target = new(shape, dtype)
-            if stage < len(self.stages):
-                self.stages[stage](_ADDRESSES.pack(fixed[0], address(target), *fixed[1:]), stream)
-            return target
+        def sums(count: int) -> Array:
+            values = new((count, *table.shape[1:]), table.dtype)
+            stages[1](_ADDRESSES.pack(address(source), address(values), *others), stream)
+            return values
 
-        counts = to_list(fill(0, (self.counts,), _ROWS)) if self.stages else [0]
-        if counts[-1] < 0:
+        flag.lower()
+        stages[0](_ADDRESSES.pack(flag.address, address(rows), *others), stream)
+        wait = mark()
+        # Where a row for every entry is still far less than the table, the GPU need not idle.
+        values = sums(most) if _ROWS_PER_ENTRY * entries <= table.shape[0] else None
+        wait()
+        if not (count := flag.word):
             raise IndexError("index is out of range")
-        count = sum(counts)
-        return fill(1, (count,), _ROWS), fill(2, (count, *self.row_shape), self.dtype)
+        return rows[:count], sums(count) if values is None else values[:count]
 
 
 def prepared(kinds: tuple[Kind, ...], library: Library, sizes: Sizes) -> Prepared:
@@ -80,13 +91,13 @@ def _problem(kinds: tuple[Kind, ...], library: Library, sizes: Sizes) -> Scatter
 def _prepare(kinds: tuple[Kind, ...], library: Library, sizes: Sizes) -> Prepared:
     problem, runtime = _problem(kinds, library, sizes), library.runtime
     assert runtime
-    row = problem.target.shape[1:], problem.target.dtype
     if not problem.entry_count:
-        return Prepared([], 0, 0, *row)
+        return Prepared(runtime, [], 0, 0, problem.target)
     with runtime.made_current(library.device):
-        plan, counts = planner.plan(problem, runtime.device(library.device))
+        plan = planner.plan(problem, runtime.device(library.device))
         stages = list(map(runtime.load, plan.stages()))
-    return Prepared(stages, counts, plan.workspace.caller_nbytes // _ROWS.itemsize + 1, *row)
+    words = plan.workspace.caller_nbytes // _ROWS.itemsize + 1
+    return Prepared(runtime, stages, words, problem.entry_count, problem.target)
 
 
 def evaluate(grad_output: Array, shape: Any, selector: Any) -> tuple[Array, Array]:
@@ -126,5 +137,10 @@ def evaluate(grad_output: Array, shape: Any, selector: Any) -> tuple[Array, Arra
             dlpack.give_back(runtime, (grad_output, item), (source, index), ())
 
 
+@cache
 def _arrays_of(runtime: Runtime) -> Arrays:
-    return Arrays(runtime.array_type, lambda x: x.data.ptr, lambda x: x.get().tolist())
+    def mark() -> Callable[[], object]:
+        (flag := runtime.flag()).mark_launched()
+        return flag.is_raised
+
+    return Arrays(runtime.array_type, attrgetter("data.ptr"), mark)

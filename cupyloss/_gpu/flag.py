@@ -24,6 +24,10 @@ class Flag:
     def lower(self) -> None:
         self._word[0] = 0
 
+    @property
+    def word(self) -> int:
+        return int(self._word[0])
+
     def mark_launched(self) -> None:
         self._written.record()
 

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 _C: Any = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_new_sparse = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
 
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 # Inductor and Triton ask this way too: the public call builds a Stream object each time.
@@ -44,3 +45,21 @@ def is_eager() -> bool:
 def eager_apply(function: type[torch.autograd.Function]) -> Any:
     """`Function.apply` first prepares for `torch.func`, which takes as long as a launch."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def coalesced(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """A sparse tensor of distinct, ascending `rows`. The public way warns that it checks none."""
+    kind = {"dtype": values.dtype, "layout": torch.sparse_coo, "device": values.device}
+    result: Tensor = _new_sparse(1, len(shape) - 1, shape, rows[None], values, **kind)
+    return result._coalesced_(True)
+
+
+def keep_coalesced(leaf: Tensor, rows: Tensor) -> None:
+    """Autograd drops that mark as it stores a gradient. Put it back after this backward pass."""
+
+    def restore() -> None:
+        grad = leaf.grad
+        if grad is not None and grad.is_sparse and grad._indices().data_ptr() == rows.data_ptr():
+            grad._coalesced_(True)
+
+    torch.autograd.Variable._execution_engine.queue_callback(restore)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,14 @@ from cupyloss._call import sparse
 from cupyloss._core.layout import DType, Shape
 from cupyloss._core.scatter import FIRST_INDEX, SOURCE
 from cupyloss.torch._index import TENSOR, encode
-from cupyloss.torch._private import eager_apply, is_eager, is_transformed, raw_stream
+from cupyloss.torch._private import (
+    coalesced,
+    eager_apply,
+    is_eager,
+    is_transformed,
+    keep_coalesced,
+    raw_stream,
+)
 from cupyloss.torch._tensors import (
     TORCH_DTYPES,
     as_numpy,
@@ -61,25 +69,11 @@ class SparseGetitem(torch.autograd.Function):
         shape, (index,) = ctx.leaf.shape, ctx.saved_tensors
         sum_rows = _on_cpu if upstream.is_cpu else _on_gpu
         rows, values = sum_rows(materialised(upstream), tuple(shape), materialised(index))
-        _mark_coalesced(ctx.leaf, rows)
-        gradient = torch.sparse_coo_tensor(
-            rows[None], values, shape, is_coalesced=True, check_invariants=False
-        )
-        return gradient, None
+        keep_coalesced(ctx.leaf, rows)
+        return coalesced(rows, values, shape), None
 
 
 _apply = eager_apply(SparseGetitem)
-
-
-def _mark_coalesced(leaf: Tensor, rows: Tensor) -> None:
-    """Autograd drops that mark when it stores a gradient, and an optimiser would sort again."""
-
-    def restore() -> None:
-        grad = leaf.grad
-        if grad is not None and grad.is_sparse and grad._indices().data_ptr() == rows.data_ptr():
-            grad._coalesced_(True)
-
-    torch.autograd.Variable._execution_engine.queue_callback(restore)
 
 
 def _on_cpu(upstream: Tensor, shape: Shape, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,9 +88,15 @@ def _on_gpu(upstream: Tensor, shape: Shape, index: Tensor) -> tuple[Tensor, Tens
     device, index = upstream.device, index.to(upstream.device)
     kinds = kinds_of((SOURCE, FIRST_INDEX), (upstream, index))
     sizes = (shape, (), upstream.shape, upstream.stride(), index.shape, index.stride())
-    arrays = sparse.Arrays(_maker(device), Tensor.data_ptr, Tensor.tolist, raw_stream(device.index))
+    arrays = sparse.Arrays(_maker(device), Tensor.data_ptr, _mark, raw_stream(device.index))
     # Autograd has made the gradient's GPU the current one.
     return sparse.prepared(kinds, library_on(device), sizes).run(arrays, upstream, index)
+
+
+def _mark() -> Callable[[], object]:
+    event = torch.Event("cuda")
+    event.record()
+    return event.synchronize
 
 
 @cache

@@ -14,7 +14,6 @@ struct CheckIndices {
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     constexpr Index kBatch = C::kThreads * C::kDepth;
     const Index size = Index(g.entries.size);
-    bool is_found = false;
     for (Index first = blockIdx.x * kBatch + threadIdx.x; first < size;
          first += gridDim.x * kBatch) {
       Index entries[C::kDepth];
@@ -22,9 +21,8 @@ struct CheckIndices {
         entries[i] = lesser(first + i * C::kThreads, size - 1);
       }
       typename C::Key keys[C::kDepth];
-      is_found |= !g.fetch(a, entries, keys);
+      g.fetch(a, entries, keys);
     }
-    if (is_found) a.report_bad_index();
   }
 };
 

@@ -33,7 +33,6 @@ struct DealTiles {
     Divisor bucket_keys;
     // Atomics on one counter queue up, so a bucket has 2^counter_bits, each for some of the lanes.
     i64 counter_bits;
-    i64 checks;
   };
 
   struct Shared {
@@ -75,13 +74,7 @@ struct DealTiles {
     UNROLL for (int first = 0; first < kDepth; first += C::kKeyBatch) {
       int entries[C::kKeyBatch], keys[C::kKeyBatch];
       UNROLL for (int i = 0; i < C::kKeyBatch; ++i) entries[i] = clamped(g, entry(first + i));
-      if (C::kPrefetch && first + C::kKeyBatch == kDepth) {
-        UNROLL for (int i = 0; i < 2; ++i) {
-          const int own = blockIdx.x * kTile + (i * C::kThreads + threadIdx.x) * kDepth / 2;
-          prefetch(Row::find(g.layout, a, clamped(g, own), 0));
-        }
-      }
-      if (!g.keys.fetch(a, entries, keys) && g.checks) a.report_bad_index();
+      g.keys.fetch(a, entries, keys);
       UNROLL for (int i = 0; i < C::kKeyBatch; ++i) {
         // What is no entry goes to a bucket behind all others, which costs less than a branch.
         const bool exists = entries[i] == entry(first + i) && keys[i] != g.keys.none();
@@ -173,24 +166,29 @@ struct DealtSums {
       part = find_part(g, a, table);
       if (threadIdx.x == 0) g.parts.of_table(a, table) = part;
       if (part.count == 0) return;
-    } else if (hot_parts(g, a, part.bucket)) {
-      return;
     }
+    // This load has the time of the next steps to arrive.
+    const bool is_left_to_parts = table < 0 && hot_parts(g, a, part.bucket);
     const int keys = g.parts.keys(g.layout, part.bucket);
-    Table::clear(keys);
-
     Runs runs{g, a, part, (int(g.deal.tiles) - part.number + part.count - 1) / part.count};
-    const int most = runs.sweep(false, [](const auto& terms) { Table::raise_scales(terms); });
-    int headroom = 1;
-    while (most >> headroom) ++headroom;
-    runs.sweep(true, [&](const auto& terms) { Table::add(terms, headroom); });
+    runs.open_window(0, [&] { Table::clear(keys); });
+    if (is_left_to_parts) return;
 
-    NO_UNROLL for (int cell = threadIdx.x; cell < keys * C::kColumns; cell += C::kThreads) {
-      const Real sum = Table::take(cell, headroom);
-      if (table >= 0) {
-        g.parts.table(a, table)[cell] = sum;
+    const u32 most = runs.sweep([](const auto& terms) { Table::raise_scales(terms); });
+    const int headroom = Table::headroom(most);
+    runs.sweep([&](const auto& terms) { Table::add(terms, headroom); });
+
+    constexpr u32 kPacks = C::kColumns / C::kWidth;
+    NO_UNROLL for (u32 pack = threadIdx.x; pack < keys * kPacks; pack += C::kThreads) {
+      Real sums[C::kWidth];
+      UNROLL for (int j = 0; j < C::kWidth; ++j) {
+        sums[j] = Table::sum(pack / kPacks, pack % kPacks * C::kWidth + j, headroom);
+      }
+      if (table < 0) {
+        g.parts.store(g.layout, a, part.bucket, pack, sums);
       } else {
-        g.parts.store(g.layout, a, part.bucket, cell, sum);
+        reinterpret_cast<Pack<Real, C::kWidth>*>(g.parts.table(a, table))[pack] =
+            narrow<Real>(sums);
       }
     }
   }
@@ -232,7 +230,7 @@ struct DealtSums {
     const Arguments& a;
     const Part part;
     const int count;
-    int packs = 0;  // In the window.
+    int open_run = 0, packs = 0;  // The first run in the window, and the packs of all.
 
     struct Window {
       int packs_before[kWindow];
@@ -244,20 +242,23 @@ struct DealtSums {
 
     // Visits all terms, and returns a bound on their number. It ends with a barrier.
     template <class Visit>
-    DEVICE int sweep(bool is_second, const Visit& visit) {
+    DEVICE u32 sweep(const Visit& visit) {
       u32 most = 0;
       NO_UNROLL for (int first_run = 0; first_run < count; first_run += kWindow) {
-        if (!is_second || count > kWindow) open_window(first_run);
+        if (first_run != open_run) open_window(first_run, [] {});
         NO_UNROLL for (int first = threadIdx.x; first < packs; first += kDepth * C::kThreads) {
-          visit_packs(first_run, first, visit);
+          visit_packs(first, visit);
         }
         most += packs * kEntries;
         __syncthreads();
       }
-      return int(lesser(most, 1u << 30));
+      return most;
     }
 
-    DEVICE void open_window(int first_run) {
+    // It calls `meanwhile` while its loads are in flight, and ends with a barrier.
+    template <class Work>
+    DEVICE void open_window(int first_run, const Work& meanwhile) {
+      open_run = first_run;
       u32 bounds[kOwnRuns];
       UNROLL for (int i = 0; i < kOwnRuns; ++i) {
         const int run = first_run + threadIdx.x * kOwnRuns + i;
@@ -265,6 +266,7 @@ struct DealtSums {
                                   tile(lesser(run, count - 1)) * (g.deal.buckets + 1);
         bounds[i] = run < count ? u32(starts[1]) << 16 | starts[0] : 0;
       }
+      meanwhile();
       const auto packs_of = [](u32 bounds) {
         const u32 start = u16(bounds), end = bounds >> 16;
         return start < end ? int((end + kEntries - 1) / kEntries - start / kEntries) : 0;
@@ -281,7 +283,7 @@ struct DealtSums {
     }
 
     template <class Visit>
-    DEVICE void visit_packs(int first_run, int first, const Visit& visit) const {
+    DEVICE void visit_packs(int first, const Visit& visit) const {
       using Column = Pack<typename C::Value, kEntries>;
       struct Rows {
         Column elements[C::kColumns];  // They lie row by row.
@@ -300,7 +302,7 @@ struct DealtSums {
         const int place = (start / kEntries + pack - packs_before[run]) * kEntries;
         skipped[i] = int(start) - place;
         lengths[i] = wanted < packs ? (bounds >> 16) - start : 0;
-        const u32 number = u32(tile(first_run + run) * int(g.deal.tile) + place) / kEntries;
+        const u32 number = u32(tile(open_run + run) * int(g.deal.tile) + place) / kEntries;
         keys[i] = a.template buffer<Pack<u16, kEntries>>(g.deal.keys)[number];
         rows[i] = a.template buffer<Rows>(g.deal.rows)[number];
       }

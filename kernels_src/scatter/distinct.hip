@@ -1,8 +1,9 @@
 // For a sparse gradient: finds the distinct keys of the sorted items, and numbers them. With those
 // numbers in place of the keys, the usual sums fill a target that has a row for each.
 //
-// A block takes a range of the items. One launch counts the keys that begin in each range, and its
-// target is those counts, for the host. The target of a second launch is the list of the keys.
+// A block takes a range of the items. One launch counts the keys that begin in each range, and a
+// second numbers them. Its target is the list of the keys. In the place of its source is a word in
+// the host's memory, which gets their count, or stays 0 if an index is out of range.
 #pragma once
 
 #include "scatter/scatter.hip"
@@ -24,7 +25,6 @@ struct DistinctKeys {
   DEVICE static void run(const Geometry& g, const Arguments& a) {
     const Item<C>* const items = a.template buffer<Item<C>>(g.items);
     Index* const counts = a.template buffer<Index>(g.counts);
-    i64* const target = as<i64>(a.address[kTargetAddress]);
     const Index begin = Index(blockIdx.x * g.range),
                 end = Index(lesser(begin + g.range, g.entries));
     Index earlier = 0, found = 0;
@@ -44,15 +44,17 @@ struct DistinctKeys {
       Index number = earlier + found + block_prefix(count, of_tile) - 1;
       found += of_tile;
       UNROLL for (int i = 0; C::kNumbers && i < kDepth; ++i) {
-        if (is_new(i)) target[++number] = own[i].key;
+        if (is_new(i)) as<i64>(a.address[kTargetAddress])[++number] = own[i].key;
         if (first + i >= end) continue;
         a.template buffer<Item<C>>(g.numbered)[first + i] = {Key(number), own[i].entry};
       }
     }
-    if (C::kNumbers || threadIdx.x > 0) return;
-    counts[blockIdx.x] = found;
-    // Entries with an index out of range sort last, and make the count negative.
-    target[blockIdx.x] = items[end - 1].key == Key(g.key_count) ? -1 : i64(found);
+    if (threadIdx.x > 0) return;
+    if constexpr (!C::kNumbers) {
+      counts[blockIdx.x] = found;
+    } else if (end == g.entries && items[end - 1].key != Key(g.key_count)) {
+      *as<u32>(a.address[kSourceAddress]) = u32(earlier + found);
+    }
   }
 };
 

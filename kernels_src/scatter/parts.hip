@@ -33,18 +33,25 @@ struct Parts {
     return int(lesser(bucket_keys, layout.cells.size - bucket * bucket_keys));
   }
 
-  // A `sum` of -0 stands for a cell that no entry addresses.
-  DEVICE void store(const ScatterLayout<C>& layout, const Addresses<C>& a, int bucket, u32 cell,
-                    Real sum) const {
+  // Stores the bucket's pack of this `number`. Sums of -0 stand for a key that has no entry.
+  DEVICE void store(const ScatterLayout<C>& layout, const Addresses<C>& a, int bucket, u32 number,
+                    Real (&sums)[C::kWidth]) const {
     using Bits = Unsigned<sizeof(Real)>;
-    const bool is_untouched = bit_cast<Bits>(sum) == bit_cast<Bits>(-Real(0));
-    if (C::kAccumulates && is_untouched) return;
-    const int key = bucket * int(bucket_keys) + cell / C::kColumns;
+    const auto is_untouched = [](Real sum) {
+      return bit_cast<Bits>(sum) == bit_cast<Bits>(-Real(0));
+    };
+    bool is_needed = !C::kAccumulates;
+    UNROLL for (Real& sum : sums) {
+      is_needed |= !is_untouched(sum);
+      sum = is_untouched(sum) ? 0 : sum;
+    }
+    if (!is_needed) return;
+    constexpr u32 kPacks = C::kColumns / C::kWidth;
+    const int key = bucket * int(bucket_keys) + number / kPacks;
     char* const at = a.address[kTargetAddress] + layout.cells.locate(key)[0] +
-                     layout.packs.locate(int(cell % C::kColumns), layout.start)[kTarget];
-    typename C::Target::template Loaded<1> old{};
-    if constexpr (C::kAccumulates) old = C::Target::template load<1>(at, 0);
-    const Real sums[1] = {is_untouched ? 0 : sum};
+                     layout.packs.locate(int(number % kPacks), layout.start)[kTarget];
+    typename C::Target::template Loaded<C::kWidth> old{};
+    if constexpr (C::kAccumulates) old = C::Target::template load<C::kWidth>(at, 0);
     store_sums<C>(at, sums, old);
   }
 };
@@ -112,7 +119,8 @@ struct MergeParts {
         __syncthreads();
         if (team < half) sum += of_thread[threadIdx.x + half * lanes];
       }
-      if (team == 0 && cell < cells) g.parts.store(g.layout, a, part.bucket, cell, Real(sum));
+      Real sums[1] = {Real(sum)};
+      if (team == 0 && cell < cells) g.parts.store(g.layout, a, part.bucket, cell, sums);
       if (teams > 1) __syncthreads();
     }
   }

@@ -30,14 +30,9 @@ struct Addresses {
   DEVICE T* buffer(i64 offset) const {
     return as<T>(address[kScratchAddress] + offset);
   }
-
-  // A launch that checks the indices has no target. In its place is a flag in the host's memory, so
-  // the host needs no copy to learn the answer, and waits for no later launch.
-  DEVICE void report_bad_index() const { *as<u32>(address[kTargetAddress]) = 1; }
 };
 
-// What a sort puts in order. It is loaded and stored whole. With kSortsValues a row is one number,
-// whose bits take the place of `entry`: then the sums need not read the source in random order.
+// What a sort puts in order. It is loaded and stored whole.
 template <class C>
 struct alignas(2 * sizeof(typename C::Index)) Item {
   typename C::Key key;
@@ -61,14 +56,16 @@ struct Keys {
   Space<C::kIndexRank, C::kIndices> entries;
   i64 extent[C::kIndices];
   i64 count;
+  // A launch that checks the indices has no target. In its place is a flag in the host's memory, so
+  // the host needs no copy to learn the answer, and waits for no later launch.
+  i64 checks;
 
   // The key of an entry with an index out of range. It sorts behind all others, and has no cell.
   DEVICE Key none() const { return Key(count); }
 
   // Several at once, so that all their loads are in flight before the first is looked at.
-  // It returns whether all are in range.
   template <int N>
-  DEVICE bool fetch(const Addresses<C>& a, const Index (&numbers)[N], Key (&keys)[N]) const {
+  DEVICE void fetch(const Addresses<C>& a, const Index (&numbers)[N], Key (&keys)[N]) const {
     static_assert(N <= 32);
     u32 out_of_range = 0;  // A bit for each entry.
     static_for<C::kIndices>([&](auto which) {
@@ -93,9 +90,9 @@ struct Keys {
       }
       UNROLL for (int i = 0; i < N; ++i) keys[i] = (k == 0 ? 0 : keys[i] * Key(extent[k])) + own[i];
     });
-    if (out_of_range == 0) return true;
+    if (out_of_range == 0) return;
+    if (checks) *as<u32>(a.address[kTargetAddress]) = 1;
     UNROLL for (int i = 0; i < N; ++i) keys[i] = out_of_range >> i & 1 ? none() : keys[i];
-    return false;
   }
 
  private:

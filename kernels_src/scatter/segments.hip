@@ -162,13 +162,9 @@ struct Segments {
       UNROLL for (int i = 0; i < kDepth; ++i) {
         // Past its end a share reads its last row again, which costs less than a branch.
         const Index entry = list.entry(lesser(first + i, end - 1));
-        if constexpr (C::kSortsValues) {
-          values[i][0].set(0, bit_cast<typename Source::Type>(Unsigned<Source::kBytes>(entry)));
-        } else {
-          for_each_pack<kSource>(g.entries.locate(entry)[0], [&](int j, const char* at) {
-            values[i][j] = Source::template load<kWidth>(at, 0);
-          });
-        }
+        for_each_pack<kSource>(g.entries.locate(entry)[0], [&](int j, const char* at) {
+          values[i][j] = Source::template load<kWidth>(at, 0);
+        });
         if (C::kAccumulates && !carry.takes_all && key(i) != key(i + 1) && key(i) != first_key)
           read_old(key(i), old[i]);
       }

@@ -61,7 +61,6 @@ struct RadixPass {
 
   struct Geometry {
     Keys<C> keys;
-    Space<C::kEntryRank, 1> entries;  // In the source.
     i64 tiles, shift, mask;
     i64 is_scanned;                // With few tiles, each block adds up the counts for itself.
     i64 counts, totals, from, to;  // Offsets in the workspace.
@@ -209,13 +208,7 @@ struct RadixMove : RadixPass<C> {
 
  private:
   DEVICE static Index entry(const Geometry& g, const Arguments& a, int i) {
-    if constexpr (C::kSortsValues) {
-      const i64 offset = g.entries.locate(P::has(g, i) ? P::position(i) : 0)[0];
-      const auto value = C::Source::read(a.address[kSourceAddress] + offset);
-      return Index(bit_cast<Unsigned<sizeof(value)>>(value));
-    } else {
-      return C::kIsFirst || !P::has(g, i) ? P::position(i) : P::item(g, a, i).entry;
-    }
+    return C::kIsFirst || !P::has(g, i) ? P::position(i) : P::item(g, a, i).entry;
   }
 
   // The places after the `moved` entries get items without a key. Each block fills those that lie

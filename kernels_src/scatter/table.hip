@@ -12,14 +12,12 @@ struct TableSums {
   using Arguments = Addresses<C>;
   using Real = typename C::Real;
   using Table = FixedPointTable<Real, C::kColumns>;
-  static constexpr int kDepth = C::kDepth, kRound = kDepth * C::kThreads, kHeadroom = 16;
-  static_assert(kRound <= 1 << kHeadroom);
+  static constexpr int kDepth = C::kDepth, kRound = kDepth * C::kThreads;
 
   struct Geometry {
     Keys<C> keys;
     ScatterLayout<C> layout;
     Parts<C> parts;
-    i64 checks;
   };
 
   DEVICE static void run(const Geometry& g, const Arguments& a) {
@@ -37,9 +35,13 @@ struct TableSums {
       __syncthreads();
       Table::raise_scales(terms);
       __syncthreads();
-      Table::add(terms, kHeadroom);
+      Table::add(terms, Table::headroom(kRound));
       __syncthreads();
-      for_own_cells([&](int i, int cell) { totals[i] += Table::take(cell, kHeadroom); });
+      for_own_cells([&](int i, int cell) {
+        const int key = u32(cell) / C::kColumns, column = u32(cell) % C::kColumns;
+        totals[i] += Table::sum(key, column, Table::headroom(kRound));
+        Table::clear(key, column);
+      });
     }
     for_own_cells([&](int i, int cell) { g.parts.table(a, blockIdx.x)[cell] = Real(totals[i]); });
     if (threadIdx.x == 0) g.parts.of_table(a, blockIdx.x) = {0, int(blockIdx.x), int(gridDim.x)};
@@ -57,7 +59,7 @@ struct TableSums {
       rows[i].load(g.layout, a, entries[i]);
     }
     Terms<Real, C::kColumns, kDepth> terms;
-    if (!g.keys.fetch(a, entries, terms.keys) && g.checks) a.report_bad_index();
+    g.keys.fetch(a, entries, terms.keys);
     UNROLL for (int i = 0; i < kDepth; ++i) {
       if (own + i * kWave >= size || terms.keys[i] == g.keys.none()) terms.keys[i] = -1;
       UNROLL for (int j = 0; j < C::kColumns; ++j) terms.values[i][j] = rows[i].get(j);

@@ -63,7 +63,7 @@ def sparse_plan(shape, dtype, device):
     lookups, rows, width = shape
     index = Layout.dense((lookups,), np.dtype(np.int64))
     given = {SOURCE: Layout.dense((lookups, width), dtype), FIRST_INDEX: index}
-    return sparse.plan(ScatterProblem((rows, width), ONE_ARRAY, False, True, given), device)[0]
+    return sparse.plan(ScatterProblem((rows, width), ONE_ARRAY, False, True, given), device)
 
 
 def _sparse(shape, dtype, backend):

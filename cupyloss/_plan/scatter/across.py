@@ -126,11 +126,11 @@ def _widest_pack(sides: Sides, side: int, most: int) -> tuple[int, str]:
 
 
 def plan(builder: ScatterBuilder, staging: Staging) -> None:
+    problem, buffers = builder.problem, {"items": sort.plan(builder)}
     if not builder.may_zero_rows:
         assign.clear(builder)
-    problem, buffers = builder.problem, {"items": sort.plan(builder)}
     buffers |= {name: builder.reserve(name, size) for name, size in buffer_sizes(builder).items()}
-    keys, config = builder.keys
+    keys, config = builder.keys()
     builder.launch(
         "find where each key's run starts",
         Skeleton("scatter/across", "RunStarts"),

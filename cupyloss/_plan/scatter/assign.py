@@ -111,7 +111,7 @@ def entry_batch(
     builder: ScatterBuilder, sides: Sides, packed: Packed, *, is_crosswise: bool = False
 ) -> tuple[Geometry, Config]:
     """The geometry of `EntryBatch`, and its members of a Config."""
-    (keys, config), (layout, ranks) = builder.keys, sides.layout(packed.axes)
+    (keys, config), (layout, ranks) = builder.keys(), sides.layout(packed.axes)
     entries, packs = builder.problem.entry_count, count(packed.axes)
     config |= {"Index": builder.device.index_type(entries * packs), "kCrosswise": is_crosswise}
     inner = divisor(entries if is_crosswise else packs)

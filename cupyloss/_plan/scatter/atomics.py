@@ -6,7 +6,7 @@ from cupyloss._core.dtypes import FLOAT32, arithmetic
 from cupyloss._core.layout import Axis, Layout, ceil_div, count, merge_axes
 from cupyloss._core.scatter import SCRATCH, SOURCE, TARGET
 from cupyloss._plan.launches import Skeleton
-from cupyloss._plan.scatter import assign
+from cupyloss._plan.scatter import assign, dealt
 from cupyloss._plan.scatter.builder import ScatterBuilder, Sides
 
 # Elements in flight for each thread, and the fewest packs.
@@ -16,8 +16,10 @@ CLAIMS_PER_SLOT = 2
 # Cells that repeat in a block's first batch, from which on it keeps its slots.
 LEAST_REPEATS = 4
 
-WIDTH = 16
+WIDTH = 12
 """Atomics beat a sort on rows this narrow."""
+DEALT_NUMBERS = 32_000
+"""For each multiprocessor. From so many rows of one number on, dealing them is as quick."""
 SLOTS = 8
 """For each thread, the cells that a block sums in shared memory."""
 
@@ -34,7 +36,8 @@ def _suits_sizes(builder: ScatterBuilder) -> bool:
 
 def applies(builder: ScatterBuilder) -> bool:
     problem = builder.problem
-    if not _suits_sizes(builder):
+    is_many = problem.entry_count >= DEALT_NUMBERS * builder.device.multiprocessors
+    if not _suits_sizes(builder) or (problem.width == 1 and is_many and dealt.choose(builder)):
         return False
     if problem.target.dtype == arithmetic(problem.target.dtype):
         return problem.target.is_aligned

@@ -118,9 +118,6 @@ def buffer_sizes(builder: ScatterBuilder, buckets: Buckets) -> dict[str, int]:
 
 
 def plan(builder: ScatterBuilder, buckets: Buckets) -> None:
-    # No row has to be searched for, so zeroing them pays for twice as many.
-    if not (zeroes := Segments(builder, builder.sides).zeroes_rows(2)):
-        assign.clear(builder)
     sizes = buffer_sizes(builder, buckets).items()
     items, ends, touched, sums = (builder.reserve(*size) for size in sizes)
     table: Geometry = {
@@ -137,6 +134,9 @@ def plan(builder: ScatterBuilder, buckets: Buckets) -> None:
         "touched": touched,
     }
     _sort_tiles(builder, buckets, table, ends)
+    # No row has to be searched for, so zeroing them pays for twice as many.
+    if not (zeroes := Segments(builder, builder.sides).zeroes_rows(2)):
+        assign.clear(builder)
     _sum(builder, buckets, table, sums, zeroes=zeroes)
     _merge(builder, buckets, table, sums)
 
@@ -151,7 +151,7 @@ def _merged_rows(buckets: Buckets) -> int:
 
 
 def _sort_tiles(builder: ScatterBuilder, buckets: Buckets, table: Geometry, ends: int) -> None:
-    (keys, config), digits = builder.keys, sort.most_digits(builder)
+    (keys, config), digits = builder.keys(checking=True), sort.most_digits(builder)
     builder.launch(
         "sort each tile by bucket",
         Skeleton("scatter/buckets", "BucketTiles"),
@@ -163,6 +163,7 @@ def _sort_tiles(builder: ScatterBuilder, buckets: Buckets, table: Geometry, ends
         kDigits=digits,
         kDepth=buckets.tile // builder.threads,
     )
+    builder.end_check()
     totals = ends + buckets.tiles * _table_row_bytes(builder)
     sort.plan_scan(builder, "scan the tiles", buckets.tiles, digits, ends, totals)
 

@@ -171,13 +171,19 @@ class ScatterBuilder:
         self._sizes[name] = max(nbytes, self._sizes.get(name, 0))
         return Workspace(self._sizes).offset(name)
 
-    @property
-    def keys(self) -> tuple[Geometry, Config]:
-        """The struct `Keys`, and the members of a Config that it needs."""
+    def keys(self, *, checking: bool = False) -> tuple[Geometry, Config]:
+        """The struct `Keys`, and the members of a Config that it needs.
+
+        A launch that is `checking` must see every index, and be followed by `end_check`.
+        """
         problem, axes = self.problem, self.problem.index_entries
         indices = type_list(operand(i.dtype, scalar_access(i)) for i in problem.indices)
-        extents = problem.selection.extents
-        geometry = {"entries": space(axes), "extent": extents, "count": problem.key_count}
+        geometry: Geometry = {
+            "entries": space(axes),
+            "extent": problem.selection.extents,
+            "count": problem.key_count,
+            "checks": int(checking and self.checks),
+        }
         return geometry, {"Indices": indices, "kIndexRank": len(axes)}
 
     def launch(
@@ -226,7 +232,7 @@ class ScatterBuilder:
         self._cuts.append(len(self._launches))
 
     def end_check(self) -> None:
-        """Say that the launches so far have seen every index, and written nothing of the target."""
+        """No launch so far may have written the target."""
         if self.checks:
             self.end_stage()
 

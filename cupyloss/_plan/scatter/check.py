@@ -12,8 +12,8 @@ DEPTH = 8
 
 
 def plan(problem: ScatterProblem, device: Device) -> Plan:
-    builder = ScatterBuilder(problem, device)
-    keys, config = builder.keys
+    builder = ScatterBuilder(problem, device, checks=True)
+    keys, config = builder.keys(checking=True)
     builder.launch(
         "check the indices, while the host waits",
         Skeleton("scatter/check", "CheckIndices"),

@@ -19,12 +19,13 @@ from cupyloss._plan.packing import Geometry, divisor
 from cupyloss._plan.scatter import assign, parts
 from cupyloss._plan.scatter.builder import ScatterBuilder
 
+WIDTH = 4
+"""Wider rows are quicker to sum where they lie, in sorted buckets."""
 DEAL_THREADS, SUM_THREADS = 512, 512
 MAX_DEPTH = 24
 """A thread's entries of a tile, each of which takes a register."""
-KEY_BATCH, ROW_BATCH_BYTES = 12, 64
+KEY_BATCH, ROW_BATCH_BYTES = 12, 80
 """What a thread that deals has in flight."""
-PREFETCH = True
 COUNTERS = 4
 """For each thread that deals."""
 PACK_ENTRIES, FLIGHT_BYTES = 4, 72
@@ -65,7 +66,7 @@ class Dealt(NamedTuple):
 def choose(builder: ScatterBuilder) -> Dealt | None:
     problem = builder.problem
     is_sparse = problem.key_count * problem.width > CELLS_PER_ENTRY * problem.entry_count
-    if not parts.is_narrow(builder) or (is_sparse and not builder.is_small):
+    if not parts.is_narrow(builder, WIDTH) or (is_sparse and not builder.is_small):
         return None
     for is_alone, least_run in ((False, LONG_RUN), (True, LEAST_RUN)):
         dealt = _sized(builder, is_alone=is_alone)
@@ -180,7 +181,7 @@ def _batch(depth: int, most: int) -> int:
 
 
 def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
-    (keys, of_keys), (layout, of_rows) = builder.keys, parts.source_rows(builder)
+    (keys, of_keys), (layout, of_rows) = builder.keys(checking=True), parts.source_rows(builder)
     threads, depth, own_counters, shared = dealt.dealing
     copies = floor_power_of_two(own_counters * threads // (dealt.buckets + 1))
     copies = min(copies, builder.device.wave)
@@ -193,7 +194,6 @@ def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
             "layout": layout,
             "bucket_keys": divisor(dealt.parts.bucket_keys),
             "counter_bits": copies.bit_length() - 1,
-            "checks": int(builder.checks),
         },
         dealt.tiles,
         threads=threads,
@@ -204,12 +204,11 @@ def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
         kKeyBatch=_batch(depth, KEY_BATCH),
         kRowBatch=_batch(depth, ROW_BATCH_BYTES // max(_row_bytes(builder), 4)),
         kOwnCounters=own_counters,
-        kPrefetch=int(PREFETCH),
     )
 
 
 def _sum(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
-    layout, config = parts.target_cells(builder)
+    layout, config = parts.target_rows(builder, WIDTH)
     table_bytes = round_up(dealt.parts.bucket_keys * parts.row_bytes(builder), VECTOR_BYTES)
     entry_bytes = _KEY_BYTES + int(builder.problem.width) * builder.problem.real.itemsize
     pack_entries = min(floor_power_of_two(FLIGHT_BYTES // entry_bytes), PACK_ENTRIES)

@@ -53,7 +53,7 @@ def choose(builder: ScatterBuilder) -> Local | None:
 
 
 def plan(builder: ScatterBuilder, local: Local) -> None:
-    (walk, block_keys, list_start), (keys, config) = local, builder.keys
+    (walk, block_keys, list_start), (keys, config) = local, builder.keys()
     if not builder.may_zero_rows:
         assign.clear(builder)
     builder.launch(

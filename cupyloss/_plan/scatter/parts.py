@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cupyloss._core.layout import VECTOR_BYTES, count, pack_axes
+from cupyloss._core.layout import VECTOR_BYTES, Axis, pack_axes
 from cupyloss._core.scatter import SOURCE
 from cupyloss._plan.launches import Config, Skeleton
-from cupyloss._plan.packing import Geometry, operand, scalar_access, whole_operand, widest_pack
+from cupyloss._plan.packing import Geometry, whole_operand, widest_pack
 from cupyloss._plan.scatter import assign
-from cupyloss._plan.scatter.builder import ScatterBuilder
+from cupyloss._plan.scatter.builder import ScatterBuilder, in_packs
 
 THREADS = 512
 """With two such blocks to a multiprocessor, each covers the waits of the other."""
-WIDTH = 8
-"""Fixed point costs atomics for each column, and a sort only for each row."""
 
 _PART_BYTES = 16
 
 
-def is_narrow(builder: ScatterBuilder) -> bool:
-    return builder.has_room and builder.problem.width <= WIDTH and builder.index_bytes == 4
+def is_narrow(builder: ScatterBuilder, width: int) -> bool:
+    """Fixed point costs atomics for each column, and a sort only for each row."""
+    return builder.has_room and builder.problem.width <= width and builder.index_bytes == 4
 
 
 def row_bytes(builder: ScatterBuilder) -> int:
@@ -41,13 +40,14 @@ def source_rows(builder: ScatterBuilder) -> tuple[Geometry, Config]:
     return layout, ranks | rows
 
 
-def target_cells(builder: ScatterBuilder) -> tuple[Geometry, Config]:
-    """The same for `Parts::store`."""
-    problem = builder.problem
-    layout, ranks = builder.sides.layout(problem.columns)
-    return layout, ranks | {
-        "Target": operand(problem.target.dtype, scalar_access(problem.target)),
-        "kColumns": count(problem.columns),
+def target_rows(builder: ScatterBuilder, most: int) -> tuple[Geometry, Config]:
+    """The same for `Parts::store`, in packs of at `most` so many columns."""
+    problem, (_, start) = builder.problem, builder.sides.starts
+    rows = [Axis(axis.length, (0, axis.strides[0])) for axis in problem.cells]
+    packed = in_packs(problem.columns, None, problem.target, (0, start), rows, most)
+    layout, ranks = builder.sides.layout(packed.axes)
+    return layout, ranks | packed.config | {
+        "kColumns": problem.width,
         "kAccumulates": problem.accumulate,
     }
 
@@ -72,7 +72,10 @@ class Parts(NamedTuple):
         return {"bucket_keys": self.bucket_keys, "list": parts, "tables": tables}
 
     def merge(self, builder: ScatterBuilder) -> None:
-        (layout, config), threads = target_cells(builder), min(THREADS, builder.device.max_threads)
+        (layout, config), threads = (
+            target_rows(builder, 1),
+            min(THREADS, builder.device.max_threads),
+        )
         builder.launch(
             "add up the parts",
             Skeleton("scatter/parts", "MergeParts"),

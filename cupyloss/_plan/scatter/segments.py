@@ -107,7 +107,6 @@ class Segments:
                 "kAccumulates": sides.accumulate,
                 "kGroups": self.groups,
                 "kDenseLanes": dense_lanes,
-                "kSortsValues": False,
                 "kDepth": min(DEPTH, registers // (self.groups * ceil_div(pack_bytes, 4))),
             },
         )

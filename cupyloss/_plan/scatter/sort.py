@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from cupyloss._core.layout import Axis, ceil_div, floor_power_of_two
+from cupyloss._core.layout import ceil_div, floor_power_of_two
 from cupyloss._plan.launches import MAX_BLOCKS, Config, Skeleton
 from cupyloss._plan.packing import (
     Geometry,
-    operand,
-    scalar_access,
-    space,
 )
 from cupyloss._plan.scatter.builder import ScatterBuilder
 
@@ -45,22 +42,15 @@ def needs_radix(builder: ScatterBuilder) -> bool:
     )
 
 
-def can_sort_values(builder: ScatterBuilder) -> bool:
-    """Whether an entry's whole row can take the place of its number."""
-    problem = builder.problem
-    fits = problem.width == 1 and problem.source.dtype.itemsize <= builder.index_bytes
-    return fits and needs_radix(builder)
-
-
-def plan(builder: ScatterBuilder, *, sorts_values: bool = False) -> int:
-    """Return the offset in the workspace of the sorted items."""
+def plan(builder: ScatterBuilder) -> int:
+    """Return the offset in the workspace of the sorted items. The first launch checks indices."""
     entries, sizes = builder.problem.entry_count, iter(buffer_sizes(builder).items())
     result = builder.reserve(*next(sizes))
     if needs_radix(builder):
         others = (builder.reserve(*size) for size in sizes)
-        _Radix(builder).plan(result, *others, sorts_values=sorts_values)
+        _Radix(builder).plan(result, *others)
         return result
-    keys, config = builder.keys
+    keys, config = builder.keys(checking=True)
     builder.launch(
         "rank the entries by key",
         Skeleton("scatter/sort", "RankSort"),
@@ -71,6 +61,7 @@ def plan(builder: ScatterBuilder, *, sorts_values: bool = False) -> int:
         **config,
         kLanes=RANK_SORT_LANES,
     )
+    builder.end_check()
     return result
 
 
@@ -120,9 +111,7 @@ class _Radix:
         self.depth = min(tile_depth(builder), most)
         self.tiles = ceil_div(builder.problem.entry_count, self.depth * threads)
 
-    def plan(
-        self, result: int, spare: int, counts: int, totals: int, *, sorts_values: bool
-    ) -> None:
+    def plan(self, result: int, spare: int, counts: int, totals: int) -> None:
         builder, tiles, tile = self.builder, self.tiles, self.depth * self.builder.threads
         if tiles > MAX_BLOCKS:
             raise ValueError(
@@ -130,14 +119,12 @@ class _Radix:
                 f"{MAX_BLOCKS * tile}: pass them in several calls with accumulate=True"
             )
         is_scanned = tiles * self.digits > UNSCANNED_COUNTS * builder.threads
-        (keys, config), source = builder.keys, builder.problem.source
-        entries = builder.problem.entries if sorts_values else [Axis(1, (0,))]
+        keys, config = builder.keys()
         for number in range(self.passes):
             # The buffers take turns, such that the last pass fills the result.
             is_to_result = (self.passes - number) % 2
             geometry: Geometry = {
                 "keys": keys,
-                "entries": space(entries),
                 "tiles": tiles,
                 "shift": number * self.bits,
                 "mask": (1 << self.bits) - 1,
@@ -148,7 +135,6 @@ class _Radix:
                 "to": result if is_to_result else spare,
             }
             variant: Config = config | {
-                "kEntryRank": len(entries),
                 "kDigits": self.digits,
                 "kDepth": self.depth,
                 "kIsFirst": not number,
@@ -157,16 +143,15 @@ class _Radix:
             builder.launch(
                 f"{step}: count digits",
                 Skeleton("scatter/sort", "RadixCount"),
-                geometry,
+                geometry | {"keys": builder.keys(checking=not number)[0]},
                 tiles,
                 shared=4 * self.digits,
                 **variant,
             )
+            if not number:
+                builder.end_check()
             if is_scanned:
                 plan_scan(builder, f"{step}: scan the counts", tiles, self.digits, counts, totals)
-            variant["kSortsValues"] = sorts_values and not number
-            if variant["kSortsValues"]:
-                variant["Source"] = operand(source.dtype, scalar_access(source))
             builder.launch(
                 f"{step}: move",
                 Skeleton("scatter/sort", "RadixMove"),

@@ -38,16 +38,13 @@ def buffer_sizes(builder: ScatterBuilder) -> dict[str, int]:
 
 
 def plan(builder: ScatterBuilder, _: bool) -> None:
+    items = sort.plan(builder)
     if not (zeroes := Segments(builder, builder.sides).zeroes_rows()):
         assign.clear(builder)
-    sorts_values = sort.can_sort_values(builder)
-    items = sort.plan(builder, sorts_values=sorts_values)
-    sum_runs(builder, items, zeroes=zeroes, sorts_values=sorts_values)
+    sum_runs(builder, items, zeroes=zeroes)
 
 
-def sum_runs(
-    builder: ScatterBuilder, items: int, *, zeroes: bool, sorts_values: bool = False
-) -> None:
+def sum_runs(builder: ScatterBuilder, items: int, *, zeroes: bool) -> None:
     """`items` is the offset in the workspace of the sorted items."""
     segments = Segments(builder, _with_adjacent_columns(builder))
     walk, problem, tuning = segments.walk(segments.lanes), builder.problem, builder.tuning
@@ -83,7 +80,7 @@ def sum_runs(
         lanes=walk.lanes,
         shared=walk.edge_bytes + (span * walk.teams + 1) * builder.item_bytes,
         is_lean=segments.is_lean(),
-        **walk.config | {"kSortsValues": sorts_values},
+        **walk.config,
         kZeroes=zeroes,
         kSearches=SEARCHES_PER_THREAD,
     )

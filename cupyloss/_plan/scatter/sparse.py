@@ -12,14 +12,13 @@ from cupyloss._plan.scatter.builder import ScatterBuilder, ScatterPlan
 
 DEPTH = 4
 RANGES = 2
-"""For each multiprocessor. The host adds up their counts."""
+"""For each multiprocessor. Each block adds up the counts of those before its own."""
 
 
-def plan(problem: ScatterProblem, device: Device) -> tuple[ScatterPlan, int]:
-    """Return a plan, and the number of its counts.
+def plan(problem: ScatterProblem, device: Device) -> ScatterPlan:
+    """It has two stages, whose targets are the distinct keys and their sums.
 
-    It has three stages, whose targets are the counts, the distinct keys, and their sums. The last
-    is laid out as the first rows of the problem's own target.
+    The sums are laid out as the first rows of the problem's own target.
     """
     builder, entries = ScatterBuilder(problem, device), problem.entry_count
     items = sort.plan(builder)
@@ -38,7 +37,7 @@ def plan(problem: ScatterProblem, device: Device) -> tuple[ScatterPlan, int]:
     skeleton = Skeleton("scatter/distinct", "DistinctKeys")
     for purpose, numbers in (("count the distinct keys", False), ("number them", True)):
         builder.launch(purpose, skeleton, geometry, ranges, kDepth=DEPTH, kNumbers=numbers)
-        builder.end_stage()
+    builder.end_stage()
     if problem.width:
         sorted_sums.sum_runs(builder, numbered, zeroes=False)
-    return builder.plan("scatter, sparse"), ranges
+    return builder.plan("scatter, sparse")

@@ -10,6 +10,8 @@ from cupyloss._plan.launches import Skeleton
 from cupyloss._plan.scatter import parts
 from cupyloss._plan.scatter.builder import ScatterBuilder
 
+WIDTH = 8
+"""Beyond it, one pass of a sort is quicker."""
 THREADS = 512
 REGISTERS, MAX_DEPTH = 24, 8
 """Those that hold a thread's entries of a round, and the most entries."""
@@ -31,7 +33,7 @@ class Table(NamedTuple):
 
 def choose(builder: ScatterBuilder) -> Table | None:
     problem, device = builder.problem, builder.device
-    if not parts.is_narrow(builder):
+    if not parts.is_narrow(builder, WIDTH):
         return None
     cells, words = problem.key_count * problem.width, problem.real.itemsize // 4
     shared = round_up(problem.key_count * parts.row_bytes(builder), VECTOR_BYTES)
@@ -53,7 +55,7 @@ def choose(builder: ScatterBuilder) -> Table | None:
 
 
 def plan(builder: ScatterBuilder, table: Table) -> None:
-    (keys, of_keys), (layout, of_rows) = builder.keys, parts.source_rows(builder)
+    (keys, of_keys), (layout, of_rows) = builder.keys(checking=True), parts.source_rows(builder)
     builder.launch(
         "each block sums some entries in fixed point",
         Skeleton("scatter/table", "TableSums"),
@@ -61,7 +63,6 @@ def plan(builder: ScatterBuilder, table: Table) -> None:
             "keys": keys,
             "layout": layout,
             "parts": table.parts.reserve(builder),
-            "checks": int(builder.checks),
         },
         table.parts.tables,
         threads=table.threads,
