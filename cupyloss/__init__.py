@@ -5,6 +5,7 @@ CuPy arrays run on their GPU, and NumPy arrays on the CPU. Each loss is a functi
 """
 
 from cupyloss._api.getitem import getitem_backward
+from cupyloss._heads.given import log_prob_and_entropy
 from cupyloss._heads.losses import (
     linear_cross_entropy,
     linear_js_div,
@@ -25,7 +26,6 @@ from cupyloss._losses.dice import dice_loss
 from cupyloss._losses.focal import sigmoid_focal_loss, sparse_sigmoid_focal_loss
 from cupyloss._losses.jensen_shannon import softmax_js_div
 from cupyloss._losses.likelihoods import gaussian_nll_loss, poisson_nll_loss, tweedie_loss
-from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
 from cupyloss._losses.margins import (
     hinge_embedding_loss,
     hinge_loss,

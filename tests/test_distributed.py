@@ -20,15 +20,17 @@ def sharded_vocabulary(rank, size):
     # With three ranks, one holds no word at all.
     ends = [0, 100, 139] if size == 2 else [0, 3, 3, 139]
     own = slice(*ends[rank : rank + 2])
-    for case in ("plain", "everything", "policy"):
+    for case in ("plain", "everything", "policy", "frozen policy", "several ids"):
         problem = test_heads.CASES[case]
         arrays = problem.inputs | problem.options
         names = [name for name in ("linear_weight", "linear_bias") if name in arrays]
-        expected = test_heads.reference(problem)
-        expected[-len(names) :] = [x[own] for x in expected[-len(names) :]]
+        expected = [x[own] if x.shape[:1] == (139,) else x for x in test_heads.reference(problem)]
         function = partial(getattr(ct, problem.operator), process_group=distributed.group.WORLD)
         shard = problem.but(**{name: arrays[name][own] for name in names})
-        for how in (nullcontext(), test_heads.PLANS["slices of chunks"]):
+        for how in (
+            nullcontext(),
+            *map(test_heads.PLANS.get, ("slices of chunks", "early slices")),
+        ):
             with how:
                 test_heads.assert_all_close(test_heads.differentiate(function, shard), expected)
         # The ranks must choose the same chunks, however their slices differ.

@@ -29,7 +29,6 @@ ENTROPY, POLICY, KL, JS = (
 )
 FORMULAS = {
     ENTROPY: formulas.sparse_softmax_cross_entropy,
-    POLICY: formulas.log_prob_and_entropy,
     KL: formulas.softmax_kl_div,
     JS: formulas.softmax_js_div,
 }
@@ -37,9 +36,9 @@ FORMULAS = {
 
 def forced(tokens=None, words=None, summed=None, *, is_sliced=False, is_early=False):
     def choose(sizes, max_memory):
-        early = is_early and sizes.upstream is planner.Upstream.LATER_AND_SINGLE and not sizes.ranks
+        early = (is_early and sizes.may_be_early) or sizes.upstream is planner.Upstream.EARLY
         sides = (tokens or sizes.tokens, words or sizes.words, summed or sizes.words)
-        return planner.Blocks(*sides, (is_sliced and sizes.may_slice) or sizes.ranks > 0, early)
+        return planner.Blocks(*sides, (is_sliced and sizes.may_slice) or sizes.must_slice, early)
 
     return patch.object(planner, "choose", choose)
 
@@ -50,6 +49,7 @@ PLANS = {
     "early": forced(5, 128, is_early=True),
     "parts": forced(5, 128, 64),
     "slices": forced(None, 64, is_sliced=True),
+    "early slices": forced(5, 64, is_sliced=True, is_early=True),
     "one slice": forced(is_sliced=True),
     "slices of chunks": forced(5, 64, 128, is_sliced=True),
 }
@@ -61,7 +61,7 @@ def plan(request):
         yield
 
 
-def draw(name=ENTROPY, tokens=(3, 7), width=8, words=139, dtype=F64, layout="", **options):
+def draw(name=ENTROPY, tokens=(3, 7), width=8, words=139, dtype=F64, layout="", ids=0, **options):
     rng = np.random.default_rng(0)
 
     def normal(*shape, scale=1.0):
@@ -74,16 +74,20 @@ def draw(name=ENTROPY, tokens=(3, 7), width=8, words=139, dtype=F64, layout="", 
     if name in (KL, JS):
         inputs |= {"teacher_hidden": normal(*tokens, 4), "teacher_weight": normal(words, 4)}
     else:
-        inputs["labels"] = rng.integers(0, words, tokens)
+        labels = inputs["labels"] = rng.integers(0, words, (*tokens, ids) if ids else tokens)
+        if ids > 1:
+            # Many repeat, and many are the first words of slices.
+            labels[...] = np.where(rng.random(labels.shape) < 0.6, labels // 64 * 64, labels)
         if "ignore_index" in options:
-            inputs["labels"][rng.random(tokens) < 0.4] = options["ignore_index"]
+            labels[rng.random(labels.shape) < 0.4] = options["ignore_index"]
+            labels[rng.random(tokens) < 0.2 * bool(ids)] = options["ignore_index"]
     arrays = {
         "linear_bias": lambda: normal(words),
         "teacher_bias": lambda: normal(words),
         "weight": lambda: rng.integers(0, 3, words).astype(dtype),
         "sample_weight": lambda: rng.integers(0, 3, tokens[-1:]).astype(F32),
         "grad_output": lambda: (
-            (normal(*tokens), normal(*tokens)) if name == POLICY else normal(*tokens)
+            (normal(*labels.shape), normal(*tokens)) if name == POLICY else normal(*tokens)
         ),
     }
     return Problem(name, inputs, {k: arrays[k]() if v is ... else v for k, v in options.items()})
@@ -107,10 +111,37 @@ def differentiate(function, problem, *where):
     given, wanted, upstream = as_tensors(problem, *where)
     values = leaves(function(**given))
     factors = leaves(upstream) if upstream is not None else [1.0] * len(values)
-    total = sum((value * factor).sum() for value, factor in zip(values, factors, strict=True))
+    pairs = zip(values, factors, strict=False)
+    total = sum((value * factor).sum() for value, factor in pairs if factor is not None)
     first, again = (torch.autograd.grad(total, wanted, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(first, again, rtol=0, atol=0, equal_nan=True)
     return [x.detach().double().cpu().numpy() for x in (*values, *first)]
+
+
+def capped(logits, softcap):
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
+def scores(
+    logits,
+    sample_weight=1.0,
+    divisor=None,
+    *,
+    labels,
+    ignore_index=None,
+    temperature=1.0,
+    softcap=None,
+    return_argmax=False,
+):
+    """What `log_prob_and_entropy` returns, for the classes along the last axis."""
+    ids = labels if labels.ndim == logits.ndim else labels[..., None]
+    log_probs = (capped(logits, softcap) / temperature).log_softmax(-1)
+    is_id = ids != (-1 if ignore_index is None else ignore_index)
+    weights = is_id.any(-1).to(logits.dtype) * sample_weight / (divisor or 1)
+    picked = log_probs.gather(-1, ids * is_id) * is_id * weights[..., None]
+    entropy = -(log_probs.exp() * log_probs).sum(-1) * weights
+    argmax = [logits.argmax(-1) * (weights != 0)] * return_argmax
+    return picked.reshape(labels.shape), entropy, *argmax
 
 
 def whole(
@@ -130,15 +161,18 @@ def whole(
         return own if own.dtype == torch.float64 else own.float()
 
     rest.pop("max_memory", None)
+    first = logits(hidden, linear_weight, linear_bias)
+    if name == POLICY:
+        return scores(first.reshape(*hidden.shape[:-1], -1), sample_weight, divisor, **rest)
     if name in (KL, JS):
         second = logits(
             rest.pop("teacher_hidden"), rest.pop("teacher_weight"), rest.pop("teacher_bias", None)
         )
+        first = capped(first * rest.pop("scale", 1), rest.pop("softcap", None))
+        second = capped(second * rest.pop("teacher_scale", 1), rest.pop("teacher_softcap", None))
     else:
         second = rest.pop("labels").flatten()
-    losses = FORMULAS[name](logits(hidden, linear_weight, linear_bias), second, **rest)
-    if name == POLICY:
-        return tuple(x.reshape(hidden.shape[:-1]) * sample_weight / (divisor or 1) for x in losses)
+    losses = FORMULAS[name](first, second, **rest)
     losses = losses.reshape(hidden.shape[:-1]) * sample_weight
     if divisor is None and reduction == "mean":
         kept = second[second != rest.get("ignore_index", -100)] if name == ENTROPY else second
@@ -171,11 +205,41 @@ CASES = {
     ),
     "only the bias": draw(tokens=(9,), linear_bias=..., wrt=("linear_bias",)),
     "policy": draw(POLICY, linear_bias=..., ignore_index=-1, temperature=2.0, grad_output=...),
+    "frozen policy": draw(
+        POLICY, ids=1, wrt=("hidden",), softcap=3.0, return_argmax=True, grad_output=...
+    ),
+    "several ids": draw(
+        POLICY,
+        ids=5,
+        linear_bias=...,
+        ignore_index=-100,
+        temperature=0.7,
+        softcap=3.0,
+        return_argmax=True,
+        sample_weight=...,
+        divisor=3,
+        grad_output=...,
+    ),
+    "two ids": draw(POLICY, ids=2, wrt=("hidden",), layout="stepped", grad_output=...),
     "distillation": draw(
         KL, linear_bias=..., teacher_bias=..., reverse=True, temperature=2.0, sample_weight=...
     ),
+    "two sides": draw(
+        KL,
+        scale=0.5,
+        softcap=2.0,
+        teacher_scale=3.0,
+        temperature=0.7,
+        reduction="none",
+        wrt=("hidden", "teacher_hidden"),
+        grad_output=...,
+    ),
     "both learn": draw(
-        JS, beta=0.3, wrt=("teacher_weight", "hidden", "linear_weight", "teacher_hidden")
+        JS,
+        beta=0.3,
+        scale=2.0,
+        teacher_softcap=1.5,
+        wrt=("teacher_weight", "hidden", "linear_weight", "teacher_hidden"),
     ),
 }
 
@@ -212,7 +276,7 @@ def test_the_kernels_of_a_slice_are_their_numpy_versions(backend, which):
     logits, label = (3 * rng.standard_normal((9, 70))).astype(F32), np.arange(9, dtype=F32) * 20
     vectors = [rng.random(9).astype(F32) for _ in range(5)]
     logits[1, :40], vectors[0][:2] = -np.inf if which != 1 else -9, np.finfo(F32).min
-    vectors[3][: 2 if which else 9] = vectors[4][: 2 if which else 9] = 0
+    vectors[3][: 2 if which == 1 else 9] = vectors[4][: 2 if which else 9] = 0
     options = {"first": 30, "which": which, "softcap": 5.0, "weight": np.arange(70, dtype=F32)}
 
     def run(on):
@@ -468,7 +532,7 @@ def test_mistakes(change, words):
         draw().but(**change).call(FUSED)
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", [ENTROPY, POLICY, KL, JS])
 def test_a_head_pickles_and_documents_its_parameters(name):
     for function in (getattr(cl, name), getattr(cl, name).backward, getattr(ct, name)):
         assert pickle.loads(pickle.dumps(function)) is function
@@ -476,7 +540,9 @@ def test_a_head_pickles_and_documents_its_parameters(name):
     assert all(name in function.__doc__ for name in inspect.signature(function).parameters)
 
 
-@pytest.mark.parametrize("case", ["everything", "policy", "both learn"])
+@pytest.mark.parametrize(
+    "case", ["everything", "policy", "frozen policy", "several ids", "both learn"]
+)
 def test_compiles_into_one_graph(case):
     problem = CASES[case]
     torch.compiler.reset()

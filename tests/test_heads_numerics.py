@@ -162,7 +162,7 @@ def test_a_confident_row_under_a_temperature(backend, plan):  # noqa: F811
 
 
 def test_a_product_that_pytorch_refuses_goes_in_float32_tiles():
-    from cupyloss.torch._heads import Tensors
+    from cupyloss.torch._head_library import Tensors
 
     tensors = Tensors(torch.device("cpu"))
     tensors.is_host = False

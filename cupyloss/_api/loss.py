@@ -82,7 +82,7 @@ def loss(
             rewrite=rewrite,
             on_dask=on_dask,
         )
-        return cast("Loss[P]", with_methods(spec, Engine(_invoke, _workspace_size, _explain)))
+        return cast("Loss[P]", with_methods(spec, ENGINE))
 
     return decorate
 
@@ -116,3 +116,6 @@ def _explain(request: Request, upstream: Array, args: Args, kwargs: Keywords) ->
     call = request.spec.bind(*rewritten(request.spec, args, kwargs))
     with examine(request, call, upstream) as (problem, runtime):
         return explain_loss(problem, runtime)
+
+
+ENGINE = Engine(_invoke, _workspace_size, _explain)

@@ -49,8 +49,7 @@ def outline(
     return Outline(shape, axis, tuple(samples), lengths, () if is_reduced else lengths, dtype, real)
 
 
-def checked_dtype(dtype: Any) -> DType | None:
-    """Read the keyword `dtype`."""
+def checked_dtype(dtype: Any, name: str = "dtype") -> DType | None:
     if dtype is None:
         return None
     try:
@@ -58,7 +57,7 @@ def checked_dtype(dtype: Any) -> DType | None:
             return own
     except TypeError:
         pass
-    raise TypeError(f"dtype must be float16, bfloat16, float32, float64 or None, got {dtype!r}")
+    raise TypeError(f"{name} must be float16, bfloat16, float32, float64 or None, got {dtype!r}")
 
 
 def value_dtype(predictions: Sequence[DType], dtype: DType | None, *, is_wide: bool) -> DType:
@@ -72,7 +71,7 @@ def value_dtype(predictions: Sequence[DType], dtype: DType | None, *, is_wide: b
 def _common_shape(predictions: Mapping[str, Shape], variant: Variant) -> tuple[Shape, int | None]:
     """Return the shape of a call, and its axis counted from the start."""
     (leader, first), *others = predictions.items()
-    axis = None if variant.axis is None else _checked_axis(leader, first, variant.axis)
+    axis = None if variant.axis is None else checked_axis(leader, first, variant.axis)
     if axis is not None and variant.length is not None and first[axis] != variant.length:
         raise ValueError(
             f"{leader} must have length {variant.length} along axis {variant.axis}, "
@@ -93,7 +92,7 @@ def _common_shape(predictions: Mapping[str, Shape], variant: Variant) -> tuple[S
     return common, axis
 
 
-def _checked_axis(leader: str, shape: Shape, axis: int) -> int:
+def checked_axis(leader: str, shape: Shape, axis: int) -> int:
     if not shape:
         raise ValueError(f"{leader} must have at least one axis, got a 0-d array")
     if not -len(shape) <= axis < len(shape):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ from cupyloss._call import arrays as _arrays
 from cupyloss._call.explain import Explanation, Table
 from cupyloss._call.losses import upstreams
 from cupyloss._core.buffers import check_out, check_workspace, check_writable
-from cupyloss._core.layout import Layout, ceil_div
+from cupyloss._core.layout import DType, Layout, Shape, ceil_div
 from cupyloss._core.operands import Array, Operand
 from cupyloss._core.overlap import OverlapCheck
 from cupyloss._core.request import Request, request_for, take_apart
@@ -39,13 +40,13 @@ def head(
 
     def decorate(declare: Callable[P, Objective]) -> Loss[P]:
         spec = HeadSpec(declare, row_loss, inputs, slices)
-        return cast("Loss[P]", with_methods(spec, Engine(_invoke, _workspace_size, _explain)))
+        return cast("Loss[P]", with_methods(spec, ENGINE))
 
     return decorate
 
 
 class _Call(NamedTuple):
-    """A call that has passed its checks, with all its arrays beside `hidden`."""
+    """A call that has passed its checks, with all its arrays beside the first."""
 
     request: Request
     head: Head
@@ -58,17 +59,21 @@ class _Call(NamedTuple):
         """The slots of those that are wanted, by the names of their inputs."""
         return {self.head.spec.names[s]: gradient_slot(s) for s in self.request.differentiated}
 
-    def widest_plan(self, wrt: Sequence[str]) -> tuple[planner.Sizes, planner.Blocks]:
+    @property
+    def values(self) -> dict[int, tuple[Shape, DType]]:
+        spec = self.head.spec
+        return dict(zip((*spec.values, spec.argmax), self.head.values, strict=False))
+
+    def widest_plan(self, wrt: Sequence[str]) -> planner.Plan:
         """A workspace is sized before the labels are read, so its plan must serve any labels."""
         head, has_weights = self.head, "weight" in self.arrays or "sample_weight" in self.arrays
         may_drop = has_weights or head.ignore_index is not None
-        sizes = head.sizes(self.arrays, wrt, head.tokens, is_gathered=may_drop)
-        return sizes, planner.choose(sizes, head.max_memory)
+        return head.plan(self.arrays, wrt, head.tokens, is_gathered=may_drop)
 
 
 @contextmanager
 def _placed(request: Request, args: Args, kwargs: Keywords) -> Iterator[_Call]:
-    """The GPU of `hidden` is current meanwhile."""
+    """The GPU of the first input is current meanwhile."""
     spec = cast("HeadSpec", request.spec)
     given = spec.name_arguments(args, kwargs)
     if _arrays.is_dask(given[spec.leader]):
@@ -79,7 +84,7 @@ def _placed(request: Request, args: Args, kwargs: Keywords) -> Iterator[_Call]:
         np.errstate(all="ignore"),
     ):
         names = [name for name, value in given.items() if spec.is_array(name, value)]
-        arrays = {k: _place(k, given[k], runtime, may_upload=k in spec.constants) for k in names}
+        arrays = {k: _place(spec, k, given[k], runtime) for k in names}
         if (workspace := given.get("workspace")) is not None:
             workspace = _arrays.place_writable("workspace", workspace, runtime, spec.leader)
         # What is on the host is checked.
@@ -87,19 +92,20 @@ def _placed(request: Request, args: Args, kwargs: Keywords) -> Iterator[_Call]:
             given["check"] = True
         head = Head(spec, Arrays(runtime, workspace), arrays, given)
         try:
-            yield _Call(_of_those_given(request, arrays), head, given, arrays, runtime)
+            request = _of_those_given(request, arrays)
+            yield _Call(_with_argmax(request, head), head, given, arrays, runtime)
         finally:
             if runtime:
                 lent = [given[name] for name in names]
                 dlpack.give_back(runtime, lent, arrays.values(), [given.get("workspace")])
 
 
-def _place(name: str, value: Any, runtime: Runtime | None, *, may_upload: bool = False) -> Array:
-    placed = _arrays.place(name, value, runtime, "hidden", may_upload=may_upload)
+def _place(spec: HeadSpec, name: str, value: Any, runtime: Runtime | None) -> Array:
+    placed = _arrays.place(name, value, runtime, spec.leader, may_upload=name in spec.constants)
     if runtime is None:
         return placed if placed.dtype.isnative else placed.astype(placed.dtype.newbyteorder("="))
     array = _arrays.upload(name, placed, runtime)
-    _arrays.check_same_device(name, array, "hidden", runtime.current_device())
+    _arrays.check_same_device(name, array, spec.leader, runtime.current_device())
     return array
 
 
@@ -113,30 +119,38 @@ def _of_those_given(request: Request, arrays: Mapping[str, Array]) -> Request:
     return request_for(request.spec, request.method, [name for name in names if name in arrays])
 
 
+def _with_argmax(request: Request, head: Head) -> Request:
+    if not head.gives_argmax or request.method == "backward":
+        return request
+    values, own = (*head.spec.values, head.spec.argmax), cast("tuple[Any, ...]", request.structure)
+    return replace(request, structure=values if request.method == "value" else (values, own[1]))
+
+
 def _invoke(request: Request, grad_output: Any, args: Args, kwargs: Keywords) -> Any:
     with _placed(request, args, kwargs) as call:
         request, head, given, arrays, runtime = call
         lent = {} if grad_output is None else upstreams(request, grad_output)
-        factors = [_place(head.spec.names[slot], x, runtime) for slot, x in lent.items()]
-        for slot, factor in zip(lent, factors, strict=True):
-            check_broadcast(head.spec.names[slot], factor.shape, head.value_shape)
+        factors = [_place(head.spec, head.spec.names[slot], x, runtime) for slot, x in lent.items()]
+        for slot, factor, (shape, _) in zip(lent, factors, head.values, strict=False):
+            check_broadcast(head.spec.names[slot], factor.shape, shape)
         written: dict[int, Array] = {}
         take_apart(request.structure, given.get("out"), written)
         if given.get("workspace") is not None:
             written[WORKSPACE] = given["workspace"]
-        outs, wrt, plan = _checked_outs(call, written), list(call.gradients), None
+        outs, wrt = _checked_outs(call, written), list(call.gradients)
+        plan: planner.Plan | planner.Upstream = planner.Upstream.NOW
         if runtime and WORKSPACE in outs:
             plan = call.widest_plan(wrt)
             check_workspace(Layout.of(outs[WORKSPACE], 0), planner.cost(*plan).scratch)
 
         gives_values = request.method != "backward"
         tokens = Tokens.find(head, arrays, () if gives_values else factors)
-        evaluation = Evaluation(head, arrays, wrt, tokens, plan=plan)
+        evaluation = Evaluation(head, arrays, wrt, tokens, plan)
         evaluation.results |= {name: outs[s] for name, s in call.gradients.items() if s in outs}
         values = (
             evaluation.gradients(factors, gives_values=gives_values) if wrt else evaluation.value()
         )
-        results = dict(zip(head.spec.values, values, strict=False))
+        results = dict(zip(call.values, values, strict=False))
         for slot in results.keys() & outs.keys():
             outs[slot][...] = results[slot]
         results |= {slot: evaluation.results[name] for name, slot in call.gradients.items()}
@@ -158,16 +172,19 @@ def _checked_outs(call: _Call, written: Mapping[int, Any]) -> dict[int, Array]:
         if name := inputs.get(slot):
             check_out(title, layout, call.arrays[name].shape, head.gradient_dtype(name))
             is_matrix = name.endswith("weight") and head.library.is_matrix(array)
-            if not (layout.is_c_contiguous or is_matrix):
+            if not (layout.is_c_contiguous or is_matrix or name == "logits"):
                 raise ValueError(f"{title} must be contiguous, got strides {array.strides}")
         elif slot != WORKSPACE:
-            check_out(title, layout, head.value_shape, head.value_dtype)
+            check_out(title, layout, *call.values[slot])
     if outs:
-        # Inputs are read again after results are written, so none may be overwritten.
+        # A layer's inputs are read again after results are written, so none may be overwritten.
         arrays = [*outs.values(), *call.arrays.values()]
         titles = [*map(head.spec.names.__getitem__, outs), *call.arrays]
         layouts = {i: Layout.of(x, 0) for i, x in enumerate(arrays)}
-        check = OverlapCheck(layouts, dict(enumerate(titles)), range(len(outs)))
+        in_place = [
+            (i, titles.index("logits")) for i, s in enumerate(outs) if inputs.get(s) == "logits"
+        ]
+        check = OverlapCheck(layouts, dict(enumerate(titles)), range(len(outs)), in_place)
         check([x.data.ptr if runtime else x.ctypes.data for x in arrays])
     return outs
 
@@ -193,9 +210,12 @@ def _explain(request: Request, grad_output: Any, args: Args, kwargs: Keywords) -
     how = ", ".join(text.format(n) for text, n in counts.items() if n > 1) or "all tokens at once"
     rows = [
         ("tokens that count", f"{tokens.count} of {head.tokens}"),
-        ("a block of logits", f"{min(blocks.tokens, tokens.count)} x {columns}, {head.storage}"),
+        ("a block of logits", f"{min(blocks.tokens, tokens.count)} x {columns}, {head.logits}"),
         ("bytes beyond the inputs and results", planner.cost(sizes, blocks).nbytes),
         ("max_memory", head.max_memory),
     ]
     heading = f"{head.spec.name}, {request.method}: {how}"
     return Explanation(heading, [Table("Plan", ("what", "size"), rows)])
+
+
+ENGINE = Engine(_invoke, _workspace_size, _explain)

@@ -11,13 +11,15 @@ import numpy as np
 from cupyloss._core import dtypes, options, results
 from cupyloss._core.layout import DType, Shape, broadcasts_to
 from cupyloss._core.operands import Array
+from cupyloss._heads import planner
 from cupyloss._heads.library import Library
-from cupyloss._heads.planner import LayerSizes, Sizes, Upstream, size_class
+from cupyloss._heads.planner import Blocks, LayerSizes, Plan, Sizes, Upstream, size_class
 from cupyloss._heads.spec import HeadSpec, Objective
 
 Named: TypeAlias = Mapping[str, Array]
-# A kernel reads a label as a float32 when the vocabulary comes in slices.
-_MAX_SLICED_WORDS = 2**24
+INDEX = np.dtype(np.int64)
+FLOAT32_WORDS = 2**24
+"""A float32 holds the index of any of so many words. The kernels of a slice pass indices so."""
 
 
 class Shards(Protocol):
@@ -51,17 +53,19 @@ class Head:
         storage: DType | None = None,
         spent: int = 0,
     ) -> None:
-        """`given` is from `HeadSpec.name_arguments`. The logits may be given a `storage`."""
+        """`given` is from `HeadSpec.name_arguments`. The factors may be given a `storage`."""
         self.spec, self.library, self.shards, self._spent = spec, library, shards, spent
         self.objective: Objective = given["objective"]
         self.options = {name: options.plain(x) for name, x in self.objective.options.items()}
         spec.row_loss._spec.declare(None, None, **self.options)
         options.check_reduction(reduction := given["reduction"])
         self.is_reduced, self.is_mean = reduction != "none", reduction == "mean"
-        self.max_memory = None if (limit := given["max_memory"]) is None else _bytes(limit)
+        self.max_memory = None if (limit := given.get("max_memory")) is None else _bytes(limit)
         ignored = given.get("ignore_index")
         self.ignore_index = None if ignored is None else options.integer("ignore_index", ignored)
         self.check = options.checking(given.get("check", False))
+        self.gives_argmax = options.flag("return_argmax", given.get("return_argmax", False))
+        self._is_lent = given.get("out") is not None or given.get("workspace") is not None
         self.divisor = None if "divisor" in arrays else options.plain(given.get("divisor"))
         """If it was given as a number."""
 
@@ -69,39 +73,53 @@ class Head:
         for name, own in self.dtypes.items():
             dtypes.check_real(name, own)
         shapes = {name: tuple(array.shape) for name, array in arrays.items()}
-        self.shape: Shape = shapes["hidden"][:-1]
+        first = shapes[spec.leader]
+        axis = options.integer("axis", given.get("axis", -1))
+        self.axis = results.checked_axis(spec.leader, first, axis)
+        self.shape: Shape = first[: self.axis] + first[self.axis + 1 :]
         """That of the tokens."""
         self._check_layers(shapes)
-        self.tokens, self.words = prod(self.shape), shapes["linear_weight"][0]
+        self.tokens = prod(self.shape)
+        self.words = shapes["linear_weight"][0] if spec.layers else first[self.axis]
         self.vocabulary = shards.total if shards else self.words
+        self.label_shape = shapes.get("labels", self.shape)
+        self.ids = self._count_ids()
+        """The labels of each token."""
         self._check_the_rest(shapes)
 
-        factors = [self.dtypes[name] for names in spec.layers for name in names[:2]]
+        factors = [name for names in spec.layers for name in names[:2]] or [spec.leader]
         dtype = results.checked_dtype(given.get("dtype"))
-        self.storage = storage or dtypes.promote(factors)
-        """The dtype of the factors and of the logits."""
-        if dtype is not None and dtype == dtypes.FLOAT64:
-            self.storage = dtypes.FLOAT64
+        self.storage = storage or dtypes.promote([self.dtypes[name] for name in factors])
+        """The dtype of the factors of every product."""
+        asked = results.checked_dtype(given.get("logits_dtype"), "logits_dtype")
+        self.logits = self.storage if asked is None else dtypes.promote([self.storage, asked])
+        """The dtype of the logits."""
+        if self.logits == dtypes.FLOAT64 or (dtype is not None and dtype == dtypes.FLOAT64):
+            self.storage = self.logits = dtypes.FLOAT64
         self.real = dtypes.arithmetic(self.storage)
-        self.is_scaled = self.storage == np.float16
+        self.is_scaled = self.storage == np.float16 and bool(spec.layers)
         """Whether the gradient of the logits is scaled into the range of its dtype."""
-        is_wide = self.is_reduced or len(spec.values) > 1
-        self.value_shape = () if self.is_reduced else self.shape
-        self.value_dtype = results.value_dtype([self.storage], dtype, is_wide=is_wide)
+        dtype = results.value_dtype(
+            [self.logits], dtype, is_wide=self.is_reduced or len(spec.values) > 1
+        )
+        forms = [self.label_shape, self.shape][: len(spec.values)]
+        self.values = [(() if self.is_reduced else shape, dtype) for shape in forms]
+        """The shape and the dtype of each."""
+        self.values += [(self.shape, INDEX)] * self.gives_argmax
 
     def gradient_dtype(self, name: str) -> DType:
         return dtypes.floating(self.dtypes[name])
 
-    def sizes(
+    def plan(
         self,
         arrays: Named,
         wrt: Collection[str],
         count: int,
         *,
         is_gathered: bool,
-        is_staged: bool = False,
-    ) -> Sizes:
-        """What the planner is told, if `count` tokens count. It is the same on every rank."""
+        upstream: Upstream = Upstream.NOW,
+    ) -> Plan:
+        """For a call in which `count` tokens count. It is the same on every rank."""
         library, shards, layers = self.library, self.shards, []
         for hidden, weight, bias in self.spec.layers:
             own, gradient = self.dtypes[hidden], self.gradient_dtype(weight)
@@ -112,6 +130,7 @@ class Head:
                     arrays[hidden].shape[-1],
                     *(hidden in wrt, weight in wrt, bias in wrt),
                     holds_sums=gradient == self.real,
+                    room=0 if self._is_lent else gradient.itemsize,
                     holds_product=gradient == self.storage and not self.is_scaled,
                     copies_weight=is_copied or self.dtypes[weight] != self.storage,
                     gathered_bytes=is_moved * own.itemsize
@@ -119,20 +138,24 @@ class Head:
                     scattered_bytes=is_gathered * self.gradient_dtype(hidden).itemsize,
                 )
             )
-        later = Upstream.LATER_AND_SINGLE if self.is_reduced else Upstream.LATER
-        return Sizes(
+        sizes = Sizes(
             size_class(count),
             size_class(self.tokens, 1),
             shards.widest if shards else self.words,
             tuple(layers),
             self.storage.itemsize,
             self.real.itemsize,
-            later if is_staged and wrt else Upstream.NOW,
-            self.spec.slices is not None and self.vocabulary <= _MAX_SLICED_WORDS,
+            upstream if wrt else Upstream.NOW,
+            self.spec.slices is not None and (self.vocabulary <= FLOAT32_WORDS or self.ids > 1),
             shards.ranks if shards else 0,
             library.is_host,
             self._spent,
+            self.ids * (len(self.spec.values) > 1),
+            self.logits != self.storage,
         )
+        if not layers:
+            return Plan(sizes, Blocks(sizes.tokens, self.words, self.words, sizes.must_slice))
+        return Plan(sizes, planner.choose(sizes, self.max_memory))
 
     def lies_in_rows(self, hidden: Array) -> bool:
         """Whether its tokens are the rows of one matrix that BLAS can read."""
@@ -146,9 +169,8 @@ class Head:
         return True
 
     def _check_layers(self, shapes: Mapping[str, Shape]) -> None:
-        words = shapes["linear_weight"][:1]
         for hidden, weight, bias in self.spec.layers:
-            own, matrix = shapes[hidden], shapes[weight]
+            own, matrix, words = shapes[hidden], shapes[weight], shapes["linear_weight"][:1]
             if not own or own[:-1] != self.shape:
                 raise ValueError(f"{hidden} must have shape {(*self.shape, 'width')}, got {own}")
             if matrix != (*words, own[-1]) or len(matrix) != 2 or not own[-1]:
@@ -159,19 +181,25 @@ class Head:
             if shapes.get(bias, words) != words:
                 raise ValueError(f"{bias} must have shape {words}, got {shapes[bias]}")
 
+    def _count_ids(self) -> int:
+        own, axis, takes_ids = self.label_shape, self.axis, len(self.spec.values) > 1
+        if own == self.shape:
+            return 1
+        if takes_ids and own[:axis] + own[axis + 1 :] == self.shape and own[axis]:
+            return own[axis]
+        several = f", or with one id or more along axis {axis}" * takes_ids
+        raise ValueError(
+            f"labels must have shape {self.shape}, that of {self.spec.leader} without axis {axis}"
+            f"{several}, got {own}"
+        )
+
     def _check_the_rest(self, shapes: Mapping[str, Shape]) -> None:
         if not self.vocabulary:
-            raise ValueError("linear_weight must have a row for at least one word")
-        if self.shards and self.vocabulary > _MAX_SLICED_WORDS:
-            raise ValueError(f"a sharded vocabulary may have at most {_MAX_SLICED_WORDS} words")
-        if "labels" in shapes:
-            if not dtypes.is_integer(dtype := self.dtypes["labels"]):
-                raise TypeError(f"labels must be word indices of an integer dtype, got {dtype}")
-            if shapes["labels"] != self.shape:
-                raise ValueError(
-                    f"labels must have shape {self.shape}, that of hidden without its last axis, "
-                    f"got {shapes['labels']}"
-                )
+            raise ValueError("there must be at least one word: the vocabulary is empty")
+        if self.shards and self.vocabulary > FLOAT32_WORDS:
+            raise ValueError(f"a sharded vocabulary may have at most {FLOAT32_WORDS} words")
+        if "labels" in shapes and not dtypes.is_integer(dtype := self.dtypes["labels"]):
+            raise TypeError(f"labels must be word indices of an integer dtype, got {dtype}")
         for name, shape in (("weight", (self.vocabulary,)), ("divisor", ())):
             if shapes.get(name, shape) != shape:
                 raise ValueError(f"{name} must have shape {shape}, got {shapes[name]}")

@@ -19,6 +19,7 @@ from cupyloss._core.workspace import align
 from cupyloss._gpu.blas import gemm
 from cupyloss._gpu.runtime import Runtime
 from cupyloss._heads.tuning import DEVICE_TILE, HOST_TILE
+from cupyloss._losses.head_steps import _masked_product
 
 
 class Library(ABC):
@@ -43,16 +44,8 @@ class Library(ABC):
     def arange(self, start: int, stop: int) -> Array: ...
 
     @abstractmethod
-    def copy(self, out: Array, source: Array, scale: Array = None) -> None:
-        """Broadcast, multiply by a 0-d `scale` if there is one, and round once."""
-
-    @abstractmethod
     def copy_finite(self, out: Array, x: Array) -> None:
         """Copy between like arrays, with 0 for each NaN and infinity."""
-
-    @abstractmethod
-    def clear_where(self, x: Array, mask: Array) -> None:
-        """Store 0 where the `mask`, which broadcasts, is true."""
 
     @abstractmethod
     def multiply(self, out: Array, a: Array, b: Array, *, adds: bool) -> None:
@@ -72,10 +65,25 @@ class Library(ABC):
         method: str,
         arrays: Mapping[str, Array],
         options: Mapping[str, Any],
+        out: Sequence[Array] = (),
         wrt: tuple[str, ...] = (),
         upstreams: Sequence[Array] = (),
     ) -> Sequence[Array]:
-        """Return the values of a row loss. The inputs in `wrt` become their gradients."""
+        """Return the values of a loss. Its gradients, or else its one value, go to `out`."""
+
+    def copy(self, out: Array, source: Array, factor: Array = None) -> None:
+        """Broadcast and round. A `factor` is applied first, and a 0 on either side masks."""
+        if factor is not None:
+            arrays = {"x": source, "factor": factor}
+            self.apply(_masked_product, "value", arrays, {"dtype": self.dtype(out)}, [out])
+        elif out is not source:
+            out[...] = source
+
+    def project(self, out: Array, a: Array, b: Array, bias: Array) -> None:
+        """Store a product plus a `bias` for each column, which may be None."""
+        if bias is not None:
+            self.copy(out, bias)
+        self.multiply(out, a, b, adds=bias is not None)
 
     def scratch(self, shape: Shape, dtype: DType) -> Array:
         """As `empty`, for the large buffers that a caller's workspace may hold."""
@@ -88,6 +96,10 @@ class Library(ABC):
         """Return a contiguous copy, broadcast to `shape`."""
         self.copy(result := self.empty(x.shape if shape is None else shape, dtype), x)
         return result
+
+    def broadcast(self, x: Array, dtype: DType, shape: Shape) -> Array:
+        """The same, but an array that has that dtype and shape is not copied."""
+        return self.cast(x, dtype) if x.shape == shape else self.fresh(x, dtype, shape)
 
     def times(self, weight: Array, value: Array) -> Array:
         """A product in which a `weight` of 0 masks."""
@@ -152,19 +164,10 @@ class Arrays(Library):
         assert self._used <= self._workspace.size
         return self.xp.ndarray(shape, dtype, start + offset)
 
-    def copy(self, out: Array, source: Array, scale: Array = None) -> None:
-        if scale is None:
-            out[...] = source
-        else:
-            self.xp.multiply(source, scale, out=out, casting="unsafe")
-
     def copy_finite(self, out: Array, x: Array) -> None:
         # On the bits, since NumPy's `nan_to_num` and CuPy's `where` do not know bfloat16.
         self.xp.isfinite(x, out=(bits := out.view(f"u{x.itemsize}")))
         bits *= x.view(bits.dtype)
-
-    def clear_where(self, x: Array, mask: Array) -> None:
-        self.xp.copyto(x, 0, casting="unsafe", where=mask)
 
     def multiply(self, out: Array, a: Array, b: Array, *, adds: bool) -> None:
         if self._runtime:
@@ -189,14 +192,14 @@ class Arrays(Library):
         method: str,
         arrays: Mapping[str, Array],
         options: Mapping[str, Any],
+        out: Sequence[Array] = (),
         wrt: tuple[str, ...] = (),
         upstreams: Sequence[Array] = (),
     ) -> Sequence[Array]:
         if method == "value":
-            values = loss(**arrays, **options)
+            values = loss(**arrays, **options, out=next(iter(out), None))
         else:
             upstream = tuple(upstreams) if upstreams[1:] else next(iter(upstreams), 1.0)
-            out = tuple(arrays[name] for name in wrt)
             if method == "backward":
                 loss.backward(upstream, **arrays, **options, wrt=wrt, out=out)
                 return ()

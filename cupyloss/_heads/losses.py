@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from typing import Unpack
 
+from numpy.typing import DTypeLike
+
 from cupyloss._core.operands import CLASS_LABELS, CLASS_WEIGHTS, PREDICTIONS, TARGETS, Array
 from cupyloss._core.options import flag
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._heads.api import head
-from cupyloss._heads.slices import CrossEntropySlices, LogProbAndEntropySlices
+from cupyloss._heads.ids import LogProbSlices
+from cupyloss._heads.slices import CrossEntropySlices
 from cupyloss._heads.spec import Objective
 from cupyloss._losses.cross_entropy import sparse_softmax_cross_entropy
-from cupyloss._losses.jensen_shannon import softmax_js_div
 from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
-from cupyloss._losses.softmax_kl import softmax_kl_div
+from cupyloss._losses.two_sides import _two_sided_js_div, _two_sided_kl_div
 
 _LAYER = {
     "hidden": PREDICTIONS,
@@ -46,6 +48,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     reduction: Reduction = "mean",
+    logits_dtype: DTypeLike | None = None,
     max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
@@ -78,6 +81,8 @@ def linear_cross_entropy(
         Each logit x becomes ``softcap * tanh(x / softcap)``.
     z_loss : float
         Adds ``z_loss * logsumexp(x)**2`` to each token that counts.
+    logits_dtype : dtype, optional
+        float32 keeps the logits of 16-bit inputs unrounded, at three times their memory.
     max_memory : int, optional
         The most bytes to use beyond the inputs and the results. By default a call keeps within
         4 GiB where it can, and is never refused.
@@ -95,7 +100,7 @@ def linear_cross_entropy(
     return Objective(options, growth=(z_loss, 0), weighs_all_words=label_smoothing != 0)
 
 
-@head(log_prob_and_entropy, {**_LAYER, "labels": CLASS_LABELS}, slices=LogProbAndEntropySlices)
+@head(log_prob_and_entropy, {**_LAYER, "labels": CLASS_LABELS}, slices=LogProbSlices)
 def linear_log_prob_and_entropy(
     hidden: Array,
     linear_weight: Array,
@@ -105,6 +110,8 @@ def linear_log_prob_and_entropy(
     ignore_index: int | None = None,
     temperature: float = 1.0,
     softcap: float | None = None,
+    return_argmax: bool = False,
+    logits_dtype: DTypeLike | None = None,
     max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
@@ -117,24 +124,33 @@ def linear_log_prob_and_entropy(
     linear_weight : array of shape (vocabulary, width)
         As in ``torch.nn.Linear``.
     labels : array of integers
-        In [0, vocabulary), with the shape of `hidden` without its last axis.
+        In [0, vocabulary), with the shape of `hidden` without its last axis. Or they have its
+        rank, with any number of ids for each token along that axis. Ids may repeat.
     linear_bias : array of shape (vocabulary,), optional
         It is added to the logits.
     ignore_index : int, optional
-        Tokens with this label count for nothing and cost no products. A call on a GPU waits to
-        learn their number, as it does with `sample_weight`.
+        This label's log-probability is 0. A token that has no other label has results of 0, and
+        costs no products. A call on a GPU waits to count those, as it does with `sample_weight`.
     temperature : float
         The logits are divided by it, after the soft cap.
     softcap : float, optional
         Each logit x becomes ``softcap * tanh(x / softcap)``.
+    return_argmax : bool
+        Also return each token's likeliest word. A tie goes to the lowest index.
+    logits_dtype : dtype, optional
+        float32 keeps the logits of 16-bit inputs unrounded, at three times their memory.
     max_memory : int, optional
         The most bytes to use beyond the inputs and the results. By default a call keeps within
         4 GiB where it can, and is never refused.
 
     Returns
     -------
-    log_prob, entropy : array
+    log_prob : array
         In the shape of `labels`, and in float32 or wider.
+    entropy : array
+        One for each token, in the same dtype.
+    argmax : array of int64
+        Only with `return_argmax`. It has no gradient, and takes no upstream one.
 
     Examples
     --------
@@ -147,7 +163,7 @@ def linear_log_prob_and_entropy(
     return Objective({"temperature": temperature, "softcap": softcap}, steepness=8)
 
 
-@head(softmax_kl_div, _TWO_LAYERS)
+@head(_two_sided_kl_div, _TWO_LAYERS)
 def linear_kl_div(
     hidden: Array,
     linear_weight: Array,
@@ -156,9 +172,14 @@ def linear_kl_div(
     *,
     linear_bias: Array = None,
     teacher_bias: Array = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_scale: float = 1.0,
+    teacher_softcap: float | None = None,
     temperature: float = 1.0,
     reverse: bool = False,
     reduction: Reduction = "mean",
+    logits_dtype: DTypeLike | None = None,
     max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
@@ -176,10 +197,16 @@ def linear_kl_div(
         The same of the teacher, whose width may differ.
     linear_bias, teacher_bias : array of shape (vocabulary,), optional
         Each is added to its own logits.
+    scale, teacher_scale : float
+        Each multiplies its own logits, before anything else.
+    softcap, teacher_softcap : float, optional
+        Each scaled logit x of that side becomes ``softcap * tanh(x / softcap)``.
     temperature : float
-        Both sets of logits are divided by it.
+        Both sets of logits are divided by it, after that.
     reverse : bool
         Swap the two distributions.
+    logits_dtype : dtype, optional
+        float32 keeps the logits of 16-bit inputs unrounded, at three times their memory.
     max_memory : int, optional
         The most bytes to use beyond the inputs and the results. By default a call keeps within
         4 GiB where it can, and is never refused.
@@ -192,10 +219,11 @@ def linear_kl_div(
     """
     # The logits of the distribution that weights the sum have the unbounded slope.
     growth = (2, 0) if flag("reverse", reverse) else (0, 2)
-    return Objective({"temperature": temperature, "reverse": reverse}, growth=growth)
+    sides = _sides(scale, softcap, teacher_scale, teacher_softcap)
+    return Objective({"temperature": temperature, "reverse": reverse, **sides}, growth=growth)
 
 
-@head(softmax_js_div, _TWO_LAYERS)
+@head(_two_sided_js_div, _TWO_LAYERS)
 def linear_js_div(
     hidden: Array,
     linear_weight: Array,
@@ -204,9 +232,14 @@ def linear_js_div(
     *,
     linear_bias: Array = None,
     teacher_bias: Array = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_scale: float = 1.0,
+    teacher_softcap: float | None = None,
     temperature: float = 1.0,
     beta: float = 0.5,
     reduction: Reduction = "mean",
+    logits_dtype: DTypeLike | None = None,
     max_memory: int | None = None,
     **shared: Unpack[Shared],
 ) -> Objective:
@@ -224,10 +257,16 @@ def linear_js_div(
         The same of the teacher, whose width may differ.
     linear_bias, teacher_bias : array of shape (vocabulary,), optional
         Each is added to its own logits.
+    scale, teacher_scale : float
+        Each multiplies its own logits, before anything else.
+    softcap, teacher_softcap : float, optional
+        Each scaled logit x of that side becomes ``softcap * tanh(x / softcap)``.
     temperature : float
-        Both sets of logits are divided by it.
+        Both sets of logits are divided by it, after that.
     beta : float
         The teacher's share of the mixture, strictly between 0 and 1.
+    logits_dtype : dtype, optional
+        float32 keeps the logits of 16-bit inputs unrounded, at three times their memory.
     max_memory : int, optional
         The most bytes to use beyond the inputs and the results. By default a call keeps within
         4 GiB where it can, and is never refused.
@@ -238,4 +277,9 @@ def linear_js_div(
     >>> cl.linear_js_div([[1.0]], [[1.0], [0.0]], [[1.0]], [[0.0], [1.0]]).round(4)
     np.float64(0.1109)
     """
-    return Objective({"temperature": temperature, "beta": beta}, steepness=2)
+    sides = _sides(scale, softcap, teacher_scale, teacher_softcap)
+    return Objective({"temperature": temperature, "beta": beta, **sides}, steepness=2)
+
+
+def _sides(*options: float | None) -> dict[str, float | None]:
+    return dict(zip(("scale", "softcap", "teacher_scale", "teacher_softcap"), options, strict=True))

@@ -24,7 +24,9 @@ class Upstream(Enum):
     LATER = auto()
     """In a backward pass, which follows the forward pass that gave the value."""
     LATER_AND_SINGLE = auto()
-    """The same, and it is one number. So the forward pass may make gradients, to be scaled."""
+    """The same, and it is one number."""
+    EARLY = auto()
+    """In a backward pass that can do nothing but scale the gradients of the forward pass."""
 
 
 class LayerSizes(NamedTuple):
@@ -41,6 +43,8 @@ class LayerSizes(NamedTuple):
     """For each number of `hidden`, those of the copies that BLAS needs."""
     scattered_bytes: int = 0
     """The same, for its gradient on the way back to the rows of the tokens that count."""
+    room: int = 0
+    """For each number of the weight, the bytes of its gradient that are free until it is made."""
 
 
 class Sizes(NamedTuple):
@@ -50,16 +54,35 @@ class Sizes(NamedTuple):
     words: int
     layers: tuple[LayerSizes, ...]
     item: int
-    """The bytes of a logit."""
+    """The bytes of a factor of a product."""
     real: int
     """The bytes of a sum."""
     upstream: Upstream = Upstream.NOW
     may_slice: bool = True
     ranks: int = 0
-    """How many processes share the vocabulary. If any do, it must be taken in slices."""
+    """How many processes share the vocabulary, if any do."""
     is_host: bool = False
     spent: int = 0
     """The bytes that an adapter has taken for this call already."""
+    ids: int = 0
+    """How many log-probabilities each token gets."""
+    is_unrounded: bool = False
+    """Whether the logits are sums, so that their gradient needs a block of its own."""
+
+    @property
+    def must_slice(self) -> bool:
+        """A row loss takes whole rows, with one label each."""
+        return self.ranks > 0 or self.ids > 1
+
+    @property
+    def may_be_early(self) -> bool:
+        """Whether the gradients for an upstream of 1 only need scaling to give any others.
+
+        With an upstream for each token that holds for the hidden states alone, row by row.
+        """
+        is_frozen = not any(x.wants_weight or x.wants_bias for x in self.layers)
+        is_by_rows = self.upstream is Upstream.LATER and is_frozen and self.ids <= 1
+        return is_by_rows or self.upstream is Upstream.LATER_AND_SINGLE
 
 
 class Blocks(NamedTuple):
@@ -72,9 +95,14 @@ class Blocks(NamedTuple):
     summed_words: int
     """The rows of the weight's gradient that one walk over the chunks adds up."""
     is_sliced: bool = False
-    """Whether a block has only the words of one product. All blocks are then made twice."""
+    """Whether a block has only the words of one product. A chunk is then walked twice."""
     is_early: bool = False
-    """Whether a forward pass makes the gradients."""
+    """Whether a forward pass makes the gradients, as sums that the backward pass scales."""
+
+
+class Plan(NamedTuple):
+    sizes: Sizes
+    blocks: Blocks
 
 
 class Cost(NamedTuple):
@@ -91,16 +119,16 @@ def size_class(count: int, bits: int = tuning.CLASS_BITS) -> int:
 
 def summed_rows(sizes: Sizes, blocks: Blocks, layer: LayerSizes) -> int:
     """The rows of sums that the weight's gradient needs beside itself."""
-    if not layer.wants_weight or (layer.holds_sums and not blocks.is_early):
+    if not layer.wants_weight or layer.holds_sums or blocks.is_early:
         return 0
-    if blocks.is_early or blocks.tokens < sizes.tokens:
+    if blocks.tokens < sizes.tokens:
         return blocks.summed_words
     return 0 if layer.holds_product else blocks.words
 
 
 def lends_room(sizes: Sizes, blocks: Blocks, layer: LayerSizes) -> bool:
     """Whether the gradient of `hidden`, until it is written, can hold the chunk's finite copy."""
-    is_one_walk = blocks.is_sliced and blocks.summed_words >= sizes.words
+    is_one_walk = blocks.is_sliced and blocks.summed_words >= sizes.words and not blocks.is_early
     return is_one_walk and layer.wants_hidden and not layer.gathered_bytes
 
 
@@ -108,7 +136,8 @@ def lends_room(sizes: Sizes, blocks: Blocks, layer: LayerSizes) -> bool:
 def choose(sizes: Sizes, max_memory: int | None) -> Blocks:
     """Of the blocks that fit and are about as quick as any, return those that need least memory."""
     whole = Blocks(sizes.tokens, sizes.words, sizes.words)
-    starts = [whole._replace(is_sliced=True)] * sizes.may_slice + [whole] * (not sizes.ranks)
+    starts = [whole._replace(is_sliced=True)] * sizes.may_slice + [whole] * (not sizes.must_slice)
+    starts = [x._replace(is_early=sizes.upstream is Upstream.EARLY) for x in starts]
     limit = tuning.DEFAULT_MEMORY if max_memory is None else max_memory
     if cost(sizes, starts[-1]).nbytes > limit:
         least = min(_least_memory(sizes, start) for start in starts)
@@ -118,8 +147,8 @@ def choose(sizes: Sizes, max_memory: int | None) -> Blocks:
             raise ValueError(
                 f"max_memory of {limit} bytes is too small: the least for this call is {least}"
             )
-    if sizes.upstream is Upstream.LATER_AND_SINGLE and not sizes.ranks:
-        starts.append(whole._replace(is_early=True))
+    if sizes.may_be_early:
+        starts += [start._replace(is_early=True) for start in starts]
 
     # Smaller blocks are slower, so the search goes from the largest ones in the order of time.
     queue = sorted((cost(sizes, blocks), blocks) for blocks in starts)
@@ -139,7 +168,7 @@ def _least_memory(sizes: Sizes, start: Blocks) -> int:
     counts, unit = [sizes.tokens], min(sizes.words, WORD_UNIT)
     while counts[-1] > 1:
         counts.append(_next_part(sizes.tokens, counts[-1], TOKEN_UNIT, 1))
-    return min(_memory(sizes, Blocks(n, unit, unit, start.is_sliced))[0] for n in counts)
+    return min(_memory(sizes, Blocks(n, unit, unit, *start[3:]))[0] for n in counts)
 
 
 def _smaller(sizes: Sizes, blocks: Blocks) -> Iterator[Blocks]:
@@ -149,7 +178,7 @@ def _smaller(sizes: Sizes, blocks: Blocks) -> Iterator[Blocks]:
     has_copies = any(layer.copies_weight for layer in sizes.layers)
     if blocks.is_sliced or has_copies or (has_sums and blocks.tokens == sizes.tokens):
         yield blocks._replace(words=_next_part(sizes.words, blocks.words, WORD_UNIT, WORD_UNIT))
-    if has_sums and blocks.tokens < sizes.tokens and not blocks.is_early:
+    if has_sums and blocks.tokens < sizes.tokens:
         part = _next_part(sizes.words, blocks.summed_words, WORD_UNIT, WORD_UNIT)
         if part >= blocks.words or not blocks.is_sliced:
             yield blocks._replace(summed_words=part)
@@ -173,18 +202,21 @@ def _time(sizes: Sizes, blocks: Blocks) -> float:
     chunks, pieces = ceil_div(tokens, blocks.tokens), ceil_div(words, blocks.words)
     count = chunks * pieces if blocks.is_sliced else chunks
     learns = any(x.wants_hidden or x.wants_weight or x.wants_bias for x in sizes.layers)
-    # How often all logits are made, and how often a loss reads or writes them.
-    is_twice = blocks.is_sliced or (sizes.upstream is not Upstream.NOW and not blocks.is_early)
+    is_late = sizes.upstream is not Upstream.NOW and not blocks.is_early
+    is_twice = learns and (blocks.is_sliced or is_late)
     parts = ceil_div(words, blocks.summed_words) if chunks > 1 else 1
-    walks = (2 - 1 / parts if blocks.is_sliced else parts) + (learns and is_twice)
-    making, touching = 1 if count == 1 else walks, 2 * walks - (is_twice or not learns)
+    walks = (2 - 1 / parts if blocks.is_sliced else parts) + is_twice
+    # How often all logits are made, and how often a loss reads or writes them. The walk for the
+    # gradient begins with the block that the walk for the value has left.
+    making = walks - is_twice / (count if is_late else pieces)
+    touching = (2 * walks - (is_twice or not learns)) * (real if sizes.is_unrounded else item)
 
-    time = (count * walks + blocks.is_sliced * tuning.SLICE_LAUNCHES) * LAUNCH_BYTES
+    time = (count * walks + blocks.is_sliced * chunks * tuning.SLICE_LAUNCHES) * LAUNCH_BYTES
     for layer in sizes.layers:
         hidden, weight = tokens * layer.width, words * layer.width
         products = making + layer.wants_hidden + layer.wants_weight
         time += products * 2 * tokens * weight / tuning.OPERATIONS_PER_BYTE[item]
-        time += touching * tokens * words * item
+        time += touching * tokens * words
         # Unless the weight itself comes in pieces, only its gradient does.
         is_cut = blocks.is_sliced or layer.copies_weight
         cut = products if is_cut else layer.wants_weight
@@ -192,8 +224,8 @@ def _time(sizes: Sizes, blocks: Blocks) -> float:
         # Each further cut reads the other factor again, and adds to that factor's gradient.
         time += (chunks - 1) * weight * (products * item / 4 + layer.wants_weight * 2 * real)
         time += (pieces - 1) * hidden * (cut * item / 4 + is_cut * layer.wants_hidden * 2 * real)
-        if summed_rows(sizes, blocks, layer):
-            time += weight * 2 * (real + blocks.is_early * item)
+        if summed_rows(sizes, blocks, layer) or (blocks.is_early and layer.wants_weight):
+            time += weight * 2 * real
         if layer.copies_weight and pieces > 1:
             time += (chunks * (making + layer.wants_hidden) - 1) * weight * (item + real)
     return time
@@ -204,28 +236,41 @@ def _memory(sizes: Sizes, blocks: Blocks) -> tuple[int, int]:
     item, real, columns = sizes.item, sizes.real, blocks.words if blocks.is_sliced else sizes.words
     scratch, others = 0, sizes.spent + ceil_div(sizes.tokens, blocks.tokens) * tuning.CHUNK_BYTES
     for layer in sizes.layers:
-        chunk = blocks.tokens * layer.width
-        scratch += blocks.tokens * round_up(columns, WORD_UNIT) * item + 2 * ALIGNMENT
-        scratch += summed_rows(sizes, blocks, layer) * layer.width * real
+        chunk, weight = blocks.tokens * layer.width, sizes.words * layer.width
+        learns = layer.wants_hidden or layer.wants_weight or layer.wants_bias
+        per_logit = real + learns * item if sizes.is_unrounded else item
+        logits = blocks.tokens * round_up(columns, WORD_UNIT) * per_logit
+        sums = summed_rows(sizes, blocks, layer) * layer.width
+        scratch += logits + sums * real + 3 * ALIGNMENT
+        if blocks.is_early:
+            sums = layer.wants_weight * weight
+            others += (sums + layer.wants_hidden * sizes.all_tokens * layer.width) * real
+        if sums >= weight:
+            # The weight's gradient is rounded from its sums once the logits have left its room.
+            others -= min(logits, weight * layer.room)
         others += layer.wants_bias * (sizes.words * real + blocks.tokens * item) * VECTOR_WORDS
         # The copy of one piece of the weight lives until that of the next has been made.
         others += layer.copies_weight * min(2 * blocks.words, columns) * layer.width * item
         others += chunk * layer.gathered_bytes
-        summed = sizes.tokens * layer.width if blocks.is_early else chunk
-        to_hidden = layer.wants_hidden * (summed * real + chunk * layer.scattered_bytes)
+        scattered = real if blocks.is_early and layer.scattered_bytes else layer.scattered_bytes
+        to_hidden = layer.wants_hidden * chunk * (real + scattered)
         # The weight's gradient takes a finite copy of the chunk.
         to_weight = (layer.wants_weight and not lends_room(sizes, blocks, layer)) * chunk * item
-        is_at_once = blocks.is_sliced or blocks.is_early
-        others += to_hidden + to_weight if is_at_once else max(to_hidden, to_weight)
+        others += to_hidden + to_weight if blocks.is_sliced else max(to_hidden, to_weight)
 
     tile = tuning.HOST_TILE if sizes.is_host else tuning.DEVICE_TILE
-    sides = (blocks.tokens, columns, max(layer.width for layer in sizes.layers))
+    width = max((layer.width for layer in sizes.layers), default=0)
+    sides = (blocks.tokens, columns, width)
     tiles = sum(min(a, tile) * min(b, tile) for a, b in combinations(sides, 2))
     if sizes.is_host:
         maths = tuning.HOST_BLOCKS * min(blocks.tokens * columns, 2 * BLOCK_ELEMENTS)
-        numbers = max(maths, 3 * tiles) + tuning.HOST_NUMBERS
+        rounded = min(max(sizes.tokens, sizes.words) * width, 2 * BLOCK_ELEMENTS)
+        is_scaled = blocks.is_early or item < real
+        numbers = max(maths, 3 * tiles, 3 * is_scaled * rounded) + tuning.HOST_NUMBERS
     else:
         numbers, others = tiles * (item < real), others + tuning.KERNEL_BYTES
     numbers += sizes.all_tokens * tuning.TOKEN_VECTORS + 2 * sizes.words
     numbers += sizes.tokens * (tuning.COUNTED_VECTORS + sizes.ranks * tuning.RANK_VECTORS)
+    if blocks.is_sliced:
+        numbers += sizes.ids * (sizes.all_tokens + 2 * blocks.tokens) * tuning.ID_VECTORS
     return scratch + others + numbers * real, scratch

@@ -8,168 +8,130 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cupyloss._core.operands import Array
 from cupyloss._heads.head import Head, Named
-from cupyloss._heads.library import cut
-from cupyloss._heads.rows import Rows
+from cupyloss._heads.rows import Differentiate, Rows
 from cupyloss._heads.tokens import Tokens, is_bad, label_weights
 from cupyloss._losses import vocabulary_slice as kernels
 from cupyloss._losses.logit_transform import checked_transform
 
 
-class _Softmax(NamedTuple):
-    """Of each token. Logits are transformed, and counted from the highest."""
-
-    at_label: Array
-    total: Array
-    log_total: Array
-    hit: Array
-    """The label's probability."""
-    miss: Array
-    """That of all the other words."""
-
-
 class Slices(Rows):
-    @property
-    @abstractmethod
-    def which(self) -> int:
-        """The moment that the loss needs."""
+    """All blocks of the chunk are added before any is differentiated."""
 
-    @abstractmethod
-    def losses(self, softmax: _Softmax) -> Sequence[Array]: ...
-
-    @abstractmethod
-    def coefficients(self, softmax: _Softmax, factors: Sequence[Array]) -> dict[str, Array]:
-        """Those that the kernel reads for this loss, given the factor of each result."""
+    which: int
+    """The moment that the loss needs."""
 
     def __init__(self, head: Head, arrays: Named, tokens: Tokens, *, reduces: bool) -> None:
         super().__init__(head, arrays, tokens, reduces=reduces)
-        self.xp, self._is_bad = head.library.xp, is_bad(head, tokens.labels)
-        self._label = self.library.cast(self.xp.where(self._is_bad, -1, tokens.labels), head.real)
-        self._transform = {name: head.options[name] for name in ("temperature", "softcap")}
-        self.scale = checked_transform(**self._transform)[0]
-        self._running: dict[int, Sequence[Array]] = {}
-        """The sums of each chunk, by its first token."""
+        self.transform = {name: head.options[name] for name in ("temperature", "softcap")}
+        self.scale, self.per_cap, _ = checked_transform(**self.transform)
+        lowest = float(np.finfo(head.real).min)
+        top, rest, zero = (self.library.full((), x, head.real) for x in (lowest, -1, 0))
+        self.sums = dict.fromkeys(kernels.SUMS, zero) | {"top": top, "rest": rest}
+        self.label = zero
 
-    def add(self, logits: Sequence[Array], chunk: slice, words: slice) -> None:
-        sums = dict(zip(kernels.SUMS, self._sums_so_far(chunk), strict=True))
-        arguments = self._arguments(logits, chunk, words, sums)
-        self._running[chunk.start] = self.library.apply(kernels._slice_sums, "value", *arguments)
+    @abstractmethod
+    def losses(self) -> list[Array]:
+        """Those of each token, before its weight."""
 
-    def values(self, chunks: Sequence[slice]) -> Sequence[Sequence[Array]]:
-        by_sum = zip(*map(self._sums_so_far, chunks or [slice(0, 0)]), strict=True)
-        sums = [self.xp.concatenate(parts) if parts[1:] else parts[0] for parts in by_sum]
-        self._running.clear()
-        self.kept.update(zip(kernels.SUMS, self._joined(sums), strict=True))
-        return [[self.tokens.weigh(loss)] for loss in self.losses(self._softmax())]
+    def _add(self, logits: Sequence[Array], words: slice) -> None:
+        arguments = self._arguments(logits[0], words, self.sums)
+        sums = self.library.apply(kernels._slice_sums, "value", *arguments)
+        self.sums = dict(zip(kernels.SUMS, sums, strict=True))
 
-    def prepare(self, upstreams: Sequence[Array], learners: Sequence[int]) -> None:
-        one = self.library.full((), 1, self.head.real)
-        factors = [self.tokens.weigh(upstream) for upstream in upstreams or [one]]
-        top = self.kept["top"]
-        self._vectors = dict.fromkeys(kernels.COEFFICIENTS, top)
-        self._vectors |= self.coefficients(self._softmax(), factors)
-        # A masked token's coefficients may be NaN.
-        self._vectors["sample_weight"] = self.xp.stack(factors).any(0)
+    def _values(self) -> list[Array]:
+        if self.head.shards:
+            self._join()
+        self.is_measured = True
+        return list(map(self.tokens.weigh, self.losses()))
 
-    def differentiate(
-        self, logits: Sequence[Array], chunk: slice, words: slice, *, adds: bool
-    ) -> None:
-        vectors = {name: cut(x, chunk) for name, x in self._vectors.items()}
-        arguments = self._arguments(logits, chunk, words, vectors)
-        self.library.apply(kernels._slice_gradient, "backward", *arguments, ("logits",))
-
-    def _sums_so_far(self, chunk: slice) -> Sequence[Array]:
-        if chunk.start in self._running:
-            return self._running[chunk.start]
-        shape, real = (chunk.stop - chunk.start,), self.head.real
-        top, zero = (self.library.full(shape, x, real) for x in (float(np.finfo(real).min), 0))
-        return [top, *[zero] * len(kernels.SUMS[1:])]
-
-    def _joined(self, sums: Sequence[Array]) -> Sequence[Array]:
+    def _join(self) -> None:
         """Merge the sums of all ranks, as the kernel merges those of slices."""
-        if not (shards := self.head.shards):
-            return sums
-        xp, times = self.xp, self.library.times
-        tops, others, at_label, mass, moment = shards.gather(xp.stack(sums)).swapaxes(0, 1)
-        top = xp.amax(tops, 0)
-        fade = xp.exp(shift := (tops - top) * self.scale)
-        moment = moment + times(mass, shift)
+        head, xp, times = self.head, self.xp, self.library.times
+        assert head.shards
+        own = [
+            self.library.broadcast(x, head.real, (self.tokens.count,)) for x in self.sums.values()
+        ]
+        tops, rest, at_label, mass, moment = head.shards.gather(xp.stack(own)).swapaxes(0, 1)
+        is_top = tops == (top := xp.amax(tops, 0))
+        fade = xp.exp(drop := (tops - top) * self.scale)
         if self.which == kernels.MEAN:
-            mass, moment = fade * mass, times(fade, moment)
-        return [top, *(x.sum(0) for x in (fade * others, at_label, mass, moment))]
+            moment = times(fade, moment + times(1 + rest, drop))
+        else:
+            moment = moment + times(mass, drop)
+        rest = xp.where(is_top & (is_top.cumsum(0) == 1), rest, (1 + rest) * fade)
+        sums = [top, *(x.sum(0) for x in (rest, at_label, mass, moment))]
+        self.sums = dict(zip(kernels.SUMS, sums, strict=True))
 
-    def _softmax(self) -> _Softmax:
-        xp, others = self.xp, self.kept["others"]
-        lag = (self.kept["at_label"] - self.kept["top"]) * self.scale
-        own = xp.exp(at_label := xp.where(self._is_bad, math.nan, lag))
-        total = others + own
-        return _Softmax(at_label, total, xp.log1p(others + (own - 1)), own / total, others / total)
+    def softmax_at(self, capped: Array) -> tuple[Array, Array, Array]:
+        """Return the lags of some logits, their probabilities, and those of all other words."""
+        rest, lag = self.sums["rest"], (capped - self.sums["top"]) * self.scale
+        term, total = self.xp.exp(lag), 1 + rest
+        return lag, term / total, (rest + (1 - term)) / total
+
+    def from_coefficients(self, is_live: Array, **coefficients: Array) -> Differentiate:
+        """Those of a token that is not live may be NaN."""
+        vectors = dict.fromkeys(kernels.COEFFICIENTS, self.sums["top"]) | coefficients
+        vectors["sample_weight"] = is_live
+
+        def differentiate(logits: Sequence[Array], out: Sequence[Array], words: slice) -> None:
+            arguments = self._arguments(logits[0], words, vectors)
+            self.library.apply(kernels._slice_gradient, "backward", *arguments, out, ("logits",))
+
+        return differentiate
 
     def _arguments(
-        self, logits: Sequence[Array], chunk: slice, words: slice, vectors: Named
+        self, logits: Array, words: slice, vectors: Named
     ) -> tuple[Named, dict[str, Any]]:
-        first = words.start + (self.head.shards.first if self.head.shards else 0)
-        arrays = {"logits": logits[0], "label": cut(self._label, chunk), **vectors}
-        if self.which == kernels.WEIGHTED_SUM and "weight" in self.arrays:
-            arrays["weight"] = self.arrays["weight"][first : first + words.stop - words.start]
-        return arrays, {"first": first, "which": self.which, **self._transform}
+        first, arrays = self.first(words), {"logits": logits, "label": self.label, **vectors}
+        if self.which == kernels.WEIGHTED_SUM and self.weights:
+            arrays["weight"] = self.weights["weight"][first : first + words.stop - words.start]
+        return arrays, {"first": first, "which": self.which, **self.transform}
 
 
 class CrossEntropySlices(Slices):
-    @property
-    def which(self) -> int:
-        return kernels.WEIGHTED_SUM if self.head.options["label_smoothing"] else kernels.NO_MOMENT
+    def __init__(self, head: Head, arrays: Named, tokens: Tokens, *, reduces: bool) -> None:
+        super().__init__(head, arrays, tokens, reduces=reduces)
+        smoothing, self._z_loss = head.options["label_smoothing"], head.options["z_loss"]
+        self.which = kernels.WEIGHTED_SUM if smoothing else kernels.NO_MOMENT
+        self._is_bad = is_bad(head, tokens.labels)
+        self.label = self.library.cast(self.xp.where(self._is_bad, -1, tokens.labels), head.real)
+        # The label's share of the target, and each word's share per unit of its weight.
+        self._hard = self.library.full((), 1 - smoothing, head.real)
+        self._soft = smoothing / head.vocabulary
+        if self.weights:
+            self._hard = self._hard * label_weights(head, arrays, tokens.labels)
 
-    def losses(self, softmax: _Softmax) -> Sequence[Array]:
-        hard, soft = self._shares()
-        loss = self.library.times(hard, softmax.log_total - softmax.at_label)
-        if soft:
-            loss = loss + soft * (self.kept["mass"] * softmax.log_total - self.kept["moment"])
-        if z_loss := self.head.options["z_loss"]:
-            loss = loss + z_loss * self._log_sum(softmax) ** 2
+    def losses(self) -> list[Array]:
+        sums, log_total = self.sums, self.xp.log1p(self.sums["rest"])
+        lag = (sums["at_label"] - sums["top"]) * self.scale
+        loss = self.library.times(self._hard, log_total - lag)
+        if self._soft:
+            loss = loss + self._soft * (sums["mass"] * log_total - sums["moment"])
+        if self._z_loss:
+            loss = loss + self._z_loss * self._log_sum() ** 2
         return [self.xp.where(self._is_bad, math.nan, loss)]
 
-    def coefficients(self, softmax: _Softmax, factors: Sequence[Array]) -> dict[str, Array]:
-        (factor,), (hard, soft) = factors, self._shares()
-        pull = soft * self.kept["mass"]
-        if z_loss := self.head.options["z_loss"]:
-            pull = pull + 2 * z_loss * self._log_sum(softmax)
-        return {
-            "level": (hard + pull) * factor / softmax.total,
-            "own": (pull * softmax.hit - hard * softmax.miss) * factor,
-            "soft": soft * factor,
-        }
+    def prepare(
+        self, upstreams: Sequence[Array], learners: Sequence[int], *, adds: bool
+    ) -> Differentiate:
+        factor = self.tokens.weigh(upstreams[0])
+        is_live, factor = factor != 0, self.xp.where(self._is_bad, math.nan, factor)
+        _, hit, miss = self.softmax_at(self.sums["at_label"])
+        pull = self._soft * self.sums["mass"]
+        if self._z_loss:
+            pull = pull + 2 * self._z_loss * self._log_sum()
+        return self.from_coefficients(
+            is_live,
+            level=(self._hard + pull) * factor / (1 + self.sums["rest"]),
+            own=(pull * hit - self._hard * miss) * factor,
+            soft=self._soft * factor,
+        )
 
-    def _shares(self) -> tuple[Array, float]:
-        """The label's share of the target, and each word's share per unit of its weight."""
-        head, smoothing = self.head, self.head.options["label_smoothing"]
-        hard = self.library.full((), 1 - smoothing, head.real)
-        if "weight" in self.arrays:
-            hard = hard * label_weights(head, self.arrays, self.tokens.labels)
-        return hard, smoothing / head.vocabulary
-
-    def _log_sum(self, softmax: _Softmax) -> Array:
-        return self.kept["top"] * self.scale + softmax.log_total
-
-
-class LogProbAndEntropySlices(Slices):
-    which = kernels.MEAN
-
-    def losses(self, softmax: _Softmax) -> Sequence[Array]:
-        mean = self.kept["moment"] / softmax.total
-        return [softmax.at_label - softmax.log_total, softmax.log_total - mean]
-
-    def coefficients(self, softmax: _Softmax, factors: Sequence[Array]) -> dict[str, Array]:
-        (by_log_prob, by_entropy), mean = factors, self.kept["moment"] / softmax.total
-        own = self.library.times(softmax.hit, softmax.at_label - mean)
-        return {
-            "level": -by_log_prob / softmax.total,
-            "own": by_log_prob * softmax.miss - by_entropy * own,
-            "tilt": -by_entropy / softmax.total,
-            "centre": mean,
-        }
+    def _log_sum(self) -> Array:
+        return self.sums["top"] * self.scale + self.xp.log1p(self.sums["rest"])

@@ -17,8 +17,8 @@ TEACHER = ("teacher_hidden", "teacher_weight", "teacher_bias")
 class Objective(NamedTuple):
     """What a head's function makes of its options.
 
-    At a temperature of 1, a token's gradient by a logit is at most ``steepness``, times the largest
-    class weight. If its layer has a `growth`, it may be ``1 + growth * loss`` more.
+    Before any scale or temperature, a token's gradient by a logit is at most ``steepness``, times
+    the largest class weight. If its layer has a `growth`, it may be ``1 + growth * loss`` more.
     """
 
     options: Mapping[str, Any]
@@ -31,9 +31,9 @@ class Objective(NamedTuple):
 
 
 class HeadSpec(Spec):
-    """Its functor is that of its row loss, and its inputs are those of its layers."""
+    """Its functor is that of its row loss. Its inputs are those of its layers, or else logits."""
 
-    works_in_place, size_takes_wrt = False, True
+    size_takes_wrt = True
 
     def __init__(
         self,
@@ -47,6 +47,12 @@ class HeadSpec(Spec):
         super().__init__(declare, row.functor, inputs, results=len(row.values))
         self.row_loss, self.slices, self.has_hessian = row_loss, slices, False
         self.layers = [names for names in (STUDENT, TEACHER) if names[0] in inputs]
+        self.works_in_place = not self.layers
+        # A head with no layer shares its name with its row loss.
+        self.key = self.name if self.layers else f"{self.name}(ids)"
+        self.argmax = self.slot_count
+        """The slot of the likeliest words."""
+        self.names[self.argmax] = "out (the argmax)"
         self.constants = [k for k, x in inputs.items() if x.direction is Direction.CONSTANT]
 
     def is_array(self, name: str, value: Any) -> bool:

@@ -10,28 +10,27 @@ from typing import Any
 import numpy as np
 
 from cupyloss._core.dtypes import holds
+from cupyloss._core.layout import DType, Shape
 from cupyloss._core.operands import Array
-from cupyloss._heads.head import Head, Named
+from cupyloss._heads.head import INDEX, Head, Named
 from cupyloss._heads.library import cut
-
-_INDEX = np.dtype(np.int64)
 
 
 class Tokens:
     """A token that is ignored or has weight 0 is left out of all products.
 
-    A graph cannot wait for their number. There they stay, with a weight of 0.
+    A graph cannot wait for their number, and logits that are given need no products. There such
+    tokens stay, with a weight of 0.
+
+    Arrays have the tokens along their last axis, after that of the ids if a token has several.
     """
 
-    STATE = ("rows", "labels", "weights", "divisor")
-
     def __init__(
-        self, head: Head, rows: Array, labels: Array, weights: Array, divisor: Any
+        self, head: Head, count: int, rows: Array, labels: Array, weights: Array, divisor: Any
     ) -> None:
-        """The vectors are of the tokens that count, and `rows` is None if all do."""
-        self.head, self.library = head, head.library
+        """The arrays are of the tokens that count, and `rows` is None if all do."""
+        self.head, self.library, self.count = head, head.library, count
         self.rows, self.labels, self.weights, self.divisor = rows, labels, weights, divisor
-        self.count: int = head.tokens if rows is None else rows.shape[0]
 
     @classmethod
     def find(cls, head: Head, arrays: Named, upstreams: Sequence[Array] = ()) -> Tokens:
@@ -42,11 +41,11 @@ class Tokens:
         is_labelled: Array = None
         masks = []
         if "labels" in arrays:
-            labels = library.cast(arrays["labels"], _INDEX).reshape(-1)
-            if head.ignore_index is not None and holds(_INDEX, head.ignore_index):
-                masks.append(is_labelled := labels != head.ignore_index)
+            labels = _flat(head, library.cast(arrays["labels"], INDEX))
+            if (is_labelled := is_not_ignored(head, labels)) is not None:
+                masks.append(is_labelled.any(0) if head.ids > 1 else is_labelled)
         if "sample_weight" in arrays:
-            weights = _flat(head, arrays["sample_weight"])
+            weights = _flat(head, library.fresh(arrays["sample_weight"], head.real, head.shape))
             masks.append(weights != 0)
 
         # What each token adds to the divisor of a mean, if not 1.
@@ -64,8 +63,9 @@ class Tokens:
             # A mean over nothing has no gradient.
             masks.append(xp.broadcast_to((divisor := shares.sum()) != 0, shares.shape))
 
-        rows = None
-        if masks and (rows := library.positions(is_kept := reduce(operator.and_, masks))) is None:
+        is_kept = reduce(operator.and_, masks) if masks else None
+        rows = library.positions(is_kept) if masks and head.spec.layers else None
+        if masks and rows is None:
             weights = library.times(
                 library.cast(is_kept, head.real), 1 if weights is None else weights
             )
@@ -75,9 +75,16 @@ class Tokens:
             # If only the labels leave tokens out, the wait has counted them.
             divisor = rows.shape[0] if rows is not None and len(masks) == 1 else shares.sum()
         if rows is None or rows.shape[0] == head.tokens:
-            return cls(head, None, labels, weights, divisor)
-        labels, weights = (None if x is None else x[rows] for x in (labels, weights))
-        return cls(head, rows, labels, weights, divisor)
+            return cls(head, head.tokens, None, labels, weights, divisor)
+        labels, weights = (None if x is None else x[..., rows] for x in (labels, weights))
+        return cls(head, rows.shape[0], rows, labels, weights, divisor)
+
+    def of(self, chunk: slice) -> Tokens:
+        if (count := chunk.stop - chunk.start) == self.count:
+            return self
+        own = (None if x is None else x[..., chunk] for x in (self.rows, self.labels, self.weights))
+        rows, labels, weights = own
+        return Tokens(self.head, count, rows, labels, weights, self.divisor)
 
     def take_hidden(self, hidden: Array, chunk: slice) -> Array:
         """Return the hidden states of a chunk as rows, and copy no others."""
@@ -95,37 +102,44 @@ class Tokens:
             rest = rest // length
         return hidden[(rest, *positions)]
 
-    def take_upstream(self, upstream: Array) -> Array:
-        """Return an upstream gradient as one number, or as one for each token that counts."""
+    def take_upstreams(self, upstreams: Sequence[Array]) -> list[Array]:
+        """Return each upstream gradient as one number, or as those of the tokens that count."""
         if self.head.is_reduced:
-            return self.library.cast(upstream, self.head.real)
-        flat = _flat(self.head, upstream)
-        return flat if self.rows is None else flat[self.rows]
+            return [self.library.cast(x, self.head.real) for x in upstreams]
+        flat = _flat_upstreams(self.head, upstreams)
+        return flat if self.rows is None else [x[..., self.rows] for x in flat]
 
     def weigh(self, x: Array) -> Array:
         """Apply the sample weights and the divisor to one number, or to one for each token."""
         if self.divisor is not None:
             x = x / self.divisor
         x = x if self.weights is None else self.library.times(self.weights, x)
-        return self.library.fresh(x, self.head.real, (self.count,))
+        return self.library.broadcast(x, self.head.real, (*x.shape[:-1], self.count))
 
-    def conclude(self, parts: Sequence[Array]) -> Array:
-        """Make the call's result of the weighted losses of the chunks, or of their sums."""
-        head, library = self.head, self.library
-        if head.is_reduced and len(parts) == 1 and not parts[0].ndim:
-            return library.cast(parts[0], head.value_dtype)
-        if not self.count:
-            value = library.full(head.value_shape, 0, head.real)
+    def conclude(self, parts: Sequence[Array], shape: Shape, dtype: DType) -> Array:
+        """Make one of the call's results of the weighted ones of the chunks, or of their sums."""
+        head, library, xp = self.head, self.library, self.library.xp
+        if not parts:
+            value = library.full(shape, 0, head.real)
             if head.is_reduced and self.divisor is not None:
                 value = value / self.divisor
-            return library.fresh(value, head.value_dtype)
-        value = (library.xp.concatenate if parts[0].ndim else library.xp.stack)(parts)
+            return library.fresh(value, dtype)
+        if head.is_reduced and len(parts) == 1 and not parts[0].ndim:
+            return library.cast(parts[0], dtype)
+        value = xp.concatenate(parts, -1) if parts[0].ndim else xp.stack(parts)
         if head.is_reduced:
-            value = value.sum(dtype=library.xp.float64)
-        elif self.rows is not None:
-            value, counted = library.full((head.tokens,), 0, head.real), value
-            value[self.rows] = counted
-        return library.fresh(value.reshape(head.value_shape), head.value_dtype)
+            return library.fresh(value.sum(dtype=xp.float64), dtype)
+        if self.rows is not None:
+            counted = value
+            value = library.full((*value.shape[:-1], head.tokens), 0, library.dtype(value))
+            value[..., self.rows] = counted
+        return library.fresh(_shaped(head, value, shape), dtype)
+
+
+def is_not_ignored(head: Head, labels: Array) -> Array:
+    """Return None if no label can be ignored."""
+    may_ignore = head.ignore_index is not None and holds(INDEX, head.ignore_index)
+    return labels != head.ignore_index if may_ignore else None
 
 
 def is_bad(head: Head, labels: Array) -> Array:
@@ -140,18 +154,36 @@ def label_weights(head: Head, arrays: Named, labels: Array) -> Array:
 
 
 def _flat(head: Head, x: Array) -> Array:
-    return head.library.fresh(x, head.real, head.shape).reshape(-1)
+    """Lay out an array of the tokens' or the labels' shape as `Tokens` does."""
+    if head.ids == 1 or x.ndim == len(head.shape):
+        return x if x.ndim == 1 else x.reshape(head.tokens)
+    return head.library.xp.moveaxis(x, head.axis, 0).reshape(head.ids, head.tokens)
+
+
+def _shaped(head: Head, flat: Array, shape: Shape) -> Array:
+    if flat.ndim == 1:
+        return flat.reshape(shape)
+    return head.library.xp.moveaxis(flat.reshape(head.ids, *head.shape), 0, head.axis)
+
+
+def _flat_upstreams(head: Head, upstreams: Sequence[Array]) -> list[Array]:
+    pairs = zip(upstreams, head.values, strict=False)
+    shaped = ((x, head.shape if head.is_reduced else shape) for x, (shape, _) in pairs)
+    return [_flat(head, head.library.broadcast(x, head.real, shape)) for x, shape in shaped]
 
 
 def _check_labels(
     head: Head, labels: Array, masks: Sequence[Array], upstreams: Sequence[Array]
 ) -> None:
     is_refused = reduce(operator.and_, masks, is_bad(head, labels))
+    if head.ids > 1 and (is_labelled := is_not_ignored(head, labels)) is not None:
+        is_refused &= is_labelled
     if upstreams:
-        is_refused &= reduce(operator.or_, (_flat(head, x) != 0 for x in upstreams))
-    if (found := head.library.to_host(is_refused)).any():
-        first = int(found.argmax())
-        at, label = list(map(int, np.unravel_index(first, head.shape))), int(labels[first])
+        flows = (x != 0 for x in _flat_upstreams(head, upstreams))
+        is_refused &= reduce(operator.or_, (x.any(0) if x.ndim > 1 else x for x in flows))
+    if (found := head.library.to_host(_shaped(head, is_refused, head.label_shape))).any():
+        at = list(map(int, np.unravel_index(found.argmax(), head.label_shape)))
+        label = int(_shaped(head, labels, head.label_shape)[tuple(at)])
         raise IndexError(
             f"labels{at or ''} is {label}, out of range for {head.vocabulary} words. To leave "
             f"such tokens out, pass ignore_index={label}"

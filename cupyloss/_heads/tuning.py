@@ -5,9 +5,11 @@ DEFAULT_MEMORY = 2**32
 """What a call without a `max_memory` aims for."""
 LEAST_ROOM = 2**31
 """What such a call may always use beyond the least that it needs."""
+COMPILED_SUMS = 3 * 2**28
+"""The most float32 sums of gradients that a compiled forward pass leaves for its backward pass."""
 KERNEL_BYTES = 2**20
 """A row loss's own workspace on a GPU."""
-CHUNK_BYTES = 2**12
+CHUNK_BYTES = 2**13
 """The results of one chunk. PyTorch gives each at least 512 bytes of a GPU."""
 HOST_BLOCKS = 24
 """The NumPy maths of a row loss holds no more blocks than this at once."""
@@ -15,6 +17,8 @@ HOST_NUMBERS = 2**13
 """The small arrays and Python objects of a call on the CPU, counted in floats."""
 TOKEN_VECTORS, COUNTED_VECTORS, RANK_VECTORS = 12, 36, 20
 """The floats alive at once for each token, each token that counts, and each of those per rank."""
+ID_VECTORS = 14
+"""The same for each id of a token. Those of the chunk at hand have twice as many more."""
 
 # The sides of blocks.
 WORD_UNIT = 64

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Unpack
 
 from cupyloss._api.loss import loss
+from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
 from cupyloss._core.operands import (
@@ -49,6 +50,7 @@ def log_prob_and_entropy(
     ignore_index: int | None = None,
     temperature: float = 1.0,
     softcap: float | None = None,
+    return_argmax: bool = False,
     **shared: Unpack[Shared],
 ) -> Settings:
     """The log-probability of each label, and the entropy of each softmax, from one pass.
@@ -60,20 +62,28 @@ def log_prob_and_entropy(
     logits : array
         Scores before the softmax. One of -inf masks its class.
     labels : array of integers
-        In [0, C), with the shape of `logits` without `axis`.
+        In [0, C), with the shape of `logits` without `axis`. Or they have its rank, with any number
+        of ids along `axis`, as in ``take_along_axis``. Ids may repeat.
     axis : int
         The class axis.
     ignore_index : int, optional
-        For samples with this label, both results and the gradient are 0.
+        This label's log-probability is 0. For a sample that has no other label, so are the other
+        results and the gradient.
     temperature : float
         The logits are divided by it, after the soft cap.
     softcap : float, optional
         Each logit x becomes ``softcap * tanh(x / softcap)``. One of -inf stays masked.
+    return_argmax : bool
+        Also return each sample's likeliest class. A tie goes to the lowest index.
 
     Returns
     -------
-    log_prob, entropy : array
+    log_prob : array
         In the shape of `labels`, and in float32 or wider.
+    entropy : array
+        One for each sample, in the same dtype.
+    argmax : array of int64
+        Only with `return_argmax`. It has no gradient, and takes no upstream one.
 
     Examples
     --------
@@ -81,6 +91,12 @@ def log_prob_and_entropy(
     >>> log_prob, entropy = cl.log_prob_and_entropy([[0.0, 0.0]], [1])
     >>> log_prob.round(4), entropy.round(4)
     (array([-0.6931]), array([0.6931]))
+    >>> log_probs, _, argmax = cl.log_prob_and_entropy([[0.0, 1.0]], [[1, 0]], return_argmax=True)
+    >>> log_probs.round(4), argmax
+    (array([[-0.3133, -1.3133]]), array([1]))
     """
+    if options.flag("return_argmax", return_argmax):
+        # On arrays and tensors, `cupyloss._heads.given` takes such a call before it gets here.
+        raise TypeError("return_argmax needs NumPy or CuPy arrays, or PyTorch's tensors")
     scale, per_cap, kind = checked_transform(temperature, softcap)
     return settings(scale, per_cap, flags=(kind,), axis=axis, ignore_index=ignore_index)

@@ -16,7 +16,7 @@ from cupyloss._cpu.rows import Rows
 from cupyloss._losses.logit_transform import Transform, checked_transform
 
 NO_MOMENT, WEIGHTED_SUM, MEAN = range(3)
-SUMS = ("top", "others", "at_label", "mass", "moment")
+SUMS = ("top", "rest", "at_label", "mass", "moment")
 COEFFICIENTS = ("top", "level", "own", "soft", "tilt", "centre")
 _PER_ROW = Operand(Extent.ROW, Direction.CONSTANT)
 
@@ -29,7 +29,7 @@ class _Sums:
         weight: NDArray | None,
         label: NDArray,
         top: NDArray,
-        others: NDArray,
+        rest: NDArray,
         at_label: NDArray,
         mass: NDArray,
         moment: NDArray,
@@ -43,13 +43,18 @@ class _Sums:
         highest = np.maximum(rows.max(x), top)
         lags, drop = (x - highest) * scale, (top - highest) * scale
         terms, fade = np.exp(lags), np.exp(drop)
-        others = rows.sum(np.where(is_label, 0, terms)) + others * fade
-        if which != NO_MOMENT:
+        if which == MEAN:
+            moment = rows.sum(times(terms, lags)) + times(fade, moment + times(1 + rest, drop))
+        else:
+            at_label = at_label + rows.sum(np.where(is_label, x, 0))
+        if which == WEIGHTED_SUM:
             weight = np.ones(x.shape[-1], x.dtype) if weight is None else weight
-            weights, share = (terms, fade) if which == MEAN else (weight, 1.0)
-            moment = rows.sum(times(weights, lags)) + times(share, moment + times(mass, drop))
-            mass = rows.sum(weights) + share * mass
-        self.results = highest, others, at_label + rows.sum(np.where(is_label, x, 0)), mass, moment
+            moment = rows.sum(times(weight, lags)) + moment + times(mass, drop)
+            mass = rows.sum(weight) + mass
+        # The ones of the top terms are counted apart, so that a confident row keeps its digits.
+        tops, is_level = (lags == 0).astype(x.dtype), drop == 0
+        rivals = rows.sum(terms - tops) + np.where(is_level, rest, (1 + rest) * fade)
+        self.results = highest, rivals + (rows.sum(tops) + is_level - 1), at_label, mass, moment
 
     def value(self) -> tuple[NDArray, ...]:
         return self.results
@@ -79,7 +84,8 @@ class _Gradient:
         result = terms * level
         if which == MEAN:
             result += tilt * times(terms, lags - centre)
-        result = np.where(rows.columns == label - first, own, result)
+        else:
+            result = np.where(rows.columns == label - first, own, result)
         if which == WEIGHTED_SUM:
             result -= soft if weight is None else soft * weight
         self.result = transform.chain(result)
@@ -96,7 +102,7 @@ def _settings(first: int, which: int, temperature: float, softcap: float | None)
 
 
 @loss(
-    Functor("vocabulary_slice", "SliceSums", _Sums, sums=5, slopes=1),
+    Functor("vocabulary_slice", "SliceSums", _Sums, sums=6, slopes=1),
     {"logits": PREDICTIONS, "weight": CLASS_WEIGHTS, **dict.fromkeys(("label", *SUMS), _PER_ROW)},
     results=len(SUMS),
 )
@@ -104,7 +110,7 @@ def _slice_sums(
     logits: Array,
     label: Array,
     top: Array,
-    others: Array,
+    rest: Array,
     at_label: Array,
     mass: Array,
     moment: Array,

@@ -10,6 +10,7 @@ from cupyloss._heads.spec import HeadSpec as _HeadSpec
 from cupyloss.torch._arguments import Function as _Function
 from cupyloss.torch._getitem import getitem
 from cupyloss.torch._heads import function_of as _head_of
+from cupyloss.torch._heads import with_ids as _with_ids
 from cupyloss.torch._losses import function_of as _function_of
 
 _LOSSES = {
@@ -17,6 +18,7 @@ _LOSSES = {
     for name in _cupyloss.__all__
     if hasattr(loss := getattr(_cupyloss, name), "_spec")
 }
+_LOSSES["log_prob_and_entropy"] = _with_ids(_LOSSES["log_prob_and_entropy"])
 globals().update(_LOSSES)
 del loss
 

@@ -15,7 +15,6 @@ from cupyloss._call.numbers import numbers_of
 from cupyloss._core.operands import Direction
 from cupyloss._core.options import checking
 from cupyloss._core.request import request_for
-from cupyloss._core.slots import gradient_slot
 from cupyloss._core.spec import Spec
 from cupyloss.torch import _eager, _operators
 from cupyloss.torch._arguments import Function, binder, option, place, publish
@@ -106,20 +105,15 @@ def evaluate(
     wrt: tuple[str, ...] | None = None,
     upstreams: Sequence[Tensor] = (),
     *,
-    in_place: bool = False,
     out: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     """Run one method on tensors that are in memory. Gradients come in the order of `wrt`.
 
-    The last results go to `out`. With `in_place` the gradients overwrite their inputs, and only
-    the values are returned.
+    The last results go to `out`.
     """
     request = request_for(spec, method, wrt)
     if spec.rewrite:
         tensors, settings = rewritten(spec, tensors, settings)
-    if in_place:
-        inputs = {gradient_slot(slot): spec.names[slot] for slot in request.differentiated}
-        out = [tensors[inputs[slot]] for slot in request.results if slot in inputs]
     operands = [*tensors.values(), *upstreams, *out]
     if (described := describe(operands)) is None:
         raise TypeError(f"{spec.name} needs plain tensors, got {[type(x) for x in operands]}")
@@ -135,7 +129,7 @@ def evaluate(
     prepared = own.prepared[sizes]
     if method == "value" and checking(settings.get("check", False)):
         own.check(sizes, operands)
-    return [*own.run(prepared, operands, numbers)[0], *(() if in_place else out)]
+    return [*own.run(prepared, operands, numbers)[0], *out]
 
 
 def _may_be_refused_on_host(value: Any) -> bool:

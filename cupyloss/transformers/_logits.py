@@ -196,9 +196,7 @@ class Logits(Tensor):
         if name in _OF_THE_SHAPE:
             return function(formula.on_meta(), *rest, **kwargs)
         # A user's hook would read or change a gradient that is never made.
-        if name in _OF_THE_THREAD or (
-            name == "register_hook" and _private.only_waits(*rest)
-        ):
+        if name in _OF_THE_THREAD or (name == "register_hook" and _private.only_waits(*rest)):
             return Tensor.__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
         thread = own.as_subclass(Tensor)
         if function is torch.nn.functional.cross_entropy:

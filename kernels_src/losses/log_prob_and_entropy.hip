@@ -7,6 +7,13 @@
 
 namespace cupyloss {
 
+// Keeps a masked logit's -inf from making NaN of its product with its own exponential, which is 0
+// either way.
+template <class Real>
+DEVICE Real finite_lag(Real shifted) {
+  return maximum(shifted, Real(-1e4));
+}
+
 template <class P>
 struct PlainLogProbAndEntropy {
   using Real = typename P::Real;
@@ -26,7 +33,7 @@ struct PlainLogProbAndEntropy {
     Sums piece{sums.softmax.piece(columns, 0)};
     UNROLL for (const Column<P>& column : columns) {
       const Real shifted = (column.x[0] - piece.softmax.top) * scale;
-      piece.moment += piece.softmax.add(shifted) * finite(shifted);
+      piece.moment += piece.softmax.add(shifted) * finite_lag(shifted);
     }
     sums = absorb(piece, sums, scale);
   }
@@ -49,17 +56,13 @@ struct PlainLogProbAndEntropy {
 
   DEVICE Terms<Real, 1> differentiate(const Slopes& s, const Column<P>& column, Real scale) const {
     const Real shifted = (column.x[0] - s.top) * scale, term = exponential(shifted);
-    const Real by_entropy = term * (s.mean - finite(shifted)) * s.by_entropy;
+    const Real by_entropy = term * (s.mean - finite_lag(shifted)) * s.by_entropy;
     return {0, {by_entropy + (column.is_label ? s.at_label : -term * s.by_log_prob)}};
   }
 
  private:
-  // Keeps a masked logit's -inf from making NaN of its product with its own exponential, which is 0
-  // either way.
-  DEVICE static Real finite(Real shifted) { return maximum(shifted, Real(-1e4)); }
-
   DEVICE static Sums absorb(const Sums& high, const Sums& low, Real scale) {
-    const Real fall = finite((low.softmax.top - high.softmax.top) * scale);
+    const Real fall = finite_lag((low.softmax.top - high.softmax.top) * scale);
     const Real moment = (low.moment + fall * low.softmax.total()) * exponential(fall);
     return {high.softmax.absorbed(low.softmax, scale), high.moment + moment};
   }

@@ -6,11 +6,14 @@
 // top is never added to a logarithm, which large logits would leave with no digits.
 #pragma once
 
+#include "core/softmax.hip"
+#include "losses/log_prob_and_entropy.hip"
 #include "losses/logit_transform.hip"
 
 namespace cupyloss {
 
 // What weights each lag in the moment: nothing, the class weight, or the exponential of the lag.
+// With the last, a row may have several labels, and the host takes care of their columns.
 enum Moment { kNoMoment, kWeightedSum, kMean };
 
 // Its inputs for each row are the label, and its own results for the slices so far.
@@ -22,10 +25,10 @@ struct PlainSliceSums {
   Real first;  // The slice's first word.
 
   struct Sums {
-    Real top = -Limits<Real>::kHuge;
-    Real others = 0;    // Of exp(lag) beside the label, so that a confident row keeps its digits.
+    Softmax<Real> softmax;
     Real at_label = 0;  // The label's logit.
-    Real mass = 0, moment = 0;  // Of the weights, and of the weighted lags.
+    Real mass = 0;      // Of the class weights.
+    Real moment = 0;    // Of the weighted lags.
   };
 
   struct Slopes {
@@ -36,43 +39,43 @@ struct PlainSliceSums {
   DEVICE void add(Sums& sums, const Sample<P>& sample, const Column<P> (&columns)[N],
                   Real scale) const {
     const int label = int(sample.inputs.of[0] - first);
-    Sums piece{sums.top};
-    UNROLL for (const Column<P>& column : columns) piece.top = maximum(piece.top, column.x[0]);
+    Sums piece{sums.softmax.piece(columns, 0)};
     UNROLL for (const Column<P>& column : columns) {
-      const bool is_label = int(column.index) == label;
-      const Real shifted = column.x[0] - piece.top, term = exponential(shifted, scale);
-      if (is_label) piece.at_label = column.x[0];
-      piece.others += is_label ? Real(0) : term;
-      if constexpr (kMoment != kNoMoment) {
-        const Real weight = kMoment == kMean ? term : column.class_weight;
-        piece.mass += weight;
-        piece.moment += times(weight, shifted * scale);
+      const Real lag = (column.x[0] - piece.softmax.top) * scale, term = piece.softmax.add(lag);
+      if (kMoment != kMean && int(column.index) == label) piece.at_label = column.x[0];
+      if constexpr (kMoment == kMean) piece.moment += term * finite_lag(lag);
+      if constexpr (kMoment == kWeightedSum) {
+        piece.mass += column.class_weight;
+        piece.moment += times(column.class_weight, lag);
       }
     }
     sums = absorb(piece, sums, scale);
   }
 
   DEVICE Sums merge(const Sums& a, const Sums& b, Real scale) const {
-    const bool leads = a.top >= b.top;
+    const bool leads = a.softmax.top >= b.softmax.top;
     return absorb(leads ? Sums(a) : Sums(b), leads ? Sums(b) : Sums(a), scale);
   }
 
   DEVICE Results finish(const Sums& sums, const Sample<P>& sample, Results, Slopes&,
                         Real scale) const {
-    const auto& [label, top, others, at_label, mass, moment] = sample.inputs.of;
-    return bit_cast<Results>(merge(sums, {top, others, at_label, mass, moment}, scale));
+    const auto& [label, top, rest, at_label, mass, moment] = sample.inputs.of;
+    const Sums all = merge(sums, {{top, 1, rest}, at_label, mass, moment}, scale);
+    return {{all.softmax.top, all.softmax.rest(), all.at_label, all.mass, all.moment}};
   }
 
   DEVICE Terms<Real, 1> differentiate(const Slopes&, const Column<P>&, Real) const { return {}; }
 
  private:
   DEVICE static Sums absorb(const Sums& high, const Sums& low, Real scale) {
-    const Real drop = low.top - high.top, fade = exponential(drop, scale);
-    Sums all{high.top, high.others + low.others * fade, high.at_label + low.at_label};
-    if constexpr (kMoment != kNoMoment) {
-      const Real share = kMoment == kMean ? fade : Real(1);
-      all.mass = high.mass + share * low.mass;
-      all.moment = high.moment + times(share, low.moment + times(low.mass, drop * scale));
+    const Real drop = (low.softmax.top - high.softmax.top) * scale;
+    Sums all{high.softmax.absorbed(low.softmax, scale), high.at_label + low.at_label};
+    if constexpr (kMoment == kMean) {
+      const Real lags = low.moment + low.softmax.total() * finite_lag(drop);
+      all.moment = high.moment + exponential(drop) * lags;
+    } else if constexpr (kMoment == kWeightedSum) {
+      all.mass = high.mass + low.mass;
+      all.moment = high.moment + (low.moment + times(low.mass, drop));
     }
     return all;
   }
@@ -110,7 +113,7 @@ struct PlainSliceGradient {
     const Real shifted = column.x[0] - s.top, term = exponential(shifted, scale);
     Real gradient = term * s.level;
     if constexpr (kMoment == kMean) gradient += s.tilt * times(term, shifted * scale - s.centre);
-    if (int(column.index) == int(s.label)) gradient = s.own;
+    if (kMoment != kMean && int(column.index) == int(s.label)) gradient = s.own;
     return {0, {kMoment == kWeightedSum ? gradient - s.soft * column.class_weight : gradient}};
   }
 };

@@ -8,7 +8,7 @@ import cupyloss as cl
 from cupyloss._core.layout import Layout
 from cupyloss._core.scatter import FIRST_INDEX, SOURCE, ScatterProblem
 from cupyloss._core.selection import ONE_ARRAY
-from cupyloss._losses import vocabulary_slice
+from cupyloss._losses import head_steps, two_sides, vocabulary_slice
 from cupyloss._losses.dice import blockwise
 from cupyloss._plan.scatter import sparse
 from tests.arrays import BF16, F16, F32
@@ -105,6 +105,8 @@ def _slices(backend):
     logits, vector = backend.array_type((8192, 4096), BF16), backend.array_type((8192,), F32)
     sums = vocabulary_slice._slice_sums(logits, *[vector] * 6, first=0, which=0)
     vocabulary_slice._slice_gradient.backward(1.0, logits, *sums, vector, vector, first=0, which=0)
+    two_sides._two_sided_js_div.value_and_grad(logits, logits, softcap=30, teacher_scale=0.5)
+    head_steps._highest(logits)
 
 
 def _capped(backend):
