@@ -297,6 +297,8 @@ def test_torch_compile():
     torch.compiler.reset()
     whole = torch.compile(model, backend=backend, fullgraph=True)
     assert_close(whole(tokens).logits, stock(tokens).logits)
+    with torch.no_grad():
+        assert_close(whole.eval()(**batch())[:2], stock(**batch())[:2])
 
 
 def test_a_profiler_may_follow_the_modules():
@@ -427,6 +429,7 @@ REFUSED = {
     "outside autograd": Reversed.apply,
     "picks words": lambda x: x[..., torch.arange(WORDS).flip(0)],
     "reshape of the vocabulary": lambda x: x.reshape(4, WORDS, 11),
+    "in place": lambda x: [x[:, 0].mul_(2), x][1],
     "cat": lambda x: torch.cat([x, x], -1),
     "does not take the cross-entropy": lambda x: torch.zeros(x.shape),
 }

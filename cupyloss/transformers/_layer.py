@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from cupyloss.torch._shards import is_dtensor
 from cupyloss.transformers import _private
 from cupyloss.transformers._logits import Logits
 from cupyloss.transformers._product import Product
@@ -86,7 +86,7 @@ def _enter(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if not step or layer not in step.layers:
         return None
     step.was_called = step.is_in_layer = True
-    if not args or not isinstance(args[0], Tensor) or isinstance(args[0], DTensor):
+    if not args or not isinstance(args[0], Tensor) or is_dtensor(args[0]):
         step.refuse("its output layer is not given a plain tensor, by position")
     if isinstance(args[0], Logits):
         return None
@@ -128,7 +128,7 @@ def _is_opaque(layer: nn.Module) -> bool:
     """
     if type(layer).forward is not nn.Linear.forward:
         return False
-    return isinstance(layer.weight, DTensor) or (
+    return is_dtensor(layer.weight) or (
         _private.has_zero_3_replaced_linear() and "forward" not in vars(layer)
     )
 
@@ -156,6 +156,6 @@ _private.hide_from_the_compiler(Logits, _Hidden)
 
 
 def _linear(step: Step, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
-    if isinstance(weight, DTensor):
+    if is_dtensor(weight):
         step.refuse("its output layer is split over processes, and is no nn.Linear")
     return Logits.of(Product(step, input.as_subclass(Tensor), weight, bias))

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from cupyloss.torch._shards import is_dtensor
 from cupyloss.transformers import _private
 from cupyloss.transformers._product import Product
 
@@ -29,6 +29,7 @@ class Formula:
     dtype: torch.dtype
     inner: float | None = None
     outer: float = 1.0
+    writes: int = 0
     history: tuple[Callable[[Tensor], Tensor], ...] = ()
     """The model's own operations, which make these logits of the product if they are read."""
 
@@ -44,6 +45,10 @@ class Formula:
             f"the fused head cannot follow what the model, an adapter or a hook does to the result "
             f"of its output layer ({what})"
         )
+
+    def check_writes(self) -> None:
+        if self.writes != self.product.writes:
+            self.refuse("a change in place, which another view of the logits may share")
 
     def mul(self, factor: Any) -> Formula:
         if not isinstance(factor, int | float) or not 0 < factor < math.inf:
@@ -97,7 +102,7 @@ class Formula:
         picked = replace(self, hidden=self.hidden[*rest, :])
         if last == slice(None):
             return picked
-        if isinstance(self.weight, DTensor):
+        if is_dtensor(self.weight):
             self.refuse("a slice of a vocabulary that is split over processes")
         bias = None if self.bias is None else self.bias[last]
         return replace(picked, weight=self.weight[last], bias=bias)
@@ -171,6 +176,7 @@ class Logits(Tensor):
 
     def make(self) -> Tensor:
         """Return the real logits."""
+        self.formula.check_writes()
         logits = self.formula.product.logits(self.as_subclass(Tensor))
         for operation in self.formula.history:
             logits = operation(logits)
@@ -198,12 +204,14 @@ class Logits(Tensor):
         # A user's hook would read or change a gradient that is never made.
         if name in _OF_THE_THREAD or (name == "register_hook" and _private.only_waits(*rest)):
             return Tensor.__torch_function__(function, (), args, kwargs)  # type: ignore[no-untyped-call]
+        formula.check_writes()
         thread = own.as_subclass(Tensor)
         if function is torch.nn.functional.cross_entropy:
             loss = formula.cross_entropy(*rest, **kwargs)
             return (loss + thread.sum().to(loss.dtype)).to(rest[0].device)
         # ZeRO-3 hangs its hook on an output with an autograd function that detaches it.
-        if name == "detach" and _private.is_under_zero_3(formula.product.step.layers[0]):
+        is_zero_3 = _private.is_under_zero_3(formula.product.step.layers[0])
+        if name == "detach" and is_zero_3 and not torch.is_grad_enabled():
             return cls._with(thread.detach(), formula)
         if name not in _RULES or (kwargs and name != "to"):
             formula.refuse(name)
@@ -212,7 +220,8 @@ class Logits(Tensor):
         history = (*formula.history, lambda x: function(x, *rest, **kwargs))
         formula = replace(_RULES[name](formula, *rest, **kwargs), history=history)
         if full_name in (f"{name}_", "__imul__", "__itruediv__", "__iadd__"):
-            own.formula = formula
+            formula.product.writes += 1
+            own.formula = replace(formula, writes=formula.product.writes)
             return own
         return cls._with(thread, formula)
 

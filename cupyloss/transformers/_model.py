@@ -22,7 +22,6 @@ from cupyloss.transformers._step import THREAD, Settings, Step, refuse
 
 _SETTINGS, _WISHES = "_cupyloss_settings", "_cupyloss_wishes"
 _Function = Callable[..., Any]
-_Convert = Callable[[Logits], Any]
 
 
 def fuse(model: nn.Module, settings: Settings) -> None:
@@ -37,14 +36,14 @@ def unfuse(wrapper: nn.Module) -> None:
         _layer.unhook(module)
         vars(module).pop(_SETTINGS, None)
         # Beneath a later subclass, such as FSDP's, ours stays, and does nothing without options.
-        if isinstance(vars(type(module)).get("forward"), _Forward):
+        if isinstance(vars(type(module)).get("forward"), _Fusing):
             module.__class__ = type(module).__bases__[0]
 
 
 def _mark(model: Any, settings: Settings) -> None:
     vars(model)[_SETTINGS] = settings
-    if not isinstance(inspect.getattr_static(type(model), "forward"), _Forward):
-        model.__class__ = _fused_class(type(model))
+    if not isinstance(inspect.getattr_static(type(model), "forward"), _Fusing):
+        model.__class__ = _fused_class(model.__class__)
 
 
 def new(stock: Any) -> Any:
@@ -87,13 +86,13 @@ def _fused_class(stock: Any) -> type[Any]:
             "__reduce_ex__": reduce,
             "__setstate__": set_state,
             _private.REPLICATE: replicate,
-            "forward": _Forward(inherited),
+            "forward": _Fusing(inherited),
         },
     )
     return fused
 
 
-class _Forward:
+class _Fusing:
     """Fuses whatever the model's `forward` is at the moment.
 
     accelerate and others store a `forward` on the instance, and later put an earlier one back. A
@@ -136,60 +135,64 @@ class _Forward:
 
 
 def _call(labels_at: int, model: Any, forward: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    if _SETTINGS not in model.__dict__:
+    """A call that is not fused must stay one graph under `torch.compile`."""
+    if (settings := model.__dict__.get(_SETTINGS)) is None:
         return forward(*args, **kwargs)
-    if (args[labels_at] if len(args) > labels_at else kwargs.get("labels")) is not None:
+    if (args[labels_at] if len(args) > labels_at else kwargs.get("labels")) is None:
+        _refuse_a_smoothing_factor(model)
+    # An evaluation that wants the logits must still report the loss that training minimises.
+    elif settings.label_smoothing or settings.z_loss or _wants_the_loss_alone(model):
         return _with_labels(model, forward, args, kwargs)
+    return forward(*args, **kwargs)
+
+
+def _wants_the_loss_alone(model: Any) -> bool:
+    if model.training or torch.is_grad_enabled():
+        return True
     wishes = model.__dict__.get(_WISHES)
-    if factor := wishes.smoothing_factor if wishes else _private.trainers_smoothing_factor():
+    return wishes.loss_alone if wishes else _private.trainers_wish("loss_alone")
+
+
+def _refuse_a_smoothing_factor(model: Any) -> None:
+    wishes = model.__dict__.get(_WISHES)
+    if factor := wishes.smoothing_factor if wishes else _private.trainers_wish("smoothing_factor"):
         raise ValueError(
             f"cupyloss cannot fuse the loss of {type(model).__name__}: Trainer computes it from "
             f"the logits if it has a label_smoothing_factor. Leave that argument out, and call "
             f"fuse_loss(model, label_smoothing={factor})"
         )
-    return forward(*args, **kwargs)
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
 def _with_labels(model: Any, forward: _Function, args: Any, kwargs: Any) -> Any:
-    if (begun := _begin(model)) is None:
+    if (step := _begin(model)) is None:
         return forward(*args, **kwargs)
-    step, convert = begun
     with step.running():
         outputs = forward(*args, **kwargs)
-    return _end(step, outputs, convert)
+    return _end(model, step, outputs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _begin(model: Any) -> tuple[Step, _Convert] | None:
-    """Decide whether to fuse this call, and what it will return for the logits."""
-    settings, wishes = vars(model)[_SETTINGS], vars(model).get(_WISHES)
+def _begin(model: Any) -> Step | None:
     # A wrapper of `forward` may hold an earlier fused one, and a fused model may hold another.
     if THREAD.step and _layer.output_layer(model) in THREAD.step.layers:
         return None
-    if (
-        model.training
-        or torch.is_grad_enabled()
-        or (wishes or _private.trainers_wishes()).loss_alone
-    ):
-        return _layer.prepare(model, settings), (lambda _: Withheld()) if wishes else Deferred
-    # The logits are wanted, but the loss must still be the one that training minimises.
-    if settings.label_smoothing or settings.z_loss:
-        return _layer.prepare(model, settings), Logits.make
-    return None
+    return _layer.prepare(model, vars(model)[_SETTINGS])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _end(step: Step, outputs: Any, convert: _Convert) -> Any:
+def _end(model: Any, step: Step, outputs: Any) -> Any:
     if not step.was_called:
         step.refuse("its forward pass does not call its output layer")
     if not step.has_loss:
         step.refuse("it does not take the cross-entropy of the result of its output layer")
-    return with_logits(outputs, convert)
+    if not _wants_the_loss_alone(model):
+        return with_logits(outputs, Logits.make)
+    return with_logits(outputs, (lambda _: Withheld()) if _WISHES in vars(model) else Deferred)
 
 
 class Forward020:
-    """What version 0.2.0 stored as a fused model's `forward`, and so what its pickles hold."""
+    """What version 0.2.0 stored as a fused model's `forward`. Its pickles call it `_Forward`."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.earlier = state["earlier"]

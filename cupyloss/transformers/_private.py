@@ -79,6 +79,6 @@ def trainers_wishes() -> Wishes:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def trainers_smoothing_factor() -> float:
-    """The compiler asks once, so that generation stays one graph."""
-    return trainers_wishes().smoothing_factor
+def trainers_wish(name: str) -> Any:
+    """The compiler asks once. At worst, a later evaluation then makes logits that it drops."""
+    return getattr(trainers_wishes(), name)

@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 import cupyloss.torch as ct
+from cupyloss.torch._shards import is_dtensor
 from cupyloss.transformers import _private
 from cupyloss.transformers._step import Step
 
 
 class Product:
     def __init__(self, step: Step, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        if type(weight) not in (Tensor, nn.Parameter, DTensor):
+        if type(weight) not in (Tensor, nn.Parameter) and not is_dtensor(weight):
             step.refuse(f"the weight of its output layer is a {type(weight).__name__}")
         if torch.is_grad_enabled() != step.has_gradients:
             step.refuse("its output layer runs outside autograd, or has a backward pass of its own")
         device = hidden.device.type
         self.step, self.is_spent = step, False
+        self.writes = 0
+        """How often the model has changed these logits, or a view of them, in place."""
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         is_lent = _private.is_part_of_a_flat_buffer(weight)
         self.thread, self.hidden, self.weight, self.bias = _Gate.apply(  # type: ignore[no-untyped-call]
@@ -39,7 +41,7 @@ class Product:
         """Whether the weight still holds what the forward pass saw."""
         if self.is_spent or _private.version(self.weight) != self._version:
             return False
-        return isinstance(self.weight, DTensor) or self.weight.untyped_storage().nbytes() > 0
+        return is_dtensor(self.weight) or self.weight.untyped_storage().nbytes() > 0
 
     def cross_entropy(self, *arrays: Tensor, **options: Any) -> Tensor:
         with torch.autocast(*self._autocast):
@@ -49,8 +51,11 @@ class Product:
     def logits(self, thread: Tensor) -> Tensor:
         hidden = self.hidden + thread.sum()
         with torch.autocast(*self._autocast):
-            if not isinstance(self.weight, DTensor):
+            if not is_dtensor(self.weight):
                 return nn.functional.linear(hidden, self.weight, self.bias)
+            # Some builds of PyTorch have no `distributed`.
+            from torch.distributed.tensor import DTensor
+
             hidden = DTensor.from_local(hidden, self.weight.device_mesh)
             return nn.functional.linear(hidden, self.weight, self.bias).full_tensor()  # type: ignore[attr-defined]
 
