@@ -5,6 +5,8 @@ CuPy arrays run on their GPU, and NumPy arrays on the CPU. Each loss is a functi
 """
 
 from cupyloss._api.getitem import getitem_backward
+from cupyloss._api.loss import Loss
+from cupyloss._formula.losses import elementwise_loss, logsumexp, row_loss, stop_gradient
 from cupyloss._heads.given import log_prob_and_entropy
 from cupyloss._heads.losses import (
     linear_cross_entropy,
@@ -52,6 +54,7 @@ from cupyloss._losses.triplet import triplet_margin_loss
 __version__ = "0.2.0"
 
 __all__ = [
+    "Loss",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "box_iou_loss",
@@ -60,6 +63,7 @@ __all__ = [
     "ctc_loss",
     "dice_loss",
     "distance_box_iou_loss",
+    "elementwise_loss",
     "gaussian_nll_loss",
     "generalized_box_iou_loss",
     "getitem_backward",
@@ -74,6 +78,7 @@ __all__ = [
     "linear_log_prob_and_entropy",
     "log_cosh_loss",
     "log_prob_and_entropy",
+    "logsumexp",
     "margin_ranking_loss",
     "mse_loss",
     "multi_margin_loss",
@@ -82,6 +87,7 @@ __all__ = [
     "poisson_nll_loss",
     "quantile_loss",
     "rnnt_loss",
+    "row_loss",
     "sigmoid_focal_loss",
     "smooth_l1_loss",
     "soft_margin_loss",
@@ -91,6 +97,7 @@ __all__ = [
     "softmax_kl_div",
     "sparse_sigmoid_focal_loss",
     "sparse_softmax_cross_entropy",
+    "stop_gradient",
     "triplet_margin_loss",
     "tweedie_loss",
 ]

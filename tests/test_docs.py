@@ -99,7 +99,8 @@ def test_the_example_of_a_graph(gpu):
 
 @pytest.mark.parametrize("operator", cupyloss.__all__)
 def test_every_operator_is_listed(operator):
-    assert f"autofunction:: {operator}\n" in (DOCS / "reference.md").read_text(encoding="utf-8")
+    directive = "autoclass" if operator == "Loss" else "autofunction"
+    assert f"{directive}:: {operator}\n" in (DOCS / "reference.md").read_text(encoding="utf-8")
     assert f"`{operator}`" in README.read_text(encoding="utf-8")
 
 

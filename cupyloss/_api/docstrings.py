@@ -88,6 +88,21 @@ Returns
 grad, hessian : array
     With respect to the first input, and in its shape, dtype and layout.
 """,
+    "hvp": """\
+Return the Hessian of `{loss}` by its first input, times `vector`, as Newton-CG needs it.
+
+The arguments of the loss follow `vector`. An unreduced loss counts as summed.
+
+Parameters
+----------
+vector : array
+    It broadcasts to the shape of the first input.
+
+Returns
+-------
+array
+    In the shape, dtype and layout of the first input.
+""",
     "workspace_size": """\
 Return the bytes of `workspace` that `{loss}` needs for these arguments.
 
@@ -99,14 +114,14 @@ Show what `{loss}` would run for these arguments, without running or compiling i
 
 Parameters
 ----------
-method : {{"value", "backward", "value_and_grad", "grad_and_hessian"}}
+method : {{"value", "backward", "value_and_grad", "grad_and_hessian", "hvp"}}
     The call to explain.
 
 Returns
 -------
 object
-    It prints as text and renders as tables in Jupyter. It is for reading: its wording and
-    attributes may change.
+    It prints as text and renders as tables in Jupyter. For a formula, it ends with the generated
+    source. It is for reading: its wording and attributes may change.
 """,
 }
 

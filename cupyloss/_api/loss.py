@@ -24,14 +24,33 @@ from cupyloss._gpu.runtime import RUNTIMES
 P = ParamSpec("P")
 
 
-class Loss(Protocol[P]):
-    """The type of a loss. A ParamSpec cannot take extra keywords, hence the looser overloads."""
+class _ByItsSpec(type(Protocol)):  # type: ignore[misc]
+    """A loss is a function, and not every loss has every method. So `isinstance` asks this."""
 
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(getattr(instance, "_spec", None), Spec)
+
+
+class Loss(Protocol[P], metaclass=_ByItsSpec):
+    """The type of a loss, built in or made of a formula, for annotations and `isinstance`.
+
+    A loss is a function with the methods ``backward``, ``value_and_grad``, ``workspace_size`` and
+    ``explain``. Some also have ``grad_and_hessian`` and ``hvp``.
+
+    Examples
+    --------
+    >>> import cupyloss as cl
+    >>> isinstance(cl.mse_loss, cl.Loss), isinstance(cl.getitem_backward, cl.Loss)
+    (True, False)
+    """
+
+    __module__ = "cupyloss"
     __name__: str
     _spec: Spec
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Array: ...
 
+    # A ParamSpec cannot take extra keywords, hence the looser overloads.
     @overload
     def backward(self, grad_output: Array, *args: P.args, **kwargs: P.kwargs) -> Any: ...
     @overload
@@ -50,6 +69,8 @@ class Loss(Protocol[P]):
         self, *args: Any, positive: bool = False, **kwargs: Any
     ) -> tuple[Array, Array]: ...
 
+    def hvp(self, vector: Array, *args: P.args, **kwargs: P.kwargs) -> Array: ...
+
     def workspace_size(self, *args: Any, **kwargs: Any) -> int: ...
 
     def explain(self, *args: Any, method: str = "value", **kwargs: Any) -> Explanation: ...
@@ -64,6 +85,7 @@ def loss(
     link: Link | None = None,
     rewrite: Rewrite | None = None,
     on_dask: Callable[[Request, Call, Array], Any] | None = None,
+    product: Functor | None = None,
 ) -> Callable[[Callable[P, Settings]], Loss[P]]:
     """Make a loss of a function that has its signature and docstring, and checks its options.
 
@@ -81,6 +103,7 @@ def loss(
             link=link,
             rewrite=rewrite,
             on_dask=on_dask,
+            product=product,
         )
         return cast("Loss[P]", with_methods(spec, ENGINE))
 

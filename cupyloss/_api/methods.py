@@ -6,13 +6,15 @@ and Jupyter treat it and its methods as what they appear to be.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from cupyloss._api.signatures import attach_methods
 from cupyloss._call.explain import Explanation
 from cupyloss._core import options
-from cupyloss._core.operands import Array
+from cupyloss._core.functor import Functor, Settings
+from cupyloss._core.operands import TARGETS, Array
 from cupyloss._core.request import Request, Wrt, request_for
 from cupyloss._core.spec import Spec
 
@@ -52,22 +54,53 @@ def with_methods(spec: Spec, engine: Engine) -> Callable[..., Any]:
         request = request_for(spec, "grad_and_hessian", None, options.flag("positive", positive))
         return invoke(request, None, args, _unreduced(kwargs))
 
+    def hvp(vector: Array, *args: Any, **kwargs: Any) -> Any:
+        if vector is None:
+            raise TypeError("vector must be an array, got None")
+        if spec.product:
+            return vars(value)["_product"].backward(1.0, *args, vector=vector, **kwargs)
+        return invoke(request_for(spec, "hvp"), vector, args, kwargs)
+
     def workspace_size(*args: Any, wrt: Wrt = None, **kwargs: Any) -> int:
         # One size serves every method, so what only tells the methods apart is dropped.
-        for name in {"grad_output", "positive", "out", "workspace"} - spec.inputs.keys():
+        for name in {"grad_output", "positive", "out", "workspace"}.difference(spec.parameters):
             kwargs.pop(name, None)
         return engine.workspace_size(request_for(spec, "backward", wrt), args, kwargs)
 
     def explain(
         *args: Any, method: str = "value", grad_output: Array = None, wrt: Wrt = None, **kwargs: Any
     ) -> Explanation:
+        if method == "hvp" and args:
+            # Any vector in the shape and the layout of the first input will do.
+            grad_output = args[0]
+            if spec.product:
+                return vars(value)["_product"].explain(*args, vector=args[0], method="backward", **kwargs)
         kwargs = _unreduced(kwargs) if method == "grad_and_hessian" else kwargs
         return engine.explain(request_for(spec, method, wrt), grad_output, args, kwargs)
 
     methods: list[Callable[..., Any]] = [backward, value_and_grad, workspace_size, explain]
-    attach_methods(value, spec, [*methods, grad_and_hessian] if spec.has_hessian else methods)
+    methods += [grad_and_hessian] * spec.has_hessian + [hvp] * spec.has_hvp
+    attach_methods(value, spec, methods)
+    if spec.product:
+        vars(value)["_product"] = with_methods(_product_spec(spec, spec.product), engine)
     vars(value)["_spec"], spec.function = spec, value
     return value
+
+
+def _product_spec(spec: Spec, functor: Functor) -> Spec:
+    """Describe the loss whose gradient is the Hessian of `spec` times its input `vector`."""
+
+    def declare(*args: Any, vector: Array, **kwargs: Any) -> Settings:
+        return spec.declare(*args, **kwargs)
+
+    *own, shared = inspect.signature(spec.declare).parameters.values()
+    vector = inspect.Parameter("vector", inspect.Parameter.KEYWORD_ONLY)
+    vars(declare)["__signature__"] = inspect.Signature([*own, vector, shared])
+    declare.__name__ = f"{spec.name}.hvp"
+    inputs = {**spec.inputs, "vector": TARGETS}
+    product = Spec(declare, functor, inputs, mean_by_weight=spec.mean_by_weight)
+    product.qualname = f"{spec.qualname}._product"
+    return product
 
 
 def _unreduced(kwargs: Keywords) -> Keywords:

@@ -29,13 +29,13 @@ def attach_methods(
         "workspace_size": ([*own, wrt] if spec.size_takes_wrt else own, "int"),
         "explain": ([*own, _keyword("method", "value", "str"), upstream, wrt], "Explanation"),
         "grad_and_hessian": ([*unreduced, positive], "tuple[Array, Array]"),
+        "hvp": ([first.replace(name="vector"), *own], "Array"),
     }
-    module = declare.__module__ if name.startswith("_") else "cupyloss"
-    publish(value, name, own, "Array", module)
+    publish(value, spec.qualname, own, "Array", spec.module)
     value.__doc__ = with_shared_parameters(inspect.getdoc(declare) or "", spec)
     for function in methods:
         method = function.__name__
-        publish(function, f"{name}.{method}", *signatures[method], module)
+        publish(function, f"{spec.qualname}.{method}", *signatures[method], spec.module)
         function.__doc__ = METHOD_DOCS[method].format(loss=name)
         setattr(value, method, function)
 

@@ -17,6 +17,7 @@ from cupyloss._plan import losses
 from cupyloss._plan.launches import Plan
 from cupyloss._plan.scatter import strategies as scatter
 
+_SOURCE = "Source, as generated for the GPU"
 _ON_CPU = f"NumPy on the CPU, in blocks of up to {BLOCK_ELEMENTS} elements"
 
 
@@ -32,6 +33,8 @@ class Explanation:
 
     _heading: str
     _tables: Sequence[Table]
+    source: str = ""
+    """The functor that was generated from a formula."""
 
     def __repr__(self) -> str:
         lines = [self._heading]
@@ -40,7 +43,7 @@ class Explanation:
             widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
             lines += ["", title]
             lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        return "\n".join(lines)
+        return "\n".join([*lines, "", _SOURCE, self.source] if self.source else lines)
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: Sequence[object]) -> str:
@@ -52,6 +55,8 @@ class Explanation:
             head, body = row("th", header), "".join(row("td", cells) for cells in rows)
             parts.append(f"<p>{escape(title)}</p>")
             parts.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
+        if self.source:
+            parts.append(f"<p>{_SOURCE}</p><pre>{escape(self.source)}</pre>")
         return "".join(parts)
 
 
@@ -64,9 +69,11 @@ def explain_loss(problem: Problem, runtime: Runtime | None) -> Explanation:
     operands = _operands({name: problem.layouts[slot] for slot, name in shown.items()})
     what = f"{problem.spec.name}, {problem.request.method}"
     if runtime is None:
-        return Explanation(f"{what}: {_ON_CPU}", [operands, _host_axes(problem)])
-    device = runtime.device(runtime.current_device())
-    return _explain_plan(what, device.name, losses.plan(problem, device), operands, shown)
+        found = Explanation(f"{what}: {_ON_CPU}", [operands, _host_axes(problem)])
+    else:
+        device = runtime.device(runtime.current_device())
+        found = _explain_plan(what, device.name, losses.plan(problem, device), operands, shown)
+    return replace(found, source=problem.functor.text)
 
 
 def explain_getitem(

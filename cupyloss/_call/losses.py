@@ -135,7 +135,7 @@ def _place(
     """Make arrays of what is `given`: on the side of the `first` input, or ready to upload."""
     spec, placed = request.spec, {}
     for slot, value in (given | {spec.slots[0]: first}).items():
-        name = spec.names[slot]
+        name = request.names[slot]
         if slot == WORKSPACE or slot in request.results:
             placed[slot] = _arrays.place_writable(name, value, runtime, spec.leader)
         elif runtime is None and type(value) is np.ndarray:
@@ -149,7 +149,7 @@ def _place(
 def _upload(
     request: Request, placed: dict[int, Array], runtime: Runtime | None
 ) -> dict[int, Array]:
-    return {s: _arrays.upload(request.spec.names[s], a, runtime) for s, a in placed.items()}
+    return {s: _arrays.upload(request.names[s], a, runtime) for s, a in placed.items()}
 
 
 def _check_values(

@@ -31,6 +31,8 @@ class Functor(NamedTuple):
     """Whether merging two `Sums` costs as much as a few columns do, so that teams stay small."""
     reads_columns: bool = True
     """False if it needs only the label's column of a row."""
+    text: str = ""
+    """The structs of a formula, which are generated. Its file holds only what they build on."""
 
     @property
     def reduces_rows(self) -> bool:
@@ -43,7 +45,7 @@ class Functor(NamedTuple):
     @property
     def source(self) -> str:
         """The path of its file in ``kernels_src``."""
-        return f"{'own' if self.own else 'losses'}/{self.file}.hip"
+        return f"{'own' if self.own else 'formula' if self.text else 'losses'}/{self.file}.hip"
 
     def samples(self, variant: Variant, shape: Shape, axis: int | None) -> dict[int, int]:
         """The axes of a call that the unreduced loss keeps, each with its length there."""

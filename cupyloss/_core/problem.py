@@ -66,7 +66,7 @@ class Problem(Sized):
     def __init__(self, form: Form, given: Mapping[int, Layout]) -> None:
         self.form, self.request, self.variant = form, form.request, form.variant
         self.spec = spec = form.request.spec
-        self.names, self.functor = spec.names, form.variant.functor or spec.functor
+        self.names, self.functor = form.request.names, form.variant.functor or spec.functor
         self.reduced = form.reduction != "none"
         self.layouts = dict(given)
         """Of every operand, the results that are yet to be allocated included."""
@@ -185,13 +185,15 @@ class Problem(Sized):
         spec = self.spec
         sample = Extent.ELEMENT if self.functor.is_elementwise else Extent.ROW
         result = Extent.SCALAR if self.reduced else sample
+        upstream = Extent.ELEMENT if self.request.method == "hvp" else result
         return {
             SAMPLE_WEIGHT: sample,
             DIVISOR: Extent.SCALAR,
             COLUMN: Extent.CLASS,
             **{slot: operand.extent for slot, operand in spec.operands.items()},
             **dict.fromkeys((HESSIAN, *map(gradient_slot, spec.streams)), Extent.ELEMENT),
-            **dict.fromkeys((*spec.values, *spec.upstreams), result),
+            **dict.fromkeys(spec.values, result),
+            **dict.fromkeys(spec.upstreams, upstream),
         }
 
     def _check_shapes(self) -> None:
@@ -280,7 +282,7 @@ class Problem(Sized):
         first = self.layouts[self.spec.slots[0]]
         if HESSIAN in self.request.results and self.is_broadcast(self.spec.slots[0]):
             raise ValueError(
-                f"grad_and_hessian needs {self.spec.leader} in the shape of the call, "
+                f"{self.request.method} needs {self.spec.leader} in the shape of the call, "
                 f"{self.shape}, got {first.shape}"
             )
         wanted = {HESSIAN: (first.shape, dtypes.floating(first.dtype), first.strides)}

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 from cupyloss._core.operands import Array, Direction
-from cupyloss._core.slots import HESSIAN, gradient_slot
+from cupyloss._core.slots import HESSIAN, UPSTREAM, gradient_slot
 from cupyloss._core.spec import Spec
 
 Structure: TypeAlias = "int | tuple[Structure, ...]"
@@ -28,6 +28,19 @@ class Request:
     positive: bool = False
     wrt: str | tuple[str, ...] | None = None
     """As the caller gave it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return request_for, (self.spec, self.method, self.wrt, self.positive)
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """What each slot is called in a message. `hvp` has its vector for an upstream gradient."""
+        own = {UPSTREAM: "vector", HESSIAN: "out"} if self.method == "hvp" else {}
+        return self.spec.names | own
+
+    @cached_property
+    def has_derivatives(self) -> bool:
+        return self.method != "value"
 
     @cached_property
     def results(self) -> tuple[int, ...]:
@@ -63,6 +76,8 @@ def _request(spec: Spec, method: str, wrt: str | tuple[str, ...] | None, positiv
     }
     if spec.has_hessian:
         structures["grad_and_hessian"] = (gradient_slot(spec.slots[0]), HESSIAN)
+    if spec.has_hvp and not spec.product:
+        structures["hvp"] = HESSIAN
     if method not in structures:
         raise ValueError(f"method must be one of {list(structures)}, got {method!r}")
     return Request(spec, method, structures[method], positive, wrt)

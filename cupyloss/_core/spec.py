@@ -63,6 +63,8 @@ class Spec:
     """Whether a gradient may overwrite its own input."""
     size_takes_wrt = False
     """Whether the workspace depends on which gradients are wanted."""
+    stand_ins: Mapping[str, Any] = {}
+    """What options are taken for where only the shapes of a call count, if not their defaults."""
 
     def __init__(
         self,
@@ -75,12 +77,19 @@ class Spec:
         link: Link | None = None,
         rewrite: Rewrite | None = None,
         on_dask: Callable[..., Any] | None = None,
+        product: Functor | None = None,
     ) -> None:
         """`declare` has the loss's name and signature, and checks its options."""
         self.name, self.functor, self.inputs = declare.__name__, functor, inputs
+        self.module = declare.__module__ if self.name.startswith("_") else "cupyloss"
+        self.qualname = self.name
+        """With `module`, where pickle finds the loss."""
         self.leader = next(iter(inputs))
         """The name of the first input, which decides where a call runs."""
         self.has_hessian = hasattr(functor.numpy, "hessian")
+        self.product = product
+        """For a row loss that has `hvp`: a functor that takes the same options and the vector as a
+        last input, and whose gradient by the first input is the product."""
         self.mean_by_weight = mean_by_weight
         """Whether a mean divides by the class weights of the labels that are not ignored."""
         self.link = link
@@ -102,6 +111,10 @@ class Spec:
         self._assign_slots(results)
         if fault := self._fault():
             raise TypeError(f"{self.name} cannot be defined: {fault}")
+        self.key = self.name
+        """Stands for the loss in the graphs of other libraries. Two formulas may share a name."""
+        self.adapted: dict[str, Callable[..., Any]] = {}
+        """By the name of a framework, what its `wrap` returns."""
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         settings = self.declare(*args, **kwargs)
@@ -120,6 +133,10 @@ class Spec:
             if options.is_number(given[name]):
                 given[name] = None
         return Call(tuple(map(given.get, self.inputs)), settings, given["reduction"], **shared)
+
+    @property
+    def has_hvp(self) -> bool:
+        return bool(self.product) or (self.has_hessian and self.functor.is_elementwise)
 
     def takes(self, keyword: str) -> bool:
         return keyword in self.parameters

@@ -51,7 +51,7 @@ def evaluate_loss(
         dlpack.give_back(runtime, given.values(), arrays.values())
 
     options = dict(arguments) | {
-        spec.names[s]: given[s] for s in spec.upstreams if upstream is not None
+        request.names[s]: given[s] for s in spec.upstreams if upstream is not None
     }
     # The caller may change a 0-d array before the result is computed.
     options = {name: _options.plain(value) for name, value in options.items()}
@@ -88,7 +88,7 @@ def _arrays_among(given: Mapping[int, Any], request: Request) -> dict[int, Array
             slot not in spec.operands and isinstance(_options.plain(value), int | float)
         ):
             continue
-        name, is_lazy = spec.names[slot], _arrays.is_dask(value)
+        name, is_lazy = request.names[slot], _arrays.is_dask(value)
         operands[slot] = array = value if is_lazy else _arrays.as_array(name, value)[0]
         may_upload = slot in spec.slots_with(Direction.CONSTANT)
         if runtime is None or (array.ndim and not may_upload):
@@ -102,7 +102,7 @@ def _check(
     """Raise now whatever the same call on whole arrays would raise for its shapes and dtypes."""
     spec = request.spec
     _options.flag("check", call.check)
-    fake = {**given, **{s: chunking.stand_in(spec.names[s], a) for s, a in operands.items()}}
+    fake = {**given, **{s: chunking.stand_in(request.names[s], a) for s, a in operands.items()}}
     call = call._replace(
         arrays=tuple(fake[slot] for slot in spec.slots),
         sample_weight=fake[SAMPLE_WEIGHT],
@@ -166,7 +166,7 @@ class _Grid:
         is_weighed = self.problem.mean_by_weight
         task = partial(_run, loss, request.method, keywords, options, several, is_weighed)
         meta = chunking.meta_of(self.leader, self.problem.real, len(self.axes))
-        return da.blockwise(task, self.axes, *pairs, align_arrays=False, meta=meta, token=spec.name)
+        return da.blockwise(task, self.axes, *pairs, align_arrays=False, meta=meta, token=spec.key)
 
     def collect(self, blocks: Any, slot: int) -> Any:
         """Return the result in `slot`, with the shape, dtype and chunks that the caller expects."""

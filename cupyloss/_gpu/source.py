@@ -32,7 +32,7 @@ def assemble(kernel: Kernel) -> str:
     entry = f"""\
 #line 1 "{kernel.name}"
 namespace cupyloss {{
-struct Config {{
+{kernel.text}struct Config {{
 {members}
 }};
 using Skeleton = {kernel.skeleton}<Config>;

@@ -21,6 +21,7 @@ from cupyloss._core.spec import Reduction, Shared
 from cupyloss._cpu.maths import times
 from cupyloss._cpu.rows import Rows, Softmax
 from cupyloss._losses.logit_transform import Transform, checked_transform
+from cupyloss._losses.softmax_products import SPARSE_PRODUCT
 
 # Within this of 0, the logits' exponentials, their sums and their ratios are all normal float32.
 _MODERATE = 32
@@ -123,6 +124,7 @@ class _Transformed:
     {"logits": PREDICTIONS, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
     mean_by_weight=True,
     link=Link("softmax", broken_by=("temperature", "softcap", "z_loss")),
+    product=SPARSE_PRODUCT,
 )
 def sparse_softmax_cross_entropy(
     logits: Array,

@@ -20,6 +20,7 @@ from cupyloss._core.operands import (
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._cpu.maths import times, unless_nan
 from cupyloss._cpu.rows import Rows, Softmax
+from cupyloss._losses.softmax_products import SOFT_PRODUCT
 
 
 class _SoftCrossEntropy:
@@ -65,6 +66,7 @@ class _SoftCrossEntropy:
         "targets": DISTRIBUTIONS._replace(domain=MASS),
         "weight": CLASS_WEIGHTS,
     },
+    product=SOFT_PRODUCT,
 )
 def softmax_cross_entropy(
     logits: Array,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -137,8 +138,10 @@ class Builder:
         }
         words, nbytes, offsets = pack(geometry, 8 * len(BUFFERS))
         files = [f"{skeleton.file}.hip", *[problem.functor.source] * has_functor]
+        # A formula may be a lambda, or have a name in any alphabet.
+        name = re.sub(r"[^A-Za-z0-9_]", "_", spec.name) if has_functor else "cupyloss"
         kernel = Kernel(
-            name=f"{spec.name if has_functor else 'cupyloss'}_{skeleton.struct}",
+            name=f"{name}_{skeleton.struct}",
             files=tuple(dict.fromkeys(files)),
             skeleton=skeleton.struct,
             config=constants(members),
@@ -146,6 +149,7 @@ class Builder:
             geometry_bytes=8 * len(BUFFERS) + nbytes,
             argument_bytes=8 * spec.slot_count + struct.calcsize(numbers_format(problem)),
             members=offsets,
+            text=problem.functor.text if has_functor else "",
         )
         self._launches.append(Launch(purpose, kernel, blocks, threads, shared, words))
 
@@ -201,7 +205,7 @@ class Builder:
             "kIgnores": problem.ignore_index is not None,
             "kMasksAll": problem.form.masks_all,
             "kOneColumn": functor.reduces_rows and problem.length == 1,
-            "kWantsGradient": bool(problem.request.differentiated),
+            "kWantsGradient": problem.request.has_derivatives,
             "kWantsTargetGradient": self.differentiates_targets,
             "kWantsHessian": HESSIAN in problem.request.results,
             "kPositive": problem.request.positive,

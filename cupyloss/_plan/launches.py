@@ -38,6 +38,8 @@ class Kernel:
     argument_bytes: int
     members: tuple[tuple[str, int], ...] = ()
     """The name and offset of each member that the host packs into ``Geometry``."""
+    text: str = ""
+    """Generated source, which follows the files."""
 
     @property
     def cluster(self) -> int:

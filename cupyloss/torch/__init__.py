@@ -12,6 +12,7 @@ from cupyloss.torch._getitem import getitem
 from cupyloss.torch._heads import function_of as _head_of
 from cupyloss.torch._heads import with_ids as _with_ids
 from cupyloss.torch._losses import function_of as _function_of
+from cupyloss.torch._wrap import wrap
 
 _LOSSES = {
     name: (_head_of if isinstance(loss._spec, _HeadSpec) else _function_of)(loss)
@@ -20,9 +21,11 @@ _LOSSES = {
 }
 _LOSSES["log_prob_and_entropy"] = _with_ids(_LOSSES["log_prob_and_entropy"])
 globals().update(_LOSSES)
-del loss
+for name, function in _LOSSES.items():
+    getattr(_cupyloss, name)._spec.adapted["torch"] = function
+del loss, name, function
 
-__all__ = ["getitem"]
+__all__ = ["getitem", "wrap"]
 __all__ += list(_LOSSES)
 
 if _typing.TYPE_CHECKING:

@@ -23,6 +23,8 @@ def publish(function: Function, loss: Function, *more: inspect.Parameter) -> Non
     """Give it the loss's name, signature and docstring, less the buffers: PyTorch's are used."""
     own = [
         p.replace(annotation=p.annotation.replace("Array", "Tensor"))
+        if isinstance(p.annotation, str)
+        else p
         for p in inspect.signature(loss).parameters.values()
         if p.name not in ("out", "workspace")
     ]

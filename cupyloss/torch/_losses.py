@@ -27,7 +27,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 def function_of(loss: Loss[...]) -> Function:
     spec = loss._spec
-    name, leader = spec.name, spec.leader
+    name, leader = spec.key, spec.leader
     # For each array, whether it may come from the host, and whether a number stays a number.
     arrays = {
         k: (x.direction is Direction.CONSTANT, k in spec.may_be_options)
@@ -78,7 +78,7 @@ def function_of(loss: Loss[...]) -> Function:
 
 
 def _new_values(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:
-    return new_values(spec, bind(spec, {**tensors, **settings}))
+    return new_values(spec, bind(spec, {**spec.stand_ins, **tensors, **settings}))
 
 
 def _values(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -> list[Tensor]:

@@ -57,6 +57,11 @@ def _call_gradients(name: str, spelling: str, *arguments: Any) -> list[Tensor]:
     return results
 
 
+def _title(key: str) -> str:
+    name, _, is_formula = key.partition("-")
+    return f"cupyloss.torch.wrap({name})" if is_formula else f"cupyloss.torch.{name}"
+
+
 def _is_changing(spelling: str) -> int:
     # The compiler of PyTorch 2.9 indexes no list with a bool.
     return int(f"={_CHANGING}" in spelling)
@@ -67,7 +72,7 @@ def _encode(
 ) -> tuple[str, list[Tensor], list[float]]:
     if is_transformed():
         raise RuntimeError(
-            f"cupyloss.torch.{name} works neither in forward mode nor under torch.func: "
+            f"{_title(name)} works neither in forward mode nor under torch.func: "
             f"cupyloss.torch.nn.functional does"
         )
     words, arrays, floats = [f"{key}={_TENSOR}" for key in tensors], list(tensors.values()), []
@@ -80,7 +85,7 @@ def _encode(
             floats.append(value)
             words.append(f"{key}={_FLOAT}")
         else:
-            words.append(f"{key}={value!r}")
+            words.append(f"{key}={value!r}".replace(";", r"\x3b"))
     return ";".join(words), arrays, floats
 
 
@@ -162,7 +167,7 @@ def _save_name(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
     """`once_differentiable` would not do: under a constant upstream gradient it returns a constant,
     and a gradient penalty would silently be dropped."""
-    raise RuntimeError(f"cupyloss.torch.{ctx.loss} has no second derivative")
+    raise RuntimeError(f"{_title(ctx.loss)} has no second derivative")
 
 
 def _define(name: str, run: Any, fake: Any, backward: Any, save: Any) -> tuple[Any, Any]:

@@ -143,10 +143,38 @@ EMULATOR_UNARY(log)
 EMULATOR_UNARY(log2)
 EMULATOR_UNARY(log1p)
 EMULATOR_UNARY(rint)
+EMULATOR_UNARY(floor)
+EMULATOR_UNARY(log10)
+EMULATOR_UNARY(sin)
+EMULATOR_UNARY(cos)
+EMULATOR_UNARY(tan)
+EMULATOR_UNARY(asin)
+EMULATOR_UNARY(acos)
+EMULATOR_UNARY(sinh)
+EMULATOR_UNARY(cosh)
+EMULATOR_UNARY(asinh)
+EMULATOR_UNARY(acosh)
+EMULATOR_UNARY(atanh)
+EMULATOR_UNARY(erf)
+EMULATOR_UNARY(erfc)
+EMULATOR_UNARY(lgamma)
+EMULATOR_BINARY(atan2)
+EMULATOR_BINARY(hypot)
+EMULATOR_BINARY(fmod)
 EMULATOR_BINARY(fmax)
 EMULATOR_BINARY(fmin)
 EMULATOR_BINARY(pow)
 EMULATOR_BINARY(copysign)
+
+// The C library has no exp(x^2) erfc(x). Before a long double's range ends, a series takes over.
+extern "C" long double expl(long double) noexcept;
+extern "C" long double erfcl(long double) noexcept;
+template <class Real>
+Real erfcx(Real at) {
+  const long double x = at, y = 1 / (2 * x * x);
+  if (x < 100) return expl(x * x) * erfcl(x);
+  return (1 - y * (1 - 3 * y * (1 - 5 * y * (1 - 7 * y)))) / (x * 1.77245385090551602730L);
+}
 
 extern "C" double fma(double, double, double) noexcept;
 extern "C" float fmaf(float, float, float) noexcept;

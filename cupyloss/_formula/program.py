@@ -1,0 +1,114 @@
+"""A traced formula with its derivatives: all that a kernel or NumPy has to compute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cupyloss._formula import folds
+from cupyloss._formula.graph import (
+    AT_MOST,
+    EQUAL,
+    LESS,
+    UNLESS_NAN,
+    WHERE,
+    ZERO,
+    Node,
+    Scope,
+    ancestry,
+    derivative,
+    frontier,
+    leaf,
+    substituted,
+)
+
+
+class Leaves:
+    """What the call of a formula brings, besides its options."""
+
+    def __init__(self, count: int, *, has_rows: bool, has_labels: bool) -> None:
+        self.has_rows = has_rows
+        self.inputs = [leaf(Scope.COLUMN) for _ in range(count)]
+        self.at_label = {x: leaf(Scope.ROW) for x in self.inputs if has_labels}
+        """Each input in the label's column."""
+        self.per_class, self.upstream = leaf(Scope.ROW), leaf(Scope.ROW)
+
+
+class Program:
+    def __init__(self, value: Node, leaves: Leaves) -> None:
+        self.value, self.leaves = value, leaves
+        self.hessian = ZERO
+        if leaves.has_rows:
+            self.gradients = _row_gradients(value, leaves)
+        else:
+            gradients = [derivative(value, x) for x in leaves.inputs]
+            hessian = derivative(gradients[0], leaves.inputs[0])
+            self.gradients = [_with_nan(value, x, leaves.inputs) for x in gradients]
+            self.hessian = _with_nan(value, hessian, leaves.inputs)
+        self.results = [value, *self.gradients, self.hessian]
+        terms = [x for node in ancestry(self.results) if is_fold(node) for x in node.args]
+        self.numbers = frontier([*self.results, *terms], Scope.OPTIONS)
+        """What depends on the options alone. The host works it out, in float64."""
+
+
+def is_fold(node: Node) -> bool:
+    return bool(node.op and node.op.size)
+
+
+def _with_nan(value: Node, result: Node, inputs: Sequence[Node]) -> Node:
+    """A NaN that an input brings into the loss must show in its derivatives too."""
+    used = set(ancestry([value])).intersection(inputs)
+    return result if all(_keeps_nan(result, x) for x in used) else UNLESS_NAN(value, result)
+
+
+def _keeps_nan(root: Node, source: Node) -> bool:
+    """Whether `root` is sure to be NaN where `source` is. It then needs nothing of the value."""
+    spoilt = {source}
+    for node in ancestry([root]):
+        if node.op is WHERE:
+            test, if_true, if_false = node.args
+            is_false = test.op in (LESS, AT_MOST, EQUAL) and not spoilt.isdisjoint(test.args)
+            is_nan = if_false in spoilt and (is_false or if_true in spoilt)
+        else:
+            strict = node.args[node.op.nan_from] if node.op and node.op.nan_from else node.args
+            is_nan = not spoilt.isdisjoint(strict)
+        if is_nan:
+            spoilt.add(node)
+    return root in spoilt
+
+
+def _row_gradients(value: Node, leaves: Leaves) -> list[Node]:
+    """Go back from the loss through the sums, the latest first, and then out to the columns."""
+    sums = [x for x in reversed(ancestry([value])) if x.op in folds.FLOWS]
+    upstream = UNLESS_NAN(value, leaves.upstream)
+    adjoints: dict[Node, Node] = {}
+    for shared in (*sums, *leaves.at_label.values()):
+        adjoint = derivative(value, shared)
+        for later, flow, fold in map(_taken_apart, sums):
+            slope = derivative(fold.args[0], shared) if later in adjoints else ZERO
+            if slope is not ZERO:
+                adjoint += folds.product(adjoints[later], flow.gather(fold, slope))
+        adjoints[shared] = adjoint
+    adjoints = {shared: adjoint * upstream for shared, adjoint in adjoints.items()}
+
+    def gradient(x: Node, own: Node) -> Node:
+        parts = [
+            (flow.spread, fold, adjoints[member], slope)
+            for member, flow, fold in map(_taken_apart, sums)
+            if (slope := derivative(fold.args[0], x)) is not ZERO and adjoints[member] is not ZERO
+        ]
+        has_company = len(parts) + (own is not ZERO) > 1
+        return sum((spread(*part, has_company) for spread, *part in parts), own)
+
+    gradients = []
+    for x in leaves.inputs:
+        own = adjoints[leaves.at_label[x]] if leaves.at_label else ZERO
+        result = gradient(x, ZERO)
+        if own is not ZERO:
+            result = folds.WITH_LABEL(substituted(gradient(x, own), leaves.at_label), result, x)
+        gradients.append(result)
+    return gradients
+
+
+def _taken_apart(member: Node) -> tuple[Node, folds.Flow, Node]:
+    assert member.op
+    return member, folds.FLOWS[member.op], member.args[0]
