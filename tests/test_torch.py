@@ -62,8 +62,8 @@ def test_importing_cupyloss_imports_no_adapter():
 
 
 def test_every_loss_is_there_with_its_signature_and_docstring():
-    losses = [name for name in cl.__all__ if hasattr(getattr(cl, name), "value_and_grad")]
-    assert sorted(ct.__all__) == sorted([*losses, "getitem"])
+    losses = [name for name in cl.__all__ if isinstance(getattr(cl, name), cl.Loss)]
+    assert sorted(ct.__all__) == sorted([*losses, "getitem", "wrap"])
     for name in losses:
         ours, theirs = getattr(ct, name), getattr(cl, name)
         expected = {p.name: p.default for p in inspect.signature(theirs).parameters.values()}

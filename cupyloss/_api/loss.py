@@ -44,7 +44,7 @@ class Loss(Protocol[P], metaclass=_ByItsSpec):
     (True, False)
     """
 
-    __module__ = "cupyloss"
+    __module__: str = "cupyloss"
     __name__: str
     _spec: Spec
 

@@ -74,7 +74,9 @@ def with_methods(spec: Spec, engine: Engine) -> Callable[..., Any]:
             # Any vector in the shape and the layout of the first input will do.
             grad_output = args[0]
             if spec.product:
-                return vars(value)["_product"].explain(*args, vector=args[0], method="backward", **kwargs)
+                return vars(value)["_product"].explain(
+                    *args, vector=args[0], method="backward", **kwargs
+                )
         kwargs = _unreduced(kwargs) if method == "grad_and_hessian" else kwargs
         return engine.explain(request_for(spec, method, wrt), grad_output, args, kwargs)
 

@@ -29,6 +29,7 @@ from cupyloss._core.slots import (
     HESSIAN,
     LABELS,
     SAMPLE_WEIGHT,
+    UPSTREAM,
     WORKSPACE,
     gradient_slot,
 )
@@ -207,6 +208,8 @@ class Problem(Sized):
             **dict.fromkeys((*spec.row_inputs, SAMPLE_WEIGHT), "the shape of the unreduced loss"),
             **dict.fromkeys(spec.upstreams, "the shape of the result"),
         }
+        if self.request.method == "hvp":
+            meanings[UPSTREAM] = meanings[spec.slots[0]]
         for slot, meaning in meanings.items():
             if slot in layouts and not broadcasts_to(layouts[slot].shape, self._span(slot)):
                 raise ValueError(

@@ -31,7 +31,7 @@ class Evaluator:
     """
 
     def __init__(self, roots: Sequence[Node], given: Sequence[Node | None]) -> None:
-        self._roots, self._given = roots, set(given)
+        self._roots, self._given = roots, {x for x in given if x}
         self._made = [x for x in ancestry(roots, self._given) if x not in self._given]
         self._places = {node: place for place, node in enumerate([*given, *self._made])}
         self._blanks: dict[DType, list[Any]] = {}
@@ -66,7 +66,9 @@ class Evaluator:
             run, places = node.op.numpy, [self._places[x] for x in node.args]
             if node.op.sees_rows:
                 run, places = partial(_along_rows, run), [0, 1, *places]
-            taken = itemgetter(*places) if places[1:] else itemgetter(slice(places[0], places[0] + 1))
+            taken = (
+                itemgetter(*places) if places[1:] else itemgetter(slice(places[0], places[0] + 1))
+            )
             spent = [self._places[x] for x in node.args if x.op and x not in needed]
             needed.update(node.args)
             steps.append(_Step(self._places[node], run, taken, spent))
@@ -90,7 +92,7 @@ def of_options(roots: Sequence[Node], options: Sequence[Node]) -> Callable[..., 
 
     @np.errstate(all="ignore")
     def compute(*numbers: float) -> tuple[Any, ...]:
-        values = [np.array([x], np.float64) for x in numbers]
+        values: list[Any] = [np.array([x], np.float64) for x in numbers]
         values += (x if x is None else x[None] for x in evaluator.blanks(np.dtype(np.float64)))
         return tuple([evaluator.compute(i, values).item() for i in range(len(roots))])
 

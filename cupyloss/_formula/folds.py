@@ -121,7 +121,9 @@ class Flow(NamedTuple):
 
 
 FLOWS = {
-    _SUM: Flow(lambda _, adjoint, slope, __: product(adjoint, slope), lambda _, slope: total(slope)),
+    _SUM: Flow(
+        lambda _, adjoint, slope, __: product(adjoint, slope), lambda _, slope: total(slope)
+    ),
     _MAX: Flow(
         _spread_maximum, lambda fold, slope: _AT_MAX(_PEAK(fold.args[0], slope)) / _AT_MAX(fold)
     ),

@@ -52,7 +52,9 @@ class Formula:
             elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise self.fault(f"{parameter} has no fixed meaning. Name each array and option")
             elif parameter.default is not parameter.empty:
-                raise self.fault(f"an array has no default. If {name} is an option, put * before it")
+                raise self.fault(
+                    f"an array has no default. If {name} is an option, put * before it"
+                )
             else:
                 self.arrays.append(name)
         self.has_labels = has_rows and LABELS in self.arrays
@@ -62,7 +64,9 @@ class Formula:
 
     def functor(self) -> Functor:
         """That for the default options, as far as there are any."""
-        return self._find({k: UNKNOWN if x is _REQUIRED else x for k, x in self.defaults.items()})[0]
+        return self._find({k: UNKNOWN if x is _REQUIRED else x for k, x in self.defaults.items()})[
+            0
+        ]
 
     def settings(self, options: Mapping[str, Any], **more: Any) -> Settings:
         """`options` has a value for each of the formula's, and `more` is for `settings`."""
@@ -153,7 +157,11 @@ def _frozen(function: FunctionType) -> FunctionType:
     names = {"__name__", "__package__", "__builtins__", *_names(function.__code__)}
     cells = tuple(CellType(cell.cell_contents) for cell in function.__closure__ or ())
     copy = FunctionType(
-        function.__code__, {x: scope[x] for x in names if x in scope}, function.__name__, None, cells
+        function.__code__,
+        {x: scope[x] for x in names if x in scope},
+        function.__name__,
+        None,
+        cells,
     )
     for name in ("__module__", "__qualname__", "__doc__", "__kwdefaults__"):
         setattr(copy, name, getattr(function, name))

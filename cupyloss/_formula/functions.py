@@ -107,14 +107,14 @@ HYPOT = _binary("hypot", np.hypot,
 EXP = _unary("any_exponential", np.exp, lambda y, x, d: d * y)
 EXP2 = _unary("exp2", np.exp2, lambda y, x, d: d * _LOG_2 * y)
 EXPM1 = _unary("exp_minus_one", np.expm1, lambda y, x, d: d * EXP(x))
-LOG = _unary("logarithm", np.log, lambda y, x, d: d / x)
+LOG: Operation = _unary("logarithm", np.log, lambda y, x, d: d / x)
 LOG2 = _unary("log2", np.log2, lambda y, x, d: d / _LOG_2 / x)
 LOG10 = _unary("log10", np.log10, lambda y, x, d: d / _LOG_10 / x)
 LOG1P = _unary("log_one_plus", np.log1p, lambda y, x, d: d / (1 + x))
 
 # Trigonometric and hyperbolic functions.
 SIN = _unary("sin", np.sin, lambda y, x, d: d * COS(x))
-COS = _unary("cos", np.cos, lambda y, x, d: -d * SIN(x))
+COS: Operation = _unary("cos", np.cos, lambda y, x, d: -d * SIN(x))
 TAN = _unary("tan", np.tan, lambda y, x, d: d * (1 + y * y))
 ARCSIN = _unary("asin", np.arcsin, lambda y, x, d: share(d, SQRT((1 - x) * (1 + x))), is_steep=True)
 ARCCOS = _unary("acos", np.arccos, lambda y, x, d: -share(d, SQRT((1 - x) * (1 + x))),
@@ -123,10 +123,10 @@ ARCTAN = _unary("arc_tangent", np.arctan, lambda y, x, d: d / (1 + x * x))
 ARCTAN2 = _binary("atan2", np.arctan2, lambda y, a, b, da, db: share(
     da * share(b, HYPOT(a, b)) - db * share(a, HYPOT(a, b)), HYPOT(a, b)))
 SINH = _unary("sinh", np.sinh, lambda y, x, d: d * COSH(x))
-COSH = _unary("cosh", np.cosh, lambda y, x, d: d * SINH(x))
+COSH: Operation = _unary("cosh", np.cosh, lambda y, x, d: d * SINH(x))
 TANH = Operation("Tangent<Real>({0}).value", np.tanh, lambda y, x, d: d * TANH_SLOPE(x))
-TANH_SLOPE = Operation("rounded(Tangent<Real>({0}).slope)", lambda x: np.cosh(x) ** -2,
-                       lambda y, x, d: -2 * d * y * TANH(x))
+TANH_SLOPE: Operation = Operation("rounded(Tangent<Real>({0}).slope)", lambda x: np.cosh(x) ** -2,
+                                  lambda y, x, d: -2 * d * y * TANH(x))
 ARCSINH = _unary("asinh", np.arcsinh, lambda y, x, d: d / HYPOT(x, 1))
 ARCCOSH = _unary("acosh", np.arccosh, lambda y, x, d: share(d, SQRT(x - 1) * SQRT(x + 1)),
                  is_steep=True)
@@ -134,11 +134,11 @@ ARCTANH = _unary("atanh", np.arctanh, lambda y, x, d: d / ((1 - x) * (1 + x)))
 
 # What softplus, the sigmoid and its slope have beyond a ramp, a step at 0, and nothing.
 LOGISTIC = Operation("Logistic<Real>({0})", Logistic, type="auto")
-TAIL = _member("tail", Logistic.tail, lambda x, z, d: d * LEAN(x, z))
-LEAN = _member("unfold(-{1}.unlikely)", lambda z: -z.sign * z.unlikely,
-               lambda x, z, d: d * BEND(x, z))
-BEND = _member("likely * {1}.unlikely", lambda z: z.likely * z.unlikely,
-               lambda x, z, d: -d * BEND(x, z) * TANH(x / 2))
+TAIL = _member("tail", Logistic.tail, lambda x, z, d: times(LEAN(x, z), d))
+LEAN: Operation = _member("unfold(-{1}.unlikely)", lambda z: -z.sign * z.unlikely,
+                          lambda x, z, d: times(BEND(x, z), d))
+BEND: Operation = _member("likely * {1}.unlikely", lambda z: z.likely * z.unlikely,
+                          lambda x, z, d: -times(BEND(x, z) * TANH(x / 2), d))
 GAP = Operation("select({0} == {1}, Real(0), {0} - {1})", _gap, lambda y, a, b, da, db: da - db)
 RAMP = Operation("select({2} >= 0, {0}, {1})", lambda a, b, gap: np.maximum(a, b),
                  lambda y, a, b, gap, da, db, _: where(gap >= 0, da, db), nan_from=slice(0))
@@ -148,13 +148,13 @@ ERF = _unary("erf", _scipy("erf"), lambda y, x, d: d * (2 / _ROOT_PI) * EXP(-SQU
 ERFC = _unary("erfc", _scipy("erfc"), lambda y, x, d: d * (-2 / _ROOT_PI) * EXP(-SQUARE(x)))
 NORMAL = Operation("Normal<Real>({0})", lambda x: x, type="auto")
 LOG_NDTR = _member("log_share()", _scipy("log_ndtr"), lambda x, z, d: d * HAZARD(x, z))
-HAZARD = _member("hazard()", _hazard,
-                 lambda x, z, d: -d * times(HAZARD(x, z), HAZARD_EXCESS(x, HAZARD(x, z))))
-HAZARD_EXCESS = Operation("hazard_excess({0}, {1})", _hazard_excess)
+HAZARD: Operation = _member("hazard()", _hazard, lambda x, z, d: -d * times(
+    HAZARD(x, z), HAZARD_EXCESS(x, HAZARD(x, z))))
+HAZARD_EXCESS: Operation = Operation("hazard_excess({0}, {1})", _hazard_excess)
 
 GAMMALN = _unary("log_gamma", _scipy("gammaln"), lambda y, x, d: d * DIGAMMA(x))
-DIGAMMA = _unary("digamma", _scipy("digamma"), lambda y, x, d: d * TRIGAMMA(x))
-TRIGAMMA = _unary("trigamma", _scipy("polygamma", 1), None)
+DIGAMMA: Operation = _unary("digamma", _scipy("digamma"), lambda y, x, d: d * TRIGAMMA(x))
+TRIGAMMA: Operation = _unary("trigamma", _scipy("polygamma", 1), None)
 # fmt: on
 
 NOT = truth("!{0}", np.logical_not)

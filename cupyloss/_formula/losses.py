@@ -144,7 +144,7 @@ def stop_gradient(x: Array) -> Array:
 class FormulaSpec(Spec):
     def __init__(self, formula: Formula, link: LinkName | None, token: str) -> None:
         self._formula, self._link, self._token = formula, link, token
-        inputs = {name: TARGETS for name in formula.arrays} | {formula.arrays[0]: PREDICTIONS}
+        inputs = dict.fromkeys(formula.arrays, TARGETS) | {formula.arrays[0]: PREDICTIONS}
         inputs |= {LABELS: CLASS_LABELS} if formula.has_labels else {}
         if link and len(inputs) != 2:
             raise formula.fault("with a link, its arrays must be the scores and the targets alone")
@@ -191,7 +191,10 @@ def _declaration(formula: Formula) -> Callable[..., Settings]:
     keywords = formula.defaults | added | {"reduction": "mean"}
     signature = inspect.Signature(
         [
-            *(Parameter(x, Parameter.POSITIONAL_OR_KEYWORD, annotation="Array") for x in formula.arrays),
+            *(
+                Parameter(x, Parameter.POSITIONAL_OR_KEYWORD, annotation="Array")
+                for x in formula.arrays
+            ),
             *(Parameter(name, Parameter.KEYWORD_ONLY, default=x) for name, x in keywords.items()),
             Parameter("shared", Parameter.VAR_KEYWORD),
         ]

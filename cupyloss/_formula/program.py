@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from cupyloss._formula import folds
 from cupyloss._formula.graph import (
@@ -92,12 +93,12 @@ def _row_gradients(value: Node, leaves: Leaves) -> list[Node]:
 
     def gradient(x: Node, own: Node) -> Node:
         parts = [
-            (flow.spread, fold, adjoints[member], slope)
+            partial(flow.spread, fold, adjoints[member], slope)
             for member, flow, fold in map(_taken_apart, sums)
             if (slope := derivative(fold.args[0], x)) is not ZERO and adjoints[member] is not ZERO
         ]
         has_company = len(parts) + (own is not ZERO) > 1
-        return sum((spread(*part, has_company) for spread, *part in parts), own)
+        return sum((part(has_company) for part in parts), own)
 
     gradients = []
     for x in leaves.inputs:

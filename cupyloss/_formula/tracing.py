@@ -198,7 +198,9 @@ class Traced(NDArrayOperatorsMixin):
         """A formula that checks an option can show its value in the message."""
         if not self._is_option():
             return "<traced array>"
-        return format(of_options([self._node], list(o := self._trace.options))(*o.values())[0], spec)
+        return format(
+            of_options([self._node], list(o := self._trace.options))(*o.values())[0], spec
+        )
 
     def __repr__(self) -> str:
         return format(self)

@@ -119,9 +119,7 @@ class Loss(torch.autograd.Function):
             )
         else:
             named = dict(zip(route.names, tensors, strict=True))
-            results = _operators.gradients(
-                route.spec.key, named, settings, route.wanted, upstreams
-            )
+            results = _operators.gradients(route.spec.key, named, settings, route.wanted, upstreams)
         gradients: list[Tensor | None] = [None] * (1 + len(tensors))
         for place, result in zip(route.wanted, results, strict=True):
             gradients[1 + place] = result

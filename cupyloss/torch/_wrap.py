@@ -36,7 +36,7 @@ def wrap(loss: Loss[...]) -> Function:
     return loss._spec.adapted["torch"]
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _adapt(key: str) -> None:
     """The compiler runs this, and does not trace it. Its graphs are then guarded by the key."""
     if (spec := BY_KEY.get(key)) and "torch" not in spec.adapted:

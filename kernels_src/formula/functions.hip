@@ -96,9 +96,9 @@ DEVICE Real hazard_excess(Real x, Real hazard) {
 // good to 9e-8, so both zeros are exact, and a smaller x steps up to there.
 DEVICE float log_gamma(float x) {
   if (__builtin_expect(x < 0, false)) return lgamma(x);
-  constexpr float kFit[] = {7.81756169e-05f,  -0.000158938513f, 0.000130632467f, -0.000319052305f,
-                            0.000944296602f,  -0.00214866367f,  0.00499156091f,  -0.0123766533f,
-                            0.0329656257f,    -0.100317689f,    0.422784326f};
+  constexpr float kFit[] = {7.81756169e-05f, -0.000158938513f, 0.000130632467f, -0.000319052305f,
+                            0.000944296602f, -0.00214866367f,  0.00499156091f,  -0.0123766533f,
+                            0.0329656257f,   -0.100317689f,    0.422784326f};
   const float above_one = select(x < 1, x, x - 1), above_two = select(x < 1, x - 1, x - 2);
   float fit = 0;
   UNROLL for (float coefficient : kFit) fit = fmaf(fit, above_two, coefficient);
@@ -137,7 +137,8 @@ DEVICE Real digamma(Real x) {
 template <class Real>
 DEVICE Real trigamma(Real x) {
   const Real z = select(x < 0, 1 - x, x), inverse = reciprocal(z + kGammaSteps<Real>);
-  Real sum = inverse * (1 + inverse / 2 + bernoulli_series(inverse, [](double b, int) { return b; }));
+  Real sum =
+      inverse * (1 + inverse / 2 + bernoulli_series(inverse, [](double b, int) { return b; }));
   UNROLL for (int k = kGammaSteps<Real> - 1; k >= 0; --k) sum += reciprocal((z + k) * (z + k));
   if (__builtin_expect(x < 0, false)) {
     const Real wave = Real(kPi) / sin(Real(kPi) * (x - rint(x)));

@@ -87,8 +87,8 @@ struct SoftCrossEntropyProduct {
   }
 };
 
-// The options are those of TransformedCrossEntropy. The penalty adds 2 z_loss logsumexp to the mass.
-// A cap multiplies v and the product by its slope, and its curvature brings in the gradient.
+// The options are those of TransformedCrossEntropy. The penalty adds 2 z_loss logsumexp to the
+// mass. A cap multiplies v and the product by its slope, and its curvature brings in the gradient.
 template <class P, bool kSmooths, bool kPenalises, int kTransform>
 struct CrossEntropyProduct {
   using Real = typename P::Real;

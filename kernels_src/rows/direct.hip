@@ -130,7 +130,18 @@ struct RowsDirect {
         // Without this barrier, the compiler may wait for the label before it has issued the loads
         // above.
         if constexpr (C::kLoadsFirst) wave_barrier();
-        const auto row = R::resolve(g.layout, a, header, at);
+        auto row = R::resolve(g.layout, a, header, at);
+        const auto sum_the_rest = [&](const auto& op, auto sums) {
+          UNROLL for (int i = 0; i < C::kDepth; ++i) {
+            if (has(last, i)) add(op, sums, row, batch.packs + i, column_of(last, i));
+          }
+          for_each_edge([&](int i) { add(op, sums, row, at_edge + i, edge[i]); });
+          return team_reduce(sums, lanes, R::merger(op));
+        };
+        if constexpr (C::kBothSweeps) {
+          const auto op = R::first_op(a);
+          R::set_prior(op, sum_the_rest(op, typename C::FirstOp::Sums{}), row);
+        }
         typename R::Sums sums;
         if constexpr (C::kLong) {
           const Walk before(g, a, greater(stashed.task, Index(0)), true);
@@ -150,13 +161,9 @@ struct RowsDirect {
         if (C::kPrefetches && next_task < count_tasks(g)) {
           Walk(g, a, next_task, true).prefetch_start();
         }
-        UNROLL for (int i = 0; i < C::kDepth; ++i) {
-          if (has(last, i)) add(sums, row, batch.packs + i, column_of(last, i));
-        }
-        for_each_edge([&](int i) { add(sums, row, at_edge + i, edge[i]); });
-        sums = team_reduce(sums, lanes, R::merger(a));
+        sums = sum_the_rest(a.op, sums);
         if constexpr (C::kCluster > 1) {
-          sums = cluster_reduce<C::kCluster>(sums, R::merger(a));
+          sums = cluster_reduce<C::kCluster>(sums, R::merger(a.op));
           reports &= part == 0;
         }
         if constexpr (C::kPhase == kAccumulate) {
@@ -315,14 +322,14 @@ struct RowsDirect {
     }
 
     // Adds kCount packs of N elements. A functor has a cost for each call, so it gets them at once.
-    template <int kCount = 1, bool kIsPlain = false, int N>
-    DEVICE void add(typename R::Sums& sums, const typename R::Row& row, const Packs<C, N>* in,
-                    Index column) const {
+    template <int kCount = 1, bool kIsPlain = false, class Op, int N>
+    DEVICE void add(const Op& op, typename Op::Sums& sums, const typename R::Row& row,
+                    const Packs<C, N>* in, Index column) const {
       typename R::Column columns[kCount * N];
       UNROLL for (int i = 0; i < kCount; ++i) {
         unpack<kIsPlain>(in[i], column + i * lanes * N, row.label, columns + i * N);
       }
-      a.op.add(sums, row.sample, columns);
+      op.add(sums, row.sample, columns);
     }
 
     DEVICE void add(typename R::Sums& sums, const typename R::Row& row, const Batch& batch,
@@ -334,9 +341,9 @@ struct RowsDirect {
           are_plain &= is_plain<C::kWidth>(row.label, column_of(first, j));
         }
         if (are_plain) {
-          add<kCount, true>(sums, row, batch.packs + i, column_of(first, i));
+          add<kCount, true>(a.op, sums, row, batch.packs + i, column_of(first, i));
         } else {
-          add<kCount>(sums, row, batch.packs + i, column_of(first, i));
+          add<kCount>(a.op, sums, row, batch.packs + i, column_of(first, i));
         }
       }
     }

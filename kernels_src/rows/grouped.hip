@@ -152,7 +152,7 @@ struct RowsGrouped {
     DEVICE void evaluate(const Batch& batch, const Place& at, bool exists,
                          const typename L::Scales& scales, Totals& totals) {
       const auto row = R::resolve(g.layout, a, batch.header, at);
-      const auto sums = team_reduce(add_up(batch, row.sample), lanes(), R::merger(a));
+      const auto sums = team_reduce(add_up(batch, row.sample), lanes(), R::merger(a.op));
       if (!exists) return;
       typename R::Tally tally;
       const auto state =

@@ -31,7 +31,7 @@ struct RowsMerge {
       }
       const auto row = R::resolve(g.layout, a, header, at);
       typename R::Tally tally;
-      sums = team_reduce(sums, blockDim.x, R::merger(a));
+      sums = team_reduce(sums, blockDim.x, R::merger(a.op));
       const bool reports = is_live && threadIdx.x == 0;
       R::conclude(g.layout, a, scales, at, header, row, sums, reports, tally);
       tally.add_to(totals);

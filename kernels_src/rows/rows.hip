@@ -145,7 +145,7 @@ struct Rows {
       header.inputs.of[kIndex] =
           admit<C::kInputs + kIndex>(read(Constant<L::template kRowInput<kIndex>>{}));
     });
-    if constexpr (C::kPrior > 0) {
+    if constexpr (C::kPrior > 0 && !C::kBothSweeps) {
       header.prior = records<decltype(header.prior)>(a, g.buffers.priors).load(number(at));
     }
     return header;
@@ -212,8 +212,23 @@ struct Rows {
     return column;
   }
 
-  DEVICE static auto merger(const Arguments& a) {
-    return [&a](const Sums& x, const Sums& y) { return a.op.merge(x, y); };
+  template <class Op>
+  DEVICE static auto merger(const Op& op) {
+    return [&op](const typename Op::Sums& x, const typename Op::Sums& y) { return op.merge(x, y); };
+  }
+
+  // A skeleton that holds whole rows takes kBothSweeps of a loss in one launch. It sums a row with
+  // this functor first, which has the main one's options, and hands those sums to `set_prior`.
+  template <class Config = C>
+  DEVICE static auto first_op(const Arguments& a) {
+    return bit_cast<typename Config::FirstOp>(a.op);
+  }
+
+  template <class Op>
+  DEVICE static void set_prior(const Op& op, const typename Op::Sums& sums, Row& row) {
+    typename Op::Slopes slopes;
+    op.finish(sums, row.sample, 0, slopes);
+    row.sample.prior = bit_cast<decltype(row.sample.prior)>(slopes);
   }
 
   // Turns a row's sums into its state. The one thread that `reports` also records its loss.

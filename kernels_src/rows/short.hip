@@ -143,9 +143,15 @@ struct RowsShort {
         Real at_label[C::kInputs];
         const i32 label = keep(i32(header.label));
         UNROLL for (int k = 0; k < C::kInputs; ++k) at_label[k] = pick(columns, k, label);
-        const auto row = R::resolve(g.layout, a, header,
-                                    [&](auto k, Index) { return at_label[decltype(k)::kValue]; });
+        auto row = R::resolve(g.layout, a, header,
+                              [&](auto k, Index) { return at_label[decltype(k)::kValue]; });
         mark(columns, i32(row.label), -1);
+        if constexpr (C::kBothSweeps) {
+          const auto op = R::first_op(a);
+          typename C::FirstOp::Sums first;
+          op.add(first, row.sample, columns);
+          R::set_prior(op, first, row);
+        }
         typename R::Sums sums;
         a.op.add(sums, row.sample, columns);
         typename R::Values own_values;

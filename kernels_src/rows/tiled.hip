@@ -88,15 +88,26 @@ struct RowsTiled {
           if (first == begin) {
             UNROLL for (int i = 0; i < kRows; ++i) resolved[i] = resolve(headers[i], i);
           }
+          const auto add = [&](const auto& op, auto& to) {
+            for_own_columns(first, [&](int i, int column, auto& columns, const auto&) {
+              const Index label = resolved[i].label - first - column;
+              UNROLL for (int j = 0; j < count_of(columns); ++j) {
+                columns[j].is_label = R::kHasLabels && label == j * lanes;
+              }
+              op.add(to[i], resolved[i].sample, columns);
+            });
+          };
+          if constexpr (C::kBothSweeps) {
+            const auto op = R::first_op(a);
+            typename C::FirstOp::Sums early[kRows];
+            add(op, early);
+            UNROLL for (int i = 0; i < kRows; ++i) {
+              R::set_prior(op, wave_reduce(early[i], lanes, R::merger(op)), resolved[i]);
+            }
+          }
           // Summing each tile on its own shortens the chain of roundings.
           typename R::Sums pieces[kRows];
-          for_own_columns(first, [&](int i, int column, auto& columns, const auto&) {
-            const Index label = resolved[i].label - first - column;
-            UNROLL for (int j = 0; j < count_of(columns); ++j) {
-              columns[j].is_label = R::kHasLabels && label == j * lanes;
-            }
-            a.op.add(pieces[i], resolved[i].sample, columns);
-          });
+          add(a.op, pieces);
           UNROLL for (int i = 0; i < kRows; ++i) {
             sums[i] = C::kResident ? pieces[i] : a.op.merge(sums[i], pieces[i]);
           }
@@ -106,7 +117,7 @@ struct RowsTiled {
         }
         typename R::Tally tally;
         UNROLL for (int i = 0; i < kRows; ++i) {
-          sums[i] = wave_reduce(sums[i], lanes, R::merger(a));
+          sums[i] = wave_reduce(sums[i], lanes, R::merger(a.op));
           const bool reports = lane == 0 && exists(i);
           if constexpr (C::kPhase == kAccumulate) {
             if (reports) R::saved_sums(g.layout, a, place(i), part) = sums[i];

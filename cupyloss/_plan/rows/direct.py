@@ -54,6 +54,7 @@ def plan(layout: RowLayout, team: Team) -> Walk:
         max_threads=device.max_threads,
         cluster=team.cluster,
         is_second_pass=team.is_second_pass,
+        holds_rows=not team.is_long,
     )
 
 

@@ -49,6 +49,8 @@ class Walk:
     """The blocks that take the parts of a row together."""
     is_second_pass: bool = False
     """Whether it only writes the gradient, from states that an earlier launch must leave."""
+    holds_rows: bool = False
+    """Whether a row stays in registers or shared memory, so that two sweeps read it only once."""
     stage: Stage = Stage.ALONE
     """Otherwise its sums stay in the workspace, from the forward call to the backward one."""
     summed: tuple[int, ...] = ()

@@ -189,5 +189,6 @@ def plan(layout: RowLayout, groups: Groups) -> Walk:
         threads=(groups.threads, 1),
         shared=shared,
         part_columns=layout.length,
+        holds_rows=True,
         max_threads=layout.device.with_registers().max_threads,
     )

@@ -30,13 +30,17 @@ def plan(builder: Builder) -> Plan:
     if problem.mean_by_weight and problem.request.differentiated:
         weights.plan(builder)
     name, walk = plan_with_first(STRATEGIES, layout)
-    if problem.functor.first_sweep and walk.stage is not Stage.BACKWARD:
+    is_one_launch = walk.stage is Stage.ALONE and not walk.is_second_pass
+    both = walk.holds_rows and is_one_launch and layout.parts(walk.part_columns) == 1
+    if problem.functor.first_sweep and not both and walk.stage is not Stage.BACKWARD:
         builder.reserve("priors", records.priors_bytes(problem))
         _Sweep(layout, is_first=True).read()
 
     folded = [slot for slot in problem.folded if slot not in walk.summed]
     keeps_states = walk.is_second_pass or walk.stage is Stage.BACKWARD or bool(folded)
     sweep = _Sweep(layout, keeps_states=keeps_states)
+    if both and (first := problem.functor.first_sweep):
+        sweep.config |= {"kBothSweeps": True, "FirstOp": builder.functor_type(first.struct)}
     if walk.stage is Stage.FORWARD:
         sweep.launch("sum each row", walk, _ACCUMULATE, writes=False, kWantsGradient=True)
         sweep.merge(walk)
@@ -73,6 +77,7 @@ class _Sweep:
             "kWeighsColumns": problem.weighs_columns,
             "kKeepsStates": keeps_states,
             "kIsFirstSweep": is_first,
+            "kBothSweeps": False,
             "kRank": len(layout.axes),
         }
         if is_first and (first := problem.functor.first_sweep):

@@ -97,6 +97,7 @@ def plan(layout: RowLayout, tile: Tile) -> Walk:
         threads=(shape.lanes, teams),
         shared=tiling.nbytes,
         part_columns=shape.width if is_second_pass else layout.part_columns(parts, shape.width),
+        holds_rows=is_resident,
         is_second_pass=is_second_pass,
     )
 
