@@ -189,12 +189,9 @@ def _calls(job: Job, dtype: str, gpu: Gpu) -> dict[str, Call]:
         calls["cupy"] = partial(ByHand(gpu.xp, cupy_special).mean, name, *arrays)
     gradient, value = calls["compiled"]()
     own_value, own_gradient = calls["ours"]()
+    own = torch.from_dlpack(own_gradient.view(np.uint8)).view(gradient.dtype)
     assert abs(float(own_value) / float(value) - 1) < 1e-2, name
-    assert np.allclose(
-        *(x.get().astype(float) for x in (own_gradient[0], Eager(gpu).export(gradient[0]))),
-        rtol=0.05,
-        atol=0.02 * float(gradient.abs().max()),
-    ), name
+    assert (own - gradient).abs().max() < 0.03 * gradient.abs().max(), name
     return calls
 
 

@@ -21,6 +21,7 @@ from tests.arrays import BF16, F16, F32, F64
 from tests.backends import EMULATOR, FUSING, GPU, NUMPY, only
 from tests.cases import SMALL
 from tests.checks import assert_close, assert_same_bits, download
+from tests.optional import library
 
 OURS = SimpleNamespace(
     **{name: getattr(np, name, None) or getattr(special, name) for name in OF_NUMBERS},
@@ -389,3 +390,15 @@ def test_cupys_functions_serve_as_numpys_do(gpu):
 
     value, gradient = loss.value_and_grad(xp.asarray([4.0, -0.5]), reduction="sum")
     assert_allclose([float(value), *gradient.get()], [2.5, 0.25, 1])
+
+
+def test_the_benchmarks_peers_compute_its_formulas():
+    bench = library("asv_bench.formulas")
+    for job in bench.JOBS:
+        name, tensors = job.loss.__name__, job.inputs(4096, torch.float64, "cpu")
+        arrays = [x.numpy() for x in tensors]
+        ours = job.loss.value_and_grad(*arrays)
+        by_hand = bench.ByHand(np, special).mean(name, *arrays)
+        for peer in (by_hand, bench.in_torch(name)(*tensors)[::-1]):
+            for actual, expected in zip(peer, ours, strict=True):
+                assert_allclose(actual, expected, 1e-5, 1e-10, err_msg=name)

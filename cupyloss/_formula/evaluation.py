@@ -105,6 +105,7 @@ class _Maths:
     program: Program
     evaluator: Evaluator
     first: NDArray
+    inputs: Sequence[NDArray]
     values: list[Any]
 
     def _numbers(self, numbers: Sequence[float]) -> list[NDArray]:
@@ -118,14 +119,17 @@ class _Maths:
 
     def _result(self, root: int) -> NDArray:
         result = self.evaluator.compute(root, self.values)
-        # A view is one of an input, which another result may overwrite before this is stored.
-        return _in_shape(result if result.base is None else result.copy(), self.first.shape)
+        for x in self.inputs:
+            # Another result may overwrite that input before this one is stored.
+            result = x.copy() if result is x else result
+        return _in_shape(result, self.first.shape)
 
 
 class _Elements(_Maths):
     def __init__(self, *given: Any) -> None:
         count, self.first = len(self.program.gradients), given[0]
-        self.values = [*given[:count], *self._numbers(given[count:])] if given[count:] else [*given]
+        self.inputs = given[:count]
+        self.values = [*self.inputs, *self._numbers(given[count:])] if given[count:] else [*given]
         self.values += self.evaluator.blanks(self.first.dtype)
 
     def value(self) -> NDArray:
@@ -139,7 +143,8 @@ class _Elements(_Maths):
 class _Rows(_Maths):
     def __init__(self, rows: Rows, *given: Any) -> None:
         count, self.first = len(self.program.gradients), given[0]
-        inputs, dtype = given[:count], self.first.dtype
+        self.inputs = inputs = given[:count]
+        dtype = self.first.dtype
         labelled = inputs if self.program.leaves.at_label else ()
         self.values = [
             *(rows, *inputs, *self._numbers(given[count:])),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cupyloss._cpu.maths import times
 from cupyloss._cpu.rows import Rows
 from cupyloss._formula.graph import (
     EQUAL,
@@ -44,7 +45,7 @@ def _log_sum(rows: Rows, terms: Any) -> tuple[Any, Any, Any]:
 
 
 def _soft_sum(rows: Rows, terms: Any, weights: Any) -> tuple[Any]:
-    return (rows.sum(np.exp(terms - _top(rows, terms)) * weights),)
+    return (rows.sum(times(np.exp(terms - _top(rows, terms)), weights)),)
 
 
 def _with_label(rows: Rows, own: Any, others: Any, column: Any) -> Any:
@@ -102,11 +103,17 @@ def _spread_maximum(fold: Node, adjoint: Node, slope: Node, has_company: bool) -
 def _spread_softmax(fold: Node, adjoint: Node, slope: Node, has_company: bool) -> Node:
     shifted, rest = fold.args[0] - _TOP(fold), _REST(fold)
     per_term = adjoint / (1 + rest)
+
+    def part(term: Node) -> Node:
+        """A term of -inf is left out, whatever its slope."""
+        own = product(per_term * term, slope)
+        return where(EQUAL(term, 0), 0, own) if slope.scope is Scope.COLUMN else own
+
     if not has_company:
-        return product(per_term * _FADED(shifted), slope)
+        return part(_FADED(shifted))
     # In a confident row, the top column's 1 may cancel against another part of the gradient.
     is_top = EQUAL(shifted, 0)
-    low = product(per_term * where(is_top, -rest, _FADED(shifted)), slope)
+    low = part(where(is_top, -rest, _FADED(shifted)))
     return split(where(is_top, product(adjoint, slope), 0), low)
 
 

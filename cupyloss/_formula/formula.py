@@ -69,8 +69,8 @@ class Formula:
         ]
 
     def settings(self, options: Mapping[str, Any], **more: Any) -> Settings:
-        """`options` has a value for each of the formula's, and `more` is for `settings`."""
-        functor, numbers = self._find(options)
+        """`options` may lack those that have defaults, and `more` is for `settings`."""
+        functor, numbers = self._find({**self.defaults, **options})
         return settings(*numbers, functor=functor, **more)
 
     def fault(self, message: str, code: CodeType | None = None, line: int = 0) -> TypeError:

@@ -93,7 +93,7 @@ COPYSIGN = Operation("with_sign_of({1}, {0})", np.copysign,
 FLOOR = Operation("floor({0})", np.floor)
 RINT = Operation("rint({0})", np.rint)
 FMOD = Operation("fmod({0}, {1})", np.fmod, lambda y, a, b, da, db: da - db * RINT((a - y) / b))
-STOP_GRADIENT = Operation("{0}", lambda x: x.copy())
+STOP_GRADIENT = Operation("{0}", lambda x: x)
 
 # Powers, exponentials and logarithms.
 SQUARE = Operation("rounded_product({0}, {0})", np.square, lambda y, x, d: 2 * (d * x))

@@ -24,6 +24,7 @@ import numpy as np
 from cupyloss._cpu import maths
 
 Term: TypeAlias = "Node | float"
+_BRANCHING_SIZE = 2048
 
 
 class Scope(IntEnum):
@@ -206,6 +207,16 @@ def _share(part: Any, whole: Any) -> Any:
     return np.where(part == 0, 0, quotient) if _has_nan(quotient) else quotient
 
 
+def _select(condition: Any, a: Any, b: Any) -> Any:
+    """`np.where` branches on each element, and so takes several times as long on a large block."""
+    if condition.size < _BRANCHING_SIZE:
+        return np.where(condition, a, b)
+    bits = f"i{a.itemsize}"
+    chosen = condition * (a.view(bits) ^ b.view(bits))
+    chosen ^= b.view(bits)
+    return chosen.view(a.dtype)
+
+
 def _as_number(condition: Any, one: Any) -> Any:
     return condition.astype(one.dtype)
 
@@ -241,7 +252,7 @@ DIVIDE = Operation("quotient({0}, {1})", np.divide,
 SHARE = Operation("select({0} == 0, Real(0), quotient({0}, {1}))", _share,
                   lambda y, a, b, da, db: share(da - times(y, db), b),
                   vanishes=any, nan_from=_FIRST)
-WHERE = Operation("select({0}, {1}, {2})", np.where,
+WHERE = Operation("select({0}, {1}, {2})", _select,
                   lambda y, c, a, b, dc, da, db: where(c, da, db), vanishes=any, nan_from=slice(0))
 UNLESS_NAN = Operation("unless_nan({0}, {1})", _unless_nan, lambda y, a, b, da, db: db)
 # fmt: on

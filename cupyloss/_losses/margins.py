@@ -8,80 +8,48 @@ import numpy as np
 
 from cupyloss._api.loss import loss
 from cupyloss._core import options
-from cupyloss._core.blocks import NDArray
-from cupyloss._core.functor import Functor, Settings, settings
+from cupyloss._core.functor import Settings, settings
 from cupyloss._core.operands import (
     PREDICTIONS,
     SIGNS,
     Array,
 )
 from cupyloss._core.spec import Reduction, Shared
-from cupyloss._cpu.maths import Logistic, times, unless_nan
+from cupyloss._formula.formula import Formula
 
 
-class _SoftMargin:
-    def __init__(self, x: NDArray, sign: NDArray) -> None:
-        self.x, self.sign, self.z = x, sign, Logistic(sign * x)
-
-    def value(self) -> NDArray:
-        return np.maximum(-self.z.x, 0) + self.z.tail()
-
-    def gradient(self, index: int) -> NDArray:
-        miss = np.where(self.z.x < 0, self.z.likely, self.z.unlikely)
-        return times(miss, -self.x) if index else -self.sign * miss
-
-    def hessian(self, positive: bool) -> NDArray:
-        return self.z.likely * self.z.unlikely
+def _ramp(excess: Array, flows_at_kink: bool) -> Array:
+    return np.where(excess < 0 if flows_at_kink else excess <= 0, 0, excess)
 
 
-class _Ramp:
-    """``max(0, margin - sign * lead)``, with `at_kink` times its slope at the kink."""
-
-    def __init__(self, lead: NDArray, sign: NDArray, margin: float, at_kink: int) -> None:
-        self.lead, self.sign = lead, sign
-        self.excess = margin - sign * lead
-        self.flow = np.heaviside(self.excess, at_kink)
-
-    def value(self) -> NDArray:
-        return np.maximum(self.excess, 0)
-
-    def gradient(self, index: int) -> NDArray:
-        return times(self.flow, -self.lead) if index else -self.sign * self.flow
-
-    def hessian(self, positive: bool) -> NDArray:
-        return 0 * self.flow
+@Formula
+def _soft_margin(scores: Array, signs: Array) -> Array:
+    return np.logaddexp(0, -(signs * scores))
 
 
-class _Hinge(_Ramp):
-    def __init__(self, x: NDArray, sign: NDArray) -> None:
-        super().__init__(x, sign, 1, at_kink=0)
+@Formula
+def _hinge(scores: Array, signs: Array) -> Array:
+    return _ramp(1 - signs * scores, flows_at_kink=False)
 
 
-class _MarginRanking(_Ramp):
-    def __init__(
-        self, first: NDArray, second: NDArray, sign: NDArray, margin: float, at_kink: int = 1
-    ) -> None:
-        super().__init__(first - second, sign, margin, at_kink)
-
-    def gradient(self, index: int) -> NDArray:
-        return self.sign * self.flow if index == 1 else super().gradient(index)
-
-
-class _HingeEmbedding(_Ramp):
+@Formula
+def hinge_embedding(
+    distances: Array, signs: Array, *, margin: float = 1.0, flows_at_kink: bool = True
+) -> Array:
     """The drop-in also passes a sign of 0, which has both terms, as in PyTorch."""
-
-    def __init__(self, x: NDArray, sign: NDArray, margin: float, at_kink: int = 1) -> None:
-        super().__init__(unless_nan(sign, x), np.ones((), x.dtype), margin, at_kink)
-        self.pulls, self.pushes = sign != -1, sign != 1
-
-    def value(self) -> NDArray:
-        return np.where(self.pulls, self.lead, 0) + np.where(self.pushes, super().value(), 0)
-
-    def gradient(self, index: int) -> NDArray:
-        return 0 * self.flow if index else self.pulls - self.pushes * self.flow
+    push = _ramp(margin - distances, flows_at_kink)
+    # The last term brings in the NaN that stands for a bad sign.
+    return np.where(signs < 0, 0, distances) + np.where(signs > 0, 0, push) + 0 * signs
 
 
-@loss(Functor("margins", "SoftMargin", _SoftMargin), {"scores": PREDICTIONS, "signs": SIGNS})
+@Formula
+def margin_ranking(
+    first: Array, second: Array, signs: Array, *, margin: float = 0.0, flows_at_kink: bool = True
+) -> Array:
+    return _ramp(margin - signs * (first - second), flows_at_kink)
+
+
+@loss(_soft_margin.functor(), {"scores": PREDICTIONS, "signs": SIGNS})
 def soft_margin_loss(
     scores: Array, signs: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]
 ) -> Settings:
@@ -103,7 +71,7 @@ def soft_margin_loss(
     return settings()
 
 
-@loss(Functor("margins", "Hinge", _Hinge), {"scores": PREDICTIONS, "signs": SIGNS})
+@loss(_hinge.functor(), {"scores": PREDICTIONS, "signs": SIGNS})
 def hinge_loss(
     scores: Array, signs: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]
 ) -> Settings:
@@ -126,7 +94,7 @@ def hinge_loss(
 
 
 @loss(
-    Functor("margins", "HingeEmbedding", _HingeEmbedding),
+    hinge_embedding.functor(),
     {"distances": PREDICTIONS, "signs": SIGNS},
 )
 def hinge_embedding_loss(
@@ -155,11 +123,11 @@ def hinge_embedding_loss(
     >>> cl.hinge_embedding_loss([0.25, 0.25], [1, -1], reduction="none")
     array([0.25, 0.75])
     """
-    return settings(options.number("margin", margin))
+    return hinge_embedding.settings({"margin": options.number("margin", margin)})
 
 
 @loss(
-    Functor("margins", "MarginRanking", _MarginRanking),
+    margin_ranking.functor(),
     {"first": PREDICTIONS, "second": PREDICTIONS, "signs": SIGNS},
 )
 def margin_ranking_loss(
@@ -190,4 +158,4 @@ def margin_ranking_loss(
     >>> cl.margin_ranking_loss([3.0, 3.0], [1.0, 1.0], [1, -1], reduction="none")
     array([0., 2.])
     """
-    return settings(options.number("margin", margin))
+    return margin_ranking.settings({"margin": options.number("margin", margin)})

@@ -21,8 +21,33 @@ from cupyloss._core.operands import (
 )
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._cpu.maths import times, unless_nan
+from cupyloss._formula.formula import Formula
 
 _INPUTS = {"predictions": PREDICTIONS, "targets": TARGETS}
+
+
+@Formula
+def _squared_error(predictions: Array, targets: Array) -> Array:
+    return (predictions - targets) ** 2
+
+
+@Formula
+def _absolute_error(predictions: Array, targets: Array) -> Array:
+    return abs(predictions - targets)
+
+
+@Formula
+def _huber(predictions: Array, targets: Array, *, delta: float = 1.0) -> Array:
+    residual = predictions - targets
+    slope = np.clip(residual, -delta, delta)
+    return slope * (residual - slope / 2)
+
+
+@Formula
+def _smooth_l1(predictions: Array, targets: Array, *, beta: float = 1.0) -> Array:
+    residual = predictions - targets
+    slope = np.clip(residual * (1 / beta), -1, 1)
+    return slope * (residual - slope * (beta / 2))
 
 
 class _Residual:
@@ -42,34 +67,6 @@ class _Residual:
 
     def hessian(self, positive: bool) -> NDArray:
         return unless_nan(self.r, self.curvature())
-
-
-class _SquaredError(_Residual):
-    def value(self) -> NDArray:
-        return np.square(self.r)
-
-    def slope(self) -> NDArray:
-        return 2 * self.r
-
-    def curvature(self) -> float:
-        return 2
-
-
-class _Huber(_Residual):
-    def __init__(self, x: NDArray, t: NDArray, reach: float, inner: float, outer: float) -> None:
-        super().__init__(x, t)
-        self.reach, self.inner, self.outer = reach, inner, outer
-        self.is_far = np.abs(self.r) > reach
-
-    def value(self) -> NDArray:
-        line = self.outer * (np.abs(self.r) - self.reach / 2)
-        return np.where(self.is_far, line, self.inner * self.r * (self.r / 2))
-
-    def slope(self) -> NDArray:
-        return np.where(self.is_far, np.copysign(self.outer, self.r), self.inner * self.r)
-
-    def curvature(self) -> NDArray:
-        return (np.abs(self.r) < self.reach) * self.r.dtype.type(self.inner)
 
 
 class _LogCosh(_Residual):
@@ -100,10 +97,7 @@ class _Pinball(_Residual):
         return sign * np.where(sign > 0, 1 - self.quantile, self.quantile).astype(sign.dtype)
 
 
-_HUBER = Functor("residuals", "Huber", _Huber)
-
-
-@loss(Functor("residuals", "SquaredError", _SquaredError), _INPUTS, link=Link("identity", power=0))
+@loss(_squared_error.functor(), _INPUTS, link=Link("identity", power=0))
 def mse_loss(
     predictions: Array, targets: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]
 ) -> Settings:
@@ -125,7 +119,7 @@ def mse_loss(
     return settings()
 
 
-@loss(_HUBER, _INPUTS, link=Link("identity", quantile=0.5))
+@loss(_absolute_error.functor(), _INPUTS, link=Link("identity", quantile=0.5))
 def l1_loss(
     predictions: Array, targets: Array, *, reduction: Reduction = "mean", **shared: Unpack[Shared]
 ) -> Settings:
@@ -144,10 +138,10 @@ def l1_loss(
     >>> cl.l1_loss.value_and_grad([1.0, 4.0], [1.0, 2.0])
     (array(1.), array([0. , 0.5]))
     """
-    return settings(0.0, 0.0, 1.0)
+    return settings()
 
 
-@loss(_HUBER, _INPUTS, link=Link("identity"))
+@loss(_huber.functor(), _INPUTS, link=Link("identity"))
 def huber_loss(
     predictions: Array,
     targets: Array,
@@ -173,11 +167,10 @@ def huber_loss(
     >>> cl.huber_loss([0.5, 3.0], [0.0, 0.0], reduction="none")
     array([0.125, 2.5  ])
     """
-    delta = options.positive("delta", delta)
-    return settings(delta, 1.0, delta)
+    return _huber.settings({"delta": options.positive("delta", delta)})
 
 
-@loss(_HUBER, _INPUTS, link=Link("identity"))
+@loss(_smooth_l1.functor(), _INPUTS, link=Link("identity"))
 def smooth_l1_loss(
     predictions: Array,
     targets: Array,
@@ -207,7 +200,7 @@ def smooth_l1_loss(
     """
     beta = options.number("beta", beta, 0)
     # The reciprocal of a smaller one would overflow in float32.
-    return settings(beta, 1 / beta, 1.0) if beta > 1e-38 else settings(0.0, 0.0, 1.0)
+    return _smooth_l1.settings({"beta": beta}) if beta > 1e-38 else _absolute_error.settings({})
 
 
 @loss(Functor("residuals", "LogCosh", _LogCosh), _INPUTS, link=Link("identity"))

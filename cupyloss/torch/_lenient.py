@@ -15,6 +15,8 @@ import cupyloss as cl
 from cupyloss._api.loss import Loss, loss
 from cupyloss._core.domains import ANY_SIGN, SIGN_OR_TIE, Domain
 from cupyloss._core.functor import Functor, Settings
+from cupyloss._formula.formula import Formula
+from cupyloss._losses import margins
 from cupyloss._losses.box_iou import ANY_BOX_IOU
 from cupyloss._losses.cosine import PADDED_COSINE
 from cupyloss._losses.focal import ANY_TARGET_FOCAL
@@ -24,24 +26,30 @@ from cupyloss.torch._losses import function_of
 # PyTorch's margins are made of `clamp`, whose gradient exactly at its bound is 0 from 2.14 on.
 _FLOWS_AT_KINK = torch.__version__ < "2.14"
 
+Maths = Functor | Formula | None
 ByReduction = dict[bool, "Loss[...]"]
 """Its key is ``reduction == "none"``. The compiler of PyTorch 2.9 indexes no tuple with a bool."""
 
 
 def _twin(
-    original: Loss[...], functor: Functor | None = None, *flags: bool, **domains: Domain | None
+    original: Loss[...], functor: Maths = None, *flags: bool, **domains: Domain | None
 ) -> Loss[...]:
-    """Return the same loss with another functor, more `flags` for it, or other `domains`."""
+    """Return the same loss with another functor, more `flags` for it, or other `domains`.
+
+    A formula is that of a margin, and is given PyTorch's slope at its kink.
+    """
     spec = original._spec
 
     @wraps(spec.declare)
     def declare(*args: Any, **kwargs: Any) -> Settings:
         own = spec.declare(*args, **kwargs)
+        if isinstance(functor, Formula):
+            return functor.settings(kwargs | {"flows_at_kink": _FLOWS_AT_KINK})
         return own._replace(variant=own.variant._replace(flags=(*own.variant.flags, *flags)))
 
     declare.__name__ = f"_{spec.name}"
     inputs = {k: x._replace(domain=domains.get(k, x.domain)) for k, x in spec.inputs.items()}
-    return loss(functor or spec.functor, inputs)(declare)
+    return loss(functor if isinstance(functor, Functor) else spec.functor, inputs)(declare)
 
 
 def _of_targets(original: Loss[...], functor: Functor | None = None) -> ByReduction:
@@ -49,7 +57,7 @@ def _of_targets(original: Loss[...], functor: Functor | None = None) -> ByReduct
 
 
 def _of_signs(
-    original: Loss[...], unreduced: Domain | None, functor: Functor | None = None, *flags: bool
+    original: Loss[...], unreduced: Domain | None, functor: Maths = None, *flags: bool
 ) -> ByReduction:
     return {
         False: _twin(original, functor, *flags, signs=SIGN_OR_TIE),
@@ -66,8 +74,8 @@ poisson_nll_loss = _of_targets(cl.poisson_nll_loss)
 
 # PyTorch multiplies by the signs of the first two, and compares those of the others with -1 and 1.
 soft_margin_loss = _of_signs(cl.soft_margin_loss, None)
-margin_ranking_loss = _of_signs(cl.margin_ranking_loss, None, None, _FLOWS_AT_KINK)
-hinge_embedding_loss = _of_signs(cl.hinge_embedding_loss, ANY_SIGN, None, _FLOWS_AT_KINK)
+margin_ranking_loss = _of_signs(cl.margin_ranking_loss, None, margins.margin_ranking)
+hinge_embedding_loss = _of_signs(cl.hinge_embedding_loss, ANY_SIGN, margins.hinge_embedding)
 cosine_embedding_loss = _of_signs(cl.cosine_embedding_loss, ANY_SIGN, PADDED_COSINE, _FLOWS_AT_KINK)
 triplet_margin_loss = _twin(cl.triplet_margin_loss, None, _FLOWS_AT_KINK)
 

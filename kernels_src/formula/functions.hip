@@ -53,6 +53,25 @@ DEVICE float any_power(float x, float p) {
 }
 DEVICE double any_power(double x, double p) { return exact_power(x, p); }
 
+// Highest power first.
+template <int N>
+DEVICE float float_polynomial(float x, const float (&coefficients)[N]) {
+  float sum = coefficients[0];
+  UNROLL for (int i = 1; i < N; ++i) sum = fmaf(sum, x, coefficients[i]);
+  return sum;
+}
+
+// exp(x^2) erfc(x) / 2 for x >= 0. Times x + 2, it is so smooth in (x - 2) / (x + 2) that a
+// Chebyshev fit is good to 3e-8.
+DEVICE float half_scaled_erfc(float x) {
+  constexpr float kFit[] = {4.42884147e-05f, 3.67643616e-05f, -0.000304719086f, -0.000431040022f,
+                            0.00153384704f,  0.00324373307f,  -0.0107533109f,   -0.0182217491f,
+                            0.139735946f,    -0.343580313f,   0.510791353f};
+  const float inverse = reciprocal(x + 2);
+  return float_polynomial(fmaf(inverse, -4, 1), kFit) * inverse;
+}
+DEVICE double half_scaled_erfc(double x) { return erfcx(x) / 2; }
+
 // The share of the standard normal distribution that lies below x. The part beyond |x| is
 // exp(-x^2 / 2) times a factor that falls only as 1 / |x|, so its logarithm never underflows.
 template <class Real>
@@ -63,10 +82,10 @@ struct Normal {
       : x(at),
         half_square(at / 2 * at),
         fade(exponential(-half_square)),
-        factor(erfcx(magnitude(at) * Real(0.7071067811865476)) / 2) {}
+        factor(half_scaled_erfc(magnitude(at) * Real(0.7071067811865476))) {}
 
   DEVICE Real log_share() const {
-    return select(x < 0, rough_logarithm(factor) - half_square,
+    return select(x < 0, binary_logarithm(factor) * Real(kLog2) - half_square,
                   log1p_unit(-beyond(), -beyond() * reciprocal(1 - beyond())));
   }
 
@@ -94,18 +113,22 @@ DEVICE Real hazard_excess(Real x, Real hazard) {
 
 // From 3 on it is Stirling's series. In [1, 3] it is (x - 1) (x - 2) times a Chebyshev fit that is
 // good to 9e-8, so both zeros are exact, and a smaller x steps up to there.
-DEVICE float log_gamma(float x) {
-  if (__builtin_expect(x < 0, false)) return lgamma(x);
+DEVICE float log_gamma_of_positive(float x) {
   constexpr float kFit[] = {7.81756169e-05f, -0.000158938513f, 0.000130632467f, -0.000319052305f,
                             0.000944296602f, -0.00214866367f,  0.00499156091f,  -0.0123766533f,
                             0.0329656257f,   -0.100317689f,    0.422784326f};
   const float above_one = select(x < 1, x, x - 1), above_two = select(x < 1, x - 1, x - 2);
-  float fit = 0;
-  UNROLL for (float coefficient : kFit) fit = fmaf(fit, above_two, coefficient);
+  const float fit = float_polynomial(above_two, kFit);
   const float log_x = logarithm(x), inverse = reciprocal(x), y = inverse * inverse;
   const float near = above_one * above_two * fit - select(x < 1, log_x, 0.0f);
   const float series = fmaf(fmaf(fmaf(-1.0f / 1680, y, 1.0f / 1260), y, -1.0f / 360), y, 1.0f / 12);
   return select(x < 3, near, fmaf(x - 0.5f, log_x - 1, fmaf(series, inverse, 0.418938533f)));
+}
+
+DEVICE float log_gamma(float x) {
+  const float result = log_gamma_of_positive(magnitude(x));
+  if (__builtin_expect(!(x < 0), true)) return result;
+  return -(rough_logarithm(-x) + rough_logarithm(magnitude(sinpi(x)) * float(1 / kPi)) + result);
 }
 DEVICE double log_gamma(double x) { return lgamma(x); }
 
@@ -130,7 +153,7 @@ DEVICE Real digamma(Real x) {
   const Real z = select(x < 0, 1 - x, x), inverse = reciprocal(z + kGammaSteps<Real>);
   Real sum = inverse / 2 + bernoulli_series(inverse, [](double b, int n) { return b / n; });
   UNROLL for (int k = kGammaSteps<Real> - 1; k >= 0; --k) sum += reciprocal(z + k);
-  if (__builtin_expect(x < 0, false)) sum += Real(kPi) / tan(Real(kPi) * (x - rint(x)));
+  if (__builtin_expect(x < 0, false)) sum += Real(kPi) * cospi(x) * reciprocal(sinpi(x));
   return rough_logarithm(z + kGammaSteps<Real>) - sum;
 }
 
@@ -141,7 +164,7 @@ DEVICE Real trigamma(Real x) {
       inverse * (1 + inverse / 2 + bernoulli_series(inverse, [](double b, int) { return b; }));
   UNROLL for (int k = kGammaSteps<Real> - 1; k >= 0; --k) sum += reciprocal((z + k) * (z + k));
   if (__builtin_expect(x < 0, false)) {
-    const Real wave = Real(kPi) / sin(Real(kPi) * (x - rint(x)));
+    const Real wave = Real(kPi) * reciprocal(sinpi(x));
     return wave * wave - sum;
   }
   return sum;

@@ -64,7 +64,7 @@ struct SoftSum {
     Real high = top;
     UNROLL for (Real term : terms) high = maximum(high, term);
     *this = {high, under(high)};
-    UNROLL for (int i = 0; i < N; ++i) sum += weights[i] * exponential(terms[i] - high);
+    UNROLL for (int i = 0; i < N; ++i) sum += times(exponential(terms[i] - high), weights[i]);
   }
 
   DEVICE SoftSum merged(const SoftSum& other) const {

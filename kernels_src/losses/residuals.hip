@@ -11,32 +11,6 @@ DEVICE Terms<Real, kInputs> of_residual(Real residual, Real value, Real slope, R
   return {value, {slope, -slope}, unless_nan(residual, curvature)};
 }
 
-template <class P>
-struct SquaredError {
-  using Real = typename P::Real;
-
-  DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
-    const Real r = inputs[0] - inputs[1];
-    return of_residual<2>(r, r * r, 2 * r, Real(2));
-  }
-};
-
-// A parabola within `reach` of 0, and lines beyond. With no reach it is the absolute error.
-template <class P>
-struct Huber {
-  using Real = typename P::Real;
-
-  Real reach, curvature, slope;
-
-  DEVICE Terms<Real, 2> operator()(const Real (&inputs)[2]) const {
-    const Real r = inputs[0] - inputs[1], size = magnitude(r), inner = curvature * r;
-    const bool is_far = size > reach;
-    return of_residual<2>(r, is_far ? slope * (size - reach / 2) : inner * (r / 2),
-                          is_far ? with_sign_of(r, slope) : inner,
-                          size < reach ? curvature : Real(0));
-  }
-};
-
 // Near 0, log cosh r is -log(1 - tanh^2 r) / 2. Further out it is |r| - log 2 + log(1 +
 // exp(-2|r|)).
 template <class P>

@@ -130,6 +130,28 @@ def _drop_in(backend):
     twins.BOX_LOSSES["complete"].value_and_grad(x, x, box_format="cxcywh")
 
 
+def _formulas(backend):
+    """Between them they have every fold, and the functions that are not the library's own."""
+    x, labels = backend.array_type((512, 200), F32), backend.array_type((512,), np.int64)
+    special = library("scipy.special")
+    every = cl.elementwise_loss(
+        lambda x, t: np.maximum(special.gammaln(x) / abs(t), special.log_ndtr(x**t))
+    )
+    every.grad_and_hessian(*(backend.array_type((1,), F32) for _ in range(2)))
+
+    @cl.row_loss
+    def folds(x, labels):
+        return cl.logsumexp(x / x.max()) - (x - x.mean()).min() * x[labels]
+
+    folds.value_and_grad(x, labels)
+
+
+def _products(backend):
+    x, labels = backend.array_type((64, 1000), BF16), backend.array_type((64,), np.int64)
+    cl.sparse_softmax_cross_entropy.hvp(x, x, labels, softcap=30, z_loss=1e-4)
+    cl.softmax_cross_entropy.hvp(x, x, x)
+
+
 def _defaults(loss, backend):
     loss.draw((3, 32_768), BF16).on(backend).call(FUSED)
 
@@ -190,6 +212,7 @@ _add("ctc", _ctc, ((500, 32, 1024), F32))
 _add("rnnt", _rnnt, ((64, 400, 101, 1025), BF16))
 WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
 WORKLOADS["ctc-packed-defaults"] = _packed_ctc
+WORKLOADS |= {"formulas-defaults": _formulas, "products-defaults": _products}
 WORKLOADS["drop-in-defaults"] = _drop_in
 # The other losses are compiled once each, since the skeletons are the same.
 for _name in sorted(LOSSES.keys() - REPRESENTATIVES.keys()):

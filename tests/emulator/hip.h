@@ -176,6 +176,15 @@ Real erfcx(Real at) {
   return (1 - y * (1 - 3 * y * (1 - 5 * y * (1 - 7 * y)))) / (x * 1.77245385090551602730L);
 }
 
+template <class Real>
+Real sinpi(Real x) {
+  return sin(3.141592653589793 * (x - rint(x))) * (fmod(rint(x), Real(2)) == 0 ? 1 : -1);
+}
+template <class Real>
+Real cospi(Real x) {
+  return sinpi(0.5 - x);
+}
+
 extern "C" double fma(double, double, double) noexcept;
 extern "C" float fmaf(float, float, float) noexcept;
 inline float fma(float x, float y, float z) { return fmaf(x, y, z); }
