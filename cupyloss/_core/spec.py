@@ -63,8 +63,6 @@ class Spec:
     """Whether a gradient may overwrite its own input."""
     size_takes_wrt = False
     """Whether the workspace depends on which gradients are wanted."""
-    stand_ins: Mapping[str, Any] = {}
-    """What options are taken for where only the shapes of a call count, if not their defaults."""
 
     def __init__(
         self,
@@ -107,6 +105,10 @@ class Spec:
         self.parameters = [p.name for p in parameters]
         self._defaults: dict[str, Any] = {"reduction": "none"}
         self._defaults |= {p.name: p.default for p in parameters}
+        self.stand_ins: dict[str, Any] = {
+            p.name: 1.0 for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is p.empty
+        }
+        """What options are taken for where only a call's shapes count, if not their defaults."""
         self.may_be_options = [x for x in inputs if isinstance(self._defaults.get(x), float)]
         self._assign_slots(results)
         if fault := self._fault():

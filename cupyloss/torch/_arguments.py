@@ -67,7 +67,9 @@ def option(name: str, value: Any) -> Any:
     """Return what can be part of a key."""
     if value is None or isinstance(value, (int, float, str, torch.dtype)) or name == BOUNDS:
         return value
-    if isinstance(value := plain(value), (list, dict, np.ndarray, Tensor)):
+    if isinstance(value, (list, tuple)):
+        return tuple(option(name, member) for member in value)
+    if isinstance(value := plain(value), (dict, np.ndarray, Tensor)):
         raise TypeError(f"{name} must be a single plain value, got a {type(value).__name__}")
     return TORCH_DTYPES.get(np.dtype(value), value) if name == "dtype" else value
 
