@@ -69,6 +69,7 @@ def draw_heads(figures: Path, path: Path) -> None:
         "PyTorch eager": (_ORANGE, "s"),
         "torch.compile": (_RED, "D"),
         "Liger": (_PINK, "X"),
+        "Liger, chunk_mem_const=16": (_PINK, "P"),
         "cut-cross-entropy": (_GREEN, "^"),
     }
     models: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
@@ -77,7 +78,7 @@ def draw_heads(figures: Path, path: Path) -> None:
             max(float(row["megabytes"]), 1),
             float(row["milliseconds"]),
         )
-    models = {job: own for job, own in models.items() if "the three products" in own}
+    models = {job: own for job, own in models.items() if "the products alone" in own}
     if not models:
         return
     with mpl.rc_context(_STYLE):
@@ -87,7 +88,7 @@ def draw_heads(figures: Path, path: Path) -> None:
             axes.plot(*zip(*ours, strict=True), "o-", color=_BLUE, label="cupyloss, by max_memory")
             for peer in filter(own.__contains__, marks):
                 axes.scatter(*own[peer], color=marks[peer][0], marker=marks[peer][1], label=peer)
-            floor = own["the three products"][1]
+            floor = own["the products alone"][1]
             axes.axhline(floor, color=_GREY, linewidth=0.8, label="the three products alone")
             axes.set(title=job, xscale="log", xlabel="extra memory, MB", ylim=(0, None))
             axes.set_xticks([1, 100, 10_000])

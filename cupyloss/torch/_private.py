@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from cupyloss._gpu.dlpack import is_instance
+
 _C: Any = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _new_sparse = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
@@ -63,3 +65,9 @@ def keep_coalesced(leaf: Tensor, rows: Tensor) -> None:
             grad._coalesced_(True)
 
     torch.autograd.Variable._execution_engine.queue_callback(restore)
+
+
+def arrived(tensor: Tensor) -> Tensor:
+    """The result of a collective may still be on its way. A copy waits for it."""
+    module = "torch.distributed._functional_collectives"
+    return tensor.clone() if is_instance(tensor, module, "AsyncCollectiveTensor") else tensor

@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 from cupyloss._gpu.dlpack import is_instance
 from cupyloss._heads.library import Library
 from cupyloss._heads.spec import HeadSpec
+from cupyloss.torch._private import arrived
 
 
 class Group:
@@ -70,7 +71,7 @@ def localised(
             own["linear_bias"] = _split_like(weight, own["linear_bias"])
     gathered = [x for x in own.values() if _split_axis(x) is not None]
     spent = sum(x.numel() * x.itemsize * (1 + x.requires_grad) for x in gathered)
-    own = {name: _arrived(x.full_tensor() if is_dtensor(x) else x) for name, x in own.items()}
+    own = {name: arrived(x.full_tensor() if is_dtensor(x) else x) for name, x in own.items()}
     return own, group, spent
 
 
@@ -112,9 +113,3 @@ def _check_placements(name: str, placements: Iterable[Any], *, has_words: bool) 
             f"{name} is a DTensor with placements {placements}, but must be {wanted}: "
             f"pass {name}.redistribute(placements=...)"
         )
-
-
-def _arrived(x: Tensor) -> Tensor:
-    """The result of a collective may still be on its way. A copy waits for it."""
-    module = "torch.distributed._functional_collectives"
-    return x.clone() if is_instance(x, module, "AsyncCollectiveTensor") else x
