@@ -49,6 +49,7 @@ from cupyloss._losses.rnnt import rnnt_loss
 from cupyloss._losses.soft_labels import softmax_cross_entropy
 from cupyloss._losses.softmax_focal import softmax_focal_loss
 from cupyloss._losses.softmax_kl import softmax_kl_div
+from cupyloss._losses.ssim import ssim_loss
 from cupyloss._losses.triplet import triplet_margin_loss
 
 __version__ = "0.2.0"
@@ -97,6 +98,7 @@ __all__ = [
     "softmax_kl_div",
     "sparse_sigmoid_focal_loss",
     "sparse_softmax_cross_entropy",
+    "ssim_loss",
     "stop_gradient",
     "triplet_margin_loss",
     "tweedie_loss",

@@ -87,7 +87,7 @@ def test_a_nan_in_any_input_reaches_the_value_and_the_first_gradient(backend, lo
 def test_every_loss_is_in_the_table():
     specs = {name: getattr(getattr(cupyloss, name), "_spec", None) for name in cupyloss.__all__}
     public = {name for name, spec in specs.items() if type(spec) is Spec}
-    assert public == {*LOSSES, "dice_loss", "ctc_loss", "rnnt_loss"}
+    assert public == {*LOSSES, "dice_loss", "ctc_loss", "rnnt_loss", "ssim_loss"}
 
 
 @every_loss

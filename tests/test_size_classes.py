@@ -138,6 +138,9 @@ JOBS = {
     "images": lambda draw: images(cl.sparse_softmax_cross_entropy, draw),
     "images, channels last": lambda draw: images(cl.sparse_softmax_cross_entropy, draw, last=True),
     "dice": lambda draw: images(cl.dice_loss, draw),
+    "ssim": lambda draw: pair(
+        cl.ssim_loss, (draw(1, 8), 3, draw(200, 1100), draw(200, 2000)), data_range=1
+    ),
     "dice, channels last": lambda draw: images(cl.dice_loss, draw, last=True),
     "classes before time": lambda draw: cl.sparse_softmax_cross_entropy.value_and_grad(
         Blank((8, 32_000, time := draw(400, 600)), BF16), Blank((8, time), I64), axis=1

@@ -128,3 +128,34 @@ class Heads(_Looked):
         return self.figure[1] * 1e6
 
     track_peak_extra_memory.unit = "bytes"  # type: ignore[attr-defined]
+
+
+class Ssim(_Looked):
+    """The time is the GPU's. fused-ssim is timed if it can be imported."""
+
+    params = (
+        (
+            "8 crops of 256 x 256",
+            "64 crops of 256 x 256",
+            "16 crops of 512 x 512",
+            "an HD frame",
+            "an HD frame, channels last",
+            "a 4K frame",
+        ),
+        ("CuPy", "autograd", "fused-ssim", "PyTorch"),
+    )
+    param_names = ("job", "implementation")
+
+    def setup_cache(self) -> Measured:
+        if not _can_run():
+            return {}
+        from asv_bench import ssim
+
+        return {(job, name): us for job, row in ssim.measure() for name, us in row.items()}
+
+    setup_cache.timeout = 900  # type: ignore[attr-defined]
+
+    def track_time(self, *_: Any) -> float:
+        return self.figure / 1e6
+
+    track_time.unit = "seconds"  # type: ignore[attr-defined]

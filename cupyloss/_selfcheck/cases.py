@@ -147,6 +147,7 @@ CASES: Sequence[Case] = (
     Logits("softmax_kl_div", BF16, (31, 8192)),
     Boxes("box_iou_loss", F32, (20_011, 4)),
     Labelled("dice_loss", F32, (2, 5, 96, 96), {"axis": 1}),
+    Case("ssim_loss", F32, (3, 67, 601), {"data_range": 1, "padding": "same"}),
     Speech("ctc_loss", F32, (101, 5, 4)),
     Transducer("rnnt_loss", F32, (101, 5, 3, 29)),
     Lookup("getitem_backward", F32, (2039, 256), {"shape": (5000, 256)}),

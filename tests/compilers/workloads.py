@@ -84,6 +84,11 @@ def _dice(shape, dtype, backend):
     _both_passes(cl.dice_loss, backend.array_type(shape, dtype), labels, axis=axis)
 
 
+def _ssim(shape, dtype, backend, **options):
+    images, targets = backend.array_type(shape, dtype), backend.array_type(shape, np.uint8)
+    cl.ssim_loss.value_and_grad(images, targets, data_range=255, **options)
+
+
 def _ctc(shape, dtype, backend):
     labels, lengths = (backend.array_type(own, np.int64) for own in ((shape[1], 100), shape[1:2]))
     cl.ctc_loss.value_and_grad(backend.array_type(shape, dtype), labels, lengths, lengths)
@@ -209,6 +214,8 @@ _add("last-axis", _last_axis, ((1024, 65_536, 16_384), BF16))
 _add("dice", _dice, ((8, 19, 512, 1024), BF16), ((8, 512, 1024, 19), F32))
 _add("dice-defaults", _dice, ((8, 150, 256, 256), F32))
 _add("ctc", _ctc, ((500, 32, 1024), F32))
+_add("ssim", _ssim, ((3, 1080, 1920), F32))
+_add("ssim-wide-defaults", partial(_ssim, window=31), ((3, 1080, 1920), BF16))
 _add("rnnt", _rnnt, ((64, 400, 101, 1025), BF16))
 WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
 WORKLOADS["ctc-packed-defaults"] = _packed_ctc
