@@ -24,7 +24,7 @@ struct Highest {
   using Results = Several<Real, 2>;
 
   struct Sums {
-    Real top = -Limits<Real>::kHuge * 2, column = 0;
+    Real top = -infinity<Real>(), column = 0;
   };
 
   struct Slopes {
@@ -42,7 +42,7 @@ struct Highest {
 
   DEVICE Sums merge(const Sums& a, const Sums& b) const {
     const bool leads = b.top > a.top || (b.top == a.top && b.column < a.column);
-    return leads ? Sums(b) : Sums(a);
+    return {select(leads, b.top, a.top), select(leads, b.column, a.column)};
   }
 
   DEVICE Results finish(const Sums& sums, const Sample<P>&, Results, Slopes&) const {
