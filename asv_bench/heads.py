@@ -56,7 +56,7 @@ class Figure(NamedTuple):
     megabytes: float
 
 
-def _race(job: str, calls: Calls, *, counts_results: bool = False) -> Iterator[Figure]:
+def race(job: str, calls: Calls, *, counts_results: bool = False) -> Iterator[Figure]:
     """A card slows down at its power limit, so the contestants take turns, without a pause."""
     megabytes, spans = {}, defaultdict(list)
     for peer, call in calls.items():
@@ -140,7 +140,7 @@ def cross_entropy(others: Sequence[str]) -> Iterator[Figure]:
                 _call, "cut_cross_entropy.linear_cross_entropy", *layer, labels
             ),
         }
-        yield from _race(job, {FLOOR: partial(_products, layer), **_passes(losses, layer, others)})
+        yield from race(job, {FLOOR: partial(_products, layer), **_passes(losses, layer, others)})
 
 
 def _weighted(advantages: Tensor, function: Callable[..., Any], *args: Any) -> Tensor:
@@ -166,7 +166,7 @@ def log_probs(others: Sequence[str]) -> Iterator[Figure]:
                 "TRL": partial(loss, _trl_log_probs, *layer, labels),
             }
             calls = {FLOOR: partial(_products, layer), **_passes(losses, layer, others)}
-            yield from _race(f"log-probabilities, {model}, {kind}", calls)
+            yield from race(f"log-probabilities, {model}, {kind}", calls)
 
 
 def _trl_divergence(student: Sequence[Tensor], teacher: Sequence[Tensor], beta: float) -> Tensor:
@@ -185,7 +185,7 @@ def distillation(others: Sequence[str]) -> Iterator[Figure]:
             "Liger": partial(liger, *student, *teacher, jsd_beta=beta),
         }
         calls = {FLOOR: partial(_products, student, teacher), **_passes(losses, student, others)}
-        yield from _race(f"distillation by {job}", calls)
+        yield from race(f"distillation by {job}", calls)
 
 
 def training_step(others: Sequence[str]) -> Iterator[Figure]:
@@ -216,7 +216,7 @@ def training_step(others: Sequence[str]) -> Iterator[Figure]:
         TUNED_LIGER: partial(liger, chunk_mem_const=16),
     }
     calls = _passes(losses, list(model.parameters()), others)
-    yield from _race("a step of Qwen2.5 0.5B", calls, counts_results=True)
+    yield from race("a step of Qwen2.5 0.5B", calls, counts_results=True)
 
 
 JOBS = {job.__name__: job for job in (cross_entropy, log_probs, distillation, training_step)}

@@ -14,6 +14,7 @@ from cupyloss._heads.losses import (
     linear_kl_div,
     linear_log_prob_and_entropy,
 )
+from cupyloss._heads.transducer import linear_rnnt_loss
 from cupyloss._losses.binary_cross_entropy import binary_cross_entropy_with_logits
 from cupyloss._losses.box_iou import (
     box_iou_loss,
@@ -77,6 +78,7 @@ __all__ = [
     "linear_js_div",
     "linear_kl_div",
     "linear_log_prob_and_entropy",
+    "linear_rnnt_loss",
     "log_cosh_loss",
     "log_prob_and_entropy",
     "logsumexp",

@@ -8,7 +8,7 @@ from typing import Any
 
 from asv_bench.devices import has_gpu
 
-Measured = dict[tuple[str, str], Any]
+Measured = dict[tuple[str, ...], Any]
 
 
 def _can_run() -> bool:

@@ -84,7 +84,7 @@ def _placed(request: Request, args: Args, kwargs: Keywords) -> Iterator[_Call]:
         np.errstate(all="ignore"),
     ):
         names = [name for name, value in given.items() if spec.is_array(name, value)]
-        arrays = {k: _place(spec, k, given[k], runtime) for k in names}
+        arrays = {k: place(spec, k, given[k], runtime) for k in names}
         if (workspace := given.get("workspace")) is not None:
             workspace = _arrays.place_writable("workspace", workspace, runtime, spec.leader)
         # What is on the host is checked.
@@ -92,7 +92,7 @@ def _placed(request: Request, args: Args, kwargs: Keywords) -> Iterator[_Call]:
             given["check"] = True
         head = Head(spec, Arrays(runtime, workspace), arrays, given)
         try:
-            request = _of_those_given(request, arrays)
+            request = of_those_given(request, arrays)
             yield _Call(_with_argmax(request, head), head, given, arrays, runtime)
         finally:
             if runtime:
@@ -100,7 +100,7 @@ def _placed(request: Request, args: Args, kwargs: Keywords) -> Iterator[_Call]:
                 dlpack.give_back(runtime, lent, arrays.values(), [given.get("workspace")])
 
 
-def _place(spec: HeadSpec, name: str, value: Any, runtime: Runtime | None) -> Array:
+def place(spec: HeadSpec, name: str, value: Any, runtime: Runtime | None) -> Array:
     placed = _arrays.place(name, value, runtime, spec.leader, may_upload=name in spec.constants)
     if runtime is None:
         return placed if placed.dtype.isnative else placed.astype(placed.dtype.newbyteorder("="))
@@ -109,7 +109,7 @@ def _place(spec: HeadSpec, name: str, value: Any, runtime: Runtime | None) -> Ar
     return array
 
 
-def _of_those_given(request: Request, arrays: Mapping[str, Array]) -> Request:
+def of_those_given(request: Request, arrays: Mapping[str, Array]) -> Request:
     """A bias that is left out has no gradient."""
     names = [request.spec.names[slot] for slot in request.differentiated]
     if not (missing := [name for name in names if name not in arrays]):
@@ -126,11 +126,18 @@ def _with_argmax(request: Request, head: Head) -> Request:
     return replace(request, structure=values if request.method == "value" else (values, own[1]))
 
 
-def _invoke(request: Request, grad_output: Any, args: Args, kwargs: Keywords) -> Any:
+def invoke(
+    request: Request,
+    grad_output: Any,
+    args: Args,
+    kwargs: Keywords,
+    upstreams_of: Callable[[list[Array]], list[Array]] | None = None,
+) -> Any:
+    """If the upstream gradients depend on the values, `upstreams_of` makes them."""
     with _placed(request, args, kwargs) as call:
         request, head, given, arrays, runtime = call
         lent = {} if grad_output is None else upstreams(request, grad_output)
-        factors = [_place(head.spec, head.spec.names[slot], x, runtime) for slot, x in lent.items()]
+        factors = [place(head.spec, head.spec.names[slot], x, runtime) for slot, x in lent.items()]
         for slot, factor, (shape, _) in zip(lent, factors, head.values, strict=False):
             check_broadcast(head.spec.names[slot], factor.shape, shape)
         written: dict[int, Array] = {}
@@ -138,7 +145,8 @@ def _invoke(request: Request, grad_output: Any, args: Args, kwargs: Keywords) ->
         if given.get("workspace") is not None:
             written[WORKSPACE] = given["workspace"]
         outs, wrt = _checked_outs(call, written), list(call.gradients)
-        plan: planner.Plan | planner.Upstream = planner.Upstream.NOW
+        plan: planner.Plan | planner.Upstream
+        plan = planner.Upstream.LATER if upstreams_of else planner.Upstream.NOW
         if runtime and WORKSPACE in outs:
             plan = call.widest_plan(wrt)
             check_workspace(Layout.of(outs[WORKSPACE], 0), planner.cost(*plan).scratch)
@@ -147,6 +155,8 @@ def _invoke(request: Request, grad_output: Any, args: Args, kwargs: Keywords) ->
         tokens = Tokens.find(head, arrays, () if gives_values else factors)
         evaluation = Evaluation(head, arrays, wrt, tokens, plan)
         evaluation.results |= {name: outs[s] for name, s in call.gradients.items() if s in outs}
+        if upstreams_of:
+            factors = upstreams_of(evaluation.value())
         values = (
             evaluation.gradients(factors, gives_values=gives_values) if wrt else evaluation.value()
         )
@@ -218,4 +228,4 @@ def _explain(request: Request, grad_output: Any, args: Args, kwargs: Keywords) -
     return Explanation(heading, [Table("Plan", ("what", "size"), rows)])
 
 
-ENGINE = Engine(_invoke, _workspace_size, _explain)
+ENGINE = Engine(invoke, _workspace_size, _explain)

@@ -149,7 +149,7 @@ class Head:
             self.spec.slices is not None and (self.vocabulary <= FLOAT32_WORDS or self.ids > 1),
             shards.ranks if shards else 0,
             library.is_host,
-            self._spent,
+            self._spent + size_class(self.tokens) * self.objective.token_bytes,
             self.ids * (len(self.spec.values) > 1),
             self.logits != self.storage,
         )

@@ -17,13 +17,13 @@ from cupyloss._losses.cross_entropy import sparse_softmax_cross_entropy
 from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
 from cupyloss._losses.two_sides import _two_sided_js_div, _two_sided_kl_div
 
-_LAYER = {
+LAYER = {
     "hidden": PREDICTIONS,
     "linear_weight": PREDICTIONS,
     "linear_bias": PREDICTIONS._replace(is_optional=True),
 }
 _TWO_LAYERS = {
-    **_LAYER,
+    **LAYER,
     "teacher_hidden": TARGETS,
     "teacher_weight": TARGETS,
     "teacher_bias": TARGETS._replace(is_optional=True),
@@ -32,7 +32,7 @@ _TWO_LAYERS = {
 
 @head(
     sparse_softmax_cross_entropy,
-    {**_LAYER, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
+    {**LAYER, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},
     slices=CrossEntropySlices,
 )
 def linear_cross_entropy(
@@ -100,7 +100,7 @@ def linear_cross_entropy(
     return Objective(options, growth=(z_loss, 0), weighs_all_words=label_smoothing != 0)
 
 
-@head(log_prob_and_entropy, {**_LAYER, "labels": CLASS_LABELS}, slices=LogProbSlices)
+@head(log_prob_and_entropy, {**LAYER, "labels": CLASS_LABELS}, slices=LogProbSlices)
 def linear_log_prob_and_entropy(
     hidden: Array,
     linear_weight: Array,

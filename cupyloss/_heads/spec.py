@@ -28,6 +28,8 @@ class Objective(NamedTuple):
     """For the student and for the teacher."""
     weighs_all_words: bool = False
     """If so, a token has a loss even if its label's class weight is 0."""
+    token_bytes: int = 0
+    """How much of `max_memory` the caller needs for each token."""
 
 
 class HeadSpec(Spec):

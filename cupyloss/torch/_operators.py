@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from cupyloss.torch._private import is_transformed
 from cupyloss.torch._tensors import materialised, savable
@@ -76,7 +76,9 @@ def _encode(
             f"cupyloss.torch.nn.functional does"
         )
     words, arrays, floats = [f"{key}={_TENSOR}" for key in tensors], list(tensors.values()), []
-    for key, value in settings.items():
+    for key, given in settings.items():
+        # The compiler may have made an integer symbolic, and must now fix it.
+        value = guard_scalar(given) if type(given) is int else given
         if isinstance(value, float) and not has_static_value(value):
             # Only arithmetic keeps the compiler from making a graph for each value.
             arrays.append(torch.ones((), dtype=torch.float64, device="cpu") * value)

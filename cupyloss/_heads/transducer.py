@@ -1,0 +1,120 @@
+"""RNN-T of a linear layer: two log-probabilities for each cell, and then the lattice over them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from cupyloss._core import options
+from cupyloss._core.operands import CLASS_LABELS, Array
+from cupyloss._core.spec import Reduction, Shared
+from cupyloss._heads.api import head
+from cupyloss._heads.chains import Parts, chain
+from cupyloss._heads.head import INDEX, Named, check_broadcast
+from cupyloss._heads.ids import LogProbSlices
+from cupyloss._heads.library import Library
+from cupyloss._heads.losses import LAYER
+from cupyloss._heads.spec import Objective
+from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
+from cupyloss._losses.rnnt import _rnnt_of_pairs
+from cupyloss._losses.utterances import TRANSCRIPTS, blank_among, check_rows
+
+# What a cell takes beside the head's own memory, in float64: its mask, the head's results with
+# their gradients, and the lattice. In NumPy, the lattice has many arrays of indices.
+_CELL_BYTES, _HOST_CELL_BYTES = 1 + 48 + 32, 384
+
+
+@head(log_prob_and_entropy, {**LAYER, "labels": CLASS_LABELS}, slices=LogProbSlices)
+def _linear_rnnt_head(
+    hidden: Array,
+    linear_weight: Array,
+    labels: Array,
+    *,
+    linear_bias: Array,
+    max_memory: int | None,
+    token_bytes: int,
+    **shared: Unpack[Shared],
+) -> Objective:
+    """`linear_log_prob_and_entropy`, which leaves room for the lattice."""
+    return Objective({"temperature": 1.0, "softcap": None}, token_bytes=token_bytes)
+
+
+def _arrange(library: Library, arrays: Named, given: Mapping[str, Any]) -> Parts:
+    shape, weight = tuple(arrays["hidden"].shape), tuple(arrays["linear_weight"].shape)
+    if len(shape) != 4 or not shape[2]:
+        raise ValueError(f"hidden must have the axes (batch, time, labels + 1, width), got {shape}")
+    if len(weight) != 2:
+        raise ValueError(f"linear_weight must have shape (vocabulary, width), got {weight}")
+    batch, frames, columns, _ = shape
+    check_rows("labels", tuple(arrays["labels"].shape), batch)
+    ids = library.full((batch, 1, columns, 2), blank_among(weight[0], given["blank"]), INDEX)
+    # Padding and bad labels get the id of some class. The lattice tells them from the others.
+    labels = library.cast(arrays["labels"][:, :columns], INDEX)
+    ids[:, 0, : labels.shape[1], 1] = labels.clip(0, weight[0] - 1)
+
+    def lengths(name: str) -> Array:
+        check_broadcast(name, tuple(arrays[name].shape), (batch,))
+        return library.fresh(arrays[name], INDEX, (batch,))[:, None, None]
+
+    own_frames, own_labels = lengths("input_lengths"), lengths("label_lengths")
+    t, u = library.arange(0, frames)[:, None], library.arange(0, columns)
+    # A negative length must make its sample's gradient NaN, as one that is too long does.
+    is_inside = (t < own_frames) & (u <= own_labels) | ((own_frames | own_labels) < 0)
+    of_head = {
+        "labels": library.xp.broadcast_to(ids, (*shape[:3], 2)),
+        "sample_weight": is_inside,
+        "token_bytes": _HOST_CELL_BYTES if library.is_host else _CELL_BYTES,
+    }
+    return Parts(of_head, {"classes": weight[0]})
+
+
+@chain(_linear_rnnt_head, _rnnt_of_pairs, {**LAYER, **TRANSCRIPTS}, _arrange)
+def linear_rnnt_loss(
+    hidden: Array,
+    linear_weight: Array,
+    labels: Array,
+    input_lengths: Array,
+    label_lengths: Array,
+    *,
+    linear_bias: Array = None,
+    blank: int = 0,
+    reduction: Reduction = "mean",
+    max_memory: int | None = None,
+    **shared: Unpack[Shared],
+) -> None:
+    """`rnnt_loss` of the logits ``hidden @ linear_weight.T + linear_bias``.
+
+    The logits are made a block at a time, to fit `max_memory`, and made again for the gradient.
+    Padding costs no products, and a call on a GPU waits to learn how many cells are left. The
+    gradients are those of `linear_cross_entropy`.
+
+    Parameters
+    ----------
+    hidden : array of shape (batch, time, labels + 1, width)
+        The joiner's hidden states, after their activation.
+    linear_weight : array of shape (classes, width)
+        As in ``torch.nn.Linear``.
+    labels : array of integers
+        Of shape (batch, longest), with any padding.
+    input_lengths, label_lengths : array of integers
+        How many frames, and how many labels, each sample has.
+    linear_bias : array of shape (classes,), optional
+        It is added to the logits.
+    blank : int
+        The class that ends a frame. A negative one counts from the end.
+    max_memory : int, optional
+        The most bytes to use beyond the inputs and the results. By default a call keeps within
+        4 GiB where it can, and is never refused.
+
+    Returns
+    -------
+    array
+        The losses, or their 0-d sum or mean, in float32 or wider.
+
+    Examples
+    --------
+    >>> import cupyloss as cl, numpy as np
+    >>> cl.linear_rnnt_loss(np.ones((1, 2, 2, 3)), np.ones((2, 3)), [[1]], [2], [1]).round(4)
+    np.float64(1.3863)
+    """
+    options.integer("blank", blank)

@@ -1,0 +1,203 @@
+"""`linear_rnnt_loss` is `rnnt_loss` of the logits that it never holds."""
+
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import cupyloss as cl
+from tests import test_rnnt
+from tests.arrays import BF16, F16, F32, F64
+from tests.backends import GPU, NUMPY, only
+from tests.checks import assert_close, assert_same_bits
+from tests.formulas import torch
+from tests.optional import library
+from tests.problems import BACKWARD, FUSED, Problem
+
+on_arrays = only(NUMPY, GPU)
+
+
+def draw(batch=5, frames=9, longest=6, classes=7, width=4, dtype=F64, **options):
+    _, *texts = test_rnnt.draw(batch, frames, longest, classes, **options).inputs.items()
+    shapes = (batch, frames, longest + 1, width), (classes, width), (classes,)
+    hidden, weight, bias = (
+        np.random.default_rng(1).standard_normal(shape).astype(dtype) for shape in shapes
+    )
+    inputs = {"hidden": hidden, "linear_weight": weight, **dict(texts)}
+    return Problem("linear_rnnt_loss", inputs, {"linear_bias": bias, **options})
+
+
+def reference(problem):
+    hidden, weight, *texts = problem.inputs.values()
+    hidden, weight, options = hidden.astype(F64), weight.astype(F64), dict(problem.options)
+    logits = hidden @ weight.T + options.pop("linear_bias").astype(F64)
+    inputs = dict(enumerate([logits, *texts]))
+    value, slopes = test_rnnt.reference(Problem("rnnt_loss", inputs, options))
+    return value, slopes @ weight, np.einsum("btuv,btuw->vw", slopes, hidden), slopes.sum((0, 1, 2))
+
+
+def verify(problem, results):
+    for result, expected in zip(results, reference(problem), strict=True):
+        assert_close(result, expected)
+
+
+def least_memory(problem, backend):
+    with pytest.raises(ValueError, match="max_memory of 1 bytes is too small") as refusal:
+        problem.but(max_memory=1).results(backend, FUSED)
+    return int(re.findall(r"\d+", str(refusal.value))[-1])
+
+
+CASES = {
+    "mean": draw(),
+    "weighted": draw(blank=-1, reduction="sum", sample_weight=np.arange(5.0)),
+    "unreduced": draw(3, 2, 9, 300, blank=2, reduction="none", grad_output=np.arange(3.0)),
+    "no labels": draw(longest=0),
+}
+
+
+@on_arrays
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_the_loss_of_the_logits_in_any_memory(backend, case):
+    problem = CASES[case]
+    verify(problem, results := problem.results(backend, FUSED))
+    assert_same_bits(problem.results(backend) + problem.results(backend, BACKWARD), results)
+    verify(problem, problem.but(max_memory=least_memory(problem, backend)).results(backend, FUSED))
+
+
+@on_arrays
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
+def test_narrow_factors(backend, dtype):
+    """The upstream gradient is so small that an unscaled float16 gradient of logits would be 0."""
+    problem = draw(dtype=dtype, classes=40, grad_output=2.0**-10)
+    results = problem.results(backend, FUSED)
+    assert [x.dtype for x in results] == [F32, dtype, dtype, dtype]
+    tolerance = {F16: 5e-3, BF16: 4e-2, F32: 1e-5}[dtype]
+    for result, expected in zip(results, reference(problem), strict=True):
+        assert_allclose(result.astype(F64), expected, atol=tolerance * np.abs(expected).max())
+    assert_allclose(problem.but(dtype=F64).results(backend)[0], reference(problem)[0], rtol=1e-12)
+
+
+@on_arrays
+def test_padding_and_masked_samples_may_hold_anything(backend):
+    clean = draw(reduction="none", sample_weight=np.arange(5.0), grad_output=np.arange(5.0) - 1)
+    hidden, _, labels, frames, lengths = (x.copy() for x in clean.inputs.values())
+    t, u = np.ogrid[:9, :7]
+    hidden[(t >= frames[:, None, None]) | (u > lengths[:, None, None])] = np.nan
+    labels[np.arange(6) >= lengths[:, None]] = -100
+    hidden[:2], labels[0], frames[0] = np.nan, 99, 1000
+    spoiled = clean.but(hidden=hidden, labels=labels, input_lengths=frames, check=True)
+    (value, *gradients), (wanted, *expected) = spoiled.results(backend, FUSED), reference(clean)
+    assert np.isnan(value[1])
+    for result, right in zip((value[2:], *gradients), (wanted[2:], *expected), strict=True):
+        assert_close(result, right)
+
+
+@on_arrays
+@pytest.mark.parametrize(("name", "value"), test_rnnt.BAD_VALUES)
+def test_a_bad_label_or_length_spoils_its_own_sample_or_is_refused(backend, name, value):
+    problem = draw(reduction="none")
+    problem.inputs[name][0] = value
+    with pytest.raises(IndexError, match=rf"{name}\[0.* is {value}"):
+        problem.but(check=True).results(backend, FUSED)
+    if backend.has_kernels:
+        value, gradient, *_ = problem.results(backend, FUSED)
+        assert np.isnan(value[0]) and np.isnan(gradient[0, 0, 0]).all()
+        assert np.isfinite(value[1:]).all() and np.isfinite(gradient[1:]).all()
+
+
+@on_arrays
+def test_out_wrt_and_workspace(backend):
+    problem = draw(wrt="linear_weight")
+    placed, out = problem.on(backend), (np.zeros(()), np.zeros((7, 4)))
+    nbytes = cl.linear_rnnt_loss.workspace_size(*placed.inputs.values(), **placed.options)
+    placed = problem.but(out=out, workspace=np.zeros(nbytes, np.uint8)).on(backend)
+    for wrong in ((placed.options["out"][1],) * 2, (placed.options["out"][0],) * 2):
+        with pytest.raises(ValueError, match="out"):
+            placed.but(out=wrong).call(FUSED)
+    assert not any(backend.asnumpy(x).any() for x in placed.options["out"])
+    results = placed.call(FUSED)
+    assert all(x is y for x, y in zip(results, placed.options["out"], strict=True))
+    for result, expected in zip(results, reference(problem)[::2], strict=True):
+        assert_close(backend.asnumpy(result), expected)
+
+
+@on_arrays
+def test_a_frozen_layer(backend):
+    (gradient,) = CASES["mean"].but(wrt="hidden").results(backend, BACKWARD)
+    assert_close(gradient, reference(CASES["mean"])[1])
+
+
+def test_padding_costs_no_products_and_the_limit_holds():
+    problem = draw(4, 60, 30, 1000, 8, F32, max_memory=12_000_000)
+    hidden, _, _, frames, lengths = problem.inputs.values()
+    plan = cl.linear_rnnt_loss.explain(*problem.inputs.values(), **problem.options)
+    assert f"{frames @ (lengths + 1)} of {hidden[..., 0].size}" in str(plan)
+    full = problem.but(input_lengths=np.full(4, 60), label_lengths=np.full(4, 30))
+    full.call(FUSED)
+    tracemalloc.start()
+    full.call(FUSED)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # The logits would take 30 MB.
+    assert peak < 12e6 + hidden.nbytes
+
+
+def test_no_bias_and_no_samples():
+    _, gradients = draw().but(linear_bias=None).call(FUSED)
+    assert [x.shape for x in gradients] == [(5, 9, 7, 4), (7, 4)]
+    value, (_, *gradients) = draw(batch=0).call(FUSED)
+    assert np.isnan(value)
+    assert_array_equal(gradients[0], np.zeros((7, 4)))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"hidden": np.zeros((5, 9, 4))}, r"batch, time, labels \+ 1, width"),
+        ({"linear_weight": np.zeros((7, 3))}, "linear_weight must have shape"),
+        ({"labels": np.ones(5, int)}, "batch, longest"),
+        ({"labels": np.ones((5, 6))}, "integer dtype"),
+        ({"label_lengths": [1, 2]}, "label_lengths must broadcast"),
+        ({"blank": 7}, "blank must be"),
+        ({"blank": 0.5}, "blank must be"),
+        ({"axis": 1}, "unexpected keyword"),
+    ],
+)
+def test_mistakes(change, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        draw().but(**change).call()
+
+
+@pytest.mark.parametrize("route", ["eager", "tight", "compiled"])
+def test_tensors(device, route):
+    function = library("cupyloss.torch").linear_rnnt_loss
+    if route == "compiled":
+        function = torch().compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    for problem in (draw(), draw(4, 12, 3)):
+        arrays = *problem.inputs.values(), problem.options["linear_bias"]
+        *inputs, bias = (
+            torch().tensor(x, device=device, requires_grad=x.dtype == F64) for x in arrays
+        )
+        limit = None
+        if route == "tight":
+            with pytest.raises(ValueError, match="too small") as refusal:
+                function(*inputs, linear_bias=bias, max_memory=1)
+            limit = int(re.findall(r"\d+", str(refusal.value))[-1])
+        value = function(*inputs, linear_bias=bias, max_memory=limit)
+        results = value, *torch().autograd.grad(value, (*inputs[:2], bias))
+        verify(problem, [x.detach().cpu().numpy() for x in results])
+
+
+def test_autocast_with_lengths_on_the_host(device):
+    problem = draw(dtype=F32)
+    hidden, weight, *texts = problem.inputs.values()
+    arrays = hidden, weight, problem.options["linear_bias"]
+    layer = [torch().tensor(x, device=device, requires_grad=True) for x in arrays]
+    with torch().autocast(torch().device(device).type, torch().bfloat16):
+        value = library("cupyloss.torch").linear_rnnt_loss(*layer[:2], *texts, linear_bias=layer[2])
+    results = value, *torch().autograd.grad(value, layer)
+    for result, expected in zip(results, reference(problem), strict=True):
+        assert result.dtype == torch().float32
+        assert_allclose(result.detach().cpu(), expected, atol=0.04 * np.abs(expected).max())
