@@ -87,3 +87,16 @@ def test_a_worker_is_lost_midway(client, tmp_path):
     assert (tmp_path / "fuse").exists()
     # A nanny that is still restarting its worker would hold up the cluster's end.
     client.wait_for_workers(2, timeout=120)
+
+
+def test_a_loss_from_a_notebook_and_its_redefinition(client):
+    x = da.from_array(np.arange(8.0), 2)
+    for factor in (2, 3):
+
+        @cl.elementwise_loss
+        def scaled(predictions):
+            return factor * predictions**2  # noqa: B023 (it is read at the definition)
+
+        value, gradient = dask.compute(*scaled.value_and_grad(x, reduction="sum"), scheduler=client)
+        assert value == factor * 140
+        np.testing.assert_array_equal(gradient, 2 * factor * np.arange(8))

@@ -93,7 +93,7 @@ def with_options(x, *, power, kind="plain", negate=False, cap=None, terms=1):
         raise ValueError(f"power must not be negative, got {power:g}")
     loss = sum(x**power / (k + 1) for k in range(terms)) if power else x * 0
     loss = np.log1p(loss) if kind == "log" else loss
-    loss = loss if cap is None else np.minimum(loss, cap)
+    loss = np.minimum(loss, cap) if cap != "none" and isinstance(cap, int | float) else loss
     return -loss if negate else loss
 
 

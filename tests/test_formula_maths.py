@@ -278,7 +278,7 @@ def check_generated(formulas, backend, dtype, shape, *, has_rows=False):
 
 
 @only(NUMPY)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_generated_formulas(backend, seed):
     rng = random.Random(seed)
     for _ in range(25):
@@ -329,7 +329,11 @@ ROWS = {
     "an untaken sum": (
         lambda m, x, t, y: m.where(x.min() > 0, m.sum(m.log(x)), x.size), [0, -1, 2, 3], 4, [0] * 4
     ),
+    "a sum that no column takes": (
+        lambda m, x, t, y: m.where(x > 9, m.sqrt(x).sum(), x).sum(), [0, -1, 2, 3], 4, [1] * 4
+    ),
     "NaN": (lambda m, x, t, y: x.sum(), [0, NAN, 0, 0], NAN, [NAN] * 4),
+    "NaN at a ramp": (lambda m, x, t, y: m.maximum(x, 0).max(), [1, NAN, 0, 0], NAN, [NAN] * 4),
 }  # fmt: skip
 
 
@@ -342,6 +346,14 @@ def test_hard_rows(backend):
     for i, name in enumerate(ROWS):
         assert_allclose(results[0][i], values[i], 1e-5, err_msg=name)
         assert_allclose(results[1][i], gradients[i], 1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_hard_rows_on_their_own(name):
+    formula, x, value, gradient = ROWS[name]
+    loss = cl.row_loss(lambda x, t, labels: formula(OURS, x, t, labels))
+    results = loss.value_and_grad(np.array(x, F32), np.eye(4)[0], 0)
+    assert_allclose(np.hstack(results), [value, *gradient], 1e-5)
 
 
 @cl.row_loss

@@ -57,7 +57,7 @@ class Evaluator:
         return values[self._places[self._roots[root]]]
 
     def _plan(self, root: int) -> list[_Step]:
-        others = [x for i, x in enumerate(self._roots) if i != root]
+        others = [x for i, x in enumerate(self._roots) if i != root % len(self._roots)]
         needed = {*self._given, *ancestry(others, self._given)}
         steps = []
         for node in reversed(ancestry([self._roots[root]], self._given)):
@@ -115,14 +115,14 @@ class _Maths:
         ]
 
     def gradient(self, index: int) -> NDArray:
-        return self._result(1 + index)
+        return _in_shape(self._result(1 + index), self.first.shape)
 
     def _result(self, root: int) -> NDArray:
         result = self.evaluator.compute(root, self.values)
         for x in self.inputs:
             # Another result may overwrite that input before this one is stored.
             result = x.copy() if result is x else result
-        return _in_shape(result, self.first.shape)
+        return result
 
 
 class _Elements(_Maths):
@@ -133,10 +133,10 @@ class _Elements(_Maths):
         self.values += self.evaluator.blanks(self.first.dtype)
 
     def value(self) -> NDArray:
-        return self._result(0)
+        return _in_shape(self._result(0), self.first.shape)
 
     def hessian(self, positive: bool) -> NDArray:
-        hessian = self._result(len(self.program.results) - 1)
+        hessian = self._result(-1)
         return np.maximum(hessian, 0) if positive else hessian
 
 

@@ -55,11 +55,11 @@ def _with_label(rows: Rows, own: Any, others: Any, column: Any) -> Any:
 
 
 def _fold(struct: str, numpy: Callable[..., Any], size: int) -> Operation:
-    return Operation(f"{struct}<Real>", numpy, type="auto", sees_rows=True, size=size)
+    return Operation(f"{struct}<Real>", numpy, type="auto", vanishes=any, sees_rows=True, size=size)
 
 
 def _member(name: str, place: int) -> Operation:
-    return Operation(f"{{0}}.{name}", itemgetter(place))
+    return Operation(f"{{0}}.{name}", itemgetter(place), vanishes=any if name == "sum" else None)
 
 
 _TOTAL = _fold("Total", lambda rows, terms: (rows.sum(terms),), 1)

@@ -89,14 +89,15 @@ class Formula:
             if value is None or isinstance(value, bool | str):
                 fixed[name] = value
             elif isinstance(value, int | float):
-                numbers[name] = float(value)
+                numbers[name] = value
             else:
                 raise TypeError(
                     f"{name} must be a number, a bool, a string or None, got a "
                     f"{type(value).__name__}: an array must be a positional parameter of "
                     f"{self.function.__name__}"
                 )
-        variants, given = self._variants.setdefault(tuple(fixed.items()), []), numbers.values()
+        given = numbers.values()
+        variants = self._variants.setdefault((*fixed.items(), *map(type, given)), [])
         variant = next((x for x in variants if x.guards(*given) == x.answers), None)
         if variant is None:
             variants.append(variant := self._trace(fixed, numbers))
@@ -155,7 +156,7 @@ def _frozen(function: FunctionType) -> FunctionType:
     """
     scope = function.__globals__
     names = {"__name__", "__package__", "__builtins__", *_names(function.__code__)}
-    cells = tuple(CellType(cell.cell_contents) for cell in function.__closure__ or ())
+    cells = tuple(map(_copied, function.__closure__ or ()))
     copy = FunctionType(
         function.__code__,
         {x: scope[x] for x in names if x in scope},
@@ -167,6 +168,11 @@ def _frozen(function: FunctionType) -> FunctionType:
         setattr(copy, name, getattr(function, name))
     vars(copy).update(vars(function))
     return copy
+
+
+def _copied(cell: CellType) -> CellType:
+    """One that is still empty stays so, and its name is then reported as undefined."""
+    return CellType() if cell == CellType() else CellType(cell.cell_contents)
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cupyloss._core.functor import Sweep
-from cupyloss._formula.graph import Node, Scope, ancestry, frontier
+from cupyloss._formula.graph import NEGATE, Node, Scope, ancestry, frontier
 from cupyloss._formula.program import Program, is_fold
 
 STRUCT, _FIRST_STRUCT = "Formula", "FirstSweep"
@@ -38,6 +38,8 @@ class _Body:
         for node in ancestry(roots, self.names):
             if node.value is not None:
                 self.names[node] = _literal(node.value)
+            elif node not in self.names and node.op is NEGATE:
+                self.names[node] = NEGATE.hip.format(self.names[node.args[0]])
             elif node not in self.names and node.op:
                 expression = node.op.hip.format(*map(self.names.get, node.args))
                 self.names[node] = name = f"v{len(self.lines)}"

@@ -98,7 +98,8 @@ def _row_gradients(value: Node, leaves: Leaves) -> list[Node]:
             if (slope := derivative(fold.args[0], x)) is not ZERO and adjoints[member] is not ZERO
         ]
         has_company = len(parts) + (own is not ZERO) > 1
-        return sum((part(has_company) for part in parts), own)
+        result = sum((part(has_company) for part in parts), own)
+        return result if _keeps_nan(result, upstream) else UNLESS_NAN(upstream, result)
 
     gradients = []
     for x in leaves.inputs:

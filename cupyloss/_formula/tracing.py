@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -36,8 +37,10 @@ class Trace:
         """What Python has asked of the options, and the answers. Others need another trace."""
 
     def decide(self, node: Node) -> Any:
-        answer = of_options([node], list(self.options))(*self.options.values())[0]
-        return self.guards.setdefault(node, answer)
+        return self.guards.setdefault(node, self.evaluate(node))
+
+    def evaluate(self, node: Node) -> Any:
+        return of_options([node], list(self.options))(*self.options.values())[0]
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -66,10 +69,17 @@ class Traced(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if (own := _ARRAY_FUNCTIONS.get(function)) is None:
             raise Refusal(f"{function.__module__}.{function.__name__} is unknown. {ALLOWED}")
+        try:
+            inspect.signature(own).bind(*args, **kwargs)
+        except TypeError as error:
+            raise Refusal(f"{function.__name__} is known only in its plain form: {error}") from None
         return own(*args, **kwargs)
 
     def _apply(self, name: str, args: Sequence[Any]) -> Traced:
         name = _ALIASES.get(name, name)
+        if name in ("equal", "not_equal") and any(x is None or type(x) is str for x in args):
+            # An option that is a number now may be "auto" or None in another call.
+            return Traced(self._trace, graph.constant(name != "equal"), self._is_array)
         if name == "matmul":
             return _dot(*args)
         if all(_traced(x, self._trace)._node.type == "bool" for x in args):
@@ -156,6 +166,11 @@ class Traced(NDArrayOperatorsMixin):
     def _is_option(self) -> bool:
         return self._node.scope is Scope.OPTIONS and not self._is_array
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """`isinstance` then takes an option for the number that it is."""
+        return type(self._trace.options.get(self._node, self))
+
     def __bool__(self) -> bool:
         if self._is_option():
             return bool(self._trace.decide(_truth(self._node)))
@@ -165,7 +180,7 @@ class Traced(NDArrayOperatorsMixin):
         )
 
     def __index__(self) -> int:
-        if not self._is_option() or not (number := self._trace.decide(self._node)).is_integer():
+        if not self._is_option() or (number := self._trace.decide(self._node)) % 1 != 0:
             self.__float__()
         return int(number)
 
@@ -196,11 +211,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __format__(self, spec: str) -> str:
         """A formula that checks an option can show its value in the message."""
-        if not self._is_option():
-            return "<traced array>"
-        return format(
-            of_options([self._node], list(o := self._trace.options))(*o.values())[0], spec
-        )
+        return format(self._trace.evaluate(self._node), spec) if self._is_option() else "<array>"
 
     def __repr__(self) -> str:
         return format(self)
@@ -295,7 +306,7 @@ _ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((np.max, np.amax), Traced.max),
     **dict.fromkeys((np.min, np.amin), Traced.min),
     np.dot: _dot,
-    np.linalg.norm: lambda x: np.sqrt(_dot(x, x)),
+    np.linalg.norm: lambda x, *, axis=None, keepdims=False: np.sqrt((x * x).sum(axis)),
     np.zeros_like: lambda x: _filled(x, 0),
     np.ones_like: lambda x: _filled(x, 1),
     np.full_like: _filled,
