@@ -144,12 +144,17 @@ def test_padding_costs_no_products_and_the_limit_holds():
     assert peak < 12e6 + hidden.nbytes
 
 
-def test_no_bias_and_no_samples():
+def test_no_bias_no_samples_and_no_frames():
     _, gradients = draw().but(linear_bias=None).call(FUSED)
     assert [x.shape for x in gradients] == [(5, 9, 7, 4), (7, 4)]
     value, (_, *gradients) = draw(batch=0).call(FUSED)
     assert np.isnan(value)
     assert_array_equal(gradients[0], np.zeros((7, 4)))
+    silent = draw(reduction="none").but(input_lengths=0, label_lengths=np.arange(5) % 2)
+    for problem in (silent, silent.but(hidden=silent.first[:, :0])):
+        value, gradients = problem.call(FUSED)
+        assert_array_equal(value, [0, np.inf, 0, np.inf, 0])
+        assert not any(x.any() for x in gradients)
 
 
 @pytest.mark.parametrize(

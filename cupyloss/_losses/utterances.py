@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from cupyloss._core.functor import Variant
 from cupyloss._core.layout import Shape
 from cupyloss._core.lists import Fetch, ListProblem
 from cupyloss._core.operands import LABEL_LISTS, PREDICTIONS, Direction, Extent, Operand
+from cupyloss._core.problem import Stage
 from cupyloss._core.slots import LABELS
 from cupyloss._cpu.own import OwnCall
+from cupyloss._plan.builder import Builder
 
 _LENGTHS = Operand(Extent.ROW, Direction.CONSTANT, NON_NEGATIVE)
 TRANSCRIPTS = {"labels": LABEL_LISTS, "input_lengths": _LENGTHS, "label_lengths": _LENGTHS}
@@ -102,6 +105,15 @@ def blank_among(classes: int, blank: int) -> int:
     if not -classes <= blank < classes:
         raise ValueError(f"blank must be one of the {classes} classes, got {blank}")
     return blank + classes if blank < 0 else blank
+
+
+def reserve_lattice(builder: Builder, buffers: Mapping[str, int]) -> tuple[Stage, bool]:
+    """Return the stage, and whether the lattice is also summed backwards, into the "partials"."""
+    stage = builder.share_workspace()
+    both_ways = bool(builder.problem.request.differentiated) or stage is Stage.FORWARD
+    for name, nbytes in buffers.items():
+        builder.reserve(name, nbytes if both_ways or name != "partials" else 0)
+    return stage, both_ways
 
 
 def lengths_of(call: OwnCall) -> list[NDArray]:

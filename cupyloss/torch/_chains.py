@@ -10,6 +10,7 @@ from cupyloss._api.loss import Loss
 from cupyloss._heads.chains import ChainSpec
 from cupyloss.torch import _heads, _losses
 from cupyloss.torch._arguments import Function, binder, option, place, publish
+from cupyloss.torch._head_library import Tensors
 
 
 def function_of(loss: Loss[...]) -> Function:
@@ -25,7 +26,7 @@ def function_of(loss: Loss[...]) -> Function:
             if spec.is_array(name, given[name])
         }
         is_float64 = option("dtype", given.get("dtype")) == torch.float64
-        parts = spec.parts(_heads.Tensors(device), tensors, given, is_float64=is_float64)
+        parts = spec.parts(Tensors(device), tensors, given, is_float64=is_float64)
         return tail(head(**parts.head)[0], **parts.tail)
 
     publish(function, loss)

@@ -6,6 +6,7 @@ from cupyloss._core.layout import ceil_div, round_up
 from cupyloss._core.problem import Stage
 from cupyloss._core.slots import LABELS
 from cupyloss._losses.ctc.problem import CtcProblem
+from cupyloss._losses.utterances import reserve_lattice
 from cupyloss._plan.builder import MAX_TOTALS, Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import Access, Geometry, divisor
@@ -43,10 +44,7 @@ def buffers(problem: CtcProblem) -> dict[str, int]:
 def plan(builder: Builder) -> Plan:
     problem, device = builder.problem, builder.device
     assert isinstance(problem, CtcProblem)
-    stage = builder.share_workspace()
-    both_ways = bool(problem.request.differentiated) or stage is Stage.FORWARD
-    for name, nbytes in buffers(problem).items():
-        builder.reserve(name, nbytes if both_ways or name != "partials" else 0)
+    stage, both_ways = reserve_lattice(builder, buffers(problem))
     frames, samples, classes = builder.axes(builder.arrays)
     room = _Room(problem)
     shares_rows = room.two_rows <= device.shared_per_block

@@ -9,6 +9,7 @@ from cupyloss._core.layout import VECTOR_BYTES, Axis, ceil_div, round_up
 from cupyloss._core.problem import Stage
 from cupyloss._core.slots import FIRST_INPUT, LABELS
 from cupyloss._losses.rnnt.problem import RnntProblem
+from cupyloss._losses.utterances import reserve_lattice
 from cupyloss._plan.builder import MAX_TOTALS, Builder
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import Access, Geometry, divisor, pack_access_beside
@@ -52,10 +53,7 @@ def _access(
 def plan(builder: Builder) -> Plan:
     problem, device = builder.problem, builder.device
     assert isinstance(problem, RnntProblem)
-    stage = builder.share_workspace()
-    both_ways = bool(problem.request.differentiated) or stage is Stage.FORWARD
-    for name, nbytes in buffers(problem).items():
-        builder.reserve(name, nbytes if both_ways or name != "partials" else 0)
+    stage, both_ways = reserve_lattice(builder, buffers(problem))
     samples, frames, columns, classes = builder.axes(builder.arrays)
     room = _Room(problem)
     access, width = _access(builder, classes, (samples, frames, columns))
