@@ -257,6 +257,18 @@ def test_a_compiled_graph_follows_a_new_definition(device):
             assert_allclose(gradient.cpu(), factor * (weight + 10) * 2 * (X - T) / X.size)
 
 
+def test_trees_fit_a_loss_that_is_not_least_at_its_label():
+    @cl.elementwise_loss(link="identity")
+    def censored(means, seen):
+        return np.where(seen >= 0, -special.log_ndtr(means - seen), (means - seen) ** 2 / 2)
+
+    library("lightgbm")
+    model = library("cupyloss.boosting").LGBMRegressor(loss=censored, max_depth=2, n_jobs=1)
+    means = RNG.uniform(-2, 1, 2000)
+    model.fit(means[:, None], np.minimum(means + RNG.standard_normal(2000), 0))
+    assert abs(model.predict(means[:, None]) - means).mean() < 0.15
+
+
 @pytest.mark.parametrize("name", ["LGBMRegressor", "XGBRegressor"])
 def test_a_link_lets_it_train_trees(name):
     library("lightgbm" if name == "LGBMRegressor" else "xgboost")

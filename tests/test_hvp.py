@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize
+from scipy import optimize, special
 from torch.nn import functional
 
 import cupyloss as cl
@@ -76,6 +76,15 @@ def test_soft_labels(backend):
     *arrays, weight = map(backend.asarray, (VECTOR.T, X.T, TARGETS.T, WEIGHT))
     product = SOFT.hvp(*arrays, axis=0, weight=weight, label_smoothing=0.2)
     assert_close(backend.asnumpy(product).T, by_autograd(loss))
+
+
+def test_the_workspace_of_the_loss_serves_long_rows(backend):
+    x, vector = np.random.default_rng(1).standard_normal((2, 2, 40_000))
+    arrays = list(map(backend.asarray, (vector, x, LABELS[:2])))
+    workspace = backend.asarray(np.zeros(SPARSE.workspace_size(*arrays[1:]), np.uint8))
+    p = special.softmax(x, 1)
+    right = p * (vector - (p * vector).sum(1, keepdims=True))
+    assert_close(backend.asnumpy(SPARSE.hvp(*arrays, workspace=workspace)), right)
 
 
 @only(NUMPY, FUSING, GPU)

@@ -36,6 +36,7 @@ def with_methods(spec: Spec, engine: Engine) -> Callable[..., Any]:
     just_value = request_for(spec, "value")
     just_gradients = request_for(spec, "backward")
     fused = request_for(spec, "value_and_grad")
+    product: Any = spec.product and with_methods(_product_spec(spec, spec.product), engine)
 
     def value(*args: Any, **kwargs: Any) -> Any:
         return invoke(just_value, None, args, kwargs)
@@ -57,35 +58,38 @@ def with_methods(spec: Spec, engine: Engine) -> Callable[..., Any]:
     def hvp(vector: Array, *args: Any, **kwargs: Any) -> Any:
         if vector is None:
             raise TypeError("vector must be an array, got None")
-        if spec.product:
-            return vars(value)["_product"].backward(1.0, *args, vector=vector, **kwargs)
+        if product:
+            return product.backward(1.0, *args, vector=vector, **kwargs)
         return invoke(request_for(spec, "hvp"), vector, args, kwargs)
+
+    def first_of(args: Args, kwargs: Keywords) -> Array:
+        """Where `hvp` is only planned, the first input stands in for the vector."""
+        return args[0] if args else kwargs.get(spec.leader)
 
     def workspace_size(*args: Any, wrt: Wrt = None, **kwargs: Any) -> int:
         # One size serves every method, so what only tells the methods apart is dropped.
         for name in {"grad_output", "positive", "out", "workspace"}.difference(spec.parameters):
             kwargs.pop(name, None)
-        return engine.workspace_size(request_for(spec, "backward", wrt), args, kwargs)
+        size = engine.workspace_size(request_for(spec, "backward", wrt), args, kwargs)
+        if product:
+            size = max(size, product.workspace_size(*args, vector=first_of(args, kwargs), **kwargs))
+        return size
 
     def explain(
         *args: Any, method: str = "value", grad_output: Array = None, wrt: Wrt = None, **kwargs: Any
     ) -> Explanation:
-        if method == "hvp" and args:
-            # Any vector in the shape and the layout of the first input will do.
-            grad_output = args[0]
-            if spec.product:
-                return vars(value)["_product"].explain(
-                    *args, vector=args[0], method="backward", **kwargs
-                )
+        if method == "hvp":
+            grad_output = first_of(args, kwargs)
+            if product:
+                return product.explain(*args, vector=grad_output, method="backward", **kwargs)
         kwargs = _unreduced(kwargs) if method == "grad_and_hessian" else kwargs
         return engine.explain(request_for(spec, method, wrt), grad_output, args, kwargs)
 
     methods: list[Callable[..., Any]] = [backward, value_and_grad, workspace_size, explain]
     methods += [grad_and_hessian] * spec.has_hessian + [hvp] * spec.has_hvp
     attach_methods(value, spec, methods)
-    if spec.product:
-        vars(value)["_product"] = with_methods(_product_spec(spec, spec.product), engine)
-    vars(value)["_spec"], spec.function = spec, value
+    vars(value).update(_spec=spec, _product=product)
+    spec.function = value
     return value
 
 

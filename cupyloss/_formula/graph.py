@@ -69,10 +69,10 @@ class Node:
         self.type = op.type if op else "Real"
         self.value: float | None = None
         """That of a constant."""
-        is_fold = bool(op and op.size)
+        is_accumulator = bool(op and op.size)
         self.scope: Scope = max((x.scope for x in args), default=Scope.OPTIONS)
-        self.scope = Scope.ROW if is_fold else self.scope
-        self.sweeps: int = is_fold + max((x.sweeps for x in args), default=0)
+        self.scope = Scope.ROW if is_accumulator else self.scope
+        self.sweeps: int = is_accumulator + max((x.sweeps for x in args), default=0)
         """How many times the row must be read before this node is known."""
         self.may_vanish: bool = bool(op and op.vanishes and op.vanishes(x.may_vanish for x in args))
 

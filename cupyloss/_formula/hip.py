@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cupyloss._core.functor import Sweep
 from cupyloss._formula.graph import NEGATE, Node, Scope, ancestry, frontier
-from cupyloss._formula.program import Program, is_fold
+from cupyloss._formula.program import Program, is_accumulator
 
 STRUCT, _FIRST_STRUCT = "Formula", "FirstSweep"
 
@@ -63,9 +63,9 @@ class _Writer:
     def rows(self) -> Source:
         """The sums that others depend on take a sweep of their own, and hand on its priors."""
         program = self.program
-        every = [x for x in ancestry(program.results) if is_fold(x)]
-        terms = [x for fold in every for x in fold.args]
-        first = [x for x in ancestry(terms) if is_fold(x)]
+        every = [x for x in ancestry(program.results) if is_accumulator(x)]
+        terms = [x for each in every for x in each.args]
+        first = [x for x in ancestry(terms) if is_accumulator(x)]
         main = [x for x in every if x not in first]
         priors = [x for x in frontier(terms, Scope.ROW, first) if x.sweeps]
         slopes = frontier(program.gradients, Scope.ROW, every)
@@ -83,34 +83,34 @@ class _Writer:
     def _sweep(
         self,
         struct: str,
-        folds: Sequence[Node],
+        accumulators: Sequence[Node],
         priors: Mapping[Node, str],
         slopes: Sequence[Node],
         value: Node | None,
         gradients: Sequence[Node],
     ) -> str:
-        leaves, names = self.leaves, {fold: f"fold{i}" for i, fold in enumerate(folds)}
+        leaves, names = self.leaves, {each: f"sum{i}" for i, each in enumerate(accumulators)}
         of_row = self.numbers | _stored(leaves.at_label.values(), "sample.at_label") | dict(priors)
         of_row |= {leaves.per_class: "sample.per_class", leaves.upstream: "upstream"}
         columns = _stored(leaves.inputs, "column.x")
-        wanted = self._conditions(folds) if value else dict.fromkeys(folds, "")
+        wanted = self._conditions(accumulators) if value else dict.fromkeys(accumulators, "")
 
         adding, declared, stores, adds = _Body(of_row | columns), [], [], []
-        for fold, name in names.items():
-            arrays = [f"{name}_{part}" for part, _ in zip(("terms", "weights"), fold.args)]  # noqa: B905
+        for each, name in names.items():
+            arrays = [f"{name}_{part}" for part, _ in zip(("terms", "weights"), each.args)]  # noqa: B905
             declared += [f"Real {array}[N];" for array in arrays]
-            stores += [f"{a}[i] = {adding(x)};" for a, x in zip(arrays, fold.args, strict=True)]
-            adds.append(f"{wanted[fold]}sums.{name}.add({', '.join(arrays)});")
+            stores += [f"{a}[i] = {adding(x)};" for a, x in zip(arrays, each.args, strict=True)]
+            adds.append(f"{wanted[each]}sums.{name}.add({', '.join(arrays)});")
         loop = ["[[maybe_unused]] const Column<P>& column = columns[i];", *adding.lines, *stores]
 
-        finishing = _Body(of_row | {fold: f"sums.{name}" for fold, name in names.items()})
+        finishing = _Body(of_row | {each: f"sums.{name}" for each, name in names.items()})
         kept = [f"slopes.of[{i}] = {finishing(x)};" for i, x in enumerate(slopes)]
         kept.append(f"return {finishing(value) if value else 0};")
 
         differentiating = _Body(self.numbers | columns | _stored(slopes, "slopes.of"))
         terms = f"return {{0, {{{differentiating(*gradients)}}}}};"
 
-        members = [f"{fold.op.hip} {name};" for fold, name in names.items() if fold.op]
+        members = [f"{each.op.hip} {name};" for each, name in names.items() if each.op]
         merges = [f"{wanted[x]}sums.{n} = a.{n}.merged(b.{n});" for x, n in names.items()]
         return self._struct(
             struct,
@@ -137,11 +137,11 @@ class _Writer:
             ),
         )
 
-    def _conditions(self, folds: Iterable[Node]) -> dict[Node, str]:
+    def _conditions(self, accumulators: Iterable[Node]) -> dict[Node, str]:
         """A compiler keeps a shuffle whose result is unused, so it is told which sums to skip."""
         for_value = set(ancestry([self.program.value]))
         for_first = set(ancestry(self.program.gradients[:1]))
-        flags = {x: "kGradient" if x in for_first else "kTargetGradient" for x in folds}
+        flags = {x: "kGradient" if x in for_first else "kTargetGradient" for x in accumulators}
         return {x: "" if x in for_value else f"if constexpr (P::{flags[x]}) " for x in flags}
 
     def _struct(self, name: str, *members: list[str]) -> str:
@@ -164,8 +164,8 @@ def _stored(nodes: Iterable[Node], array: str) -> dict[Node, str]:
     }
 
 
-def _size(folds: Iterable[Node]) -> int:
-    return max(sum(fold.op.size for fold in folds if fold.op), 1)
+def _size(accumulators: Iterable[Node]) -> int:
+    return max(sum(each.op.size for each in accumulators if each.op), 1)
 
 
 def _literal(value: float) -> str:

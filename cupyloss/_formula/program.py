@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from cupyloss._formula import folds
+from cupyloss._formula import accumulators
 from cupyloss._formula.graph import (
     AT_MOST,
     EQUAL,
@@ -46,12 +46,12 @@ class Program:
             self.gradients = [_with_nan(value, x, leaves.inputs) for x in gradients]
             self.hessian = _with_nan(value, hessian, leaves.inputs)
         self.results = [value, *self.gradients, self.hessian]
-        terms = [x for node in ancestry(self.results) if is_fold(node) for x in node.args]
+        terms = [x for node in ancestry(self.results) if is_accumulator(node) for x in node.args]
         self.numbers = frontier([*self.results, *terms], Scope.OPTIONS)
         """What depends on the options alone. The host works it out, in float64."""
 
 
-def is_fold(node: Node) -> bool:
+def is_accumulator(node: Node) -> bool:
     return bool(node.op and node.op.size)
 
 
@@ -79,23 +79,23 @@ def _keeps_nan(root: Node, source: Node) -> bool:
 
 def _row_gradients(value: Node, leaves: Leaves) -> list[Node]:
     """Go back from the loss through the sums, the latest first, and then out to the columns."""
-    sums = [x for x in reversed(ancestry([value])) if x.op in folds.FLOWS]
+    members = [x for x in reversed(ancestry([value])) if x.op in accumulators.FLOWS]
     upstream = UNLESS_NAN(value, leaves.upstream)
     adjoints: dict[Node, Node] = {}
-    for shared in (*sums, *leaves.at_label.values()):
+    for shared in (*members, *leaves.at_label.values()):
         adjoint = derivative(value, shared)
-        for later, flow, fold in map(_taken_apart, sums):
-            slope = derivative(fold.args[0], shared) if later in adjoints else ZERO
+        for later, flow, sums in map(_taken_apart, members):
+            slope = derivative(sums.args[0], shared) if later in adjoints else ZERO
             if slope is not ZERO:
-                adjoint += folds.product(adjoints[later], flow.gather(fold, slope))
+                adjoint += accumulators.product(adjoints[later], flow.gather(sums, slope))
         adjoints[shared] = adjoint
     adjoints = {shared: adjoint * upstream for shared, adjoint in adjoints.items()}
 
     def gradient(x: Node, own: Node) -> Node:
         parts = [
-            partial(flow.spread, fold, adjoints[member], slope)
-            for member, flow, fold in map(_taken_apart, sums)
-            if (slope := derivative(fold.args[0], x)) is not ZERO and adjoints[member] is not ZERO
+            partial(flow.spread, sums, adjoints[member], slope)
+            for member, flow, sums in map(_taken_apart, members)
+            if (slope := derivative(sums.args[0], x)) is not ZERO and adjoints[member] is not ZERO
         ]
         has_company = len(parts) + (own is not ZERO) > 1
         result = sum((part(has_company) for part in parts), own)
@@ -106,11 +106,12 @@ def _row_gradients(value: Node, leaves: Leaves) -> list[Node]:
         own = adjoints[leaves.at_label[x]] if leaves.at_label else ZERO
         result = gradient(x, ZERO)
         if own is not ZERO:
-            result = folds.WITH_LABEL(substituted(gradient(x, own), leaves.at_label), result, x)
+            at_label = substituted(gradient(x, own), leaves.at_label)
+            result = accumulators.WITH_LABEL(at_label, result, x)
         gradients.append(result)
     return gradients
 
 
-def _taken_apart(member: Node) -> tuple[Node, folds.Flow, Node]:
+def _taken_apart(member: Node) -> tuple[Node, accumulators.Flow, Node]:
     assert member.op
-    return member, folds.FLOWS[member.op], member.args[0]
+    return member, accumulators.FLOWS[member.op], member.args[0]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from cupyloss._core.options import plain
-from cupyloss._formula import folds, functions, graph
+from cupyloss._formula import accumulators, functions, graph
 from cupyloss._formula.evaluation import of_options
 from cupyloss._formula.graph import Node, Scope
 from cupyloss._formula.program import Leaves
@@ -108,19 +108,19 @@ class Traced(NDArrayOperatorsMixin):
         return np.dtype(bool if self._node.type == "bool" else float)
 
     def sum(self, axis: int | None = None, keepdims: bool = False) -> Traced:
-        return self._fold(folds.total, axis)
+        return self._accumulated(accumulators.total, axis)
 
     def mean(self, axis: int | None = None, keepdims: bool = False) -> Traced:
         return self.sum(axis) / self.size
 
     def max(self, axis: int | None = None, keepdims: bool = False) -> Traced:
-        return self._fold(folds.maximum, axis)
+        return self._accumulated(accumulators.maximum, axis)
 
     def min(self, axis: int | None = None, keepdims: bool = False) -> Traced:
-        return self._fold(lambda terms: -folds.maximum(-terms), axis)
+        return self._accumulated(lambda terms: -accumulators.maximum(-terms), axis)
 
     def logsumexp(self) -> Traced:
-        return self._fold(folds.logsumexp, None)
+        return self._accumulated(accumulators.logsumexp, None)
 
     @property
     def size(self) -> Traced:
@@ -128,7 +128,7 @@ class Traced(NDArrayOperatorsMixin):
         self._require_row("a length")
         return Traced(self._trace, functions.RINT(1 / self._trace.leaves.per_class), False)
 
-    def _fold(self, fold: Callable[[Node], Node], axis: int | None) -> Traced:
+    def _accumulated(self, along: Callable[[Node], Node], axis: int | None) -> Traced:
         self._require_row("a sum, mean, maximum or minimum")
         if axis not in (None, 0, -1):
             raise Refusal(f"a row has one axis, so leave out axis={axis!r}")
@@ -139,7 +139,7 @@ class Traced(NDArrayOperatorsMixin):
                 "cl.logsumexp in the place of a maximum and a sum, or compute the first round "
                 "beforehand and pass it as an array"
             )
-        return Traced(self._trace, fold(_number(self._node)), False)
+        return Traced(self._trace, along(_number(self._node)), False)
 
     def _require_row(self, what: str) -> None:
         if not self._trace.leaves.has_rows:

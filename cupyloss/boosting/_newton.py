@@ -12,7 +12,7 @@ import numpy as np
 
 from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray
 from cupyloss._gpu.runtime import require_gpu
-from cupyloss.boosting._reweighted import Pair, Reweighted
+from cupyloss.boosting._reweighted import Pair, Reweighted, is_least_at_labels
 from cupyloss.boosting._task import Task
 
 # Both libraries multiply the Poisson curvature by e to this power, as a step in a log overshoots.
@@ -38,7 +38,7 @@ def newton(
     # Blocks would cut the scores, but not an option that has a number for each of them.
     is_whole = gpu or (task.link == "logit" and task.has_arrays)
     in_blocks = partial(_in_blocks, threads=threads, is_whole=is_whole)
-    if task.link != "identity" or task.power == 0:
+    if task.link != "identity" or task.power == 0 or not is_least_at_labels(task, labels):
         return in_blocks(partial(_exact, task, gpu), scores, labels, weights)
     reweighted = Reweighted(task, partial(_slope, task, gpu), scores, labels, weights)
     return reweighted.finish(in_blocks(reweighted, scores, labels), scores, weights, least_leaf)

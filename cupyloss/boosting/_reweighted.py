@@ -11,6 +11,8 @@ from cupyloss.boosting._task import Task
 
 # So many rows tell the size of the residuals well enough.
 _SAMPLE = 8191
+# So many rows show whether a loss is least at their labels.
+_PROBED = 1021
 # A row is far if it misses its label by so many typical residuals.
 _FAR = 6
 # Fewer far rows than this never make a group.
@@ -24,6 +26,18 @@ _CLEARANCE = 32
 _FIRST_PULL = 4
 
 Pair = tuple[NDArray, NDArray]
+
+
+def is_least_at_labels(task: Task, labels: NDArray) -> bool:
+    """Only then does a row's distance to its label say how far to step. Censoring breaks that."""
+    if task.quantile is not None:
+        return True
+    ends = [labels.min(0), labels.max(0)]
+    sample = np.concatenate([labels[:: len(labels) // _PROBED + 1], ends], dtype=np.float64)
+    step = 1e-7 * (np.abs(sample) + (np.abs(sample).mean() or 1))
+    scores = np.stack([sample - step, sample + step])
+    below, above = task.loss.backward(1, scores, sample, reduction="none", **task.options)
+    return not np.any((below > 0) | (above < 0))
 
 
 class Reweighted:

@@ -1,4 +1,4 @@
-// What the generated functor of a row loss builds on: the folds that make up its Sums. Each is
+// What the generated functor of a row loss builds on: the accumulators that make up its Sums. Each is
 // neutral as constructed, takes in N columns, and merges to the same bits in either order.
 #pragma once
 

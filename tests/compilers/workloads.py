@@ -136,7 +136,7 @@ def _drop_in(backend):
 
 
 def _formulas(backend):
-    """Between them they have every fold, and the functions that are not the library's own."""
+    """Between them they have every accumulator, and the functions that are written out."""
     x, labels = backend.array_type((512, 200), F32), backend.array_type((512,), np.int64)
     special = library("scipy.special")
     every = cl.elementwise_loss(
@@ -145,10 +145,10 @@ def _formulas(backend):
     every.grad_and_hessian(*(backend.array_type((1,), F32) for _ in range(2)))
 
     @cl.row_loss
-    def folds(x, labels):
+    def sums(x, labels):
         return cl.logsumexp(x / x.max()) - (x - x.mean()).min() * x[labels]
 
-    folds.value_and_grad(x, labels)
+    sums.value_and_grad(x, labels)
 
 
 def _products(backend):

@@ -1,6 +1,6 @@
 """The sums along a row: how each is accumulated, and how a derivative passes through it.
 
-Each fold is a struct of ``formula/rows.hip``, and a formula sees only its members.
+An accumulator is a struct of ``formula/rows.hip``, and a formula sees only its members.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def _with_label(rows: Rows, own: Any, others: Any, column: Any) -> Any:
     return result
 
 
-def _fold(struct: str, numpy: Callable[..., Any], size: int) -> Operation:
+def _accumulator(struct: str, numpy: Callable[..., Any], size: int) -> Operation:
     return Operation(f"{struct}<Real>", numpy, type="auto", vanishes=any, sees_rows=True, size=size)
 
 
@@ -62,11 +62,11 @@ def _member(name: str, place: int) -> Operation:
     return Operation(f"{{0}}.{name}", itemgetter(place), vanishes=any if name == "sum" else None)
 
 
-_TOTAL = _fold("Total", lambda rows, terms: (rows.sum(terms),), 1)
-_PEAK = _fold("Peak", _peak, 2)
-_LOG_SUM = _fold("LogSum", _log_sum, 3)
-_SOFT_SUM = _fold("SoftSum", _soft_sum, 2)
-_SUM, _SOFT = _member("sum", 0), _member("sum", 0)
+_TOTAL = _accumulator("Total", lambda rows, terms: (rows.sum(terms),), 1)
+_PEAK = _accumulator("Peak", _peak, 2)
+_LOG_SUM = _accumulator("LogSum", _log_sum, 3)
+_SOFT_SUM = _accumulator("SoftSum", _soft_sum, 2)
+_SUM = _member("sum", 0)
 _MAX, _AT_MAX = _member("top", 0), _member("sum", 1)
 _TOP, _REST, _TAIL = _member("top", 0), _member("rest()", 1), _member("log_total()", 2)
 _FADED = Operation("rounded(exponential({0}))", np.exp)
@@ -84,8 +84,8 @@ def maximum(terms: Node) -> Node:
 
 def logsumexp(terms: Node) -> Node:
     """The top counts as a constant, and the tail has the whole derivative."""
-    fold = _LOG_SUM(terms)
-    return split(_TOP(fold), _TAIL(fold))
+    sums = _LOG_SUM(terms)
+    return split(_TOP(sums), _TAIL(sums))
 
 
 def product(adjoint: Node, slope: Node) -> Node:
@@ -96,12 +96,12 @@ def product(adjoint: Node, slope: Node) -> Node:
     return where(EQUAL(slope, 0), 0, adjoint * slope)
 
 
-def _spread_maximum(fold: Node, adjoint: Node, slope: Node, has_company: bool) -> Node:
-    return where(EQUAL(fold.args[0], _MAX(fold)), product(adjoint / _AT_MAX(fold), slope), 0)
+def _spread_maximum(sums: Node, adjoint: Node, slope: Node, has_company: bool) -> Node:
+    return where(EQUAL(sums.args[0], _MAX(sums)), product(adjoint / _AT_MAX(sums), slope), 0)
 
 
-def _spread_softmax(fold: Node, adjoint: Node, slope: Node, has_company: bool) -> Node:
-    shifted, rest = fold.args[0] - _TOP(fold), _REST(fold)
+def _spread_softmax(sums: Node, adjoint: Node, slope: Node, has_company: bool) -> Node:
+    shifted, rest = sums.args[0] - _TOP(sums), _REST(sums)
     per_term = adjoint / (1 + rest)
 
     def part(term: Node) -> Node:
@@ -118,13 +118,13 @@ def _spread_softmax(fold: Node, adjoint: Node, slope: Node, has_company: bool) -
 
 
 class Flow(NamedTuple):
-    """How the derivatives of a fold's terms, their slopes, reach one of its members."""
+    """How the derivatives of an accumulator's terms, their slopes, reach one of its members."""
 
     spread: Callable[[Node, Node, Node, bool], Node]
-    """One column's part of a gradient. It takes the fold, the loss's derivative by the member, the
-    slope, and whether the gradient has other parts."""
+    """One column's part of a gradient. It takes the accumulator, the loss's derivative by the
+    member (its adjoint), the slope, and whether the gradient has other parts."""
     gather: Callable[[Node, Node], Node]
-    """The member's derivative by something that all columns share. It takes the fold and slope."""
+    """The member's derivative by what all columns share. It takes the accumulator and the slope."""
 
 
 FLOWS = {
@@ -132,10 +132,10 @@ FLOWS = {
         lambda _, adjoint, slope, __: product(adjoint, slope), lambda _, slope: total(slope)
     ),
     _MAX: Flow(
-        _spread_maximum, lambda fold, slope: _AT_MAX(_PEAK(fold.args[0], slope)) / _AT_MAX(fold)
+        _spread_maximum, lambda sums, slope: _AT_MAX(_PEAK(sums.args[0], slope)) / _AT_MAX(sums)
     ),
     _TAIL: Flow(
         _spread_softmax,
-        lambda fold, slope: share(_SOFT(_SOFT_SUM(fold.args[0], slope)), 1 + _REST(fold)),
+        lambda sums, slope: share(_SUM(_SOFT_SUM(sums.args[0], slope)), 1 + _REST(sums)),
     ),
 }
