@@ -337,11 +337,13 @@ def test_it_is_torchaudios(device, options):
     problem, results = draw(4, 30, 12, 41, blank=options.get("blank", -1)), []
     problem.inputs["label_lengths"].clip(1, out=problem.inputs["label_lengths"])
     problem.inputs["input_lengths"].clip(2, out=problem.inputs["input_lengths"])
-    for function in (ours.rnnt_loss, theirs.functional.rnnt_loss):
-        logits, *others = tensors_of(problem, device)
+    # On a GPU, torchaudio clamps only from below.
+    homes = device, "cpu" if "clamp" in options else device
+    for function, home in zip((ours.rnnt_loss, theirs.functional.rnnt_loss), homes, strict=True):
+        logits, *others = tensors_of(problem, home)
         (3 * (value := function(logits, *others, **options))).sum().backward()
         results.append((value, logits.grad))
-    torch().testing.assert_close(*results, rtol=3e-4, atol=1e-5)
+    torch().testing.assert_close(*results, rtol=3e-4, atol=1e-5, check_device=False)
 
 
 @pytest.mark.gpu

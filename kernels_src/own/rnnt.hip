@@ -33,8 +33,8 @@ struct RnntGeometry {
   i64 label_step;
   Divisor by_frames, by_columns;
   i64 batch, frames, columns, labels, classes;
-  i64 team_bits;                 // The binary logarithm of the lanes that share a cell.
   i64 normalisers, likelihoods;  // Where they follow the emissions in the priors' buffer.
+  i64 team_bits;                 // The binary logarithm of the lanes that share a cell.
 };
 
 template <class C>

@@ -15,8 +15,10 @@ from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import Access, Geometry, divisor, pack_access_beside
 
 _SUM_BYTES = 8
-# The loads that a lane has in flight, as `RnntCell::kDepth` has them.
-_VECTORS, _SCALARS = 4, 8
+# The loads of a lane in one cell. More of them spread the cell's own arithmetic over more classes,
+# but leave gaps between a wave's accesses, which cost stores more than loads. On an H200, 16-bit
+# emissions of 1024 classes took 413 us with 4 and 257 us with 16.
+_EMISSION_LOADS, _GRADIENT_LOADS = 16, 8
 
 
 class _Room:
@@ -57,9 +59,6 @@ def plan(builder: Builder) -> Plan:
     samples, frames, columns, classes = builder.axes(builder.arrays)
     room = _Room(problem)
     access, width = _access(builder, classes, (samples, frames, columns))
-    # The fewest lanes that take a cell in one go. A single lane would touch half of each sector.
-    lanes = ceil_div(classes.length, width * (_VECTORS if width > 1 else _SCALARS))
-    team_bits = (min(max(lanes, 2), device.wave) - 1).bit_length()
     geometry: Geometry = {
         "sample_step": samples.strides,
         "frame_step": frames.strides,
@@ -73,17 +72,18 @@ def plan(builder: Builder) -> Plan:
         "columns": columns.length,
         "labels": problem.most_labels,
         "classes": problem.classes,
-        "team_bits": team_bits,
         "normalisers": room.normalisers,
         "likelihoods": room.likelihoods,
     }
 
-    def launch(purpose: str, struct: str, blocks: int, threads: int, shared: int = 0) -> None:
+    def launch(
+        struct: str, purpose: str, blocks: int, threads: int, team_bits: int = 0, shared: int = 0
+    ) -> None:
         builder.launch(
             purpose,
             Skeleton("own/rnnt", struct),
             access,
-            geometry,
+            {**geometry, "team_bits": team_bits},
             blocks,
             (threads, 1),
             shared=shared,
@@ -92,16 +92,25 @@ def plan(builder: Builder) -> Plan:
             kWantsGradient=both_ways,
         )
 
-    by_cells = min(ceil_div(room.cells << team_bits, device.block()), MAX_BLOCKS), device.block()
+    def by_cells(loads: int) -> tuple[int, int, int]:
+        # A single lane would touch half of each sector of memory.
+        lanes = min(max(ceil_div(classes.length // width, loads), 2), device.wave)
+        bits, threads = (lanes - 1).bit_length(), device.block()
+        return min(ceil_div(room.cells << bits, threads), MAX_BLOCKS), threads, bits
+
     if stage is not Stage.BACKWARD:
-        launch("take the log-softmax at the blank and the label", "RnntEmissions", *by_cells)
+        launch(
+            "RnntEmissions",
+            "take the log-softmax at the blank and the label",
+            *by_cells(_EMISSION_LOADS),
+        )
         blocks = max(min(samples.length * (1 + both_ways), MAX_TOTALS), 1)
         most = min(device.max_threads, device.shared_per_block // (2 * _SUM_BYTES))
         threads = min(round_up(problem.most_labels + 1, device.wave), most)
-        launch("sum the paths", "RnntLattice", blocks, threads, 2 * threads * _SUM_BYTES)
+        launch("RnntLattice", "sum the paths", blocks, threads, shared=2 * threads * _SUM_BYTES)
         builder.finish_sum(blocks)
     if problem.request.differentiated:
-        launch("write the gradient", "RnntGradient", *by_cells)
+        launch("RnntGradient", "write the gradient", *by_cells(_GRADIENT_LOADS))
     return builder.plan(
         "a block for each sample and direction", [classes, columns, frames, samples]
     )
