@@ -138,11 +138,11 @@ def choose(sizes: Sizes, max_memory: int | None) -> Blocks:
     whole = Blocks(sizes.tokens, sizes.words, sizes.words)
     starts = [whole._replace(is_sliced=True)] * sizes.may_slice + [whole] * (not sizes.must_slice)
     starts = [x._replace(is_early=sizes.upstream is Upstream.EARLY) for x in starts]
-    limit = tuning.DEFAULT_MEMORY if max_memory is None else max_memory
+    limit = _default_memory(sizes) if max_memory is None else max_memory
     if cost(sizes, starts[-1]).nbytes > limit:
         least = min(_least_memory(sizes, start) for start in starts)
         if max_memory is None:
-            limit = max(limit, least + tuning.LEAST_ROOM)
+            limit = limit if 2 * least <= limit else least + tuning.LEAST_ROOM
         elif limit < least:
             raise ValueError(
                 f"max_memory of {limit} bytes is too small: the least for this call is {least}"
@@ -162,6 +162,16 @@ def choose(sizes: Sizes, max_memory: int | None) -> Blocks:
             seen.add(smaller)
             heapq.heappush(queue, (cost(sizes, smaller), smaller))
     return min(fitting)[-1]
+
+
+def _default_memory(sizes: Sizes) -> int:
+    """A trained policy is often scored several times before one backward pass, and each call
+    leaves a block for it. So it takes little more than float sums of its gradients would."""
+    layer = sizes.layers[0]
+    if sizes.ids != 1 or sizes.upstream is not Upstream.LATER or not layer.wants_weight:
+        return tuning.DEFAULT_MEMORY
+    sums = (sizes.words + sizes.tokens) * layer.width * sizes.real
+    return min(sizes.spent + sums + tuning.POLICY_ROOM, tuning.DEFAULT_MEMORY)
 
 
 def _least_memory(sizes: Sizes, start: Blocks) -> int:

@@ -4,7 +4,9 @@
 DEFAULT_MEMORY = 2**32
 """What a call without a `max_memory` aims for."""
 LEAST_ROOM = 2**31
-"""What such a call may always use beyond the least that it needs."""
+"""What such a call may use beyond the least that it needs, if that is over half of its aim."""
+POLICY_ROOM = 2**27
+"""What such a call for a trained policy may use beyond the sums of its gradients."""
 COMPILED_SUMS = 3 * 2**28
 """The most float32 sums of gradients that a compiled forward pass leaves for its backward pass."""
 KERNEL_BYTES = 2**20
