@@ -99,9 +99,11 @@ STOP_GRADIENT = Operation("{0}", lambda x: x)
 SQUARE = Operation("rounded_product({0}, {0})", np.square, lambda y, x, d: 2 * (d * x))
 SQRT = _unary("square_root", np.sqrt, lambda y, x, d: share(d / 2, y), is_steep=True)
 CBRT = _unary("cube_root", np.cbrt, lambda y, x, d: share(d / 3, y * y), is_steep=True)
-POWER = _binary("any_power", np.power,
-                lambda y, x, p, d, dp: times(d, times(p, power(x, p - 1))) + dp * times(y, LOG(x)),
-                is_steep=True, nan_from=slice(0))
+OF_MINUS_ONE = Operation("power_of_minus_one({0})", lambda p: np.power(-1, p))
+POWER = Operation("rounded(any_power({0}, {1}, {2}))", lambda x, p, _: np.power(x, p),
+                  lambda y, x, p, _, d, dp, __: times(d, times(p, power(x, p - 1)))
+                  + dp * times(y, LOG(x)),
+                  is_steep=True, nan_from=slice(0))
 HYPOT = _binary("hypot", np.hypot,
                 lambda y, a, b, da, db: da * share(a, y) + db * share(b, y), nan_from=slice(0))
 EXP = _unary("any_exponential", np.exp, lambda y, x, d: d * y)
@@ -178,7 +180,7 @@ def power(x: Node, term: Term) -> Node:
     if p == 0.5:
         return SQRT(x)
     if p is None or not p.is_integer() or abs(p) > _MOST_FACTORS:
-        return POWER(x, exponent)
+        return POWER(x, exponent, OF_MINUS_ONE(exponent))
     if p <= 0:
         return power(1 / x, -p) if p else ONE
     return x if p == 1 else multiply(x, power(x, p - 1)) if p % 2 else SQUARE(power(x, p / 2))

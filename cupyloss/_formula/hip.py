@@ -11,6 +11,8 @@ from cupyloss._formula.graph import NEGATE, Node, Scope, ancestry, frontier
 from cupyloss._formula.program import Program, is_accumulator
 
 STRUCT, _FIRST_STRUCT = "Formula", "FirstSweep"
+_CHEAP_SUMS = 4
+"""A team merges so many numbers of a row as quickly as those of a cross-entropy."""
 
 
 class Source(NamedTuple):
@@ -20,6 +22,7 @@ class Source(NamedTuple):
     sums: int = 0
     slopes: int = 0
     first_sweep: Sweep | None = None
+    has_costly_merge: bool = False
 
 
 def source_of(program: Program) -> Source:
@@ -78,7 +81,7 @@ class _Writer:
         if first:
             text = self._sweep(_FIRST_STRUCT, first, {}, priors, None, []) + "\n" + text
             sweep = Sweep(_FIRST_STRUCT, _size(first), len(priors))
-        return Source(text, _size(main), max(len(slopes), 1), sweep)
+        return Source(text, _size(main), max(len(slopes), 1), sweep, _size(every) > _CHEAP_SUMS)
 
     def _sweep(
         self,

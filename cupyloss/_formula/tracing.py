@@ -167,7 +167,7 @@ class Traced(NDArrayOperatorsMixin):
         return self._node.scope is Scope.OPTIONS and not self._is_array
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """`isinstance` then takes an option for the number that it is."""
         return type(self._trace.options.get(self._node, self))
 

@@ -45,13 +45,19 @@ DEVICE Real lead(Real a, Real b) {
   return select(a > b, Real(1), select(a == b, Real(0.5), Real(0)));
 }
 
-// For any x. What depends on p alone is shared by all elements, as p is mostly an option.
-DEVICE float any_power(float x, float p) {
-  const float of_minus_one = p != rint(p) ? not_a_number<float>() : p / 2 != rint(p / 2) ? -1 : 1;
+template <class Real>
+DEVICE Real power_of_minus_one(Real p) {
+  return p != rint(p) ? not_a_number<Real>() : p / 2 != rint(p / 2) ? Real(-1) : Real(1);
+}
+
+// For any x. The exponent is mostly an option, so all lanes take the same branch. A square is the
+// usual power in a loss, and its derivative has the first.
+DEVICE float any_power(float x, float p, float of_minus_one) {
+  if (p == 2 || p == 1) return x * select(p == 2, x, 1.0f);
   const float size = binary_exponential(p * (rough_logarithm(magnitude(x)) * float(kLog2E)));
   return select(p == 0 || x == 1, 1.0f, select(x < 0, of_minus_one, 1.0f) * size);
 }
-DEVICE double any_power(double x, double p) { return exact_power(x, p); }
+DEVICE double any_power(double x, double p, double) { return exact_power(x, p); }
 
 // Highest power first.
 template <int N>
@@ -112,23 +118,28 @@ DEVICE Real hazard_excess(Real x, Real hazard) {
 [[maybe_unused]] constexpr double kPi = 3.141592653589793;
 
 // From 3 on it is Stirling's series. In [1, 3] it is (x - 1) (x - 2) times a Chebyshev fit that is
-// good to 9e-8, so both zeros are exact, and a smaller x steps up to there.
+// good to 9e-8, so both zeros are exact, and a smaller x steps up to there. Just below 1, the
+// error is the logarithm's absolute one.
 DEVICE float log_gamma_of_positive(float x) {
   constexpr float kFit[] = {7.81756169e-05f, -0.000158938513f, 0.000130632467f, -0.000319052305f,
                             0.000944296602f, -0.00214866367f,  0.00499156091f,  -0.0123766533f,
                             0.0329656257f,   -0.100317689f,    0.422784326f};
   const float above_one = select(x < 1, x, x - 1), above_two = select(x < 1, x - 1, x - 2);
   const float fit = float_polynomial(above_two, kFit);
-  const float log_x = logarithm(x), inverse = reciprocal(x), y = inverse * inverse;
+  const float log_x = binary_logarithm(x) * float(kLog2), inverse = reciprocal(x),
+              y = inverse * inverse;
   const float near = above_one * above_two * fit - select(x < 1, log_x, 0.0f);
   const float series = fmaf(fmaf(fmaf(-1.0f / 1680, y, 1.0f / 1260), y, -1.0f / 360), y, 1.0f / 12);
   return select(x < 3, near, fmaf(x - 0.5f, log_x - 1, fmaf(series, inverse, 0.418938533f)));
 }
 
+// Euler's reflection serves a negative x, with a fit of sin(pi f) / (pi f) for |f| <= 1/2.
 DEVICE float log_gamma(float x) {
   const float result = log_gamma_of_positive(magnitude(x));
   if (__builtin_expect(!(x < 0), true)) return result;
-  return -(rough_logarithm(-x) + rough_logarithm(magnitude(sinpi(x)) * float(1 / kPi)) + result);
+  constexpr float kFit[] = {0.0247186446f, -0.190441753f, 0.811714843f, -1.64493321f, 1.0f};
+  const float f = x - rint(x), wave = magnitude(f) * float_polynomial(f * f, kFit);
+  return -((binary_logarithm(-x) + binary_logarithm(wave)) * float(kLog2) + result);
 }
 DEVICE double log_gamma(double x) { return lgamma(x); }
 

@@ -1,5 +1,5 @@
-// What the generated functor of a row loss builds on: the accumulators that make up its Sums. Each is
-// neutral as constructed, takes in N columns, and merges to the same bits in either order.
+// What the generated functor of a row loss builds on: the accumulators that make up its Sums. Each
+// is neutral as constructed, takes in N columns, and merges to the same bits in either order.
 #pragma once
 
 #include "core/softmax.hip"
