@@ -34,6 +34,9 @@ NEW, AGAIN, PYTORCH, CUPY_NEW, CUPY_AGAIN = COLUMNS = (
     "CuPy, a new size",
     "CuPy, the same again",
 )
+_LIBRARIES = ((NEW, AGAIN), (PYTORCH,), (CUPY_NEW, CUPY_AGAIN))
+# A library keeps the processor's caches for so many steps. Turns even out a host's drift.
+_TURN = 25
 
 
 class Step(NamedTuple):
@@ -144,10 +147,12 @@ def measure(device: str = "cuda", steps: int = 150) -> Iterator[tuple[str, dict[
 
     for name, job in JOBS.items():
         times = defaultdict(list)
-        for step in range(steps):
+        for turn in range(0, steps, _TURN):
             # Each library has sizes of its own: BLAS and the allocator would remember another's.
-            for column, library in zip(COLUMNS, (0, 0, 1, 2, 2), strict=True):
-                times[column].append(clocked(job, column, 3 * step + library))
+            for library, columns in enumerate(_LIBRARIES):
+                for step in range(turn, min(turn + _TURN, steps)):
+                    for column in columns:
+                        times[column].append(clocked(job, column, 3 * step + library))
         yield name, {column: median(own) for column, own in times.items()}
 
 

@@ -15,11 +15,9 @@ from tests.toolchain import CHECKOUT
 _private = library("cupyloss.torch._private")
 
 
-def seen_by(run, ask=_private.is_eager):
+def seen_by(run):
     answers = []
-    run(lambda x: answers.append(ask(*[x] * (ask is not _private.is_eager))) or x + 1)(
-        torch.ones(2)
-    )
+    run(lambda x: answers.append(_private.is_eager()) or x + 1)(torch.ones(2))
     return answers[0]
 
 
@@ -54,9 +52,6 @@ PYTORCH = {
     "_are_functorch_transforms_active": lambda: not seen_by(torch.vmap),
     "_is_tracing": lambda: not seen_by(lambda f: lambda x: torchscript().trace(f, x)),
     "DispatchKey.PreDispatch": lambda: not seen_by(lambda f: make_fx(f, pre_dispatch=True)),
-    "_has_storage": lambda: (
-        _private.has_storage(torch.ones(2)) and not seen_by(torch.vmap, _private.has_storage)
-    ),
     "_is_zerotensor": lambda: _private.is_known_zero(torch._efficientzerotensor(2)),
     "_FunctionBase.apply": applied,
     "_sparse_coo_tensor_with_dims_and_tensors": lambda: (

@@ -14,8 +14,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from cupyloss._call.cache import SHORTCUTS, remember
-from cupyloss._call.numbers import Numbers, numbers_of
-from cupyloss._core.functor import Variant
+from cupyloss._call.numbers import Numbers, as_number, numbers_of
 from cupyloss._core.layout import VECTOR_BYTES
 from cupyloss._core.operands import Array
 from cupyloss._core.options import checking
@@ -28,7 +27,7 @@ Lookup: TypeAlias = tuple[Key, list[Array]]
 """A call's key, and its arrays in the order of the key."""
 _Target = TypeVar("_Target")
 
-NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64, np.int32))
+_NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64, np.int32))
 _PLAIN = frozenset((NoneType, str, bool, type))
 
 
@@ -36,13 +35,13 @@ class Shortcut(Generic[_Target]):
     """Leads to what has been prepared for the calls that share a key."""
 
     def __init__(self) -> None:
-        self.targets: dict[Variant, _Target] = {}
-        """A number can choose another kernel, as a temperature of 1 does."""
+        self.targets: dict[Key, _Target] = {}
+        """By `_choice`. Even a number may choose a kernel, as a temperature of 1 does."""
         self.last: tuple[object, Any] = (None, None)
-        """The numbers that were given last, and what `follow` made of them."""
+        """The options that were given last, and what `follow` made of them."""
 
     def follow(self, given: object, call: Call, upstream: Array) -> tuple[_Target, Numbers] | None:
-        if (target := self.targets.get(call.settings.variant)) is None:
+        if (target := self.targets.get(_choice(call))) is None:
             return None
         self.last = given, (found := (target, numbers_of(call, upstream)))
         return found
@@ -50,7 +49,11 @@ class Shortcut(Generic[_Target]):
 
 def leave(key: Key, call: Call, target: object) -> None:
     shortcut = SHORTCUTS.get(key) or remember(SHORTCUTS, key, Shortcut[object]())
-    shortcut.targets[call.settings.variant] = target
+    shortcut.targets[_choice(call)] = target
+
+
+def _choice(call: Call) -> Key:
+    return call.settings.variant, call.reduction, call.dtype, as_number(call.sample_weight) == 0
 
 
 def repeat(
@@ -96,8 +99,8 @@ def _describe(
             sizes += (value.shape, value.strides)
         elif kind in _PLAIN:
             key += (kind, value)
-        elif kind in NUMBERS:
-            # A weight of 0 masks, and the sign of a zero shows in a quotient.
+        elif kind in _NUMBERS:
+            # The two zeros are equal, but their signs show in a quotient.
             key += (kind, bool(value) or repr(value))
             numbers.append(value)
         elif kind is tuple:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -24,6 +25,7 @@ from cupyloss.torch._tensors import describe, savable
 
 Formula: TypeAlias = Callable[..., Tensor]
 """PyTorch's own way to the same value. It takes the call's tensors by name."""
+_NEEDS = attrgetter("requires_grad")
 
 
 class Route:
@@ -67,8 +69,8 @@ def find_route(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -
     """Return None if some tensor has to go through the dispatcher. Raise for a mistake."""
     if (described := describe(tensors.values())) is None:
         return None
-    needs = [x.requires_grad for x in tensors.values()] if torch.is_grad_enabled() else []
-    key, found = look_up(spec, (spec, described[0], len(needs), *needs), tensors, settings)
+    needs = tuple(map(_NEEDS, tensors.values())) if torch.is_grad_enabled() else ()
+    key, found = look_up(spec, (spec, described[0], needs), tensors, settings)
     if found is None:
         call = bind(spec, {**tensors, **settings})
         found = Route(spec, call, tensors, needs), numbers_of(call, None)

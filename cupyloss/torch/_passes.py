@@ -17,7 +17,7 @@ from cupyloss._call.classes import Sizes
 from cupyloss._call.losses import collect
 from cupyloss._call.numbers import Numbers
 from cupyloss._call.prepared import Prepared, calls_of
-from cupyloss._call.shortcuts import NUMBERS, Key
+from cupyloss._call.shortcuts import Key
 from cupyloss._core import results
 from cupyloss._core.problem import Form
 from cupyloss._core.request import Request
@@ -63,19 +63,13 @@ def look_up(
     spec: Spec, key: Key, tensors: Mapping[str, Tensor], settings: Arguments
 ) -> tuple[Key, tuple[Any, Numbers] | None]:
     """Complete the `key` of a shortcut. Return it, with its target and numbers if it has any."""
-    given = []
-    for value in settings.values():
-        if type(value) in NUMBERS and value:
-            given.append(value)
-            key += (type(value),)
-        else:
-            key += ((type(value), value),)
-    key += (*tensors, *settings)
-    if not (shortcut := SHORTCUTS.get(key)):
+    given = tuple(settings.values())
+    if not (shortcut := SHORTCUTS.get(key := (*key, *tensors, *settings, *map(type, given)))):
+        hash(given)  # This refuses an array as an option, which could change unseen.
         return key, None
     last, found = shortcut.last
     if given != last:
-        found = shortcut.follow(given, spec.bind((), {**tensors, **settings}), None)
+        found = shortcut.follow(given, bind(spec, {**tensors, **settings}), None)
     return key, found
 
 

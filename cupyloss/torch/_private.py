@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ _C: Any = torch._C
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
 _new_sparse = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default
 
-has_storage: Callable[[Tensor], bool] = _C._has_storage
 # Inductor and Triton ask this way too: the public call builds a Stream object each time.
 raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 

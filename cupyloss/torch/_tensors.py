@@ -17,8 +17,8 @@ from cupyloss._call.library import Allocation, Kind, Library
 from cupyloss._core.layout import VECTOR_BYTES, Layout
 from cupyloss._gpu.hip_runtimes import require_shared
 from cupyloss._gpu.runtime import cupy_runtime
-from cupyloss.torch._private import has_storage, is_known_zero
 from cupyloss.torch._private import is_eager as is_eager
+from cupyloss.torch._private import is_known_zero
 from cupyloss.torch._private import is_transformed as is_transformed
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
@@ -36,12 +36,17 @@ def describe(tensors: Iterable[Any]) -> tuple[tuple[Any, ...], Sizes] | None:
     kinds: tuple[Any, ...] = ()
     sizes: Sizes = ()
     for x in tensors:
-        if type(x) not in _PLAIN or not has_storage(x) or x.is_nested or x.is_neg():
+        if type(x) not in _PLAIN or x.is_neg():
+            return None
+        try:
+            address, strides = x.data_ptr(), x.stride()
+            sizes += (x.shape, strides)
+        except RuntimeError:
+            # It is sparse, nested, or a wrapper of `torch.func`.
             return None
         # A tensor that is known to be all zeros has no memory, and nor has one on "meta".
-        if not (address := x.data_ptr()) and (x.numel() or x.is_meta):
+        if not address and (x.numel() or x.is_meta):
             return None
-        sizes += (x.shape, strides := x.stride())
         kinds += (x.dtype, len(strides), address % VECTOR_BYTES, x.device)
     return kinds, sizes
 
