@@ -87,7 +87,10 @@ CASES = {
         grad_output=np.array([[1, 2, 3], [4, 0, 6]], F32),
     ),
     "both gradients": draw((2, 25, 13), F64, window=7, sigma=0.8, wrt=BOTH[::-1], reduction="sum"),
-    "a small, even window, sliced": draw((3, 9, 8), BF16, "padded", window=3, sigma=1e9),
+    "a small, uniform window, sliced": draw((3, 9, 8), BF16, "padded", window=3, sigma=1e9),
+    "a middling window, transposed": compare(
+        *(x.T for x in draw((16, 270)).inputs.values()), window=15
+    ),
     "a wide window": draw((43, 300), window=27, sigma=4.0),
     "one target for a batch": compare(
         draw((2, 3, 18, 7)).first, draw((3, 18, 7), F32).first[::-1], window=5, wrt=BOTH
@@ -128,8 +131,9 @@ def test_large_images(backend, padding, axes):
 
 
 @only(NUMPY, GPU)
-@pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize("window", [1, 5, 21, 301])
+@pytest.mark.parametrize(
+    ("window", "dtype"), [(1, F64), (11, F64), (13, F64), (21, F32), (301, F32)]
+)
 def test_any_window(backend, dtype, window):
     options = {"window": window, "sigma": window / 7, "padding": "same" if window > 99 else "valid"}
     verify(draw((2, 40, 290), dtype, **options), backend)

@@ -222,7 +222,7 @@ struct SsimStream {
   }
 
  private:
-  static constexpr int kWindow = C::Op::kWindow, kRadius = C::Op::kRadius, kBatch = C::kBatch;
+  static constexpr int kWindow = C::Op::kWindow, kRadius = C::Op::kRadius, kBatch = C::kRows;
   static constexpr int kReach = kWindow + kBatch - 1;  // Of the windows of a batch or a cell.
   static constexpr int kMargin = (kRadius + kBatch - 1) / kBatch;  // In cells.
   static constexpr int kTerms = Pull<Real>::kTerms;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
@@ -15,21 +16,22 @@ from cupyloss._core.layout import (
     round_up,
     sort_axes,
 )
-from cupyloss._core.slots import SAMPLE_WEIGHT, VALUE, gradient_slot
+from cupyloss._core.slots import SAMPLE_WEIGHT, UPSTREAM, VALUE, gradient_slot
 from cupyloss._losses.ssim.problem import IMAGES, TARGETS, SsimProblem
 from cupyloss._plan.builder import Builder
-from cupyloss._plan.device import STATIC_SHARED
-from cupyloss._plan.launches import MAX_BLOCKS, Config, Plan, Skeleton
+from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import Geometry, divisor, space
 
 # No tile is cut smaller, on any GPU, which bounds the workspace.
-_LEAST_ROWS, _LEAST_COLUMNS = 8, 16
-# By the words that one number of each tap takes: how many threads of SsimStream have the registers.
-_STREAM_THREADS = {11: 512, 22: 256}
-_STRIP_THREADS = (128, 256, 512)
+_LEAST_ROWS, _LEAST_COLUMNS = 8, 64
+# Up to so many 32-bit words in a column of the window, SsimStream has the registers for so many
+# threads on a multiprocessor, and a strip is so wide. On an H200, no other width gained 5%.
+_STREAMS = ((11, 512, 128), (22, 256, 256))
+# A plane that one block spans needs no overlap. The widest block has 32 KB of shared memory.
+_MAX_THREADS = 256
 # How often the tiles may fill the GPU. More rounds are more even, and repeat more rows.
 _ROUNDS = (1, 2, 3)
-_LOOP_THREADS, _LOOP_ROWS = 256, 16
+_LOOP_ROWS = 16
 _PLANES_PER_WAVE = 4
 
 
@@ -51,13 +53,18 @@ class _Cuts(NamedTuple):
 
 
 class _Tiling(NamedTuple):
+    strategy: str
     struct: str
     rows: _Cuts
     columns: _Cuts
+    rows_at_once: int
     threads: int
     max_threads: int
     shared: int
-    config: Config
+
+    @property
+    def tiles(self) -> int:
+        return self.rows.tiles * self.columns.tiles
 
 
 def buffers(problem: SsimProblem) -> dict[str, int]:
@@ -68,83 +75,48 @@ def buffers(problem: SsimProblem) -> dict[str, int]:
     return {"partials": 8 * tiles * prod(problem.loss_shape)}
 
 
-def _stream(builder: Builder, rows: Axis, columns: Axis, planes: int, maps: int) -> _Tiling | None:
-    problem, device = builder.problem, builder.device
-    assert isinstance(problem, SsimProblem)
-    window, itemsize = problem.window, problem.real.itemsize
-    resident = next((n for most, n in _STREAM_THREADS.items() if window * itemsize <= 4 * most), 0)
-    batch, lead = min(VECTOR_BYTES // itemsize, floor_power_of_two(window)), window - 1
-
-    def shared(threads: int, maps: int = 7) -> int:
-        stacks = threads // batch + 2 * ceil_div(window // 2, batch)
-        return stacks * (maps * batch + 1) * batch * itemsize
-
-    def strips(most: int) -> tuple[int, _Cuts]:
-        """As few as blocks of `most` threads allow, and those as narrow as they can be."""
-        inner = max(columns.length - 2 * lead, _LEAST_COLUMNS)
-        threads = round_up(
-            ceil_div(inner, ceil_div(inner, most - 2 * lead)) + 2 * lead, device.wave
-        )
-        return threads, _Cuts(columns, threads - 2 * lead, lead)
-
-    most, room = min(resident, device.max_threads), device.shared_per_block - STATIC_SHARED
-    choices = [strips(n) for n in _STRIP_THREADS if n <= most and shared(n) <= room]
-    if window == 1 or not choices:
-        return None
-
-    def candidate(threads: int, across: _Cuts, rounds: int) -> tuple[int, int, _Cuts, _Cuts]:
-        """The first number is the time, in rows."""
-        blocks = min(resident // threads, device.shared_per_multiprocessor // shared(threads))
-        places, strips = max(blocks, 1) * device.multiprocessors, max(planes, 1) * across.tiles
-        height = max(ceil_div(rows.length, max(rounds * places // strips, 1)), _LEAST_ROWS)
-        down = _Cuts(rows, round_up(height + lead, batch) - lead)
-        time = ceil_div(strips * down.tiles, places) * (down.size + lead + batch)
-        return time, threads, down, across
-
-    candidates = (candidate(*choice, rounds) for choice in choices for rounds in _ROUNDS)
-    _, threads, down, across = min(candidates, key=lambda own: own[0])
-    return _Tiling(
-        "SsimStream", down, across, threads, resident, shared(threads, maps), {"kBatch": batch}
-    )
-
-
-def _loops(builder: Builder, rows: Axis, columns: Axis) -> _Tiling:
-    problem, threads = builder.problem, min(_LOOP_THREADS, builder.device.max_threads)
-    assert isinstance(problem, SsimProblem)
-    # If a tile and its margins fit a block, each filter along a row takes one step.
-    width = max(threads - 2 * (problem.window - 1), threads // 2)
-    cuts, shared = (_Cuts(rows, _LOOP_ROWS), _Cuts(columns, width)), 4 * problem.real.itemsize
-    return _Tiling("SsimLoops", *cuts, threads, threads, threads * shared, {"kRows": _LOOP_ROWS})
-
-
 def plan(builder: Builder) -> Plan:
-    problem, device = builder.problem, builder.device
+    problem = builder.problem
     assert isinstance(problem, SsimProblem)
-    axes = builder.axes(builder.arrays)
-    rows, columns = (axes[i] for i in problem.whole_axes)
-    if abs(rows.strides[IMAGES]) < abs(columns.strides[IMAGES]) and rows.length > 1:
-        rows, columns = columns, rows
+    planner, has_value = _Planner(builder, problem), VALUE in problem.request.results
+    slots: list[int | None] = [s for s in (IMAGES, TARGETS) if s in problem.request.differentiated]
+    if has_value and (not slots or slots[0] in problem.folded):
+        slots.insert(0, None)
+    first, *_ = [planner.launch(s, adds_losses=has_value and s == slots[0]) for s in slots]
+    planes = planner.merged(problem.loss_axes)
+    if has_value:
+        _plan_means(builder, planes, first.tiles)
+    return builder.plan(first.strategy, [planner.columns, planner.rows, *planes])
 
-    def merged(indices: list[int]) -> list[Axis]:
-        ordered = sort_axes([axes[i] for i in indices], [IMAGES, TARGETS])
-        return merge_axes(ordered, problem.spec.slot_count)
 
-    def launch(slot: int | None, *, adds_losses: bool) -> _Tiling:
-        """`slot` has the input whose gradient is to be written."""
+class _Planner:
+    def __init__(self, builder: Builder, problem: SsimProblem) -> None:
+        self.builder, self.problem, self.device = builder, problem, builder.device
+        self.axes = builder.axes(builder.arrays)
+        # The window is symmetric, so neighbouring threads can go along whichever axis is faster.
+        self.rows, self.columns = (self.axes[i] for i in problem.whole_axes)
+        if 0 < abs(self.rows.strides[IMAGES]) < abs(self.columns.strides[IMAGES]):
+            self.rows, self.columns = self.columns, self.rows
+        self.widest = min(_MAX_THREADS, self.device.max_threads)
+
+    def merged(self, axes: Iterable[int]) -> list[Axis]:
+        ordered = sort_axes([self.axes[i] for i in axes], [IMAGES, TARGETS])
+        return merge_axes(ordered, self.problem.spec.slot_count)
+
+    def launch(self, slot: int | None, *, adds_losses: bool) -> _Tiling:
+        """`slot` has the input whose gradient is to be written, if there is one."""
+        builder, problem = self.builder, self.problem
         own = problem.full_shape(slot or IMAGES)
-        planes = merged([i for i in problem.loss_axes if own[i] == problem.shape[i]])
-        folded = merged([i for i in problem.loss_axes if own[i] != problem.shape[i]])
-        streamed = slot not in problem.folded and _stream(
-            builder, rows, columns, count(planes), 7 if slot else 4
-        )
-        tiling = streamed or _loops(builder, rows, columns)
-        tasks = count(planes) * tiling.rows.tiles * tiling.columns.tiles
-        read = [s for s in builder.arrays if s not in problem.request.results]
-        reach = max(rows.length, columns.length) + 2 * problem.window + tiling.max_threads
+        planes = self.merged(i for i in problem.loss_axes if own[i] == problem.shape[i])
+        folded = self.merged(i for i in problem.loss_axes if own[i] != problem.shape[i])
+        tiling = self._stream(count(planes), slot) or self._loops()
+        tasks, slots = count(planes) * tiling.tiles, [IMAGES, TARGETS]
+        slots += [gradient_slot(slot), SAMPLE_WEIGHT, UPSTREAM] if slot else []
+        reach = max(self.rows.length, self.columns.length) + 2 * (problem.window + self.widest)
         builder.launch(
             f"write the gradient of {problem.names[slot]}" if slot else "compare the windows",
             Skeleton("own/ssim", tiling.struct),
-            builder.scalar_access(*([*read, gradient_slot(slot)] if slot else (IMAGES, TARGETS))),
+            builder.scalar_access(*slots),
             {
                 "planes": space(planes),
                 "folded": space(folded),
@@ -157,25 +129,48 @@ def plan(builder: Builder) -> Plan:
             (tiling.threads, 1),
             shared=tiling.shared,
             max_threads=tiling.max_threads,
-            Index=device.index_type(tasks, count(folded), reach),
+            Index=self.device.index_type(tasks, count(folded), reach),
             kRank=len(planes),
             kFoldedRank=len(folded),
             kBy=int(slot == TARGETS),
             kAddsLosses=adds_losses,
-            **tiling.config,
+            kRows=tiling.rows_at_once,
         )
         return tiling
 
-    slots: list[int | None] = sorted(problem.request.differentiated)  # type: ignore[assignment]
-    has_value = VALUE in problem.request.results
-    if has_value and (not slots or slots[0] in problem.folded):
-        slots.insert(0, None)
-    first, *_ = [launch(slot, adds_losses=has_value and slot == slots[0]) for slot in slots]
-    planes = merged(list(problem.loss_axes))
-    if has_value:
-        _plan_means(builder, planes, first.rows.tiles * first.columns.tiles)
-    how = "streams down each strip" if first.struct == "SsimStream" else "loops over each tile"
-    return builder.plan(f"a block {how} of a plane", [columns, rows, *planes])
+    def _stream(self, planes: int, slot: int | None) -> _Tiling | None:
+        device, window, itemsize = self.device, self.problem.window, self.problem.real.itemsize
+        fitting = [own for words, *own in _STREAMS if window * itemsize <= 4 * words]
+        if not fitting or window == 1 or slot in self.problem.folded:
+            return None
+        resident, threads = (min(n, device.max_threads) for n in fitting[0])
+        # All the windows of a batch must have a pixel in common.
+        batch, margin = min(VECTOR_BYTES // itemsize, floor_power_of_two(window)), window - 1
+        across = _Cuts(self.columns, threads - 2 * margin, margin)
+        if self.columns.length <= self.widest:
+            threads = round_up(self.columns.length, device.wave)
+            across = _Cuts(self.columns, threads)
+        stacks, maps = threads // batch + 2 * ceil_div(window // 2, batch), 7 if slot else 4
+        shared, strips = stacks * (maps * batch + 1) * batch * itemsize, planes * across.tiles
+
+        def cuts(rounds: int) -> _Cuts:
+            places = rounds * (resident // threads) * device.multiprocessors
+            height = ceil_div(self.rows.length, max(places // max(strips, 1), 1))
+            return _Cuts(self.rows, round_up(max(height, _LEAST_ROWS) + margin, batch) - margin)
+
+        def time(down: _Cuts) -> int:
+            """The rows that the busiest multiprocessor filters."""
+            return ceil_div(strips * down.tiles, device.multiprocessors) * (down.size + window)
+
+        down, name = min(map(cuts, _ROUNDS), key=time), "a block streams down each strip"
+        return _Tiling(name, "SsimStream", down, across, batch, threads, resident, shared)
+
+    def _loops(self) -> _Tiling:
+        threads, name = self.widest, "a block loops over the windows of each tile"
+        # If a tile and its margins fit a block, each filter along a row takes one step.
+        across = _Cuts(self.columns, max(threads - 2 * (self.problem.window - 1), threads // 2))
+        down, shared = _Cuts(self.rows, _LOOP_ROWS), threads * 4 * self.problem.real.itemsize
+        return _Tiling(name, "SsimLoops", down, across, _LOOP_ROWS, threads, threads, shared)
 
 
 def _plan_means(builder: Builder, planes: list[Axis], tiles: int) -> None:
