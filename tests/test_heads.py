@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import cupyloss as cl
 from cupyloss._heads import planner
+from cupyloss._heads.library import Library
 from tests import formulas
 from tests.arrays import BF16, F16, F32, F64, arrange
 from tests.backends import EMULATOR, FUSING, GPU, NUMPY, NumpyBackend, only
@@ -45,6 +46,7 @@ def forced(tokens=None, words=None, summed=None, *, is_sliced=False, is_early=Fa
 
 PLANS = {
     "at once": forced(),
+    "early at once": forced(is_early=True),
     "chunks": forced(5),
     "early": forced(5, 128, is_early=True),
     "parts": forced(5, 128, 64),
@@ -57,7 +59,9 @@ PLANS = {
 
 @pytest.fixture(params=PLANS)
 def plan(request):
-    with PLANS[request.param]:
+    """A GPU pads the tokens of a single chunk. Here the CPU does too, in all plans but one."""
+    padded = Library.padded if request.param == "one slice" else lambda _, n: planner.size_class(n)
+    with PLANS[request.param], patch.object(Library, "padded", padded):
         yield
 
 

@@ -121,6 +121,7 @@ class Head:
     ) -> Plan:
         """For a call in which `count` tokens count. It is the same on every rank."""
         library, shards, layers = self.library, self.shards, []
+        may_pad = library.padded(count) > count or (is_gathered and not library.is_host)
         for hidden, weight, bias in self.spec.layers:
             own, gradient = self.dtypes[hidden], self.gradient_dtype(weight)
             is_moved = is_gathered or not self.lies_in_rows(arrays[hidden])
@@ -134,7 +135,7 @@ class Head:
                     holds_product=gradient == self.storage and not self.is_scaled,
                     copies_weight=is_copied or self.dtypes[weight] != self.storage,
                     gathered_bytes=is_moved * own.itemsize
-                    + (own != self.storage) * self.storage.itemsize,
+                    + (may_pad or own != self.storage) * self.storage.itemsize,
                     scattered_bytes=is_gathered * self.gradient_dtype(hidden).itemsize,
                 )
             )

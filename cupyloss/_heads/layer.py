@@ -105,8 +105,13 @@ class Layer(Source):
         self._summed_rows, self._lends_room = summed_rows(*plan, own), lends_room(*plan, own)
         self._adds_up_chunks = self.blocks.tokens < plan.sizes.tokens
         self._rounds_last = self._summed_rows >= plan.sizes.words
+        is_one_chunk = tokens.count <= self.blocks.tokens
+        padded = min(self.library.padded(tokens.count), self.blocks.tokens)
+        self._padding = is_one_chunk * (padded - tokens.count)
+        """The rows of zeros that the products see after the tokens."""
         is_wide = self.blocks.is_early or head.gradient_dtype(self.names[0]) == head.real
-        self._sums_in_result = is_wide and tokens.rows is None and not self._lends_room
+        is_in_place = tokens.rows is None and not self._padding
+        self._sums_in_result = is_wide and is_in_place and not self._lends_room
         self._is_cleared = False
         self._chunk: slice | None = None
         self._hidden = self._finite = self._narrow = None
@@ -116,12 +121,11 @@ class Layer(Source):
     def logits(self, chunk: slice, words: slice, *, is_made: bool) -> Array:
         if self.buffer is None:
             self.buffer = self._new_block(self.head.logits)
-        block = _columns(cut(self.buffer, _from(chunk.start, chunk)), words, words)
-        bias = self.arrays.get(self.names[2])
+        block, bias = self._within(self.buffer, chunk, words), self.arrays.get(self.names[2])
         for part, weight in () if is_made else self._weights(words):
             own = None if bias is None else cut(bias, part)
             self.library.project(_columns(block, words, part), self._rows(chunk), weight.T, own)
-        return block
+        return cut(block, _from(chunk.start, chunk))
 
     def place_for(self, logits: Array) -> Array:
         return logits
@@ -130,8 +134,12 @@ class Layer(Source):
         if self.head.logits != self.head.storage:
             if self._narrow is None:
                 self._narrow = self._new_block(self.head.storage)
-            wide, gradient = gradient, self._narrow[: len(gradient), : gradient.shape[1]]
-            self.library.copy(gradient, wide)
+            wide, gradient = gradient, self._within(self._narrow, chunk, words)
+            self.library.copy(cut(gradient, _from(chunk.start, chunk)), wide)
+        elif self._padding:
+            gradient = self._within(self.buffer, chunk, words)
+        if self._padding:
+            gradient[-self._padding :] = 0
         if self.sizes.wants_hidden and not own.start:
             for part, weight in self._weights(words):
                 factor = _columns(gradient, words, part)
@@ -153,7 +161,7 @@ class Layer(Source):
             self._sums_of(chunk)[...] = 0
         if (sums := self._hidden_sums) is None:
             return
-        self._hidden_sums = None
+        sums, self._hidden_sums = cut(sums, _from(chunk.start, chunk)), None
         if self.head.shards:
             self.head.shards.add_up(sums)
         result = self._hidden_result()
@@ -208,13 +216,21 @@ class Layer(Source):
 
     def _new_block(self, dtype: DType) -> Array:
         columns = self.blocks.words if self.blocks.is_sliced else self.head.words
-        shape = (min(self.blocks.tokens, self.tokens.count), round_up(columns, WORD_UNIT))
-        return self.library.scratch(shape, dtype)
+        rows = min(self.blocks.tokens, self.tokens.count + self._padding)
+        return self.library.scratch((rows, round_up(columns, WORD_UNIT)), dtype)
+
+    def _within(self, buffer: Array, chunk: slice, words: slice) -> Array:
+        rows = cut(buffer, slice(0, chunk.stop - chunk.start + self._padding))
+        return _columns(rows, words, words)
 
     def _rows(self, chunk: slice) -> Array:
         if self._chunk != chunk:
             self._hidden = self._finite = None
             rows = self.tokens.take_hidden(self.arrays[self.names[0]], chunk)
+            if self._padding:
+                shape = (self.tokens.count + self._padding, self.sizes.width)
+                own, rows = rows, self.library.full(shape, 0, self.head.storage)
+                self.library.copy(rows[chunk], own)
             self._chunk, self._hidden = chunk, self._factor(rows)
         return self._hidden
 
@@ -269,7 +285,7 @@ class Layer(Source):
         if self._hidden_sums is None and self._sums_in_result:
             self._hidden_sums = cut(self._hidden_result(), chunk)
         elif self._hidden_sums is None:
-            shape = (chunk.stop - chunk.start, self.sizes.width)
+            shape = (chunk.stop - chunk.start + self._padding, self.sizes.width)
             self._hidden_sums = self.library.empty(shape, self.head.real)
         return self._hidden_sums
 

@@ -13,12 +13,13 @@ import numpy as np
 from cupyloss._api.loss import Loss
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.dtypes import arithmetic
-from cupyloss._core.layout import DType, Shape
+from cupyloss._core.layout import DType, Shape, round_up
 from cupyloss._core.operands import Array
 from cupyloss._core.workspace import align
 from cupyloss._gpu.blas import gemm
 from cupyloss._gpu.runtime import Runtime
-from cupyloss._heads.tuning import DEVICE_TILE, HOST_TILE
+from cupyloss._heads.planner import size_class
+from cupyloss._heads.tuning import DEVICE_TILE, HOST_TILE, TOKEN_UNIT
 from cupyloss._losses.head_steps import _masked_product
 
 
@@ -84,6 +85,10 @@ class Library(ABC):
         if bias is not None:
             self.copy(out, bias)
         self.multiply(out, a, b, adds=bias is not None)
+
+    def padded(self, tokens: int) -> int:
+        """A GPU's BLAS takes up to a millisecond to choose a kernel for each shape that is new."""
+        return tokens if self.is_host else min(round_up(tokens, TOKEN_UNIT), size_class(tokens))
 
     def scratch(self, shape: Shape, dtype: DType) -> Array:
         """As `empty`, for the large buffers that a caller's workspace may hold."""

@@ -255,8 +255,9 @@ def _memory(sizes: Sizes, blocks: Blocks) -> tuple[int, int]:
         if blocks.is_early:
             sums = layer.wants_weight * weight
             others += (sums + layer.wants_hidden * sizes.all_tokens * layer.width) * real
-        if sums >= weight:
+        if sums >= weight and (blocks.is_early or sizes.upstream is Upstream.NOW):
             # The weight's gradient is rounded from its sums once the logits have left its room.
+            # In a backward pass they never do, as autograd holds them.
             others -= min(logits, weight * layer.room)
         others += layer.wants_bias * (sizes.words * real + blocks.tokens * item) * VECTOR_WORDS
         # The copy of one piece of the weight lives until that of the next has been made.
