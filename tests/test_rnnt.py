@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cupyloss as cl
-from cupyloss._losses.rnnt import _rnnt_as_given
+from cupyloss._losses.rnnt import _rnnt_as_given, _rnnt_of_pairs
 from tests import oracles
 from tests.arrays import BF16, F16, F32, F64, arrange
 from tests.backends import FUSING, GPU, NUMPY, only
@@ -79,6 +79,7 @@ CASES = {
     "mean": draw(5, 9, 6, 7),
     "more labels than frames": draw(3, 2, 9, 2, F64, blank=1, reduction="sum"),
     "1024 words and a blank": draw(2, 3, 2, 1025, BF16, blank=-1, sample_weight=np.float32([2, 3])),
+    "not aligned": draw(3, 4, 3, 37, F32, "reversed misaligned"),
     "classes first": draw(
         4, 5, 3, 300, F16, "fortran", reduction="none", grad_output=np.arange(4.0)
     ),
@@ -300,6 +301,19 @@ def test_torchaudios_options_and_the_blank_as_a_label(backend, fused, clamp):
     gradient = logits.grad.clamp(-clamp, clamp) if clamp > 0 else logits.grad
     for result, wanted in zip(results, (losses.detach().mean(), 2 * gradient), strict=True):
         assert_close(backend.asnumpy(result), wanted.numpy())
+
+
+def test_the_lattice_behind_a_head_takes_pairs_and_checks_labels_of_all_classes(backend):
+    logits, labels, *lengths = CASES["mean"].inputs.values()
+    ids = np.stack([np.zeros((5, 7), int), np.pad(labels, [(0, 0), (0, 1)])], -1)[:, None]
+    pairs = np.take_along_axis(torch().tensor(logits).log_softmax(3).numpy(), ids, 3)
+    arrays = list(map(backend.asarray, (pairs, labels, *lengths)))
+    value, slopes = _rnnt_of_pairs.value_and_grad(*arrays, classes=7, reduction="mean", blank=0)
+    assert_close(backend.asnumpy(value), reference(CASES["mean"])[0])
+    # Every path has a blank for each frame, and emits each label once.
+    assert_allclose(-5 * backend.asnumpy(slopes).sum((1, 2)).T, lengths, rtol=1e-5)
+    with pytest.raises(IndexError, match=r"in \[0, 3\)"):
+        _rnnt_of_pairs(*arrays, classes=3, reduction="mean", check=True, blank=0)
 
 
 @pytest.mark.parametrize("route", ["function", "module", "compiled"])

@@ -10,7 +10,7 @@ from cupyloss._core.operands import CLASS_LABELS, Array
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._heads.api import head
 from cupyloss._heads.chains import Parts, chain
-from cupyloss._heads.head import INDEX, Named, check_broadcast
+from cupyloss._heads.head import Named, check_broadcast
 from cupyloss._heads.ids import LogProbSlices
 from cupyloss._heads.library import Library
 from cupyloss._heads.losses import LAYER
@@ -47,21 +47,22 @@ def _arrange(library: Library, arrays: Named, given: Mapping[str, Any]) -> Parts
         raise ValueError(f"linear_weight must have shape (vocabulary, width), got {weight}")
     batch, frames, columns, _ = shape
     check_rows("labels", tuple(arrays["labels"].shape), batch)
-    ids = library.full((batch, 1, columns, 2), blank_among(weight[0], given["blank"]), INDEX)
+    xp, t, u = library.xp, library.arange(0, frames)[:, None], library.arange(0, columns)
+    blank = blank_among(weight[0], given["blank"])
+    ids = xp.full_like(xp.broadcast_to(u[:, None], (batch, 1, columns, 2)), blank)
     # Padding and bad labels get the id of some class. The lattice tells them from the others.
-    labels = library.cast(arrays["labels"][:, :columns], INDEX)
+    labels = xp.asarray(arrays["labels"][:, :columns], dtype=xp.int64)
     ids[:, 0, : labels.shape[1], 1] = labels.clip(0, weight[0] - 1)
 
     def lengths(name: str) -> Array:
         check_broadcast(name, tuple(arrays[name].shape), (batch,))
-        return library.fresh(arrays[name], INDEX, (batch,))[:, None, None]
+        return xp.broadcast_to(xp.asarray(arrays[name], dtype=xp.int64), (batch,))[:, None, None]
 
     own_frames, own_labels = lengths("input_lengths"), lengths("label_lengths")
-    t, u = library.arange(0, frames)[:, None], library.arange(0, columns)
     # A negative length must make its sample's gradient NaN, as one that is too long does.
     is_inside = (t < own_frames) & (u <= own_labels) | ((own_frames | own_labels) < 0)
     of_head = {
-        "labels": library.xp.broadcast_to(ids, (*shape[:3], 2)),
+        "labels": xp.broadcast_to(ids, (*shape[:3], 2)),
         "sample_weight": is_inside,
         "token_bytes": _HOST_CELL_BYTES if library.is_host else _CELL_BYTES,
     }

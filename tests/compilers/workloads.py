@@ -8,7 +8,7 @@ import cupyloss as cl
 from cupyloss._core.layout import Layout
 from cupyloss._core.scatter import FIRST_INDEX, SOURCE, ScatterProblem
 from cupyloss._core.selection import ONE_ARRAY
-from cupyloss._losses import head_steps, two_sides, vocabulary_slice
+from cupyloss._losses import head_steps, rnnt, two_sides, vocabulary_slice
 from cupyloss._losses.dice import blockwise
 from cupyloss._plan.scatter import sparse
 from tests.arrays import BF16, F16, F32
@@ -104,6 +104,13 @@ def _rnnt(shape, dtype, backend):
     labels = backend.array_type((shape[0], shape[2] - 1), np.int32)
     lengths = backend.array_type(shape[:1], np.int32)
     cl.rnnt_loss.value_and_grad(backend.array_type(shape, dtype), labels, lengths, lengths)
+
+
+def _paired_rnnt(backend):
+    new = backend.array_type
+    texts = new((8, 100), np.int32), new((8,), np.int32), new((8,), np.int32)
+    pairs = new((8, 400, 101, 2), F32)
+    rnnt._rnnt_of_pairs.value_and_grad(pairs, *texts, classes=500, blank=-1, reduction="none")
 
 
 def _slices(backend):
@@ -219,6 +226,7 @@ _add("ssim-wide-defaults", partial(_ssim, window=31), ((3, 1080, 1920), BF16))
 _add("rnnt", _rnnt, ((64, 400, 101, 1025), BF16))
 WORKLOADS |= {"dice-ratio-defaults": _dice_ratio, "slices-defaults": _slices, "capped": _capped}
 WORKLOADS["ctc-packed-defaults"] = _packed_ctc
+WORKLOADS["rnnt-paired-defaults"] = _paired_rnnt
 WORKLOADS |= {"formulas-defaults": _formulas, "products-defaults": _products}
 WORKLOADS["drop-in-defaults"] = _drop_in
 # The other losses are compiled once each, since the skeletons are the same.

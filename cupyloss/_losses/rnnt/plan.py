@@ -42,11 +42,11 @@ def _access(
 ) -> tuple[dict[int, Access], int]:
     """Return too how many classes a lane loads at once. Each cell finds its own first vector."""
     access, layouts = builder.scalar_access(*builder.arrays), builder.layouts
-    itemsize = builder.itemsize(FIRST_INPUT)
-    if not layouts[FIRST_INPUT].is_aligned or classes.strides[FIRST_INPUT] != itemsize:
-        return access, 1
     # The gradient of narrow integers is wider than they are, and must fit a few registers.
     width = VECTOR_BYTES // max(map(builder.itemsize, (FIRST_INPUT, *builder.outputs)))
+    is_adjacent = classes.strides[FIRST_INPUT] == builder.itemsize(FIRST_INPUT)
+    if not (layouts[FIRST_INPUT].is_aligned and is_adjacent and classes.length >= width):
+        return access, 1
     for slot in (FIRST_INPUT, *builder.outputs):
         access[slot] = pack_access_beside(layouts, slot, width, classes, others, FIRST_INPUT)
     return access, width
@@ -76,19 +76,18 @@ def plan(builder: Builder) -> Plan:
         "likelihoods": room.likelihoods,
     }
 
-    def launch(
-        struct: str, purpose: str, blocks: int, threads: int, team_bits: int = 0, shared: int = 0
-    ) -> None:
+    def launch(struct: str, purpose: str, blocks: int, threads: int, team_bits: int = 0) -> None:
+        """Only the lattice has no teams. It reads no logits, but uses shared memory."""
         builder.launch(
             purpose,
             Skeleton("own/rnnt", struct),
-            access,
+            access if team_bits else builder.scalar_access(*builder.arrays),
             {**geometry, "team_bits": team_bits},
             blocks,
             (threads, 1),
-            shared=shared,
+            shared=0 if team_bits else 2 * threads * _SUM_BYTES,
             Index=device.index_type(room.cells, 2 * samples.length, classes.length),
-            kWidth=width,
+            kWidth=width if team_bits else 1,
             kWantsGradient=both_ways,
         )
 
@@ -107,7 +106,7 @@ def plan(builder: Builder) -> Plan:
         blocks = max(min(samples.length * (1 + both_ways), MAX_TOTALS), 1)
         most = min(device.max_threads, device.shared_per_block // (2 * _SUM_BYTES))
         threads = min(round_up(problem.most_labels + 1, device.wave), most)
-        launch("RnntLattice", "sum the paths", blocks, threads, shared=2 * threads * _SUM_BYTES)
+        launch("RnntLattice", "sum the paths", blocks, threads)
         builder.finish_sum(blocks)
     if problem.request.differentiated:
         launch("RnntGradient", "write the gradient", *by_cells(_GRADIENT_LOADS))
