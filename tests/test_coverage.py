@@ -73,6 +73,8 @@ def test_every_switch_of_the_sources_both_ways():
                 seen[kernel.files[0] if f"C::{name}" in text else "any", name].add(value)
     # The planner gives the first no such rows. The second is a constant of the atomics.
     del seen["rows/grouped.hip", "kWeighsColumns"], seen["any", "kCrosswise"]
+    # Only the skeletons that hold whole rows, and so read it themselves, take both sweeps.
+    del seen["any", "kBothSweeps"]
     assert [key for key, values in seen.items() if len(values) == 1] == []
 
 

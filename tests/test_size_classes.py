@@ -131,7 +131,13 @@ def negatives(batch, count):
     return cl.triplet_margin_loss.value_and_grad(anchor, positive, negative)
 
 
+@cl.row_loss
+def listwise(scores, relevances):
+    return (relevances * (cl.logsumexp(scores) - scores)).sum()
+
+
 JOBS = {
+    "a formula of two sweeps": lambda d: pair(listwise, (d(100, 9000), d(20, 400))),
     "tokens": lambda draw: tokens(draw(1000, 8000)),
     "few tokens": lambda draw: tokens(draw(0, 300), 128_256),
     "a classifier": lambda draw: tokens(draw(1, 512), 10),

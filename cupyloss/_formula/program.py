@@ -57,12 +57,18 @@ def is_accumulator(node: Node) -> bool:
 
 def _with_nan(value: Node, result: Node, inputs: Sequence[Node]) -> Node:
     """A NaN that an input brings into the loss must show in its derivatives too."""
-    used = set(ancestry([value])).intersection(inputs)
-    return result if all(_keeps_nan(result, x) for x in used) else UNLESS_NAN(value, result)
+    nodes = ancestry([value])
+    used = [x for x in inputs if x in nodes]
+    if all(result in _spoilt(result, x) for x in used):
+        return result
+    # A residual tells of a NaN as well as the loss does, and spares the rest of the loss.
+    reached = [_spoilt(value, x) for x in used]
+    witness = next((x for x in nodes if all(x in own for own in reached)), value)
+    return UNLESS_NAN(witness if value in _spoilt(value, witness) else value, result)
 
 
-def _keeps_nan(root: Node, source: Node) -> bool:
-    """Whether `root` is sure to be NaN where `source` is. It then needs nothing of the value."""
+def _spoilt(root: Node, source: Node) -> set[Node]:
+    """The nodes up to `root` that are sure to be NaN where `source` is."""
     spoilt = {source}
     for node in ancestry([root]):
         if node.op is WHERE:
@@ -74,7 +80,7 @@ def _keeps_nan(root: Node, source: Node) -> bool:
             is_nan = not spoilt.isdisjoint(strict)
         if is_nan:
             spoilt.add(node)
-    return root in spoilt
+    return spoilt
 
 
 def _row_gradients(value: Node, leaves: Leaves) -> list[Node]:
@@ -99,7 +105,7 @@ def _row_gradients(value: Node, leaves: Leaves) -> list[Node]:
         ]
         has_company = len(parts) + (own is not ZERO) > 1
         result = sum((part(has_company) for part in parts), own)
-        return result if _keeps_nan(result, upstream) else UNLESS_NAN(upstream, result)
+        return result if result in _spoilt(result, upstream) else UNLESS_NAN(upstream, result)
 
     gradients = []
     for x in leaves.inputs:
