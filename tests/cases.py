@@ -12,7 +12,7 @@ from zlib import crc32
 import numpy as np
 
 from tests.arrays import BF16, F16, F32, F64, FLOATS, Placement, arrange
-from tests.losses import LABELLED_PROBE, PAIRED_PROBE, SPARSE_FOCAL
+from tests.losses import LABELLED_PROBE, NLL, PAIRED_PROBE, SPARSE_FOCAL
 from tests.operators import (
     BINARY,
     CROSS_ENTROPY,
@@ -565,6 +565,9 @@ case(
     labels=Random(on_host=True),
     weight=Random(dtype=F64, on_host=True),
 )
+case("rows-unread-short", NLL, (3, 5, 900), axis=1, ignore_index=1, **EITHER)
+case("rows-unread-tile", NLL, (3, 70, 90), BF16, axis=1, weight=Random())
+case("rows-unread-long", NLL, (9, 3001), F16, ignore_index=1, **EITHER)
 case("rows-wide", CROSS_ENTROPY, (21, 1000), F16, reduction="mean", ignore_index=1, device=WIDE)
 case("rows-wide-long", MULTI_MARGIN, (9, 10_001), device=WIDE)
 case("rows-wide-tile", CROSS_ENTROPY, (3, 7, 90), axis=1, device=WIDE)

@@ -56,12 +56,15 @@ class _PaddedCosineEmbedding(_CosineEmbedding):
     padding = 1e-6
 
 
-PADDED_COSINE = Functor("cosine", "PaddedCosineEmbedding", _PaddedCosineEmbedding, sums=6, slopes=6)
+_FUNCTOR = Functor(
+    "cosine", "CosineEmbedding", _CosineEmbedding, sums=6, slopes=6, has_costly_merge=True
+)
+PADDED_COSINE = _FUNCTOR._replace(struct="PaddedCosineEmbedding", numpy=_PaddedCosineEmbedding)
 """PyTorch's, which adds 1e-12 to each squared length."""
 
 
 @loss(
-    Functor("cosine", "CosineEmbedding", _CosineEmbedding, sums=6, slopes=6),
+    _FUNCTOR,
     {
         "first": PREDICTIONS,
         "second": PREDICTIONS,

@@ -99,6 +99,7 @@ def _series(a: float, b: float) -> tuple[float, ...]:
         sums=8,
         slopes=12,
         first_sweep=Sweep("TwoSoftmaxes", sums=6, slopes=4),
+        has_costly_merge=True,
     ),
     {"logits": PREDICTIONS, "teacher_logits": DISTRIBUTIONS},
 )

@@ -33,12 +33,11 @@ from cupyloss._plan.launches import Plan, Skeleton
 from cupyloss._plan.packing import pack_access_beside, space
 
 # A lane holds so many bytes of scores at most, and a multiple of so many scores.
-_HELD_BYTES, _MIN_HELD = 64, 4
+_HELD_BYTES, _MIN_HELD = 80, 4
 # A smaller team would write parts of sectors.
 _MIN_LANES = 4
 # The labels whose hinges a lane adds up in single precision.
 _MAX_GROUP = 64
-_REGISTER_FACTOR = 2.0
 
 
 class _Problem(ListProblem):
@@ -105,12 +104,13 @@ def _hinges(x: NDArray, labels: NDArray, counts: NDArray) -> tuple[NDArray, NDAr
 
 
 def _plan(builder: Builder) -> Plan:
-    problem, device = builder.problem, builder.device.with_registers(_REGISTER_FACTOR)
+    problem, device = builder.problem, builder.device.with_registers()
     *rows, columns = builder.axes(builder.arrays)
     rows = merge_axes(sort_axes(rows, problem.spec.streams), problem.spec.slot_count)
-    held = _HELD_BYTES // problem.real.itemsize
+    held = _HELD_BYTES // problem.real.itemsize // _MIN_HELD * _MIN_HELD
     lanes = min(max(ceil_power_of_two(ceil_div(columns.length, held)), _MIN_LANES), device.wave)
-    held = min(round_up(max(ceil_div(columns.length, lanes), 1), _MIN_HELD), held)
+    chunks = max(ceil_div(columns.length, lanes * held), 1)
+    held = round_up(max(ceil_div(columns.length, lanes * chunks), 1), _MIN_HELD)
     streams = [FIRST_INPUT, *builder.outputs]
     widest = min(VECTOR_BYTES // max(map(builder.itemsize, streams)), _MIN_HELD)
     is_adjacent = columns.strides[FIRST_INPUT] == builder.itemsize(FIRST_INPUT)

@@ -74,14 +74,18 @@ struct Transformed : Inner {
     if constexpr (kTransform == kSoftCap) {
       constexpr bool kHasNear = sizeof(Real) == 4;
       const auto argument = [&](int i) { return rounded_product(columns[i].x[0], per_cap); };
-      Real largest = 0;
-      UNROLL for (int i = 0; i < N && kHasNear; ++i) {
-        largest = maximum(largest, magnitude(argument(i)));
+      const auto take_near = [&](int i) {
         const Real tanh = own[i].x[0] = near_tangent(float(argument(i)));
         slopes[i] = 1 - tanh * tanh;
+      };
+      Real largest = 0;
+      UNROLL for (int i = 0; i < N; ++i) largest = maximum(largest, magnitude(argument(i)));
+      if (__builtin_expect(kHasNear && largest <= kNearTangentReach, true)) {
+        UNROLL for (int i = 0; i < N; ++i) take_near(i);
+        return;
       }
-      if (__builtin_expect(kHasNear && largest <= kNearTangentReach, true)) return;
       UNROLL for (int i = 0; i < N; ++i) {
+        take_near(i);
         const Real x = columns[i].x[0];
         const bool is_near = kHasNear && magnitude(argument(i)) <= kNearTangentReach;
         const Tangent<Real> far(argument(i));

@@ -79,16 +79,19 @@ struct DiceSums {
   // For a target of 0 or 1, most of the arithmetic folds away.
   DEVICE static void add(Overlap<Real>& sums, const typename C::Op& op,
                          const typename Pixels::Plane& plane) {
+    // The pixels are summed apart first, which shortens the chain of roundings.
+    Overlap<Real> own{-Real(0), -Real(0)};
     UNROLL for (int i = 0; i < Pixels::kPixels; ++i) {
       const Real p = plane.p[i], other = plane.other[i], t = plane.t[i];
       if constexpr (C::kByLabels) {
-        if (t == 1) sums.hits += p;
-        sums.errors += select(t == 1, op.on_label(p, other).value, op.off_label(p).value);
+        if (t == 1) own.hits += p;
+        own.errors += select(t == 1, op.on_label(p, other).value, op.off_label(p).value);
       } else {
-        sums.hits += select(plane.counts[i], p * t, Real(0));
-        sums.errors += select(plane.counts[i], op.errors(p, other, t).value, Real(0));
+        own.hits += select(plane.counts[i], p * t, Real(0));
+        own.errors += select(plane.counts[i], op.errors(p, other, t).value, Real(0));
       }
     }
+    sums = {sums.hits + own.hits, sums.errors + own.errors};
   }
 
   // Over the block, for the first `count` classes of a window. Shuffles would take ten

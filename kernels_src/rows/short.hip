@@ -143,8 +143,10 @@ struct RowsShort {
         Real at_label[C::kInputs];
         const i32 label = keep(i32(header.label));
         UNROLL for (int k = 0; k < C::kInputs; ++k) at_label[k] = pick(columns, k, label);
-        auto row = R::resolve(g.layout, a, header,
-                              [&](auto k, Index) { return at_label[decltype(k)::kValue]; });
+        const auto held = [&](auto k, Index) { return at_label[decltype(k)::kValue]; };
+        // A loss that needs no other column fetches the label's alone, and the loads above go.
+        auto row = C::kReadsColumns ? R::resolve(g.layout, a, header, held)
+                                    : R::resolve(g.layout, a, header, own);
         mark(columns, i32(row.label), -1);
         if constexpr (C::kBothSweeps) {
           const auto op = R::first_op(a);

@@ -165,14 +165,15 @@ struct RowsTiled {
     }
 
     DEVICE void load(Index first) const {
-      static_for<C::kInputs>(
+      static_for<C::kReadsColumns ? C::kInputs : 0>(
           [&](auto k) { tiles(first).template load<kInput<decltype(k)::kValue>>(); });
       await_shared_copies();
       __syncthreads();
     }
 
     DEVICE typename R::Row resolve(const typename R::Header& header, int i) const {
-      if constexpr (!C::kResident) return R::resolve(g.layout, a, header, place(i));
+      if constexpr (!C::kResident || !C::kReadsColumns)
+        return R::resolve(g.layout, a, header, place(i));
       return R::resolve(g.layout, a, header, [&](auto k, Index label) {
         return input<decltype(k)::kValue>(find(tiles(0), i, int(label)));
       });

@@ -21,15 +21,17 @@ from cupyloss._core.problem import Stage
 from cupyloss._losses.dice.problem import LOGITS, TARGETS, DiceProblem
 from cupyloss._plan import tiles
 from cupyloss._plan.builder import Builder
+from cupyloss._plan.device import Device
 from cupyloss._plan.launches import MAX_BLOCKS, Plan, Skeleton
 from cupyloss._plan.packing import divisor, in_steps, pack_access_beside, space
 
 # So many parts even out the multiprocessors' loads.
 _PARTS = 4096
-# Of a part: about the fewest elements, and the fewest and most pixels. The most bounds the rounding
-# error of a thread's running sums.
-_PART_ELEMENTS, _PART_PIXELS = 8192, (256, 16384)
-_REGISTER_FACTOR = 2.0
+# The fewest and the most elements and pixels of a part. The most bound the rounding error of a
+# thread's running sums.
+_PART_ELEMENTS, _PART_PIXELS = (8192, 262_144), (256, 32_768)
+# With more classes, a block is slow to add up its sums, and few blocks fit its registers.
+_FEW_CLASSES = 8
 # Of a thread, and of a team. Each pack has addresses of its own.
 _MAX_PIXELS, _MAX_DEPTH, _MAX_LANES = 8, 4, 32
 # The most classes that a thread holds.
@@ -56,17 +58,29 @@ class _Share(NamedTuple):
 
 def buffers(problem: DiceProblem) -> dict[str, int]:
     pairs = prod(problem.shape[axis] for axis in problem.loss_axes) * 2 * problem.real.itemsize
-    return {"partials": pairs * _parts(problem), "states": pairs}
+    return {"partials": pairs * _part_range(problem)[1], "states": pairs}
 
 
-def _parts(problem: DiceProblem) -> int:
-    """Of one sample. Only the shape decides, so the workspace is the same on any GPU and layout."""
+def _part_range(problem: DiceProblem) -> tuple[int, int]:
+    """The fewest and the most parts of a sample, on any GPU."""
     pixels = prod(problem.shape[axis] for axis in problem.pixel_axes)
     samples = prod(problem.shape[axis] for axis in problem.loss_axes[:-1])
-    least, most = _PART_PIXELS
-    least = max(floor_power_of_two(_PART_ELEMENTS // max(problem.length, 1)), least)
+    least, most = (floor_power_of_two(n // max(problem.length, 1)) for n in _PART_ELEMENTS)
+    least, most = max(least, _PART_PIXELS[0]), min(max(most, _PART_PIXELS[0]), _PART_PIXELS[1])
     size = min(round_up(max(pixels * samples // _PARTS, 1), least), most)
-    return max(ceil_div(pixels, size), 1)
+    return max(ceil_div(pixels, most), 1), max(ceil_div(pixels, size), 1)
+
+
+def _summed_parts(problem: DiceProblem, device: Device) -> int:
+    """The layouts have no say, as a backward pass must find the parts of the forward pass."""
+    fewest, most = _part_range(problem)
+    samples = max(prod(problem.shape[axis] for axis in problem.loss_axes[:-1]), 1)
+    device = device.with_registers()
+    resident = device.resident_blocks(device.block(is_small=True)) * device.multiprocessors
+    if problem.length <= _FEW_CLASSES or 8 * samples > resident:
+        return most
+    # As few as fill the GPU a whole number of times.
+    return min(round_up(fewest * samples, resident) // samples, most)
 
 
 def _loss_axes(problem: DiceProblem, axes: list[Axis]) -> list[Axis]:
@@ -143,9 +157,9 @@ class _Walk:
         read = [LOGITS] if self.problem.by_labels else [LOGITS, TARGETS]
         return tiles.lay_out(self.builder, shape, read, self.written, reuses=False)
 
-    def launch(self, purpose: str, struct: str) -> None:
+    def launch(self, purpose: str, struct: str, parts: int) -> None:
         builder, share, (fastest, *others) = self.builder, self.share, self.axes
-        tiling, parts = self._tiling(share), _parts(self.problem)
+        tiling = self._tiling(share)
         packs = [in_steps(fastest, share.pixels if share.is_tiled else share.width), *others]
         at_once = 1 if share.is_tiled else share.teams * share.depth
         windows = max(ceil_div(self.classes.length, share.lanes * share.held), 1)
@@ -174,7 +188,7 @@ class _Walk:
             min(tasks, MAX_BLOCKS) if self.classes.length else 0,
             (share.teams * share.lanes, 1),
             shared=self._shared(share),
-            max_threads=builder.device.with_registers(_REGISTER_FACTOR).max_threads,
+            max_threads=builder.device.with_registers().max_threads,
             Index=builder.device.index_type(count(self.axes) + parts * share.pixels, tasks),
             kRank=len(self.axes),
             kTeams=share.teams,
@@ -194,14 +208,15 @@ def plan(builder: Builder) -> Plan:
     assert isinstance(problem, DiceProblem)
     for name, nbytes in buffers(problem).items():
         builder.reserve(name, nbytes)
-    summing = _Walk(builder, problem, [])
+    summing, parts = _Walk(builder, problem, []), _summed_parts(problem, builder.device)
     if builder.share_workspace() is not Stage.BACKWARD:
-        summing.launch("sum the hits and the errors", "DiceSums")
+        summing.launch("sum the hits and the errors", "DiceSums", parts)
     small = [slot for slot in builder.arrays if slot not in (LOGITS, TARGETS, *builder.outputs)]
     losses = _loss_axes(problem, builder.axes(small))
-    _plan_ratios(builder, losses, _parts(problem), problem.first_class, small)
+    _plan_ratios(builder, losses, parts, problem.first_class, small)
     if builder.outputs:
-        _Walk(builder, problem, builder.outputs).launch("write the gradient", "DiceGradient")
+        writing = _Walk(builder, problem, builder.outputs)
+        writing.launch("write the gradient", "DiceGradient", _part_range(problem)[1])
     axes = [*summing.axes, summing.classes, summing.samples]
     return builder.plan("a block for each part of a sample", axes)
 

@@ -54,7 +54,9 @@ def plan(layout: RowLayout, width: int) -> Walk:
         device = device.with_registers()
     registers = sum(ceil_div(width * layout.itemsize(slot), 4) for slot in layout.inputs)
     depth = floor_power_of_two(layout.tuned(REGISTERS) // registers)
-    depth = min(max(depth, MIN_DEPTH), MAX_DEPTH)
+    # Single 16-bit elements put so little in flight that a thread which only reads takes more.
+    is_tiny = width * layout.column_bytes == 2 and not (layout.outputs or problem.weighs_columns)
+    depth = min(max(depth, MIN_DEPTH), MAX_DEPTH * (1 + is_tiny))
 
     packs = [in_steps(layout.axes[0], width), *layout.axes[1:]]
     threads = device.block(is_small=layout.length < COLUMNS * 8)

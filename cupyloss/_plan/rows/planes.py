@@ -8,7 +8,7 @@ from cupyloss._plan.packing import Access, divisor, in_steps, pack_access_beside
 from cupyloss._plan.rows import across
 from cupyloss._plan.rows.layout import RowLayout, Walk
 
-PACKS = 32
+PACKS = 16
 """A thread takes about so many for each time that it reads the states of its rows."""
 FLIGHT_BYTES = 64
 """What a thread loads at once."""

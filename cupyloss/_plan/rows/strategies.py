@@ -75,6 +75,7 @@ class _Sweep:
         self.builder.reserve("states", records.states_bytes(problem) if keeps_states else 0)
         self.config: Config = {
             "kWeighsColumns": problem.weighs_columns,
+            "kReadsColumns": problem.functor.reads_columns,
             "kKeepsStates": keeps_states,
             "kIsFirstSweep": is_first,
             "kBothSweeps": False,

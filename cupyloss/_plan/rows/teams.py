@@ -175,10 +175,15 @@ def _cluster_team(layout: RowLayout) -> Team | None:
     return Team(lanes, depth, part_columns, True, True, stashed, cluster=size)
 
 
+def _is_heavy(layout: RowLayout) -> bool:
+    """Whether reading a long row would spill at the registers of the largest block."""
+    problem = layout.builder.problem
+    return problem.real == FLOAT64 or problem.weighs_columns or problem.functor.has_costly_merge
+
+
 def _streaming_team(layout: RowLayout) -> Team:
     if not layout.outputs:
-        problem = layout.builder.problem
-        is_heavy = problem.real == FLOAT64 or problem.weighs_columns
+        is_heavy = _is_heavy(layout)
         depth = _depth(layout, has_two_batches=not is_heavy)
         lanes = min(_reading_lanes(layout, depth), layout.device.block())
         return Team(lanes, depth, _part_columns(layout, lanes, depth), True, is_heavy)
