@@ -317,8 +317,8 @@ struct SsimStream {
     UNROLL for (int i = 0; i < kBatch; ++i) {
       const auto window = tile.a.op.compare(s[i], d[i]);
       const Index column = first_column + i;
-      const bool exists = tile.g.rows.centres().has(row) & tile.g.columns.centres().has(column);
-      loss += select(exists & tile.columns.has(column), window.loss, Real(0));
+      const bool exists = tile.g.rows.centres().has(row) && tile.g.columns.centres().has(column);
+      loss += select(exists && tile.columns.has(column), window.loss, Real(0));
       UNROLL for (int k = 0; k < kTerms; ++k) {
         pulls[k].of[i] = select(exists, window.pull.term[k], Real(0));
       }
