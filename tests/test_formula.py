@@ -160,6 +160,7 @@ MISTAKES = [
     (ELEMENTS, lambda x, t: special.j0(x), "j0 is unknown.*log_ndtr"),
     (ELEMENTS, lambda x, t: np.cumsum(x), "cumsum is unknown"),
     (ELEMENTS, lambda x, t: special.softmax(x), "needs real arrays"),
+    (ELEMENTS, lambda x, t: cl.mse_loss(x, t), "needs real arrays"),
     (ELEMENTS, lambda x, t: torch.exp(x), "written in NumPy"),
     (ELEMENTS, lambda x, t: x.exp(), "attribute exp is unknown"),
     (ELEMENTS, lambda x, t: round(x), "operators"),

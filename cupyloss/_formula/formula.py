@@ -22,7 +22,7 @@ LABELS = "labels"
 UNKNOWN = object()
 """An option whose value is not at hand. The functor then tells nothing but the kind of loss."""
 _REQUIRED = inspect.Parameter.empty
-_LIBRARIES = ("cupyloss._formula.", "numpy.", "scipy.", "cupy.", "cupyx.", "torch.", "jax.")
+_LIBRARIES = ("cupyloss.", "numpy.", "scipy.", "cupy.", "cupyx.", "torch.", "jax.")
 
 
 class _Variant(NamedTuple):

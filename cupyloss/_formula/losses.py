@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import re
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -223,4 +224,5 @@ def _docstring(formula: Formula) -> str:
     if "\nParameters\n" in own:
         return own
     listed = f"{', '.join(formula.arrays)} : array\n    The inputs of the formula."
-    return f"{own}\n\nParameters\n----------\n{listed}"
+    summary, *rest = re.split(r"(?=\n\n(?:Returns|Examples)\n)", own, maxsplit=1)
+    return f"{summary}\n\nParameters\n----------\n{listed}{''.join(rest)}"
