@@ -439,6 +439,17 @@ def test_a_limit_below_the_size_of_the_hidden_states_holds(name):
     assert_all_close(results, expected, 2e-6)
 
 
+def test_the_logits_leave_their_room_to_the_weights_gradient():
+    problem = draw(tokens=(512,), width=256, words=8192, dtype=BF16, wrt="linear_weight")
+    with forced(256):
+        tracemalloc.start()
+        _, gradient = problem.call(FUSED)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    # The sums are twice as large as the gradient, and a block is as large.
+    assert peak < 4 * gradient.nbytes
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("limit", [2**25, 2**27, 2**32])
 @pytest.mark.parametrize(

@@ -52,6 +52,18 @@ def test_no_plain_cut_that_fits_is_much_quicker(limit):
     assert cost(own, limit).time <= 1.1 * min(x.time for x in costs if x.nbytes <= limit)
 
 
+def test_the_room_of_a_gradient_that_is_rounded_last_holds_logits():
+    own = sizes(32_768, PLAIN, upstream=Upstream.NOW)
+    roomy, blocks = own._replace(layers=(PLAIN._replace(room=2),)), Blocks(4096, 128_256, 128_256)
+    saved = planner.cost(own, blocks).nbytes - planner.cost(roomy, blocks).nbytes
+    assert saved == 128_256 * 4096 * 2
+
+
+def test_a_trained_policy_takes_about_the_memory_of_its_gradients_sums():
+    own = sizes(24_576, PLAIN, upstream=Upstream.LATER)._replace(ids=1)
+    assert cost(own, None).nbytes <= 1.1 * 4 * 4096 * (24_576 + 128_256)
+
+
 def test_neighbouring_token_counts_share_a_plan():
     classes = {count: planner.size_class(count) for count in range(1, 5000)}
     assert all(count <= own <= 1.25 * count for count, own in classes.items())

@@ -29,6 +29,7 @@ from tests.test_heads import (
     plan,  # noqa: F401
     reference,
     scores,
+    whole,
 )
 
 torch, ct = library("torch"), library("cupyloss.torch")
@@ -282,6 +283,30 @@ def test_a_backward_pass_begins_with_the_block_that_it_is_left():
     with PLANS["chunks"], counted_products(problem) as count:
         torch.autograd.grad(ct.linear_log_prob_and_entropy(**arguments)[0].sum(), wanted)
     assert count() == 3.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("limit", [2**26, 2**28])
+@pytest.mark.parametrize(
+    "options",
+    [{"wrt": ("hidden",)}, {"ids": 32, "softcap": 30.0, "logits_dtype": torch.float32}],
+    ids=["frozen", "unrounded ids"],
+)
+def test_a_policy_keeps_to_its_limit_on_the_gpu(cuda, limit, options):
+    problem = draw(POLICY, (3, 1001), 256, 50_257, BF16, ignore_index=-1, **options)
+    arguments, wanted, _ = as_tensors(problem, cuda)
+    for _ in range(2):
+        results = log_probs = None
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        log_probs = ct.linear_log_prob_and_entropy(**arguments, max_memory=limit)[0]
+        results = (log_probs, *torch.autograd.grad(log_probs.sum(), wanted))
+    assert torch.cuda.max_memory_allocated() - before - sum(x.nbytes for x in results) <= limit
+    arguments.pop("logits_dtype", None)
+    log_probs = whole(POLICY, **arguments)[0]
+    expected = (log_probs, *torch.autograd.grad(log_probs.sum(), wanted))
+    for result, theirs in zip(results, expected, strict=True):
+        assert (result - theirs).float().norm() < 1e-2 * theirs.float().norm()
 
 
 def test_an_early_gradient_is_masked_as_a_late_one_is(device):
