@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import cupyloss as cl
 from cupyloss._heads import planner
-from cupyloss._heads.library import Library
+from cupyloss._heads.library import Arrays, Library
 from tests import formulas
 from tests.arrays import BF16, F16, F32, F64, arrange
 from tests.backends import EMULATOR, FUSING, GPU, NUMPY, NumpyBackend, only
@@ -440,14 +440,20 @@ def test_a_limit_below_the_size_of_the_hidden_states_holds(name):
 
 
 def test_the_logits_leave_their_room_to_the_weights_gradient():
-    problem = draw(tokens=(512,), width=256, words=8192, dtype=BF16, wrt="linear_weight")
-    with forced(256):
+    problem = draw(tokens=(128,), width=64, words=4096, dtype=BF16, wrt="linear_weight")
+    empty, held = Arrays.empty, {}
+
+    def noting(self, shape, dtype):
+        held[shape, dtype] = tracemalloc.get_traced_memory()[0]
+        return empty(self, shape, dtype)
+
+    with forced(64), patch.object(Arrays, "empty", noting):
+        problem.call(FUSED)
         tracemalloc.start()
         _, gradient = problem.call(FUSED)
-        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    # The sums are twice as large as the gradient, and a block is as large.
-    assert peak < 4 * gradient.nbytes
+    # The sums are twice as large as the gradient, and a block of logits is as large.
+    assert 2 * gradient.nbytes < held[gradient.shape, gradient.dtype] < 2.5 * gradient.nbytes
 
 
 @pytest.mark.gpu
