@@ -1,4 +1,4 @@
-"""Compare `fuse_loss` with the stock loss on every language model of the installed transformers.
+"""Check `fuse_loss` and `token_log_probs` on every language model of the installed transformers.
 
 Run it as ``python -m tests.architectures [pattern ...]``. Each model is built at a tiny size with
 random weights. The command fails if a fused one differs, or raises anything but a refusal.
@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from fnmatch import fnmatch
 
+from tests.language_models import assert_close, scores_from_logits
 from tests.optional import library
 
 torch, transformers = library("torch"), library("transformers")
@@ -236,6 +237,14 @@ def results(model, inputs):
     return outputs.loss, *torch.autograd.grad(outputs.loss, wanted, materialize_grads=True)
 
 
+def compare_scores(model, inputs):
+    transformers.set_seed(1)
+    own = fused.token_log_probs(model, **inputs)
+    transformers.set_seed(1)
+    shift = inputs["labels"].shape[1] - own[0].shape[1]
+    assert_close(own, scores_from_logits(model, shift=shift, **inputs))
+
+
 def compare(cls):
     """Return the verdict on one class, and its reason."""
     errors = []
@@ -255,6 +264,7 @@ def compare(cls):
         for own, theirs in zip(results(fused.fuse_loss(model), inputs), expected, strict=True):
             scale = max(x.abs().max() for x in expected[1:] if x.numel())
             torch.testing.assert_close(own, theirs, rtol=1e-4, atol=1e-5 * scale)
+        compare_scores(stock, inputs)
     except Exception as error:
         _, is_refused, reason = str(error).partition(f"cannot fuse the loss of {cls.__name__}: ")
         return ("refused", reason.split(". ")[0]) if is_refused else ("FAILED", repr(error))

@@ -88,3 +88,19 @@ def assert_same_training(model, stock, **inputs):
         results = step(model, **inputs)
     assert not watch.made
     assert_close(results, step(stock, **inputs))
+
+
+def scores_from_logits(model, *, labels, temperature=1.0, shift=1, **inputs):
+    """What `token_log_probs` should return."""
+    logits = model(**inputs, labels=labels).logits[:, -labels.shape[1] :]
+    logits, labels = (logits[:, :-1], labels[:, 1:]) if shift else (logits, labels)
+    log_p, counts = (logits.float() / temperature).log_softmax(-1), labels != -100
+    own = log_p.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+    return own * counts, -(log_p.exp() * log_p).sum(-1) * counts
+
+
+def weighted(scores):
+    """A loss in which each position has a weight of its own."""
+    log_probs, entropy = scores
+    weights = torch.linspace(-1, 2, log_probs.shape[1], device=log_probs.device)
+    return ((log_probs + 0.3 * entropy) * weights).mean()

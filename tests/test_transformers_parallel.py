@@ -11,9 +11,11 @@ from tests.language_models import (
     assert_close,
     batch,
     fused,
+    scores_from_logits,
     tiny,
     torch,
     transformers,
+    weighted,
 )
 from tests.optional import library
 
@@ -56,11 +58,33 @@ def assert_same(run, make, wrap, tolerance=1e-4):
             assert (own - theirs).norm() <= tolerance * theirs.norm()
 
 
+def assert_same_scores(make, wrap, inputs, tolerance=1e-4):
+    """`token_log_probs` of a model that is not fused, for two steps."""
+
+    def run(score):
+        model, results = wrap(make()), []
+        for _ in range(2):
+            torch.manual_seed(0)
+            model.zero_grad()
+            weighted(scores := score(model, **inputs)).backward()
+            own = [whole(x.grad).flatten() for x in model.parameters() if x.grad is not None]
+            results += [*scores, torch.cat(own)]
+        return results
+
+    with Watch() as watch:
+        results = run(fused.token_log_probs)
+    assert not watch.made
+    expected = run(partial(scores_from_logits, shift=make().can_generate()))
+    for own, theirs in zip(results, expected, strict=True):
+        assert (own - theirs).norm() <= tolerance * theirs.norm()
+
+
 def ddp(rank, folder):
     run = partial(train, inputs=own_rows(rank))
     for name, finds in (("llama", False), ("bert", True)):
         wrap = partial(torch.nn.parallel.DistributedDataParallel, find_unused_parameters=finds)
         assert_same(run, partial(tiny, name), wrap)
+        assert_same_scores(partial(tiny, name), wrap, own_rows(rank))
 
 
 def fsdp2(rank, folder):
@@ -82,6 +106,7 @@ def fsdp2(rank, folder):
     ):
         assert_same(run, make, partial(sharded, parts, None))
         assert_same(run, make, partial(sharded, parts, torch.bfloat16), tolerance=0.05)
+        assert_same_scores(make, partial(sharded, parts, None), own_rows(rank))
 
 
 def tensor_parallel(rank, folder):
@@ -104,6 +129,7 @@ def tensor_parallel(rank, folder):
             fused.fuse_loss(x, label_smoothing=0.1).eval()(**batch()) for x in (load(), tiny())
         )
     assert_close((own.loss, own.logits), (expected.loss, expected.logits))
+    assert_close(fused.token_log_probs(load(), **batch()), scores_from_logits(tiny(), **batch()))
     read = partial(train, inputs=batch(), reads_logits=True)
     assert_close(read(fused.fuse_loss(load())), read(tiny()))
 
@@ -130,11 +156,11 @@ def zero3(rank, folder):
             0
         ]
 
-    def run(engine):
+    def run(engine, loss_of=lambda model, **inputs: model(**inputs).loss):
         results = []
         torch.manual_seed(0)
         for _ in range(3):
-            engine.backward(loss := engine(**own_rows(rank)).loss)
+            engine.backward(loss := loss_of(engine, **own_rows(rank)))
             gradients = map(deepspeed.utils.safe_get_full_grad, engine.parameters())
             results += [loss.detach(), torch.cat([x.flatten() for x in gradients])]
             engine.step()
@@ -149,6 +175,12 @@ def zero3(rank, folder):
     settings = tiny(pad_token_id=None, num_hidden_layers=1).config
     for make in (partial(tiny, "esm", num_hidden_layers=1), born_sharded):
         assert_same(run, make, engine_of)
+    assert_close(
+        *(
+            run(engine_of(born_sharded()), lambda x, f=score, **inputs: weighted(f(x, **inputs)))
+            for score in (fused.token_log_probs, scores_from_logits)
+        )
+    )
 
 
 def serve(rank, folder, checks):

@@ -16,12 +16,12 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 import cupyloss.torch as ct
 from cupyloss._core import options
-from cupyloss.transformers import _model
+from cupyloss.transformers import _model, _scores
 from cupyloss.transformers._logits import Logits
 from cupyloss.transformers._model import Forward020 as _Forward  # noqa: F401
 from cupyloss.transformers._step import Settings
 
-__all__ = ["causal_lm_loss", "fuse_loss", "unfuse_loss"]
+__all__ = ["causal_lm_loss", "fuse_loss", "token_log_probs", "unfuse_loss"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -61,10 +61,8 @@ def fuse_loss(
         If the model's loss is not the cross-entropy of a linear layer's logits, which may be scaled
         and capped. Where only a forward pass can show that, the first one raises.
     """
-    if max_memory is not None:
-        max_memory = int(options.number("max_memory", max_memory, 0, hint=", in bytes"))
     smoothing = options.number("label_smoothing", label_smoothing, 0, 1)
-    settings = Settings(smoothing, options.number("z_loss", z_loss, 0), max_memory)
+    settings = Settings(smoothing, options.number("z_loss", z_loss, 0), _bytes(max_memory))
     _model.fuse(_unwrapped(model), settings)
     return model
 
@@ -84,6 +82,55 @@ def unfuse_loss(model: _Model) -> _Model:
     """
     _model.unfuse(model)
     return model
+
+
+def token_log_probs(
+    model: nn.Module,
+    *,
+    labels: Tensor,
+    temperature: float = 1.0,
+    max_memory: int | None = None,
+    **model_inputs: Any,
+) -> tuple[Tensor, Tensor]:
+    """Run a model, and return each label's log-probability and each entropy, without any logits.
+
+    It serves the models that `fuse_loss` serves, whether they are fused or not, with their own
+    bias, scale and soft cap. The model is left as it was.
+
+    Parameters
+    ----------
+    model : PreTrainedModel
+        It may be wrapped, as by PEFT, ``torch.compile`` or DDP. Give the wrapper.
+    labels : Tensor of shape (batch, length)
+        As the model takes them for its loss. Those that are -100 cost no products.
+    temperature : float
+        The model's logits are divided by it.
+    max_memory : int, optional
+        As in `linear_cross_entropy`. The default is that given to `fuse_loss`, if any.
+    **model_inputs
+        The model's other arguments, such as ``input_ids`` and ``attention_mask``.
+
+    Returns
+    -------
+    log_probs, entropy : Tensor
+        In float32 or wider, with gradients, and 0 where the label is -100. A causal model scores
+        each position against the next label, so their shape is (batch, length - 1). For a masked or
+        an encoder-decoder model it is that of `labels`.
+
+    Raises
+    ------
+    ValueError
+        If the model's logits are not those of a linear layer, which may be scaled and capped.
+    """
+    inner = _unwrapped(model)
+    request = _scores.Request(
+        options.positive("temperature", temperature),
+        _model.memory_limit(inner) if max_memory is None else _bytes(max_memory),
+        _scores.count_scored(inner, labels, model_inputs),
+    )
+    with _model.borrowed(inner):
+        log_probs, entropy = model(**model_inputs, labels=labels, **{_scores.KEYWORD: request})
+    return log_probs, entropy
 
 
 def causal_lm_loss(
@@ -136,6 +183,10 @@ def causal_lm_loss(
     return ct.sparse_softmax_cross_entropy(
         logits, targets, ignore_index=ignore_index, reduction="mean", divisor=num_items_in_batch
     )
+
+
+def _bytes(limit: int | None) -> int | None:
+    return None if limit is None else int(options.number("max_memory", limit, 0, hint=", in bytes"))
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -20,15 +20,21 @@ from cupyloss.transformers._step import THREAD, Settings, Step, refuse
 _HOOKING = threading.Lock()
 
 
-def prepare(model: Any, settings: Settings) -> Step:
+def prepare(model: Any, settings: Settings, *, wants_loss: bool = True) -> Step:
     """Hook the model's present output layer: PEFT or a resize may have replaced the last one."""
     name = type(model).__name__
     if (head := output_layer(model)) is None or not (path := _path(model, head)):
-        refuse(name, "it has no output layer that is as wide as its vocabulary")
+        refuse(
+            name, "it has no output layer that is as wide as its vocabulary", wants_loss=wants_loss
+        )
     layers = list(head.modules())
     around = [*path[:-1], *layers]
     if any(map(_private.has_backward_hooks, around)):
-        refuse(name, "a backward hook on its output layer needs the gradient of the logits")
+        refuse(
+            name,
+            "a backward hook on its output layer needs the gradient of the logits",
+            wants_loss=wants_loss,
+        )
     with _HOOKING:
         for layer in layers:
             if layer is head or isinstance(layer, nn.Linear):
@@ -37,7 +43,7 @@ def prepare(model: Any, settings: Settings) -> Step:
     is_hooked = any(
         hook is not after for x in around for hook in _private.forward_hooks(x)[1].values()
     )
-    return Step(name, settings, layers, may_lose_weights=is_hooked)
+    return Step(name, settings, layers, is_hooked, wants_loss)
 
 
 def output_layer(model: Any) -> nn.Module | None:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+import cupyloss.torch as ct
 from cupyloss.torch._shards import is_dtensor
 from cupyloss.transformers import _private
 from cupyloss.transformers._product import Product
@@ -107,25 +108,37 @@ class Formula:
         bias = None if self.bias is None else self.bias[last]
         return replace(picked, weight=self.weight[last], bias=bias)
 
+    def through(
+        self, head: Callable[..., Any], labels: Tensor, temperature: Any = 1, **options: Any
+    ) -> Any:
+        cap = self.inner and 1 / self.inner
+        return self.product.through(
+            head,
+            self.hidden,
+            self.weight,
+            labels.to(self.hidden.device),
+            linear_bias=self.bias,
+            softcap=cap,
+            temperature=temperature * (cap or 1) / self.outer,
+            max_memory=self.product.step.settings.max_memory,
+            **options,
+        )
+
     def cross_entropy(
         self, target: Tensor, *, label_smoothing: Any, size_average: Any, reduce: Any, **rest: Any
     ) -> Tensor:
         step = self.product.step
+        if not step.wants_loss:
+            return self.hidden.new_zeros(target.shape if rest["reduction"] == "none" else ())
         if len(self.shape) != 2 or target.is_floating_point() or {size_average, reduce} != {None}:
             self.refuse("a cross-entropy that is not of rows of logits against one label each")
         if label_smoothing and step.settings.label_smoothing:
             step.refuse("it smooths its labels already, so label_smoothing must be 0")
-        cap = self.inner and 1 / self.inner
-        loss = self.product.cross_entropy(
-            self.hidden,
-            self.weight,
-            target.to(self.hidden.device),
-            linear_bias=self.bias,
-            softcap=cap,
-            temperature=(cap or 1) / self.outer,
+        loss = self.through(
+            ct.linear_cross_entropy,
+            target,
             label_smoothing=label_smoothing or step.settings.label_smoothing,
             z_loss=step.settings.z_loss,
-            max_memory=step.settings.max_memory,
             **rest,
         )
         step.has_loss = True

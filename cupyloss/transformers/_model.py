@@ -7,7 +7,10 @@ replica runs itself. The options are an attribute of the instance, and are copie
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial, update_wrapper, wraps
 from types import MethodType
 from typing import Any
@@ -15,18 +18,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from cupyloss.transformers import _layer, _private
+from cupyloss.transformers import _layer, _private, _scores
 from cupyloss.transformers._logits import Logits
 from cupyloss.transformers._outputs import Deferred, Withheld, with_logits
 from cupyloss.transformers._step import THREAD, Settings, Step, refuse
 
 _SETTINGS, _WISHES = "_cupyloss_settings", "_cupyloss_wishes"
 _Function = Callable[..., Any]
+_BORROWERS: Counter[nn.Module] = Counter()
+_BORROWING = threading.Lock()
 
 
 def fuse(model: nn.Module, settings: Settings) -> None:
-    if "labels" not in inspect.signature(type(model).forward).parameters:
-        refuse(type(model).__name__, "it takes no labels")
+    _check_labels(model, wants_loss=True)
     _layer.prepare(model, settings)
     _mark(model, settings)
 
@@ -35,13 +39,50 @@ def unfuse(wrapper: nn.Module) -> None:
     for module in wrapper.modules():
         _layer.unhook(module)
         vars(module).pop(_SETTINGS, None)
-        # Beneath a later subclass, such as FSDP's, ours stays, and does nothing without options.
-        if isinstance(vars(type(module)).get("forward"), _Fusing):
-            module.__class__ = type(module).__bases__[0]
+        _restore_class(module)
+
+
+def memory_limit(model: nn.Module) -> int | None:
+    return vars(model)[_SETTINGS].max_memory if _SETTINGS in vars(model) else None
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Give a model that is not fused the subclass, until the last thread is done with it."""
+    _check_labels(model, wants_loss=False)
+    with _BORROWING:
+        _subclass(model)
+        _BORROWERS[model] += 1
+    try:
+        yield
+    finally:
+        with _BORROWING:
+            _BORROWERS[model] -= 1
+            if not _BORROWERS[model]:
+                del _BORROWERS[model]
+                if _SETTINGS not in vars(model):
+                    _restore_class(model)
+                    for module in model.modules():
+                        _layer.unhook(module)
+
+
+def _check_labels(model: nn.Module, *, wants_loss: bool) -> None:
+    if "labels" not in inspect.signature(type(model).forward).parameters:
+        refuse(type(model).__name__, "it takes no labels", wants_loss=wants_loss)
+
+
+def _restore_class(module: nn.Module) -> None:
+    # Beneath a later subclass, such as FSDP's, ours stays, and does nothing without options.
+    if isinstance(vars(type(module)).get("forward"), _Fusing):
+        module.__class__ = type(module).__bases__[0]
 
 
 def _mark(model: Any, settings: Settings) -> None:
     vars(model)[_SETTINGS] = settings
+    _subclass(model)
+
+
+def _subclass(model: Any) -> None:
     if not isinstance(inspect.getattr_static(type(model), "forward"), _Fusing):
         model.__class__ = _fused_class(model.__class__)
 
@@ -112,6 +153,9 @@ class _Fusing:
             return partial(_call, self._labels_at, model, own or partial(self._stock, model))
         if own is None:
             return MethodType(self._of_the_class, model)
+        if self._is_fused(own):
+            # TRL's distillation reads `forward` and stores it again at every step.
+            return own
         if isinstance(own, MethodType) and isinstance(own.__self__, type(model)):
             # A deep copy binds a method to the copy, provided that the function names no instance.
             return MethodType(self._fused(own.__func__), own.__self__)
@@ -123,6 +167,11 @@ class _Fusing:
     def __delete__(self, model: nn.Module) -> None:
         if vars(model).pop("forward", None) is None:
             raise AttributeError("forward")
+
+    def _is_fused(self, forward: _Function) -> bool:
+        if isinstance(forward, MethodType):
+            return getattr(forward.__func__, "__code__", None) is self._of_the_class.__code__
+        return isinstance(forward, partial) and forward.func is _call
 
     def _fused(self, function: _Function) -> _Function:
         labels_at = self._labels_at
@@ -136,7 +185,13 @@ class _Fusing:
 
 def _call(labels_at: int, model: Any, forward: _Function, /, *args: Any, **kwargs: Any) -> Any:
     """A call that is not fused must stay one graph under `torch.compile`."""
+    if _scores.KEYWORD in kwargs:
+        return _scores.run(model, forward, **kwargs)
     if (settings := model.__dict__.get(_SETTINGS)) is None:
+        return forward(*args, **kwargs)
+    if kwargs.get(_private.TRL_HEAD):
+        if settings.label_smoothing or settings.z_loss:
+            refuse(type(model).__name__, "TRL computes it, with no label_smoothing or z_loss")
         return forward(*args, **kwargs)
     if (args[labels_at] if len(args) > labels_at else kwargs.get("labels")) is None:
         _refuse_a_smoothing_factor(model)
@@ -182,8 +237,7 @@ def _begin(model: Any) -> Step | None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _end(model: Any, step: Step, outputs: Any) -> Any:
-    if not step.was_called:
-        step.refuse("its forward pass does not call its output layer")
+    step.check_called()
     if not step.has_loss:
         step.refuse("it does not take the cross-entropy of the result of its output layer")
     if not _wants_the_loss_alone(model):

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 REPLICATE = "_replicate_for_data_parallel"
 """The method with which `nn.DataParallel` copies a module, in the thread that called it."""
+TRL_HEAD = "fused_lm_head"
+"""The keyword with which TRL's trainers have a model skip its output layer and its loss."""
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

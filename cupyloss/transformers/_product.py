@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import cupyloss.torch as ct
 from cupyloss.torch._shards import is_dtensor
 from cupyloss.transformers import _private
 from cupyloss.transformers._step import Step
@@ -43,10 +43,10 @@ class Product:
             return False
         return is_dtensor(self.weight) or self.weight.untyped_storage().nbytes() > 0
 
-    def cross_entropy(self, *arrays: Tensor, **options: Any) -> Tensor:
+    def through(self, head: Callable[..., Any], *arrays: Tensor, **options: Any) -> Any:
         with torch.autocast(*self._autocast):
             wide = torch.promote_types(self.dtype, torch.float32)
-            return ct.linear_cross_entropy(*arrays, dtype=wide, **options)
+            return head(*arrays, dtype=wide, **options)
 
     def logits(self, thread: Tensor) -> Tensor:
         hidden = self.hidden + thread.sum()

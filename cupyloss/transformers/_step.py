@@ -20,7 +20,9 @@ class Settings(NamedTuple):
     max_memory: int | None
 
 
-def refuse(name: str, reason: str) -> NoReturn:
+def refuse(name: str, reason: str, *, wants_loss: bool = True) -> NoReturn:
+    if not wants_loss:
+        raise ValueError(f"cupyloss cannot score the tokens of {name} without logits: {reason}")
     raise ValueError(
         f"cupyloss cannot fuse the loss of {name}: {reason}. Leave fuse_loss out, or undo it with "
         "unfuse_loss(model)"
@@ -35,6 +37,8 @@ class Step:
     """The output layer, and then the modules inside it."""
     may_lose_weights: bool
     """Whether a wrapper may free the layer's weights before the model comes to its loss."""
+    wants_loss: bool = True
+    """If not, the call is one of `token_log_probs`, and the model's own loss is dropped."""
     has_gradients: bool = field(default_factory=torch.is_grad_enabled)
     hidden: torch.Tensor | None = None
     """The input of a layer that is running on one token."""
@@ -43,7 +47,11 @@ class Step:
     has_loss: bool = False
 
     def refuse(self, reason: str) -> NoReturn:
-        refuse(self.name, reason)
+        refuse(self.name, reason, wants_loss=self.wants_loss)
+
+    def check_called(self) -> None:
+        if not self.was_called:
+            self.refuse("its forward pass does not call its output layer")
 
     @contextmanager
     def running(self) -> Iterator[None]:
