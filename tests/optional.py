@@ -20,7 +20,7 @@ def library(name):
     __tracebackhide__ = True
     if (package := name.partition(".")[0]) not in _IN_THE_TEST_EXTRA:
         pytest.importorskip(package)
-    if name.startswith(("cupyloss.torch", "cupyloss.transformers")):
+    if name.startswith(("cupyloss.torch", "cupyloss.transformers", "cupyloss.trl")):
         pytest.importorskip("torch", _OLDEST_FOR_THE_ADAPTER)
     return importlib.import_module(name)
 

@@ -54,6 +54,7 @@ RECIPES = {
     "language_models.md": ["torch"],
     "speech.md": ["torch"],
     "transformers.md": ["transformers", "accelerate"],
+    "trl.md": ["trl"],
 }
 
 
@@ -77,6 +78,8 @@ def test_examples_on_the_gpu(page, gpu):
 def test_recipes(page, tmp_path, monkeypatch):
     for name in RECIPES[page]:
         library(name)
+    if "trl" in RECIPES[page]:
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.chdir(tmp_path)
     run_recipes(page, "numpy")
 
