@@ -109,11 +109,18 @@ DEVICE Count block_prefix(Count value, Count& total) {
   }
   if (thread % kWave < kApart) of_wave[thread / kWave][thread % kApart] = value;
   __syncthreads();
-  total = 0;
-  NO_UNROLL for (int wave = 0; wave < block_threads() / kWave; ++wave) {
-    if (wave == thread / kWave) before += total;
+  // Each wave adds up those totals for itself, with a lane for each.
+  Count earlier = total = 0;
+  NO_UNROLL for (int wave = thread % kWave / kApart; wave < block_threads() / kWave;
+                 wave += kWave / kApart) {
     total += of_wave[wave][thread % kApart];
+    if (wave < thread / kWave) earlier += of_wave[wave][thread % kApart];
   }
+  UNROLL for (int mask = kApart; mask < kWave; mask *= 2) {
+    total += exchange(total, mask);
+    earlier += exchange(earlier, mask);
+  }
+  before += earlier;
   __syncthreads();
   return before;
 }

@@ -2,11 +2,9 @@
 //
 // Integers add associatively, so each cell sums its terms in fixed point, by atomics in shared
 // memory. A first sweep over the terms finds each cell's largest exponent, which becomes its scale.
-// A second sweep adds the terms at that scale, down to 2^-59 of it, or 2^-91 for doubles. What a
-// term loses is thus measured against its own cell's largest term, and never against another's.
-//
-// NVIDIA's shared memory adds 32 bits at most, so a sum has several limbs, and carries by hand. The
-// scale puts the largest terms wholly inside one limb, so that most terms cost one atomic.
+// A second sweep adds the terms at that scale, in 64 bits, or 96 for doubles. What a term loses is
+// thus measured against its own cell's largest term, and never against another cell's: among the
+// 2^18 floats that a block sums as a rule, it is 2^-43 of that.
 #pragma once
 
 #include "core/team.hip"
@@ -27,19 +25,19 @@ struct Terms {
 template <class Real, int kColumns>
 class FixedPointTable {
  public:
-  // By how many bits to shift the terms down, if one cell may get so many.
-  DEVICE static int headroom(u32 terms) {
+  // The bits that a sum must keep free for so many terms.
+  DEVICE static constexpr int headroom(u32 terms) {
     int bits = 0;
-    while (terms >> bits >> kCountBits) ++bits;
+    while (terms >> bits > 0 && bits < 31) ++bits;
     return bits;
   }
+
+  DEVICE static void clear(int key, int column) { cell(key, column) = {}; }
 
   DEVICE static void clear(int keys) {
     const int vectors = (keys * kRowWords + 3) / 4;
     for (int i = threadIdx.x; i < vectors; i += blockDim.x) as<Vector>(dynamic_shared())[i] = {};
   }
-
-  DEVICE static void clear(int key, int column) { cell(key, column) = {}; }
 
   template <int N>
   DEVICE static void raise_scales(const Terms<Real, kColumns, N>& terms) {
@@ -51,8 +49,7 @@ class FixedPointTable {
       }
       if (!terms.ends_run(i)) continue;
       UNROLL for (int j = 0; j < kColumns; ++j) {
-        const u32 head = (scales[j] << kHighBits) + kHighZero;
-        if (terms.keys[i] >= 0) atomicMax(&cell(terms.keys[i], j).head, head);
+        if (terms.keys[i] >= 0) atomicMax(&cell(terms.keys[i], j).scale, scales[j]);
         scales[j] = 0;
       }
     }
@@ -61,12 +58,11 @@ class FixedPointTable {
 
   template <int N>
   DEVICE static void add(const Terms<Real, kColumns, N>& terms, int headroom) {
-    static_assert(N <= 1 << (62 - kLeadingBit));
     // All loads come first: none could pass an atomic.
     u32 scales[N][kColumns];
     UNROLL for (int i = 0; i < N; ++i) {
       UNROLL for (int j = 0; j < kColumns; ++j) {
-        scales[i][j] = cell(greater(terms.keys[i], 0), j).head >> kHighBits;
+        scales[i][j] = cell(greater(terms.keys[i], 0), j).scale;
       }
     }
     Number sums[kColumns] = {};
@@ -84,39 +80,33 @@ class FixedPointTable {
   // A cell that had no term gives -0, which changes no sum that it is added to.
   DEVICE static Real sum(int key, int column, int headroom) {
     const Cell own = cell(key, column);
-    const u32 scale = own.head >> kHighBits;
-    const i64 high = int(own.head % (2 * kHighZero)) - int(kHighZero);
-    Real rest = Real(own.low[0]);
-    if constexpr (kIsDouble) rest += own.low[1] * 0x1p-32;
-    const Real number = Real(high * (i64(1) << 32) + i32(own.middle)) * Real(0x1p32) + rest;
+    Real number = Real(i64(u64(own.limbs[0]) << 32 | own.limbs[1]));
+    if constexpr (kIsDouble) number += own.limbs[2] * 0x1p-32;
     // The whole power of two may lie outside the range of a Real, where the result does not.
-    const int power = int(scale) + headroom - kBias - kLeadingBit;
-    const Real result = number * power_of_two(power >> 1) * power_of_two(power - (power >> 1));
-    const Bits sign = scale & kRises ? 0 : kSign,
-               nan = scale > kRises + kFalls ? kLeadingOne / 2 : 0;
-    const Real not_finite = bit_cast<Real>(sign | kNotFinite * kLeadingOne | nan);
-    return scale == 0 ? -Real(0) : scale > kNotFinite ? not_finite : result;
+    const int power = int(own.scale) + headroom - kBias - kLeadingBit;
+    const Real finite = number * power_of_two(power >> 1) * power_of_two(power - (power >> 1));
+    const Bits sign = own.scale & kRises ? 0 : kSign;
+    const Bits quiet = own.scale >= (kRises | kFalls) ? kLeadingOne / 2 : 0;
+    const Real not_finite = bit_cast<Real>(sign | kNotFinite * kLeadingOne | quiet);
+    return own.scale == 0 ? -Real(0) : own.scale >= kRises ? not_finite : finite;
   }
 
  private:
   using Bits = Unsigned<sizeof(Real)>;
   static constexpr bool kIsDouble = sizeof(Real) == 8;
-  static constexpr int kBits = 8 * sizeof(Real), kMantissaBits = kIsDouble ? 52 : 23;
-  static constexpr int kExponentBits = kBits - 1 - kMantissaBits;
-  static constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
-  static constexpr Bits kLeadingOne = Bits(1) << kMantissaBits, kSign = Bits(1) << (kBits - 1);
+  static constexpr int kBits = 8 * sizeof(Real);
+  static constexpr int kMantissaBits = kIsDouble ? 52 : 23, kBias = kIsDouble ? 1023 : 127;
+  static constexpr Bits kLeadingOne = Bits(1) << kMantissaBits, kSign = ~(~Bits(0) >> 1);
   static constexpr u32 kNotFinite = 2 * kBias + 1;
+  // Marks in a scale, above any exponent: of +inf and of -inf. A NaN counts as both.
+  static constexpr u32 kRises = 1 << 16, kFalls = 1 << 17;
+  // Where the leading one of a cell's largest term would lie with no headroom.
+  static constexpr int kLeadingBit = 62;
 
-  // The head holds, from the top: marks of -inf and of +inf, of which a NaN sets both; the largest
-  // exponent; and the highest limb, offset so that it never borrows from them.
+  // The limbs are in two's complement, highest first. NVIDIA's shared memory adds 32 bits at most.
   struct Cell {
-    u32 head, middle, low[1 + kIsDouble];
+    u32 scale, limbs[kIsDouble ? 3 : 2];
   };
-  static constexpr u32 kRises = 1 << kExponentBits, kFalls = 2 * kRises;
-  static constexpr int kHighBits = 30 - kExponentBits;
-  static constexpr u32 kHighZero = 1 << (kHighBits - 1);
-  // Of a cell's largest term, in the 64 bits of `middle` and `low[0]`. Eight such terms fit them.
-  static constexpr int kLeadingBit = 59, kCountBits = kHighBits + 61 - kLeadingBit;
 
   // An odd length spreads the rows over all banks.
   static constexpr int kRowWords = kColumns * sizeof(Cell) / sizeof(u32) | 1;
@@ -140,8 +130,7 @@ class FixedPointTable {
       UNROLL for (int j = 0; j < kColumns; ++j) {
         const Real x = terms.values[i][j];
         if (terms.keys[i] < 0 || exponent(x) != kNotFinite) continue;
-        const u32 marks = (x < 0 ? 0 : kRises) | (x > 0 ? 0 : kFalls);
-        atomicOr(&cell(terms.keys[i], j).head, marks << kHighBits);
+        atomicOr(&cell(terms.keys[i], j).scale, (x < 0 ? 0 : kRises) | (x > 0 ? 0 : kFalls));
       }
     }
   }
@@ -155,9 +144,8 @@ class FixedPointTable {
     DEVICE void add(Real x, u32 scale) {
       const Bits bits = bit_cast<Bits>(x);
       // Of the exponent's field, this leaves the leading one of a normal number.
-      const Bits mantissa = (bits & ~kSign) - (exponent(x) - 1) * kLeadingOne;
-      const u64 digits = u64(mantissa << (kLeadingBit - 64 + kBits - kMantissaBits))
-                         << (64 - kBits);
+      const Bits mantissa = (bits - (exponent(x) - 1) * kLeadingOne) << (kBits - 2 - kMantissaBits);
+      const u64 digits = u64(mantissa) << (64 - kBits);
       const u32 drop = scale - exponent(x);
       const auto with_sign = [&](u64 size) { return bits & kSign ? -i64(size) : i64(size); };
       whole += with_sign(digits >> lesser(drop, 63u));
@@ -168,17 +156,12 @@ class FixedPointTable {
     }
 
     DEVICE void add_to(Cell& cell) const {
-      const i64 upper = kIsDouble ? whole + carry_of(cell.low[kIsDouble], fraction) : whole;
-      const i64 middle = carry_of(cell.low[0], upper);
-      // The middle limb is signed, so that a sum that changes its sign carries nothing.
-      const i64 sum = middle + i32(atomicAdd(&cell.middle, u32(middle)));
-      if (sum != i32(sum)) atomicAdd(&cell.head, u32((sum - i32(sum)) >> 32));
+      const i64 upper = kIsDouble ? whole + carry_of(cell.limbs[1 + kIsDouble], fraction) : whole;
+      atomicAdd(&cell.limbs[0], u32(carry_of(cell.limbs[1], upper)));
     }
 
     // Adds the low half of `x` to `limb`, and returns what the next limb is owed.
-    DEVICE static i64 carry_of(u32& limb, i64 x) {
-      return (x + (u32(x) ? atomicAdd(&limb, u32(x)) : 0)) >> 32;
-    }
+    DEVICE static i64 carry_of(u32& limb, i64 x) { return (x + atomicAdd(&limb, u32(x))) >> 32; }
   };
 };
 

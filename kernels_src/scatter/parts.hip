@@ -87,7 +87,7 @@ template <class C>
 struct MergeParts {
   using Arguments = Addresses<C>;
   using Real = typename C::Real;
-  static constexpr int kLeastLanes = 8, kDepth = 4;
+  static constexpr int kLeastLanes = 8, kDepth = 4, kCells = C::kCells;
 
   struct Geometry {
     Parts<C> parts;
@@ -102,27 +102,46 @@ struct MergeParts {
     int lanes = C::kThreads, teams = 1;
     while (lanes > kLeastLanes && teams * kDepth < part.count) lanes /= 2, teams *= 2;
     const int team = threadIdx.x / lanes, first_table = blockIdx.x - part.number;
-    double* const of_thread = as<double>(dynamic_shared());
-    for (int first = part.number * lanes; first < cells; first += part.count * lanes) {
-      const int cell = first + threadIdx.x % lanes;
-      double sum = -0.0;
-      NO_UNROLL for (int done = team; cell < cells && done < part.count; done += kDepth * teams) {
-        Real terms[kDepth];
+    NO_UNROLL for (int first = part.number * kCells * lanes; first < cells;
+                   first += part.count * kCells * lanes) {
+      const auto cell = [&](int j) { return first + j * lanes + int(threadIdx.x & (lanes - 1)); };
+      double sums[kCells];
+      UNROLL for (double& sum : sums) sum = -0.0;
+      NO_UNROLL for (int done = team; done < part.count; done += kDepth * teams) {
+        Real terms[kDepth][kCells];
         UNROLL for (int i = 0; i < kDepth; ++i) {
           const int own = done + i * teams;
-          terms[i] = own < part.count ? g.parts.table(a, first_table + own)[cell] : -Real(0);
+          const Real* const table = g.parts.table(a, first_table + lesser(own, part.count - 1));
+          UNROLL for (int j = 0; j < kCells; ++j) {
+            terms[i][j] = own < part.count && cell(j) < cells ? table[cell(j)] : -Real(0);
+          }
         }
-        UNROLL for (const Real term : terms) sum += term;
+        UNROLL for (const auto& of_table : terms) {
+          UNROLL for (int j = 0; j < kCells; ++j) sums[j] += of_table[j];
+        }
       }
-      for (int half = teams / 2; half > 0; half /= 2) {
-        if (team >= half && team < 2 * half) of_thread[threadIdx.x] = sum;
-        __syncthreads();
-        if (team < half) sum += of_thread[threadIdx.x + half * lanes];
+      add_teams(sums, lanes);
+      UNROLL for (int j = 0; j < kCells; ++j) {
+        Real sum[1] = {Real(sums[j])};
+        if (team == 0 && cell(j) < cells) g.parts.store(g.layout, a, part.bucket, cell(j), sum);
       }
-      Real sums[1] = {Real(sum)};
-      if (team == 0 && cell < cells) g.parts.store(g.layout, a, part.bucket, cell, sums);
-      if (teams > 1) __syncthreads();
     }
+  }
+
+ private:
+  // The first team gets the sums of all.
+  DEVICE static void add_teams(double (&sums)[kCells], u32 lanes) {
+    auto* const of_thread = as<double[C::kThreads]>(dynamic_shared());
+    for (u32 half = C::kThreads / 2; half >= lanes; half /= 2) {
+      UNROLL for (int j = 0; j < kCells; ++j) {
+        if (threadIdx.x >= half && threadIdx.x < 2 * half) of_thread[j][threadIdx.x] = sums[j];
+      }
+      __syncthreads();
+      UNROLL for (int j = 0; j < kCells; ++j) {
+        if (threadIdx.x < half) sums[j] += of_thread[j][threadIdx.x + half];
+      }
+    }
+    __syncthreads();
   }
 };
 

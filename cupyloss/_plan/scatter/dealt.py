@@ -17,15 +17,16 @@ from cupyloss._core.scatter import SCRATCH, SOURCE
 from cupyloss._plan.launches import MAX_BLOCKS, Skeleton
 from cupyloss._plan.packing import Geometry, divisor
 from cupyloss._plan.scatter import assign, parts
+from cupyloss._plan.scatter import buckets as sorted_buckets
 from cupyloss._plan.scatter.builder import ScatterBuilder
 
-WIDTH = 4
+WIDTH, ROW_BYTES = 4, 24
 """Wider rows are quicker to sum where they lie, in sorted buckets."""
 DEAL_THREADS, SUM_THREADS = 512, 512
 MAX_DEPTH = 24
 """A thread's entries of a tile, each of which takes a register."""
-KEY_BATCH, ROW_BATCH_BYTES = 12, 80
-"""What a thread that deals has in flight."""
+KEY_BATCH, ROW_BATCH_WORDS = 12, 20
+"""What a thread that deals has in flight: indices, and registers of rows."""
 COUNTERS = 4
 """For each thread that deals."""
 PACK_ENTRIES, FLIGHT_BYTES = 4, 72
@@ -34,6 +35,7 @@ OWN_RUNS = 2
 """For each thread that sums, the runs in a window."""
 SHARE, MAX_SHARE = 0.75, 2**17
 """A share of the entries: in average buckets, and at most. More would take bits from each term."""
+CELLS_PER_SHARED = 1
 LONG_RUN, LEAST_RUN = 12, 1
 """The entries of a bucket in a tile. For runs shorter than the first, a block takes all shared
 memory, and no other block covers its waits. Below the second a sort is quicker."""
@@ -67,6 +69,8 @@ def choose(builder: ScatterBuilder) -> Dealt | None:
     problem = builder.problem
     is_sparse = problem.key_count * problem.width > CELLS_PER_ENTRY * problem.entry_count
     if not parts.is_narrow(builder, WIDTH) or (is_sparse and not builder.is_small):
+        return None
+    if _row_bytes(builder) > ROW_BYTES and sorted_buckets.choose(builder):
         return None
     for is_alone, least_run in ((False, LONG_RUN), (True, LEAST_RUN)):
         dealt = _sized(builder, is_alone=is_alone)
@@ -106,7 +110,7 @@ def _sized(builder: ScatterBuilder, *, is_alone: bool) -> Dealt | None:
         return None
     # A part must be worth the table that it leaves, and have a tile.
     share = min(entries * int(100 * SHARE) // (100 * buckets), MAX_SHARE)
-    share = max(share, bucket_keys * problem.width, dealing.tile)
+    share = max(share, bucket_keys * problem.width // CELLS_PER_SHARED, dealing.tile)
     own_parts = parts.Parts(bucket_keys, max(entries // share, 1))
     tiles = ceil_div(entries, dealing.tile)
     return (
@@ -132,6 +136,17 @@ def _dealing(builder: ScatterBuilder, buckets: int, *, is_alone: bool) -> Dealin
 
 def _row_bytes(builder: ScatterBuilder) -> int:
     return int(builder.problem.width) * builder.problem.source.dtype.itemsize
+
+
+def _pack_entries(builder: ScatterBuilder) -> int:
+    term_bytes = int(builder.problem.width) * builder.problem.real.itemsize
+    return min(floor_power_of_two(FLIGHT_BYTES // (_KEY_BYTES + term_bytes)), PACK_ENTRIES)
+
+
+def _pieces(builder: ScatterBuilder) -> int:
+    """The vectors of a pack's rows, or 1 if those are no whole vectors."""
+    vectors, rest = divmod(_pack_entries(builder) * _row_bytes(builder), VECTOR_BYTES)
+    return 1 if rest else vectors
 
 
 def _window_bytes(threads: int) -> int:
@@ -183,6 +198,7 @@ def _batch(depth: int, most: int) -> int:
 def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
     (keys, of_keys), (layout, of_rows) = builder.keys(checking=True), parts.source_rows(builder)
     threads, depth, own_counters, shared = dealt.dealing
+    row_words = max(_row_bytes(builder) // 4, int(builder.problem.width // of_rows["kWidth"]))
     copies = floor_power_of_two(own_counters * threads // (dealt.buckets + 1))
     copies = min(copies, builder.device.wave)
     builder.launch(
@@ -202,8 +218,9 @@ def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
         **of_keys | of_rows,
         kDepth=depth,
         kKeyBatch=_batch(depth, KEY_BATCH),
-        kRowBatch=_batch(depth, ROW_BATCH_BYTES // max(_row_bytes(builder), 4)),
+        kRowBatch=_batch(depth, ROW_BATCH_WORDS // row_words),
         kOwnCounters=own_counters,
+        kPieces=_pieces(builder),
     )
 
 
@@ -211,7 +228,6 @@ def _sum(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
     layout, config = parts.target_rows(builder, WIDTH)
     table_bytes = round_up(dealt.parts.bucket_keys * parts.row_bytes(builder), VECTOR_BYTES)
     entry_bytes = _KEY_BYTES + int(builder.problem.width) * builder.problem.real.itemsize
-    pack_entries = min(floor_power_of_two(FLIGHT_BYTES // entry_bytes), PACK_ENTRIES)
     builder.launch(
         "sum each bucket in fixed point",
         Skeleton("scatter/dealt", "DealtSums"),
@@ -228,7 +244,8 @@ def _sum(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
         is_lean=True,
         **config,
         Value=device_name(builder.problem.source.dtype),
-        kEntries=pack_entries,
-        kDepth=max(FLIGHT_BYTES // (pack_entries * entry_bytes), 1),
+        kEntries=_pack_entries(builder),
+        kPieces=_pieces(builder),
+        kDepth=max(FLIGHT_BYTES // (_pack_entries(builder) * entry_bytes), 1),
         kOwnRuns=OWN_RUNS,
     )

@@ -13,6 +13,8 @@ from cupyloss._plan.scatter.builder import ScatterBuilder, in_packs
 
 THREADS = 512
 """With two such blocks to a multiprocessor, each covers the waits of the other."""
+MERGED_CELLS = 4
+"""Those that a thread has in flight, of each of several tables."""
 
 _PART_BYTES = 16
 
@@ -82,6 +84,7 @@ class Parts(NamedTuple):
             {"parts": self.reserve(builder), "layout": layout},
             self.tables,
             threads=threads,
-            shared=8 * threads,
+            shared=8 * MERGED_CELLS * threads,
+            kCells=MERGED_CELLS,
             **config,
         )

@@ -19,7 +19,6 @@ TOTAL_WORDS = 16
 """The registers for the running totals of a thread's cells."""
 FLOAT_ROUNDS = 32
 """Where the totals have no room to be doubles, a block's rounds are too few for them to drift."""
-BLOCKS = 1
 
 
 class Table(NamedTuple):
@@ -47,7 +46,7 @@ def choose(builder: ScatterBuilder) -> Table | None:
     depth = min(max(REGISTERS // (1 + int(problem.width) * words), 1), MAX_DEPTH)
     rounds = ceil_div(problem.entry_count, depth * threads)
     fitting = device.shared_per_multiprocessor // (shared + STATIC_SHARED) * device.multiprocessors
-    blocks = min(rounds, BLOCKS * device.resident_tasks(threads), fitting)
+    blocks = min(rounds, device.resident_tasks(threads), fitting)
     if not has_double_totals:
         blocks *= ceil_div(rounds, FLOAT_ROUNDS * blocks)
     own_parts = parts.Parts(problem.key_count, blocks)
