@@ -727,7 +727,7 @@ getitem("table-full", (4000,), np.sort(indices(4000, 40_000, np.int32)), BF16, w
 getitem("table-of-pairs", (2, 9, 11, 3), s_[1, indices(9, (130, 1)), indices(11, 110)], F64)
 getitem("dealt", (9000,), indices(9000, 40_000), wave=32)
 getitem("dealt-hot", (5001, 3), indices(17, 40_000) ** 3, F16, wave=64, **ADD)
-getitem("dealt-in-order", (3, 4096, 2), s_[1:, np.sort(indices(64, 20_000) ** 2)], F64, "reversed")
+getitem("dealt-in-order", (3, 4096), s_[1:, np.sort(indices(64, 20_000) ** 2)], F64, "reversed")
 getitem("dealt-windows", (5000, 4), indices(5000, 140_000), F32, device=ONE_WAVE, wave=64)
 getitem("atomic", (3000, 8), indices(3000, 7000), deterministic=False)
 getitem("atomic-many-cells", (40_000,), indices(200, 40_000) ** 2, deterministic=False)

@@ -163,6 +163,7 @@ JOBS = {
     "a transducer": transducer,
     "an embedding": lambda draw: embedding(draw(1000, 30_000)),
     "a graph": lambda draw: embedding(draw(500_000, 2_000_000), draw(50_000, 90_000), 3),
+    "a histogram": lambda draw: embedding(draw(500_000, 2_000_000), 1000, 1),
     "a window": window,
     "in place": lambda draw: in_place(draw(500, 5000)),
 }

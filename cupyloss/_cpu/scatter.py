@@ -240,14 +240,23 @@ class _Strip:
     def _sum_few(self, wanted: range) -> None:
         picked = list(zip(*self._pick(wanted), strict=True))
         keys, values = (np.concatenate(parts) if parts[1:] else parts[0] for parts in picked)
+        keys = keys + wanted.start if wanted.start else keys
         later, leaders = _duplicates(keys)
         sums = values.astype(np.float64, order="C")
-        if not self.problem.accumulate:
-            sums += 0.0
         _add(sums, leaders, sums.take(later, 0))
-        rows = sums.reshape(-1) if self.width == 1 else sums
-        rows[later] = rows[leaders]
-        self.store(keys + wanted.start if wanted.start else keys, sums)
+        if not self.problem.accumulate:
+            sums += 0.0  # A sum that starts at 0 is never -0.
+        flat, is_mostly_alone = self.flat, 4 * len(later) < len(keys)
+        if is_mostly_alone and flat is not None and flat.ndim == 1 and flat.dtype == np.float32:
+            # add.at rounds a key's only term once too, and is quicker. The other keys get -0 here.
+            alone = values.astype(np.float32).reshape(-1)
+            alone[later] = alone[leaders] = -0.0
+            np.add.at(flat, keys, alone)
+            self.store(keys[leaders], sums[leaders])
+        else:
+            rows = sums.reshape(-1) if self.width == 1 else sums
+            rows[later] = rows[leaders]
+            self.store(keys, sums)
 
 
 def _duplicates(keys: NDArray) -> tuple[NDArray, NDArray]:

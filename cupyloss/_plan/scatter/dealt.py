@@ -22,8 +22,7 @@ from cupyloss._plan.scatter.builder import ScatterBuilder
 
 WIDTH, ROW_BYTES = 4, 24
 """Wider rows are quicker to sum where they lie, in sorted buckets."""
-DEAL_THREADS, SUM_THREADS = 512, 512
-MAX_DEPTH = 24
+MIN_DEPTH, MAX_DEPTH = 4, 24
 """A thread's entries of a tile, each of which takes a register."""
 KEY_BATCH, ROW_BATCH_WORDS = 12, 20
 """What a thread that deals has in flight: indices, and registers of rows."""
@@ -33,8 +32,8 @@ PACK_ENTRIES, FLIGHT_BYTES = 4, 72
 """What a thread that sums loads at once, and what it has in flight."""
 OWN_RUNS = 2
 """For each thread that sums, the runs in a window."""
-SHARE, MAX_SHARE = 0.75, 2**17
-"""A share of the entries: in average buckets, and at most. More would take bits from each term."""
+SHARE_PERCENT, MAX_SHARE = 75, 2**17
+"""A share of the entries, by an average bucket and at most. More would cost each term bits."""
 CELLS_PER_SHARED = 1
 LONG_RUN, LEAST_RUN = 12, 1
 """The entries of a bucket in a tile. For runs shorter than the first, a block takes all shared
@@ -42,27 +41,26 @@ memory, and no other block covers its waits. Below the second a sort is quicker.
 CELLS_PER_ENTRY = 16
 """Every cell is cleared and read in shared memory. With more, a sort of the entries is quicker."""
 
-_KEY_BYTES, _WINDOW_RUN_BYTES = 2, 8
+_KEY_BYTES, _COUNTER_BYTES, _WINDOW_RUN_BYTES = 2, 4, 8
 
 
-class Dealing(NamedTuple):
+class Dealt(NamedTuple):
     threads: int
     depth: int
     own_counters: int
-    shared: int
+    tiles: int
+    buckets: int
+    share: int
+    parts: parts.Parts
 
     @property
     def tile(self) -> int:
         return self.threads * self.depth
 
-
-class Dealt(NamedTuple):
-    dealing: Dealing
-    tiles: int
-    buckets: int
-    summing_threads: int
-    share: int
-    parts: parts.Parts
+    @property
+    def run(self) -> int:
+        """The average entries of a bucket in a tile."""
+        return self.tile // self.buckets
 
 
 def choose(builder: ScatterBuilder) -> Dealt | None:
@@ -72,75 +70,62 @@ def choose(builder: ScatterBuilder) -> Dealt | None:
         return None
     if _row_bytes(builder) > ROW_BYTES and sorted_buckets.choose(builder):
         return None
-    for is_alone, least_run in ((False, LONG_RUN), (True, LEAST_RUN)):
-        dealt = _sized(builder, is_alone=is_alone)
-        if dealt and (
-            dealt.dealing.tile >= least_run * dealt.buckets or _is_one_round(builder, dealt)
-        ):
-            return dealt
-    return None
-
-
-def _is_one_round(builder: ScatterBuilder, dealt: Dealt) -> bool:
-    return dealt.buckets <= builder.device.resident_tasks(dealt.summing_threads)
-
-
-def _block(builder: ScatterBuilder, threads: int, *, is_alone: bool) -> tuple[int, int]:
-    """Its threads and shared memory, with or without a second block on its multiprocessor."""
     device = builder.device
-    if is_alone:
-        return device.max_threads, device.shared_per_block
-    threads = min(threads, device.max_threads)
-    return threads, device.spare_shared(threads)
+    threads = min(parts.THREADS, device.max_threads)
+    paired = _sized(builder, threads, device.spare_shared(threads))
+    if paired and (paired.run >= LONG_RUN or paired.buckets <= device.resident_tasks(threads)):
+        return paired
+    alone = _sized(builder, device.max_threads, device.shared_per_block)
+    return alone if alone and alone.run >= LEAST_RUN else None
 
 
-def _sized(builder: ScatterBuilder, *, is_alone: bool) -> Dealt | None:
-    problem = builder.problem
+def _sized(builder: ScatterBuilder, threads: int, shared: int) -> Dealt | None:
+    """For blocks of so many threads and bytes of shared memory."""
+    problem, device = builder.problem, builder.device
     entries, keys = problem.entry_count, problem.key_count
-    threads, shared = _block(builder, SUM_THREADS, is_alone=is_alone)
-    most_keys = (shared - _window_bytes(threads) - VECTOR_BYTES) // parts.row_bytes(builder)
+    most_keys = (shared - _window_bytes(threads) - VECTOR_BYTES) // parts.key_bytes(builder)
     if most_keys <= 0:
         return None
     # Whole rounds of blocks end evenly.
-    resident = builder.device.resident_tasks(threads)
     wanted = max(ceil_div(keys, most_keys), ceil_div(entries, MAX_SHARE))
-    bucket_keys = ceil_div(keys, round_up(wanted, resident))
+    bucket_keys = ceil_div(keys, round_up(wanted, device.resident_tasks(threads)))
     buckets = ceil_div(keys, bucket_keys)
-    if not (dealing := _dealing(builder, buckets, is_alone=is_alone)):
-        return None
-    # A part must be worth the table that it leaves, and have a tile.
-    share = min(entries * int(100 * SHARE) // (100 * buckets), MAX_SHARE)
-    share = max(share, bucket_keys * problem.width // CELLS_PER_SHARED, dealing.tile)
-    own_parts = parts.Parts(bucket_keys, max(entries // share, 1))
-    tiles = ceil_div(entries, dealing.tile)
-    return (
-        Dealt(dealing, tiles, buckets, threads, share, own_parts) if tiles <= MAX_BLOCKS else None
-    )
 
-
-def _dealing(builder: ScatterBuilder, buckets: int, *, is_alone: bool) -> Dealing | None:
-    threads, shared = _block(builder, DEAL_THREADS, is_alone=is_alone)
     own_counters = COUNTERS if buckets < COUNTERS * threads else 2 * COUNTERS
-    counter_bytes, entry_bytes = 4 * own_counters * threads, _KEY_BYTES + _row_bytes(builder)
-    depth = min((shared - counter_bytes) // (entry_bytes * threads), MAX_DEPTH)
-    if depth <= 0 or buckets >= own_counters * threads:
+    depth = _depth(builder, threads, shared - own_counters * threads * _COUNTER_BYTES)
+    if depth <= 0 or buckets >= own_counters * threads or entries > MAX_BLOCKS * depth * threads:
         return None
-    # Smaller tiles, where these would leave multiprocessors idle.
-    while (
-        depth > 4 and builder.problem.entry_count < depth * threads * builder.device.multiprocessors
-    ):
+
+    # A part must be worth the table that it leaves, and have a tile.
+    share = min(entries * SHARE_PERCENT // (100 * buckets), MAX_SHARE)
+    share = max(share, bucket_keys * problem.width // CELLS_PER_SHARED, depth * threads)
+    own_parts = parts.Parts(bucket_keys, max(entries // share, 1))
+    tiles = ceil_div(entries, depth * threads)
+    return Dealt(threads, depth, own_counters, tiles, buckets, share, own_parts)
+
+
+def _depth(builder: ScatterBuilder, threads: int, room: int) -> int:
+    """A thread's entries of a tile that fits `room` bytes."""
+    depth = min(room // ((_KEY_BYTES + _row_bytes(builder)) * threads), MAX_DEPTH)
+    # Every multiprocessor should get a tile.
+    spread = builder.problem.entry_count // (threads * builder.device.multiprocessors)
+    while depth > max(spread, MIN_DEPTH):
         depth //= 2
-    depth -= depth % (4 if depth > 12 else 2 if depth > 4 else 1)
-    return Dealing(threads, depth, own_counters, counter_bytes + depth * threads * entry_bytes)
+    # Batches must divide it.
+    return depth - depth % (4 if depth > KEY_BATCH else 2 if depth > MIN_DEPTH else 1)
 
 
 def _row_bytes(builder: ScatterBuilder) -> int:
     return int(builder.problem.width) * builder.problem.source.dtype.itemsize
 
 
-def _pack_entries(builder: ScatterBuilder) -> int:
+def _flight_entries(builder: ScatterBuilder) -> int:
     term_bytes = int(builder.problem.width) * builder.problem.real.itemsize
-    return min(floor_power_of_two(FLIGHT_BYTES // (_KEY_BYTES + term_bytes)), PACK_ENTRIES)
+    return FLIGHT_BYTES // (_KEY_BYTES + term_bytes)
+
+
+def _pack_entries(builder: ScatterBuilder) -> int:
+    return min(floor_power_of_two(_flight_entries(builder)), PACK_ENTRIES)
 
 
 def _pieces(builder: ScatterBuilder) -> int:
@@ -154,9 +139,9 @@ def _window_bytes(threads: int) -> int:
 
 
 def _deal_sizes(builder: ScatterBuilder, dealt: Dealt) -> dict[str, int]:
-    slots = dealt.tiles * dealt.dealing.tile
+    slots = dealt.tiles * dealt.tile
     return {
-        "counts of buckets": round_up(4 * dealt.buckets, VECTOR_BYTES),
+        "counts of buckets": round_up(_COUNTER_BYTES * dealt.buckets, VECTOR_BYTES),
         "starts of runs": dealt.tiles * (dealt.buckets + 1) * 2,
         "dealt keys": slots * _KEY_BYTES,
         "dealt rows": slots * _row_bytes(builder),
@@ -173,7 +158,7 @@ def plan(builder: ScatterBuilder, dealt: Dealt) -> None:
     deal: Geometry = {
         "buckets": dealt.buckets,
         "tiles": dealt.tiles,
-        "tile": dealt.dealing.tile,
+        "tile": dealt.tile,
         "counts": counts,
         "starts": starts,
         "keys": keys,
@@ -197,7 +182,8 @@ def _batch(depth: int, most: int) -> int:
 
 def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
     (keys, of_keys), (layout, of_rows) = builder.keys(checking=True), parts.source_rows(builder)
-    threads, depth, own_counters, shared = dealt.dealing
+    threads, depth, own_counters = dealt.threads, dealt.depth, dealt.own_counters
+    entry_bytes = _KEY_BYTES + _row_bytes(builder)
     row_words = max(_row_bytes(builder) // 4, int(builder.problem.width // of_rows["kWidth"]))
     copies = floor_power_of_two(own_counters * threads // (dealt.buckets + 1))
     copies = min(copies, builder.device.wave)
@@ -213,7 +199,7 @@ def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
         },
         dealt.tiles,
         threads=threads,
-        shared=shared,
+        shared=own_counters * threads * _COUNTER_BYTES + dealt.tile * entry_bytes,
         is_lean=True,
         **of_keys | of_rows,
         kDepth=depth,
@@ -226,8 +212,7 @@ def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
 
 def _sum(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
     layout, config = parts.target_rows(builder, WIDTH)
-    table_bytes = round_up(dealt.parts.bucket_keys * parts.row_bytes(builder), VECTOR_BYTES)
-    entry_bytes = _KEY_BYTES + int(builder.problem.width) * builder.problem.real.itemsize
+    table_bytes = round_up(dealt.parts.bucket_keys * parts.key_bytes(builder), VECTOR_BYTES)
     builder.launch(
         "sum each bucket in fixed point",
         Skeleton("scatter/dealt", "DealtSums"),
@@ -239,13 +224,13 @@ def _sum(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
             "window_start": table_bytes,
         },
         dealt.buckets + dealt.parts.tables,
-        threads=dealt.summing_threads,
-        shared=table_bytes + _window_bytes(dealt.summing_threads),
+        threads=dealt.threads,
+        shared=table_bytes + _window_bytes(dealt.threads),
         is_lean=True,
         **config,
         Value=device_name(builder.problem.source.dtype),
         kEntries=_pack_entries(builder),
         kPieces=_pieces(builder),
-        kDepth=max(FLIGHT_BYTES // (_pack_entries(builder) * entry_bytes), 1),
+        kDepth=_flight_entries(builder) // _pack_entries(builder),
         kOwnRuns=OWN_RUNS,
     )

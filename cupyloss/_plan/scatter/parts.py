@@ -24,7 +24,7 @@ def is_narrow(builder: ScatterBuilder, width: int) -> bool:
     return builder.has_room and builder.problem.width <= width and builder.index_bytes == 4
 
 
-def row_bytes(builder: ScatterBuilder) -> int:
+def key_bytes(builder: ScatterBuilder) -> int:
     """What `FixedPointTable` takes for each key."""
     cell_words = 2 + builder.problem.real.itemsize // 4
     return 4 * (int(builder.problem.width) * cell_words | 1)
@@ -74,10 +74,8 @@ class Parts(NamedTuple):
         return {"bucket_keys": self.bucket_keys, "list": parts, "tables": tables}
 
     def merge(self, builder: ScatterBuilder) -> None:
-        (layout, config), threads = (
-            target_rows(builder, 1),
-            min(THREADS, builder.device.max_threads),
-        )
+        layout, config = target_rows(builder, 1)
+        threads = min(THREADS, builder.device.max_threads)
         builder.launch(
             "add up the parts",
             Skeleton("scatter/parts", "MergeParts"),

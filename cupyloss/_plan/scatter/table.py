@@ -12,7 +12,6 @@ from cupyloss._plan.scatter.builder import ScatterBuilder
 
 WIDTH = 8
 """Beyond it, one pass of a sort is quicker."""
-THREADS = 512
 REGISTERS, MAX_DEPTH = 24, 8
 """Those that hold a thread's entries of a round, and the most entries."""
 TOTAL_WORDS = 16
@@ -35,8 +34,8 @@ def choose(builder: ScatterBuilder) -> Table | None:
     if not parts.is_narrow(builder, WIDTH):
         return None
     cells, words = problem.key_count * problem.width, problem.real.itemsize // 4
-    shared = round_up(problem.key_count * parts.row_bytes(builder), VECTOR_BYTES)
-    threads = min(THREADS, device.max_threads)
+    shared = round_up(problem.key_count * parts.key_bytes(builder), VECTOR_BYTES)
+    threads = min(parts.THREADS, device.max_threads)
     if 2 * cells > TOTAL_WORDS * threads or shared > device.spare_shared(threads):
         threads = device.max_threads
     if shared > device.shared_per_block or cells * words > TOTAL_WORDS * threads:
