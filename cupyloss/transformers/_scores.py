@@ -39,8 +39,8 @@ def count_scored(model: Any, labels: Tensor, inputs: Mapping[str, Any]) -> int:
     tokens = inputs.get("input_ids")
     if tokens is not None and not _has_encoder(model) and tokens.shape[:2] != labels.shape:
         raise ValueError(
-            f"labels must have the shape of input_ids, {tuple(tokens.shape[:2])}, and not be shifted, "
-            f"got {tuple(labels.shape)}"
+            f"labels must have the shape of input_ids, {tuple(tokens.shape[:2])}, and not be "
+            f"shifted, got {tuple(labels.shape)}"
         )
     return labels.shape[1] - _is_causal(model)
 
