@@ -20,6 +20,7 @@ from tests.language_models import (
     weighted,
 )
 from tests.optional import library
+from tests.test_transformers import assert_near
 
 MODELS = {
     "llama": {},
@@ -104,6 +105,24 @@ def test_peft(kind):
     peft = library("peft")
     model = peft.get_peft_model(tiny(), getattr(peft, kind)(task_type="CAUSAL_LM", **own))
     assert_same_scores(model, model)
+
+
+def test_a_model_that_accelerate_has_prepared_and_that_recomputes_its_layers():
+    accelerate, model = library("accelerate"), tiny("gemma2")
+    model.gradient_checkpointing_enable()
+    expected = scores_from_logits(model, **batch())
+    model.forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast("cpu")(model.forward))
+    with Watch() as watch:
+        own = fused.token_log_probs(model, **batch())
+    assert not watch.made
+    assert_near(own, expected)
+    assert_near(*(gradients(weighted(x), model) for x in (own, expected)))
+
+
+@pytest.mark.gpu
+def test_data_parallel(cuda):
+    stock = tiny().to(cuda)
+    assert_same_scores(torch.nn.DataParallel(copy.deepcopy(stock), device_ids=[0, 0]), stock)
 
 
 def test_a_compiled_model_is_compiled_once():

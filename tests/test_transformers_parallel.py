@@ -134,27 +134,29 @@ def tensor_parallel(rank, folder):
     assert_close(read(fused.fuse_loss(load())), read(tiny()))
 
 
-def zero3(rank, folder):
+ZERO_3 = {
+    "train_micro_batch_size_per_gpu": 2,
+    "zero_allow_untested_optimizer": True,
+    "zero_optimization": {
+        "stage": 3,
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+        "reduce_bucket_size": 10**5,
+    },
+}
+
+
+def engine_of(model):
     import deepspeed
 
     # Its all-reduce through shared memory would take a minute to compile.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(ZERO_3))[0]
 
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {
-            "stage": 3,
-            "stage3_param_persistence_threshold": 0,
-            "reduce_bucket_size": 10**5,
-        },
-    }
 
-    def engine_of(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        return deepspeed.initialize(model=model, optimizer=optimizer, config=copy.deepcopy(config))[
-            0
-        ]
+def zero3(rank, folder):
+    import deepspeed
 
     def run(engine, loss_of=lambda model, **inputs: model(**inputs).loss):
         results = []
@@ -169,7 +171,7 @@ def zero3(rank, folder):
     def born_sharded():
         """As `from_pretrained` makes it. This also replaces `F.linear`, for good."""
         torch.manual_seed(0)
-        with deepspeed.zero.Init(config_dict_or_path=config, dtype=torch.float32):
+        with deepspeed.zero.Init(config_dict_or_path=ZERO_3, dtype=torch.float32):
             return transformers.LlamaForCausalLM(settings)
 
     settings = tiny(pad_token_id=None, num_hidden_layers=1).config

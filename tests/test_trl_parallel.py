@@ -5,7 +5,7 @@ from functools import partial
 
 from tests.language_models import assert_close, tiny, torch, transformers
 from tests.optional import library
-from tests.test_transformers_parallel import own_rows, spawn
+from tests.test_transformers_parallel import ZERO_3, engine_of, own_rows, spawn
 
 
 def zero3(rank, folder):
@@ -17,28 +17,14 @@ def zero3(rank, folder):
 
     from tests.trl_trainers import counted, fused_heads
 
-    # Its all-reduce through shared memory would take a minute to compile.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    config = {
-        "train_micro_batch_size_per_gpu": 2,
-        "zero_allow_untested_optimizer": True,
-        "zero_optimization": {
-            "stage": 3,
-            "stage3_param_persistence_threshold": 0,
-            "stage3_max_reuse_distance": 0,
-            "reduce_bucket_size": 10**5,
-        },
-    }
     models = [tiny("phi", num_hidden_layers=1, initializer_range=x) for x in (0.3, 0.2)]
     inputs = own_rows(rank)
     # TRL gathers only while this object lives.
-    announcement = HfDeepSpeedConfig(config)
+    announcement = HfDeepSpeedConfig(ZERO_3)
 
-    def engine_of(model):
+    def with_trls_head(model):
         add_fused_lm_head(model := copy.deepcopy(model))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        settings = copy.deepcopy(config)
-        return deepspeed.initialize(model=model, optimizer=optimizer, config=settings)[0]
+        return engine_of(model)
 
     def fine_tuning(student, teacher):
         return student(**inputs, fused_lm_head=True).loss
@@ -57,7 +43,7 @@ def zero3(rank, folder):
         return _ForwardRedirection()(student, student.module, loss)
 
     def run(loss_of):
-        (student, teacher), results = map(engine_of, models), []
+        (student, teacher), results = map(with_trls_head, models), []
         for _ in range(3):
             loss = loss_of(student, teacher)
             assert not any(x.module.lm_head.weight.numel() for x in (student, teacher))
