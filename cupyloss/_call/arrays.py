@@ -36,6 +36,11 @@ def as_array(name: str, value: Any, *, is_written: bool = False) -> tuple[Array,
         value = value if is_written else value.resolve_neg()
         if value.is_cpu and str(value.layout) == "torch.strided" and not is_written:
             return host_view(name, value), None
+    if is_instance(value, "jax.core", "Tracer"):
+        raise TypeError(
+            f"{name} is traced by JAX, and has no values yet: under jit, grad or vmap, use the "
+            f"functions of cupyloss.jax"
+        )
     if not dlpack.is_on_gpu(value):
         return _as_host_array(name, value), None
     runtime = cupy_runtime()

@@ -43,6 +43,12 @@ def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
+def address_of(value: Any) -> int:
+    """Of a buffer that needs no wait, and has no offset. It is the first member of a DLTensor."""
+    capsule = value.__dlpack__()
+    return ctypes.c_uint64.from_address(_capsule_address(capsule, b"dltensor")).value
+
+
 def _is_immutable(value: object) -> bool:
     return any(is_instance(value, *kind) for kind in _IMMUTABLE)
 

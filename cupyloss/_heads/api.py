@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, ParamSpec, cast
@@ -63,12 +63,6 @@ class _Call(NamedTuple):
     def values(self) -> dict[int, tuple[Shape, DType]]:
         spec = self.head.spec
         return dict(zip((*spec.values, spec.argmax), self.head.values, strict=False))
-
-    def widest_plan(self, wrt: Sequence[str]) -> planner.Plan:
-        """A workspace is sized before the labels are read, so its plan must serve any labels."""
-        head, has_weights = self.head, "weight" in self.arrays or "sample_weight" in self.arrays
-        may_drop = has_weights or head.ignore_index is not None
-        return head.plan(self.arrays, wrt, head.tokens, is_gathered=may_drop)
 
 
 @contextmanager
@@ -148,7 +142,7 @@ def invoke(
         plan: planner.Plan | planner.Upstream
         plan = planner.Upstream.LATER if upstreams_of else planner.Upstream.NOW
         if runtime and WORKSPACE in outs:
-            plan = call.widest_plan(wrt)
+            plan = head.widest_plan(arrays, wrt)
             check_workspace(Layout.of(outs[WORKSPACE], 0), planner.cost(*plan).scratch)
 
         gives_values = request.method != "backward"
@@ -202,7 +196,8 @@ def _checked_outs(call: _Call, written: Mapping[int, Any]) -> dict[int, Array]:
 def _workspace_size(request: Request, args: Args, kwargs: Keywords) -> int:
     with _placed(request, args, kwargs) as call:
         wanted = (list(call.gradients), []) if call.runtime else ()
-        return max((planner.cost(*call.widest_plan(wrt)).scratch for wrt in wanted), default=0)
+        plans = (call.head.widest_plan(call.arrays, wrt) for wrt in wanted)
+        return max((planner.cost(*plan).scratch for plan in plans), default=0)
 
 
 def _explain(request: Request, grad_output: Any, args: Args, kwargs: Keywords) -> Explanation:

@@ -158,6 +158,11 @@ class Head:
             return Plan(sizes, Blocks(sizes.tokens, self.words, self.words, sizes.must_slice))
         return Plan(sizes, planner.choose(sizes, self.max_memory))
 
+    def widest_plan(self, arrays: Named, wrt: Collection[str]) -> Plan:
+        """A workspace is sized before the labels are read, so its plan must serve any labels."""
+        may_drop = "weight" in arrays or "sample_weight" in arrays or self.ignore_index is not None
+        return self.plan(arrays, wrt, self.tokens, is_gathered=may_drop)
+
     def lies_in_rows(self, hidden: Array) -> bool:
         """Whether its tokens are the rows of one matrix that BLAS can read."""
         step = 1

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cupyloss._api import publish as _api
+from cupyloss._api.adapters import publish_as
 from cupyloss._call.arrays import as_array
 from cupyloss._core.options import plain
 from cupyloss._core.rewrite import BOUNDS
@@ -20,22 +20,7 @@ Function: TypeAlias = Callable[..., Any]
 
 
 def publish(function: Function, loss: Function, *more: inspect.Parameter) -> None:
-    """Give it the loss's name, signature and docstring, less the buffers: PyTorch's are used."""
-    own = [
-        p.replace(annotation=p.annotation.replace("Array", "Tensor"))
-        if isinstance(p.annotation, str)
-        else p
-        for p in inspect.signature(loss).parameters.values()
-        if p.name not in ("out", "workspace")
-    ]
-    lines, is_dropped = [], False
-    for line in (inspect.getdoc(loss) or "").partition("\nExamples\n")[0].splitlines():
-        if not line.startswith(" "):
-            is_dropped = line.startswith(("out :", "workspace :"))
-        if not is_dropped:
-            lines.append("Tensor" if line == "array" else line.replace(" : array", " : Tensor"))
-    _api.publish(function, loss.__name__, [*own, *more], "Tensor", "cupyloss.torch")
-    function.__doc__ = "\n".join(lines)
+    publish_as(function, loss, "Tensor", "cupyloss.torch", *more)
 
 
 def binder(function: Function) -> Callable[..., dict[str, Any]]:
