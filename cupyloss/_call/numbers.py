@@ -8,7 +8,6 @@ from typing import NamedTuple
 from cupyloss._core import options
 from cupyloss._core.operands import Array
 from cupyloss._core.spec import Call
-from cupyloss._gpu.runtime import RUNTIMES
 
 
 class Numbers(NamedTuple):
@@ -31,16 +30,18 @@ def as_number(value: Array) -> float | None:
     """Return None for an array, which a kernel has to read."""
     if value is None:
         return 1.0
-    if type(value) is not float and type(value) not in RUNTIMES:
-        value = options.plain(value)
-    return float(value) if isinstance(value, float | int) else None
+    if type(value) is float or type(value) is int:
+        return float(value)
+    value = options.plain(value)
+    return float(value) if isinstance(value, (float, int)) else None
 
 
 def numbers_of(call: Call, grad_output: Array) -> Numbers:
-    factors = (call.sample_weight, call.divisor, grad_output)
-    weight, divisor, upstream = [
-        1.0 if x is None or (number := as_number(x)) is None else number for x in factors
-    ]
+    weight, divisor, upstream = map(_factor, (call.sample_weight, call.divisor, grad_output))
     # As on the device, a divisor of 0 is no exception.
     scale = weight / divisor if divisor else weight * math.copysign(math.inf, divisor)
     return Numbers(scale, upstream, call.settings.numbers)
+
+
+def _factor(value: Array) -> float:
+    return 1.0 if value is None or (number := as_number(value)) is None else number

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 REDUCTIONS = ("none", "sum", "mean")
+_WITHOUT_ITEM = (ml_dtypes.bfloat16, np.longdouble)
 _CHECK = "CUPYLOSS_CHECK"
 # A miss in os.environ raises twice inside, which would be a tenth of a warm call. CPython keeps
 # the variables in a plain dict that is quicker to ask.
@@ -20,11 +21,9 @@ _CHECK_KEY = _CHECK if _ENVIRONMENT is os.environ else os.environ.encodekey(_CHE
 
 def plain(value: Any) -> Any:
     """Unwrap a NumPy scalar or 0-d array, and leave anything else as it is."""
-    if isinstance(value, ml_dtypes.bfloat16 | np.longdouble):
-        return float(value)
-    if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
-        return value.item()
-    return value
+    if not (isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0)):
+        return value
+    return float(value) if isinstance(value, _WITHOUT_ITEM) else value.item()
 
 
 def is_number(value: Any) -> bool:
@@ -35,6 +34,9 @@ def number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, hint: str = ""
 ) -> float:
     """Return `value` as a finite float in [low, high]."""
+    # An option on a schedule comes here at every step.
+    if type(value) is float and low <= value <= high and math.isfinite(value):
+        return value
     value = plain(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number{hint}, got {value!r}")
@@ -55,6 +57,8 @@ def positive(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     value = plain(value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, got {value!r}")
