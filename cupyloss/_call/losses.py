@@ -48,7 +48,7 @@ def evaluate(
     calls, sizes = found
     prepared = calls.prepared[sizes]
     if lookup and as_written:
-        shortcuts.leave(lookup[0], call, calls)
+        shortcuts.leave(lookup[0], calls)
     is_masked = not numbers.upstream and request.method == "backward"
     if runtime and (may_wait or operands is not given) and not is_masked:
         _check_values(calls.problems[sizes], placed, runtime, may_wait=may_wait)

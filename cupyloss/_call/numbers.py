@@ -18,6 +18,12 @@ class Numbers(NamedTuple):
     upstream: float
     options: tuple[float, ...]
 
+    @staticmethod
+    def of(weight: float, divisor: float, upstream: float, options: tuple[float, ...]) -> Numbers:
+        # As on the device, a divisor of 0 is no exception.
+        scale = weight / divisor if divisor else weight * math.copysign(math.inf, divisor)
+        return Numbers(scale, upstream, options)
+
     def for_kernel(self, per_count: float) -> tuple[float, ...]:
         """All that follows the addresses among a kernel's arguments."""
         scale, upstream, options = self
@@ -36,12 +42,11 @@ def as_number(value: Array) -> float | None:
     return float(value) if isinstance(value, (float, int)) else None
 
 
-def numbers_of(call: Call, grad_output: Array) -> Numbers:
-    weight, divisor, upstream = map(_factor, (call.sample_weight, call.divisor, grad_output))
-    # As on the device, a divisor of 0 is no exception.
-    scale = weight / divisor if divisor else weight * math.copysign(math.inf, divisor)
-    return Numbers(scale, upstream, call.settings.numbers)
-
-
-def _factor(value: Array) -> float:
+def factor(value: Array) -> float:
+    """The part of a factor that is known on the host."""
     return 1.0 if value is None or (number := as_number(value)) is None else number
+
+
+def numbers_of(call: Call, grad_output: Array) -> Numbers:
+    weight, divisor, upstream = map(factor, (call.sample_weight, call.divisor, grad_output))
+    return Numbers.of(weight, divisor, upstream, call.settings.numbers)

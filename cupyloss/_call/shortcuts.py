@@ -9,55 +9,68 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from types import NoneType
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from cupyloss._call.cache import SHORTCUTS, remember
-from cupyloss._call.numbers import Numbers, as_number, numbers_of
+from cupyloss._call.numbers import Numbers, factor
 from cupyloss._core.layout import VECTOR_BYTES
 from cupyloss._core.operands import Array
 from cupyloss._core.options import checking
 from cupyloss._core.request import Request
-from cupyloss._core.spec import Call
+from cupyloss._core.rewrite import BOUNDS
+from cupyloss._core.spec import Spec
 from cupyloss._gpu.runtime import RUNTIMES
 
+Args: TypeAlias = tuple[Any, ...]
+Keywords: TypeAlias = dict[str, Any]
 Key: TypeAlias = tuple[object, ...]
-Lookup: TypeAlias = tuple[Key, list[Array]]
-"""A call's key, and its arrays in the order of the key."""
-_Target = TypeVar("_Target")
+Place: TypeAlias = tuple[Key, Key]
+"""Where a shortcut belongs: under the key of the arguments, and of what their values choose."""
+Lookup: TypeAlias = tuple[Place, list[Array]]
+"""That, and a call's arrays in the order of its key."""
+Found: TypeAlias = tuple[Any, Numbers]
 
 _NUMBERS = frozenset((float, int, np.float64, np.float32, np.int64, np.int32))
 _PLAIN = frozenset((NoneType, str, bool, type))
 
 
-class Shortcut(Generic[_Target]):
+class Shortcut:
     """Leads to what has been prepared for the calls that share a key."""
 
     def __init__(self) -> None:
-        self.targets: dict[Key, _Target] = {}
-        """By `_choice`. Even a number may choose a kernel, as a temperature of 1 does."""
+        self.targets: dict[Key, Any] = {}
+        """Even a number may choose another kernel, as a temperature of 1 does."""
         self.last: tuple[object, Any] = (None, None)
-        """The options that were given last, and what `follow` made of them."""
-
-    def follow(self, given: object, call: Call, upstream: Array) -> tuple[_Target, Numbers] | None:
-        if (target := self.targets.get(_choice(call))) is None:
-            return None
-        self.last = given, (found := (target, numbers_of(call, upstream)))
-        return found
+        """The values that were given last, and what they found."""
 
 
-def leave(key: Key, call: Call, target: object) -> None:
-    shortcut = SHORTCUTS.get(key) or remember(SHORTCUTS, key, Shortcut[object]())
-    shortcut.targets[_choice(call)] = target
+def find(
+    key: Key, given: object, spec: Spec, args: Args, kwargs: Keywords, upstream: Array = None
+) -> tuple[Found | None, Key]:
+    """Check the options of a call, whose values are `given`. Return too what they choose."""
+    if shortcut := SHORTCUTS.get(key):
+        last, found = shortcut.last
+        if given == last:
+            return found, ()
+    (variant, options), get = spec.declare(*args, **kwargs), kwargs.get
+    weight = factor(get("sample_weight"))
+    choice = (variant, get("reduction"), get("dtype"), get(BOUNDS), weight == 0)
+    if not (shortcut and (target := shortcut.targets.get(choice))):
+        return None, choice
+    found = target, Numbers.of(weight, factor(get("divisor")), factor(upstream), options)
+    shortcut.last = given, found
+    return found, choice
 
 
-def _choice(call: Call) -> Key:
-    return call.settings.variant, call.reduction, call.dtype, as_number(call.sample_weight) == 0
+def leave(place: Place, target: object) -> None:
+    key, choice = place
+    (SHORTCUTS.get(key) or remember(SHORTCUTS, key, Shortcut())).targets[choice] = target
 
 
 def repeat(
-    request: Request, upstream: Array, args: tuple[Any, ...], kwargs: dict[str, Any]
+    request: Request, upstream: Array, args: Args, kwargs: Keywords
 ) -> tuple[Any, Lookup | None]:
     """Return the results of a call on arrays, or else None and what was looked up in vain."""
     array_type = type(args[0] if args else None)
@@ -68,14 +81,13 @@ def repeat(
     sizes: list[Any] = []
     given: list[float] = []
     key = _describe(head, (*args, upstream, *kwargs.values()), array_type, arrays, sizes, given)
-    if (shortcut := SHORTCUTS.get(key)) and not checking():
-        last, found = shortcut.last
-        if given != last:
-            found = shortcut.follow(given, request.spec.bind(args, kwargs), upstream)
-        if found:
-            calls, numbers = found
-            return calls.prepared[tuple(sizes)].run(arrays, numbers), None
-    return None, (key, arrays) if key else None
+    if key is None or checking():
+        return None, None
+    found, choice = find(key, given, request.spec, args, kwargs, upstream)
+    if found is None:
+        return None, ((key, choice), arrays)
+    calls, numbers = found
+    return calls.prepared[tuple(sizes)].run(arrays, numbers), None
 
 
 def _describe(

@@ -70,11 +70,11 @@ def find_route(spec: Spec, tensors: Mapping[str, Tensor], settings: Arguments) -
     if (described := describe(tensors.values())) is None:
         return None
     needs = tuple(map(_NEEDS, tensors.values())) if torch.is_grad_enabled() else ()
-    key, found = look_up(spec, (spec, described[0], needs), tensors, settings)
+    where, found = look_up(spec, (spec, described[0], needs), tensors, settings)
     if found is None:
         call = bind(spec, {**tensors, **settings})
         found = Route(spec, call, tensors, needs), numbers_of(call, None)
-        shortcuts.leave(key, call, found[0])
+        shortcuts.leave(where, found[0])
     route, numbers = found
     return route, route.forward.prepared[described[1]], numbers, described, settings
 

@@ -118,13 +118,13 @@ def evaluate(
     if (described := describe(operands)) is None:
         raise TypeError(f"{spec.name} needs plain tensors, got {[type(x) for x in operands]}")
     kinds, sizes = described
-    key, found = look_up(spec, (request, kinds, len(out)), tensors, settings)
+    where, found = look_up(spec, (request, kinds, len(out)), tensors, settings)
     if found is None:
         call = bind(spec, {**tensors, **settings})
         form, slots = form_of(request, call, tuple(tensors), upstreams)
         slots += request.results[len(request.results) - len(out) :]
         found = Pass(form, slots, operands), numbers_of(call, None)
-        shortcuts.leave(key, call, found[0])
+        shortcuts.leave(where, found[0])
     own, numbers = found
     prepared = own.prepared[sizes]
     if method == "value" and checking(settings.get("check", False)):

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cupyloss._call.cache import SHORTCUTS
 from cupyloss._call.classes import Sizes
 from cupyloss._call.losses import collect
 from cupyloss._call.numbers import Numbers
 from cupyloss._call.prepared import Prepared, calls_of
-from cupyloss._call.shortcuts import Key
+from cupyloss._call.shortcuts import Found, Key, Place, find
 from cupyloss._core import results
 from cupyloss._core.problem import Form
 from cupyloss._core.request import Request
@@ -61,16 +60,14 @@ def new_values(spec: Spec, call: Call) -> list[Tensor]:
 
 def look_up(
     spec: Spec, key: Key, tensors: Mapping[str, Tensor], settings: Arguments
-) -> tuple[Key, tuple[Any, Numbers] | None]:
-    """Complete the `key` of a shortcut. Return it, with its target and numbers if it has any."""
+) -> tuple[Place, Found | None]:
+    """Complete the `key` of a shortcut. Return its place, and its target and numbers if any."""
     given = tuple(settings.values())
-    if not (shortcut := SHORTCUTS.get(key := (*key, *tensors, *settings, *map(type, given)))):
+    key = (*key, *tensors, *settings, *map(type, given))
+    found, choice = find(key, given, spec, (), {**tensors, **settings})
+    if found is None:
         hash(given)  # This refuses an array as an option, which could change unseen.
-        return key, None
-    last, found = shortcut.last
-    if given != last:
-        found = shortcut.follow(given, bind(spec, {**tensors, **settings}), None)
-    return key, found
+    return (key, choice), found
 
 
 def form_of(
