@@ -119,6 +119,8 @@ def _plan(builder: Builder) -> Plan:
 
     threads, group = min(builder.threads(), device.max_threads), min(_MIN_HELD * lanes, _MAX_GROUP)
     blocks = builder.blocks(ceil_div(count(rows) * lanes, threads), sums=builder.sums)
+    index = device.index_type(count(rows), columns.length)
+    note_bytes = 3 * max(problem.real.itemsize, 8 if index == "i64" else 4)
     builder.launch(
         "compare each label with the other classes",
         Skeleton("own/multilabel_margin", "MultilabelMargin"),
@@ -126,14 +128,15 @@ def _plan(builder: Builder) -> Plan:
         {"rows": space(rows), "step": columns.strides, "columns": columns.length},
         blocks,
         (threads, 1),
-        shared=threads // lanes * group * 4,
+        shared=threads // lanes * (group + 1) * note_bytes,
         max_threads=device.max_threads,
-        Index=device.index_type(count(rows), columns.length),
+        Index=index,
         kRank=len(rows),
         kLanes=lanes,
         kWidth=width,
         kDepth=held // width,
         kGroup=group,
+        kNoteBytes=note_bytes,
     )
     builder.finish_sum(blocks)
     return builder.plan("a team for each row", [columns, *rows])

@@ -88,17 +88,15 @@ struct Elements {
   }
 
  private:
-  // A label that is out of range makes its element NaN. The test is for the whole pack, and an
-  // ignored label may well fail it, as its element is masked afterwards.
+  // A label that is out of range makes its element NaN. So may one that is ignored, as its element
+  // is masked afterwards.
   template <bool kTwoRows, int N>
   DEVICE static void spoil_bad_labels(const Packs<C, N>& in, const Labels& labels,
                                       Real (&inputs)[N][kGiven]) {
     const auto lacks = [&](int i) {
       return labels.lacks(widen<i64>(in.template of<kLabels>().get(i)));
     };
-    bool has_bad = lacks(N - 1);
-    UNROLL for (int i = 0; i < (kTwoRows ? 1 : N - 1); ++i) has_bad |= lacks(i);
-    if (__builtin_expect(!has_bad, true)) return;
+    if (kTwoRows && __builtin_expect(!lacks(0) && !lacks(N - 1), true)) return;
     UNROLL for (int i = 0; i < N; ++i) inputs[i][0] =
         lacks(i) ? not_a_number<Real>() : inputs[i][0];
   }

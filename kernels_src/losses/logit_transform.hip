@@ -80,12 +80,15 @@ struct Transformed : Inner {
       };
       Real largest = 0;
       UNROLL for (int i = 0; i < N; ++i) largest = maximum(largest, magnitude(argument(i)));
+      // Before the branch it overlaps with other work, but many columns would then spill.
+      constexpr bool kIsEarly = N <= 8;
+      UNROLL for (int i = 0; i < N && kIsEarly; ++i) take_near(i);
       if (__builtin_expect(kHasNear && largest <= kNearTangentReach, true)) {
-        UNROLL for (int i = 0; i < N; ++i) take_near(i);
+        UNROLL for (int i = 0; i < N && !kIsEarly; ++i) take_near(i);
         return;
       }
       UNROLL for (int i = 0; i < N; ++i) {
-        take_near(i);
+        if constexpr (!kIsEarly) take_near(i);
         const Real x = columns[i].x[0];
         const bool is_near = kHasNear && magnitude(argument(i)) <= kNearTangentReach;
         const Tangent<Real> far(argument(i));

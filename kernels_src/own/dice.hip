@@ -233,7 +233,8 @@ struct DiceGradient {
 
   DEVICE static Pulls pulls(const Pixels& pixels, const Window& window, int j,
                             const Overlap<Real>* slopes) {
-    const auto slope = pixels.has(window, j) ? slopes[pixels.class_at(window, j)] : Overlap<Real>{};
+    const auto slope = pixels.has(window, j) ? (slopes + pixels.class_at(window, 0))[j * C::kLanes]
+                                             : Overlap<Real>{};
     const auto& op = pixels.a.op;
     Pulls own{pixels.plane(window, j)};
     UNROLL for (int i = 0; i < kPixels; ++i) {

@@ -112,6 +112,11 @@ struct DicePixels {
     return window.first + j * kLanes + lane;
   }
 
+  // The subtraction is done once for all j, which leaves a comparison with a constant.
+  DEVICE bool is_label(const Window& window, int j, int i) const {
+    return keep(label[i] - class_at(window, 0)) == j * kLanes;
+  }
+
   DEVICE bool has(const Window& window, int j) const {
     return (C::kIsWhole && (kLanes == 1 || j < kHeld - 1)) || class_at(window, j) < classes;
   }
@@ -133,7 +138,7 @@ struct DicePixels {
       }
       plane.counts[i] = label[i] != kIgnored;
       if constexpr (C::kByLabels) {
-        t = Real(label[i] == class_at(window, j));
+        t = Real(is_label(window, j, i));
       } else {
         plane.counts[i] &= !(C::kIgnores && t == Real(g.labels.ignore_index));
         t = plane.counts[i] ? Probability::admit<typename L::template Array<kTargets>::Type>(t) : 0;
@@ -273,7 +278,7 @@ struct DicePixels {
       UNROLL for (int i = 0; i < kPixels; ++i) {
         const Real term = sums[i].add(window.x[j][i] - top[i]);
         total[i] += term;
-        if (label[i] != class_at(window, j)) others[i] += term;
+        if (!is_label(window, j, i)) others[i] += term;
       }
     });
     UNROLL for (int i = 0; i < kPixels; ++i) {

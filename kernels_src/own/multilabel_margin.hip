@@ -42,9 +42,16 @@ struct MultilabelMargin {
   static constexpr int kScores = kInput<0>, kResult = kGradient<0>;
   static constexpr int kLanes = C::kLanes, kWidth = C::kWidth, kDepth = C::kDepth;
   static constexpr int kHeld = kDepth * kWidth, kChunk = kLanes * kHeld;
-  // So many labels have a tally each in shared memory, of the classes that come too close to them.
-  // Each further group of labels takes another sweep over the row.
+  // A team keeps notes on so many labels in shared memory. Each further group of labels takes
+  // another sweep over the row.
   static constexpr int kGroup = C::kGroup;
+
+  struct Note {
+    Index label;
+    Real score;
+    u32 tally;  // Of the other classes that come too close to the label.
+  };
+  static_assert(sizeof(Note) <= C::kNoteBytes);
 
   template <int kSlot>
   using Array = typename L::template Array<kSlot>;
@@ -61,8 +68,9 @@ struct MultilabelMargin {
     const Place& at;
     const bool exists;
     const Index columns = Index(g.columns), lane = threadIdx.x % kLanes;
-    u32* const tallies = as<u32>(dynamic_shared()) + threadIdx.x / kLanes * kGroup;
+    Note* const notes = as<Note>(dynamic_shared()) + threadIdx.x / kLanes * (kGroup + 1);
     Index count = columns;  // Of the labels.
+    Index noted = -1;       // The first of those whose labels and scores the notes hold.
 
     DEVICE void run(const Samples<C>& sample, Totals& totals) {
       Chunk chunk = load(0);
@@ -105,6 +113,20 @@ struct MultilabelMargin {
       return at[kSlot] + column * Array<kSlot>::distance(g.step[kSlot]);
     }
 
+    // Notes the labels from `first` on, unless that is done, and returns how many those are. The
+    // tallies stay with the group that is being swept.
+    DEVICE int take_notes(Index first) {
+      const int size = int(lesser(count - first, Index(kGroup)));
+      if (noted == first) return size;
+      noted = first;
+      wave_barrier();
+      NO_UNROLL for (int j = lane; j < size; j += kLanes) {
+        notes[j].score = score(notes[j].label = Index(label(first + j)));
+      }
+      wave_barrier();
+      return size;
+    }
+
     DEVICE static Index column_of(const Chunk& chunk, int i) {
       return chunk.first + i * kLanes * kWidth;
     }
@@ -120,15 +142,17 @@ struct MultilabelMargin {
     }
 
     // A bit for each of the lane's scores, set if it is in the row and is no label.
-    DEVICE u32 find_others(const Chunk& chunk) const {
+    DEVICE u32 find_others(const Chunk& chunk) {
       u32 bits = 0;
       UNROLL for (int i = 0; i < kDepth; ++i) {
         if (column_of(chunk, i) < columns) bits |= ((1u << kWidth) - 1) << i * kWidth;
       }
-      NO_UNROLL for (Index j = 0; j < count; ++j) {
-        const auto ahead = Unsigned<sizeof(Index)>(Index(label(j)) - chunk.first);
-        const auto pack = ahead / (kLanes * kWidth), within = ahead % (kLanes * kWidth);
-        if (pack < kDepth && within < kWidth) bits &= ~(1u << (pack * kWidth + within));
+      NO_UNROLL for (Index first = 0; ballot(first < count); first += kGroup) {
+        NO_UNROLL for (int j = take_notes(first); j-- > 0;) {
+          const auto ahead = Unsigned<sizeof(Index)>(notes[j].label - chunk.first);
+          const auto pack = ahead / (kLanes * kWidth), within = ahead % (kLanes * kWidth);
+          if (pack < kDepth && within < kWidth) bits &= ~(1u << (pack * kWidth + within));
+        }
       }
       return bits;
     }
@@ -136,7 +160,7 @@ struct MultilabelMargin {
     // Tallies the labels from `group` on. The first sweep also takes all later labels, returns the
     // lane's hinges, and writes the gradient of each class as if it were no label.
     template <bool kIsFirst>
-    DEVICE double sweep(Chunk& chunk, Index group, bool is_zero, Real scale) const {
+    DEVICE double sweep(Chunk& chunk, Index group, bool is_zero, Real scale) {
       double total = 0;
       NO_UNROLL for (Index start = 0; start < columns; start += kChunk) {
         const u32 others = find_others(chunk);
@@ -150,12 +174,13 @@ struct MultilabelMargin {
         const Index end = kIsFirst ? count : lesser(count, group + kGroup);
         NO_UNROLL for (Index first = group; ballot(first < end); first += kGroup) {
           Real hinges[kHeld] = {}, sum = 0;
-          NO_UNROLL for (int j = 0; j < kGroup && ballot(first + j < end); ++j) {
+          const int size = take_notes(first);
+          NO_UNROLL for (int j = 0; ballot(j < size); ++j) {
             const Real tally =
-                first + j < end ? compare(first + j, x, is_other, hinges, violations) : 0;
+                j < size ? compare(notes[j].score, x, is_other, hinges, violations) : 0;
             if (!C::kWantsGradient || first != group) continue;
             const u32 all = u32(wave_sum(tally, kLanes));
-            if (lane == 0) tallies[j] = start ? tallies[j] + all : all;
+            if (lane == 0) notes[j].tally = start ? notes[j].tally + all : all;
           }
           UNROLL for (int k = 0; k < kHeld; ++k) {
             sum += is_other[k] != 0 ? hinges[k] : Real(0);
@@ -168,10 +193,9 @@ struct MultilabelMargin {
       return total;
     }
 
-    // Adds the hinges against label j, and returns how many of the other classes have one.
-    DEVICE Real compare(Index j, const Real (&x)[kHeld], const Real (&is_other)[kHeld],
-                        Real (&hinges)[kHeld], Real (&violations)[kHeld]) const {
-      const Real at_label = score(Index(label(j)));
+    // Adds the hinges against a label's score, and returns how many of the other classes have one.
+    DEVICE static Real compare(Real at_label, const Real (&x)[kHeld], const Real (&is_other)[kHeld],
+                               Real (&hinges)[kHeld], Real (&violations)[kHeld]) {
       Real tally = 0;
       UNROLL for (int k = 0; k < kHeld; ++k) {
         const Real hinge = (x[k] - at_label) + 1;
@@ -203,7 +227,7 @@ struct MultilabelMargin {
         const i64 own = label(j);
         Index repeats = 0;
         NO_UNROLL for (Index k = 0; k < count; ++k) repeats += label(k) == own;
-        const Real gradient = -Real(tallies[j - group]) * Real(repeats) * scale;
+        const Real gradient = -Real(notes[j - group].tally) * Real(repeats) * scale;
         Array<kResult>::put(a.address[kResult] + offset<kResult>(Index(own)), gradient);
       }
       wave_barrier();

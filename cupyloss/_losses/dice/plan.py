@@ -31,7 +31,7 @@ _PARTS = 4096
 # thread's running sums.
 _PART_ELEMENTS, _PART_PIXELS = (8192, 262_144), (256, 32_768)
 # With more classes, a block is slow to add up its sums, and few blocks fit its registers.
-_FEW_CLASSES = 8
+_FEW_CLASSES = 2
 # Of a thread, and of a team. Each pack has addresses of its own.
 _MAX_PIXELS, _MAX_DEPTH, _MAX_LANES = 8, 4, 32
 # The most classes that a thread holds.
@@ -125,7 +125,7 @@ class _Walk:
         step, class_step = (axis.strides[LOGITS] for axis in (self.axes[0], self.classes))
         if class_step == size and self.classes.length > 1:
             # Pixels that lie 2^k words apart meet in few banks, so more lanes share each.
-            lanes = common_power_of_two(self.classes.length * size, 128) // max(2 * size, 8)
+            lanes = common_power_of_two(self.classes.length * size, 128) // 32
             share = self._among(device.block(is_small=True), lanes)
         elif step == size and self._direct().lanes > 1:
             share = self._among(device.block())
