@@ -143,14 +143,16 @@ class Evaluation:
         scale = max(head.options.get(("scale", "teacher_scale")[i], 1) for i in learners)
         top = _FLOAT16_TOP * head.options["temperature"] / scale
         growth = float(max(head.objective.growth[i] for i in learners))
-        upstreams = upstreams or [library.full((), 1, head.real)]
         is_uniform = head.is_reduced and tokens.weights is None and "weight" not in self.arrays
         if is_uniform and not growth and isinstance(tokens.divisor, int | float | None):
             # The common call, whose unit needs no search through the tokens.
             ratio = top * abs(tokens.divisor or 1) / bound
+            if not upstreams:
+                return [library.full((), ratio, head.real)], library.full((), 1 / ratio, head.real)
             return [xp.sign(upstreams[0]) * ratio], abs(upstreams[0]) / ratio
         if "weight" in self.arrays:
             bound = bound * abs(library.cast(self.arrays["weight"], head.real)).max()
+        upstreams = upstreams or [library.full((), 1, head.real)]
         size = sum(abs(x).sum(0) if x.ndim > 1 else abs(x) for x in upstreams)
         largest = abs(tokens.weigh(size)) * (bound + bool(growth))
         if growth:

@@ -40,5 +40,5 @@ OPERATIONS_PER_BYTE = {2: 170, 4: 12, 8: 12}
 LAUNCH_BYTES = 20e6
 SLICE_LAUNCHES = 100
 """Between the two walks over slices, the array library does arithmetic on vectors."""
-AS_QUICK = 1.02
+AS_QUICK = 1.01
 """A plan that takes this much longer than the quickest is taken if it is smaller."""

@@ -38,7 +38,7 @@ class _LogProbAndEntropy:
 
 
 @loss(
-    Functor("log_prob_and_entropy", "LogProbAndEntropy", _LogProbAndEntropy, sums=4, slopes=5),
+    Functor("log_prob_and_entropy", "LogProbAndEntropy", _LogProbAndEntropy, sums=4, slopes=4),
     {"logits": PREDICTIONS, "labels": CLASS_LABELS},
     results=2,
 )

@@ -35,9 +35,12 @@ struct Highest {
   DEVICE void add(Sums& sums, const Sample<P>&, const Column<P> (&columns)[N]) const {
     Real top = columns[0].x[0];
     UNROLL for (const Column<P>& column : columns) top = maximum(top, column.x[0]);
-    // Few batches of a long row get past this.
-    if (!(top >= sums.top)) return;
-    UNROLL for (const Column<P>& own : columns) sums = merge(sums, {own.x[0], Real(own.index)});
+    using Index = Unsigned<sizeof(Real)>;
+    Index first = ~Index(0);
+    UNROLL for (const Column<P>& column : columns) {
+      if (column.x[0] == top && Index(column.index) < first) first = Index(column.index);
+    }
+    sums = merge(sums, {top, Real(first)});
   }
 
   DEVICE Sums merge(const Sums& a, const Sums& b) const {

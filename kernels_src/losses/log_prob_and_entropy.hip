@@ -24,8 +24,9 @@ struct PlainLogProbAndEntropy {
     Real moment = 0;  // Of (x - top) * exp(x - top).
   };
 
+  // The gradient by a logit of this lag is exp(lag) * (level + tilt * lag).
   struct Slopes {
-    Real top, mean, by_entropy, by_log_prob, at_label;
+    Real top, level, tilt, at_label;
   };
 
   template <int N>
@@ -48,16 +49,18 @@ struct PlainLogProbAndEntropy {
     const Softmax<Real>& softmax = sums.softmax;
     const Real shifted = (sample.at_label[0] - softmax.top) * scale;
     const Real per_total = reciprocal(softmax.total());
-    const Real others = shifted == 0 ? softmax.rest() : softmax.total() - exponential(shifted);
-    slopes = {softmax.top, sums.moment * per_total, upstream.of[1] * per_total,
-              upstream.of[0] * per_total, upstream.of[0] * per_total * others};
-    return {{shifted - softmax.log_total(), softmax.log_total() - slopes.mean}};
+    const Real term = exponential(shifted);
+    const Real others = shifted == 0 ? softmax.rest() : softmax.total() - term;
+    const Real mean = sums.moment * per_total, by_log_prob = upstream.of[0] * per_total;
+    const Real tilt = -upstream.of[1] * per_total;
+    slopes = {softmax.top, -tilt * mean - by_log_prob, tilt,
+              by_log_prob * others + tilt * term * (finite_lag(shifted) - mean)};
+    return {{shifted - softmax.log_total(), softmax.log_total() - mean}};
   }
 
   DEVICE Terms<Real, 1> differentiate(const Slopes& s, const Column<P>& column, Real scale) const {
     const Real shifted = (column.x[0] - s.top) * scale, term = exponential(shifted);
-    const Real by_entropy = term * (s.mean - finite_lag(shifted)) * s.by_entropy;
-    return {0, {by_entropy + (column.is_label ? s.at_label : -term * s.by_log_prob)}};
+    return {0, {column.is_label ? s.at_label : term * (s.level + s.tilt * finite_lag(shifted))}};
   }
 
  private:
