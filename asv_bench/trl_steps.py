@@ -16,7 +16,6 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -45,11 +44,7 @@ LLAMA = {
     "tie_word_embeddings": True,
 }
 ROWS, LENGTH, PROMPT = 8, 2048, 256
-SWITCHES: dict[str, Callable[[], None]] = {
-    "TRL": unfuse_heads,
-    "cupyloss": fuse_heads,
-    "cupyloss in 1 GB": partial(fuse_heads, max_memory=10**9),
-}
+SWITCHES: dict[str, Callable[[], None]] = {"TRL": unfuse_heads, "cupyloss": fuse_heads}
 
 
 class _Turns(TrainerCallback):
@@ -137,7 +132,7 @@ def measure(job: str, rounds: int, device: str = "cuda") -> dict[str, tuple[floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--rounds", type=int, default=5, help="timed steps with each switch")
+    parser.add_argument("--rounds", type=int, default=7, help="timed steps with each switch")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, TRL {trl.__version__}, {ROWS} x {LENGTH} tokens\n")
     print("| LoRA step | heads | ms | MB |\n|---|---|--:|--:|")
