@@ -53,7 +53,7 @@ from cupyloss._losses.softmax_kl import softmax_kl_div
 from cupyloss._losses.ssim import ssim_loss
 from cupyloss._losses.triplet import triplet_margin_loss
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Loss",
