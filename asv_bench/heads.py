@@ -56,7 +56,9 @@ class Figure(NamedTuple):
     megabytes: float
 
 
-def race(job: str, calls: Calls, *, counts_results: bool = False) -> Iterator[Figure]:
+def race(
+    job: str, calls: Calls, *, counts_results: bool = False, repeats: int = _CALLS
+) -> Iterator[Figure]:
     """A card slows down at its power limit, so the contestants take turns, without a pause."""
     megabytes, spans = {}, defaultdict(list)
     for peer, call in calls.items():
@@ -71,13 +73,13 @@ def race(job: str, calls: Calls, *, counts_results: bool = False) -> Iterator[Fi
         for peer in list(calls)[:: -1 if turn % 2 else 1]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
-            for _ in range(_CALLS):
+            for _ in range(repeats):
                 calls[peer]()
             end.record()
             spans[peer].append((start, end))
     torch.cuda.synchronize()
     for peer in calls:
-        milliseconds = median(start.elapsed_time(end) for start, end in spans[peer]) / _CALLS
+        milliseconds = median(start.elapsed_time(end) for start, end in spans[peer]) / repeats
         yield Figure(job, peer, milliseconds, megabytes[peer])
     torch.cuda.empty_cache()
 

@@ -23,6 +23,8 @@ from asv_bench.heads import Figure, race
 from cupyloss.torch import audio
 
 OURS, PEER = "cupyloss", "torchaudio"
+# Some calls take a few hundred microseconds, less than the host needs to get ahead of the GPU.
+_REPEATS = 12
 
 
 class Job(NamedTuple):
@@ -72,7 +74,7 @@ def inputs_of(job: Job, device: str = "cuda") -> tuple[list[Tensor], list[Tensor
 
 
 def _time(job: str, peer: str, loss: Callable[[], Tensor], learners: list[Tensor]) -> Figure:
-    (figure,) = race(job, {peer: lambda: torch.autograd.grad(loss(), learners)})
+    (figure,) = race(job, {peer: lambda: torch.autograd.grad(loss(), learners)}, repeats=_REPEATS)
     return figure
 
 

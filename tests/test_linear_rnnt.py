@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cupyloss as cl
+from cupyloss._losses.rnnt.pairs import _blank_and_label
 from tests import test_rnnt
 from tests.arrays import BF16, F16, F32, F64
 from tests.backends import GPU, NUMPY, only
@@ -129,6 +130,23 @@ def test_a_frozen_layer(backend):
     assert_close(gradient, reference(CASES["mean"])[1])
 
 
+@pytest.mark.parametrize("classes", [5, 1025])
+def test_the_row_loss_gives_two_log_probabilities(backend, classes):
+    """The first label is the blank, the second row is confident, and the last has no gradient."""
+    rng = np.random.default_rng(0)
+    logits, labels = rng.standard_normal((4, classes), F32), np.array([3, 1, 4, 0])
+    logits[1, 1], logits[2, 0], upstreams = 25, -np.inf, np.float32([[1, 2, 3, 0], [4, 5, 6, 0]])
+    x = torch().tensor(logits.astype(F64), requires_grad=True)
+    logs = torch().stack([x.log_softmax(1)[:, 3], x.log_softmax(1)[range(4), labels]])
+    logs.backward(torch().tensor(upstreams))
+    *arrays, by_blank, by_label = map(backend.asarray, (logits, labels, *upstreams))
+    values, gradient = _blank_and_label.value_and_grad(
+        *arrays, blank=3, grad_output=(by_blank, by_label)
+    )
+    for result, expected in zip((*values, gradient), (*logs.detach(), x.grad), strict=True):
+        assert_allclose(backend.asnumpy(result), expected, rtol=2e-5)
+
+
 def test_padding_costs_no_products_and_the_limit_holds():
     problem = draw(4, 60, 30, 1000, 8, F32, max_memory=12_000_000)
     hidden, _, _, frames, lengths = problem.inputs.values()
@@ -195,6 +213,17 @@ def test_tensors(device, route):
         verify(problem, [x.detach().cpu().numpy() for x in results])
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_tensors_with_a_frozen_layer(device, compiles):
+    problem, function = CASES["mean"], library("cupyloss.torch").linear_rnnt_loss
+    if compiles:
+        function = torch().compile(function, backend="aot_eager", fullgraph=True)
+    arrays = *problem.inputs.values(), problem.options["linear_bias"]
+    hidden, *others, bias = (torch().tensor(x, device=device) for x in arrays)
+    function(hidden.requires_grad_(), *others, linear_bias=bias).backward()
+    assert_close(hidden.grad.cpu().numpy(), reference(problem)[1])
+
+
 def test_autocast_with_lengths_on_the_host(device):
     problem = draw(dtype=F32)
     hidden, weight, *texts = problem.inputs.values()
@@ -206,3 +235,22 @@ def test_autocast_with_lengths_on_the_host(device):
     for result, expected in zip(results, reference(problem), strict=True):
         assert result.dtype == torch().float32
         assert_allclose(result.detach().cpu(), expected, atol=0.04 * np.abs(expected).max())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shortest", [1, 0.6])
+def test_the_limit_holds_where_the_cells_take_most_of_it(cuda, shortest):
+    function, memory, t = library("cupyloss.torch").linear_rnnt_loss, torch().cuda, torch()
+    with t.device(cuda):
+        layer = t.randn(16, 300, 101, 16).half(), t.randn(128, 16).half()
+        shares, labels = t.linspace(1, shortest, 16), t.randint(1, 128, (16, 100))
+    layer, texts = (
+        [x.requires_grad_() for x in layer],
+        (labels, (300 * shares).int(), (100 * shares).int()),
+    )
+    expected = t.autograd.grad(function(*layer, *texts), layer)
+    before = memory.memory_allocated()
+    memory.reset_peak_memory_stats()
+    results = t.autograd.grad(function(*layer, *texts, max_memory=75_000_000), layer)
+    assert memory.max_memory_allocated() - before - sum(x.nbytes for x in results) < 75e6
+    t.testing.assert_close(results, expected, rtol=1e-2, atol=2e-3)

@@ -1,4 +1,4 @@
-"""A chain is a head whose first result is the input of a small loss, its tail.
+"""A chain is a head whose results, stacked along a last axis, go to a small loss, its tail.
 
 It serves a loss that couples many tokens, and reads only a few log-probabilities of each. Autograd
 joins the two parts by itself. On arrays, the tail runs between the head's two walks.
@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple, ParamSpec, cast
+
+import numpy as np
 
 from cupyloss._api.loss import Loss
 from cupyloss._api.methods import Args, Engine, Keywords, with_methods
@@ -48,6 +50,7 @@ class ChainSpec(HeadSpec):
     ) -> None:
         super().__init__(declare, tail, inputs, None)
         self.head, self.tail, self._arrange = head, tail, arrange
+        cast("HeadSpec", head._spec).has_tail = True
         self._of_head = (*self.layers[0], "max_memory", "workspace")
 
     def parts(
@@ -55,7 +58,7 @@ class ChainSpec(HeadSpec):
     ) -> Parts:
         """The head gets the layer and the memory, and the tail all other arguments.
 
-        Only a `dtype` that `is_float64` goes to both. A narrower one would round the head's result.
+        Only a `dtype` that `is_float64` goes to both. A narrower one would round those results.
         """
         head, tail = self._arrange(library, arrays, given)
         head["dtype"] = given["dtype"] if is_float64 else None
@@ -98,7 +101,7 @@ def _parts(request: Request, args: Args, kwargs: Keywords) -> tuple[ChainSpec, R
 def _invoke(request: Request, upstream: Array, args: Args, kwargs: Keywords) -> Any:
     spec, own, (head, tail) = _parts(request, args, kwargs)
     if request.method == "value":
-        return spec.tail(spec.head(**head)[0], **tail, out=kwargs.get("out"))
+        return spec.tail(np.stack(spec.head(**head), -1), **tail, out=kwargs.get("out"))
     take_apart(own.structure, out := kwargs.get("out"), {})
     value = None
     if request.method == "value_and_grad":
@@ -106,15 +109,14 @@ def _invoke(request: Request, upstream: Array, args: Args, kwargs: Keywords) -> 
 
     def upstreams_of(results: list[Array]) -> list[Array]:
         nonlocal value
-        link, *unused = results
-        library = Arrays(_arrays.as_array(spec.leader, link)[1])
+        link = np.stack(results, -1)
         if request.method == "backward":
             slopes = spec.tail.backward(upstream, link, **tail)
         else:
             value, slopes = spec.tail.value_and_grad(
                 link, **tail, grad_output=upstream, out=(value, None)
             )
-        return [slopes, *(library.full((), 0, x.dtype) for x in unused)]
+        return [slopes[..., i] for i in range(len(results))]
 
     backward = request_for(spec.head._spec, "backward", request.wrt)
     gradients = invoke(backward, None, (), {**head, "out": out}, upstreams_of)

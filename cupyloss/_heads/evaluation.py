@@ -141,7 +141,7 @@ class Evaluation:
         head, library, tokens, xp = self.head, self.library, self.tokens, self.library.xp
         bound: Array = head.objective.steepness
         scale = max(head.options.get(("scale", "teacher_scale")[i], 1) for i in learners)
-        top = _FLOAT16_TOP * head.options["temperature"] / scale
+        top = _FLOAT16_TOP * head.options.get("temperature", 1) / scale
         growth = float(max(head.objective.growth[i] for i in learners))
         is_uniform = head.is_reduced and tokens.weights is None and "weight" not in self.arrays
         if is_uniform and not growth and isinstance(tokens.divisor, int | float | None):

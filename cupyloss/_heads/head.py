@@ -139,6 +139,7 @@ class Head:
                     scattered_bytes=is_gathered * self.gradient_dtype(hidden).itemsize,
                 )
             )
+        chained = self.objective.chained_vectors
         sizes = Sizes(
             size_class(count),
             size_class(self.tokens, 1),
@@ -150,9 +151,10 @@ class Head:
             self.spec.slices is not None and (self.vocabulary <= FLOAT32_WORDS or self.ids > 1),
             shards.ranks if shards else 0,
             library.is_host,
-            self._spent + size_class(self.tokens) * self.objective.token_bytes,
+            self._spent + size_class(self.tokens) * chained * self.real.itemsize,
             self.ids * (len(self.spec.values) > 1),
             self.logits != self.storage,
+            self.spec.has_tail,
         )
         if not layers:
             return Plan(sizes, Blocks(sizes.tokens, self.words, self.words, sizes.must_slice))

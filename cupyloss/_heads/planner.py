@@ -68,6 +68,8 @@ class Sizes(NamedTuple):
     """How many log-probabilities each token gets."""
     is_unrounded: bool = False
     """Whether the logits are sums, so that their gradient needs a block of its own."""
+    is_chained: bool = False
+    """Whether a tail takes all results. The vectors of the tokens then count as `spent`."""
 
     @property
     def must_slice(self) -> bool:
@@ -82,7 +84,7 @@ class Sizes(NamedTuple):
         """
         is_frozen = not any(x.wants_weight or x.wants_bias for x in self.layers)
         is_by_rows = self.upstream is Upstream.LATER and is_frozen and self.ids <= 1
-        return is_by_rows or self.upstream is Upstream.LATER_AND_SINGLE
+        return (is_by_rows and not self.is_chained) or self.upstream is Upstream.LATER_AND_SINGLE
 
 
 class Blocks(NamedTuple):
@@ -168,7 +170,8 @@ def _default_memory(sizes: Sizes) -> int:
     """A trained policy is often scored several times before one backward pass, and each call
     leaves a block for it. So it takes little more than float sums of its gradients would."""
     layer = sizes.layers[0]
-    if sizes.ids != 1 or sizes.upstream is not Upstream.LATER or not layer.wants_weight:
+    is_policy = sizes.ids == 1 and sizes.upstream is Upstream.LATER and not sizes.is_chained
+    if not (is_policy and layer.wants_weight):
         return tuning.DEFAULT_MEMORY
     sums = (sizes.words + sizes.tokens) * layer.width * sizes.real
     return min(sizes.spent + sums + tuning.POLICY_ROOM, tuning.DEFAULT_MEMORY)
@@ -280,8 +283,10 @@ def _memory(sizes: Sizes, blocks: Blocks) -> tuple[int, int]:
         numbers = max(maths, 3 * tiles, 3 * is_scaled * rounded) + tuning.HOST_NUMBERS
     else:
         numbers, others = tiles * (item < real), others + tuning.KERNEL_BYTES
-    numbers += sizes.all_tokens * tuning.TOKEN_VECTORS + 2 * sizes.words
-    numbers += sizes.tokens * (tuning.COUNTED_VECTORS + sizes.ranks * tuning.RANK_VECTORS)
+    numbers += 2 * sizes.words
+    if not sizes.is_chained:
+        numbers += sizes.all_tokens * tuning.TOKEN_VECTORS
+        numbers += sizes.tokens * (tuning.COUNTED_VECTORS + sizes.ranks * tuning.RANK_VECTORS)
     if blocks.is_sliced:
         numbers += sizes.ids * (sizes.all_tokens + 2 * blocks.tokens) * tuning.ID_VECTORS
     return scratch + others + numbers * real, scratch

@@ -28,14 +28,16 @@ class Objective(NamedTuple):
     """For the student and for the teacher."""
     weighs_all_words: bool = False
     """If so, a token has a loss even if its label's class weight is 0."""
-    token_bytes: int = 0
-    """How much of `max_memory` the caller needs for each token."""
+    chained_vectors: int = 0
+    """If a tail follows the head, the floats that both need for each token, beside the blocks."""
 
 
 class HeadSpec(Spec):
     """Its functor is that of its row loss. Its inputs are those of its layers, or else logits."""
 
     size_takes_wrt = True
+    has_tail = False
+    """Whether it is the head of a chain, so that all its results get an upstream gradient."""
 
     def __init__(
         self,

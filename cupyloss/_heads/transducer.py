@@ -11,32 +11,32 @@ from cupyloss._core.spec import Reduction, Shared
 from cupyloss._heads.api import head
 from cupyloss._heads.chains import Parts, chain
 from cupyloss._heads.head import Named, check_broadcast
-from cupyloss._heads.ids import LogProbSlices
 from cupyloss._heads.library import Library
 from cupyloss._heads.losses import LAYER
 from cupyloss._heads.spec import Objective
-from cupyloss._losses.log_prob_and_entropy import log_prob_and_entropy
 from cupyloss._losses.rnnt import _rnnt_of_pairs
+from cupyloss._losses.rnnt.pairs import _blank_and_label
 from cupyloss._losses.utterances import TRANSCRIPTS, blank_among, check_rows
 
-# What a cell takes beside the head's own memory, in float64: its mask, the head's results with
-# their gradients, and the lattice. In NumPy, the lattice has many arrays of indices.
-_CELL_BYTES, _HOST_CELL_BYTES = 1 + 48 + 32, 384
+# The floats alive at once for each cell: its position, label and weight, its pair of
+# log-probabilities in several layouts, their gradients, and the lattice. In NumPy, the lattice has
+# many arrays of indices.
+_CELL_VECTORS, _HOST_CELL_VECTORS = 30, 128
 
 
-@head(log_prob_and_entropy, {**LAYER, "labels": CLASS_LABELS}, slices=LogProbSlices)
+@head(_blank_and_label, {**LAYER, "labels": CLASS_LABELS})
 def _linear_rnnt_head(
     hidden: Array,
     linear_weight: Array,
     labels: Array,
     *,
     linear_bias: Array,
+    blank: int,
     max_memory: int | None,
-    token_bytes: int,
+    cell_vectors: int,
     **shared: Unpack[Shared],
 ) -> Objective:
-    """`linear_log_prob_and_entropy`, which leaves room for the lattice."""
-    return Objective({"temperature": 1.0, "softcap": None}, token_bytes=token_bytes)
+    return Objective({"blank": blank}, chained_vectors=cell_vectors)
 
 
 def _arrange(library: Library, arrays: Named, given: Mapping[str, Any]) -> Parts:
@@ -49,10 +49,10 @@ def _arrange(library: Library, arrays: Named, given: Mapping[str, Any]) -> Parts
     check_rows("labels", tuple(arrays["labels"].shape), batch)
     xp, t, u = library.xp, library.arange(0, frames)[:, None], library.arange(0, columns)
     blank = blank_among(weight[0], given["blank"])
-    ids = xp.full_like(xp.broadcast_to(u[:, None], (batch, 1, columns, 2)), blank)
+    ids = xp.full_like(xp.broadcast_to(u, (batch, 1, columns)), blank)
     # Padding and bad labels get the id of some class. The lattice tells them from the others.
     labels = xp.asarray(arrays["labels"][:, :columns], dtype=xp.int64)
-    ids[:, 0, : labels.shape[1], 1] = labels.clip(0, weight[0] - 1)
+    ids[:, 0, : labels.shape[1]] = labels.clip(0, weight[0] - 1)
 
     def lengths(name: str) -> Array:
         check_broadcast(name, tuple(arrays[name].shape), (batch,))
@@ -62,9 +62,10 @@ def _arrange(library: Library, arrays: Named, given: Mapping[str, Any]) -> Parts
     # A negative length must make its sample's gradient NaN, as one that is too long does.
     is_inside = (t < own_frames) & (u <= own_labels) | ((own_frames | own_labels) < 0)
     of_head = {
-        "labels": xp.broadcast_to(ids, (*shape[:3], 2)),
+        "labels": xp.broadcast_to(ids, shape[:3]),
+        "blank": blank,
         "sample_weight": is_inside,
-        "token_bytes": _HOST_CELL_BYTES if library.is_host else _CELL_BYTES,
+        "cell_vectors": _HOST_CELL_VECTORS if library.is_host else _CELL_VECTORS,
     }
     return Parts(of_head, {"classes": weight[0]})
 

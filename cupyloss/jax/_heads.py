@@ -39,7 +39,8 @@ class HeadPass(Pass):
         spec, (head, _, tail) = self.loss._spec, self._head(types)
         if not isinstance(spec, ChainSpec):
             return head.values
-        arrays = {spec.tail._spec.leader: jax.ShapeDtypeStruct(*head.values[0])}
+        shape, dtype = head.values[0]
+        arrays = {spec.tail._spec.leader: jax.ShapeDtypeStruct((*shape, len(head.values)), dtype)}
         arrays |= {name: tail.pop(name) for name in self.names if name in tail}
         return LossPass(spec.tail, tuple(arrays), tuple(tail.items())).values([*arrays.values()])
 

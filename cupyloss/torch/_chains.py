@@ -27,7 +27,7 @@ def function_of(loss: Loss[...]) -> Function:
         }
         is_float64 = option("dtype", given.get("dtype")) == torch.float64
         parts = spec.parts(Tensors(device), tensors, given, is_float64=is_float64)
-        return tail(head(**parts.head)[0], **parts.tail)
+        return tail(torch.stack(head(**parts.head), -1), **parts.tail)
 
     publish(function, loss)
     name_arguments = binder(function)

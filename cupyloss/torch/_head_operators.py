@@ -60,6 +60,7 @@ def _is_early(spec: HeadSpec, tensors: Named, settings: Arguments, wrt: tuple[st
     is_reduced = len(spec.values) == 1 and settings.get("reduction") != "none"
     return (
         (is_reduced or (not has_ids and all(name.endswith("hidden") for name in wrt)))
+        and not spec.has_tail
         and settings.get("max_memory") is None
         and sum(tensors[name].numel() for name in wrt) <= COMPILED_SUMS
     )

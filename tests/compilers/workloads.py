@@ -10,6 +10,7 @@ from cupyloss._core.scatter import FIRST_INDEX, SOURCE, ScatterProblem
 from cupyloss._core.selection import ONE_ARRAY
 from cupyloss._losses import head_steps, rnnt, two_sides, vocabulary_slice
 from cupyloss._losses.dice import blockwise
+from cupyloss._losses.rnnt.pairs import _blank_and_label
 from cupyloss._plan.scatter import sparse
 from tests.arrays import BF16, F16, F32
 from tests.losses import LOSSES
@@ -111,6 +112,8 @@ def _paired_rnnt(backend):
     texts = new((8, 100), np.int32), new((8,), np.int32), new((8,), np.int32)
     pairs = new((8, 400, 101, 2), F32)
     rnnt._rnnt_of_pairs.value_and_grad(pairs, *texts, classes=500, blank=-1, reduction="none")
+    logits, labels = new((50_000, 1024), F16), new((50_000,), np.int64)
+    _blank_and_label.backward((1.0, 1.0), logits, labels, blank=0)
 
 
 def _slices(backend):
