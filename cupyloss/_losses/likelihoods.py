@@ -76,7 +76,9 @@ class _Tweedie:
 
     @cached_property
     def high(self) -> NDArray:
-        return np.exp(self.a * self.x if self.is_ordinary else times(self.a, self.x))
+        if not self.a:
+            return np.ones_like(self.x) if self.is_ordinary else unless_nan(self.x, 1)
+        return np.exp(self.x if self.a == 1 else self.a * self.x)
 
     @cached_property
     def low(self) -> NDArray:
@@ -89,7 +91,8 @@ class _Tweedie:
         """By the quick form ``y^a (expm1(a d) / a - expm1(b d) / b)``, wherever that is exact."""
         x, y, a, b = self.x, self.y, self.a, self.b
         is_zero = y == 0
-        log_y = np.log(y + is_zero)
+        has_zeros = is_zero.any()
+        log_y = np.log(y + is_zero if has_zeros else y)
         gap = x - log_y
         value = np.asarray(_growth(a, gap) - _growth(b, gap))
         value *= 2 * y if a == 1 else 2 * np.exp(a * log_y) if a else 2
@@ -97,7 +100,7 @@ class _Tweedie:
         is_exact = (size > (1 / 256 if x.dtype == np.float64 else 1 / 8)) & (size < _FARTHEST)
         if not (a and self.is_ordinary):
             is_exact &= ~is_zero
-        elif is_zero.any():
+        elif has_zeros:
             # A choice at random takes ten times as long as these products.
             if a != 1:
                 value *= ~is_zero
@@ -120,7 +123,9 @@ class _Tweedie:
 
     def gradient(self, index: int) -> NDArray:
         if not index:
-            return 2 * (self.high - self.low)
+            gradient: NDArray = self.high - self.low
+            gradient *= 2
+            return gradient
         lead = _growth(self.b, self.x - np.log(self.y))
         return np.where(self.y == 0, -np.inf, -2 * self.y**self.b * lead)
 

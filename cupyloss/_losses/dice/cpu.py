@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from cupyloss._core.blocks import NDArray, blocks, part
+from cupyloss._core.layout import Shape
 from cupyloss._cpu.maths import Logistic, reciprocal_or_zero, times
 from cupyloss._cpu.own import OwnCall
 from cupyloss._cpu.rows import Rows, Softmax
@@ -32,20 +34,39 @@ class _Pixels:
         self, problem: DiceProblem, x: NDArray, targets: NDArray, alpha: float, beta: float
     ) -> None:
         self.activation, self.squared, *_ = problem.variant.flags
-        self.rows, x = Rows(problem.length, None, 1.0), x.astype(problem.real)
+        self.rows, self.x = Rows(problem.length, None, 1.0), x.astype(problem.real)
+        self.alpha, self.beta, self.ignores = alpha, beta, problem.ignore_index is not None
+        self.counts = targets != problem.ignore_index if self.ignores else np.True_
         if self.activation == Activation.SOFTMAX:
-            softmax = Softmax(self.rows, x)
-            p, other = softmax.probabilities, softmax.complements
+            self.softmax = Softmax(self.rows, self.x)
+            self.p = self.softmax.probabilities
         elif self.activation == Activation.SIGMOID:
-            z = Logistic(x)
-            p, other = np.where(x < 0, z.unlikely, z.likely), np.where(x < 0, z.likely, z.unlikely)
+            self.logistic = Logistic(self.x)
+            self.p = self._sigmoid(self.x >= 0)
         else:
-            p, other = x, 1 - x
-        self.counts = np.True_ if problem.ignore_index is None else targets != problem.ignore_index
-        t = targets == self.rows.columns if problem.by_labels else targets
-        t = t.astype(problem.real).clip(0, 1)
-        self.p, self.other, self.t = p, other, t
-        self.alpha, self.beta = alpha, beta
+            self.p = self.x
+        # NumPy is slow on arrays that disagree on their order in memory.
+        self.t = np.empty_like(self.p)
+        if problem.by_labels:
+            np.equal(targets, self.rows.columns, out=self.t, casting="unsafe")
+        else:
+            self.t[...] = targets
+            self.t.clip(0, 1, out=self.t)
+
+    def _sigmoid(self, is_likely: NDArray) -> NDArray:
+        """The odds are at most 1, so a maximum makes the choice, far sooner than `np.where`."""
+        return np.maximum(self.logistic.odds, is_likely) * self.logistic.likely
+
+    @cached_property
+    def other(self) -> NDArray:
+        """One less p."""
+        if self.activation == Activation.SOFTMAX:
+            return self.softmax.complements
+        return self._sigmoid(self.x < 0) if self.activation == Activation.SIGMOID else 1 - self.x
+
+    def sum(self, terms: NDArray, axes: Shape) -> NDArray:
+        terms = np.where(self.counts, terms, 0) if self.ignores else terms
+        return terms.sum(axes, np.float64, keepdims=True)
 
     def errors(self) -> NDArray:
         p, t = self.p, self.t
@@ -61,27 +82,28 @@ class _Pixels:
             return miss, both * miss
         return miss, both * miss + ((self.alpha - both) * p - (self.beta - both) * t)
 
-    def _slopes(self) -> tuple[NDArray, NDArray]:
-        """Those of the errors, by p and by t."""
+    def _slope(self, by_target: bool) -> NDArray:
+        """That of the errors, by p or by t."""
         p, t, alpha, beta = self.p, self.t, self.alpha, self.beta
         if self.squared:
             miss, mix = self._factors()
-            return mix + alpha * miss, -mix - beta * miss
-        return alpha * (1 - t) - beta * t, beta * self.other - alpha * p
+            return -mix - beta * miss if by_target else mix + alpha * miss
+        return beta * self.other - alpha * p if by_target else alpha * (1 - t) - beta * t
 
-    def gradients(self, by_hits: NDArray, by_errors: NDArray) -> tuple[NDArray, NDArray]:
+    def gradient(self, by_hits: NDArray, by_errors: NDArray, *, by_target: bool) -> NDArray:
+        pull = by_hits * (self.p if by_target else self.t) + by_errors * self._slope(by_target)
         counts = self.counts & ((by_hits != 0) | (by_errors != 0))
-        by_p, by_t = (
-            np.where(counts, by_hits * partner + by_errors * slope, 0)
-            for partner, slope in zip((self.t, self.p), self._slopes(), strict=True)
-        )
+        if not counts.all():
+            pull = np.where(counts, pull, 0)
+        if by_target:
+            return pull
         if self.activation == Activation.SOFTMAX:
             # Without the likeliest class's pull, nothing cancels in a confident pixel.
-            by_p -= self.rows.sum(np.where(self.p > 0.75, by_p, 0))
-            by_p = times(by_p - self.rows.sum(times(by_p, self.p)), self.p)
+            pull -= self.rows.sum(np.where(self.p > 0.75, pull, 0))
+            pull = times(pull - self.rows.sum(times(pull, self.p)), self.p)
         elif self.activation == Activation.SIGMOID:
-            by_p = times(by_p, self.p * self.other)
-        return by_p, by_t
+            pull = times(pull, self.p * self.other)
+        return pull
 
 
 def run(call: OwnCall, alpha: float, beta: float, smooth: float, *flags: int) -> list[NDArray]:
@@ -105,8 +127,7 @@ def run(call: OwnCall, alpha: float, beta: float, smooth: float, *flags: int) ->
     summed = tuple(range(len(problem.loss_axes) - 1, x.ndim - 1))
     for block, pixels in walk():
         for total, terms in zip(sums, (pixels.p * pixels.t, pixels.errors()), strict=True):
-            own = terms.sum(summed, np.float64, keepdims=True, where=pixels.counts)
-            part(classes_last(total, kept), block)[...] += own
+            part(classes_last(total, kept), block)[...] += pixels.sum(terms, summed)
     values, slopes = [total[..., problem.first_class :] for total in sums], call.upstreams
     if len(problem.spec.values) == 1:
         ratio = Ratio(values[0], values[1], smooth)
@@ -114,8 +135,9 @@ def run(call: OwnCall, alpha: float, beta: float, smooth: float, *flags: int) ->
     slopes = [problem.with_background(slope.astype(problem.real)) for slope in slopes]
     slopes = [classes_last(slope, kept) for slope in slopes]
     for block, pixels in walk() if problem.request.differentiated else ():
-        gradients = pixels.gradients(*(part(slope, block) for slope in slopes))
-        for slot, gradient in zip((LOGITS, TARGETS), gradients, strict=True):
+        own = [part(slope, block) for slope in slopes]
+        for slot in (LOGITS, TARGETS):
             if (result := call.gradient(slot)) is not None:
+                gradient = pixels.gradient(*own, by_target=slot == TARGETS)
                 part(classes_last(result, problem.shape), block)[...] = gradient
     return values
