@@ -296,6 +296,7 @@ def mse(x, **options):
         (jax.jacrev(jax.grad(mse)), NotImplementedError, "only a first derivative"),
         (jax.grad(lambda x: mse(x, sample_weight=x)), ValueError, "stop_gradient.sample_weight"),
         (jax.jit(lambda x: cj.huber_loss(x, 0, delta=x[0])), TypeError, "delta is an option"),
+        (lambda x: cj.nll_loss(x, 2**32 + 1), OverflowError, "labels has integers beyond int32"),
         (lambda x: cj.mse_loss(x, x[:2]), ValueError, "targets must broadcast"),
         (jax.jit(lambda x: cl.mse_loss(x, 0)), TypeError, "predictions is traced.*cupyloss.jax"),
         (jax.grad(lambda x: cl.mse_loss(np.ones(3), x)), TypeError, "cupyloss.jax"),
@@ -318,6 +319,7 @@ def test_what_cannot_be_done_is_an_error(call, error, words):
         np.s_[..., [0, 0]],
         np.s_[np.array([True, False, True]), [1, 1]],
         np.s_[1, 2:],
+        np.s_[True, [0, 0]],
     ],
 )
 def test_getitem_is_indexing(index):

@@ -12,7 +12,7 @@ from cupyloss.jax._losses import wrap
 
 __all__ = ["getitem", "wrap"]
 for name in _cupyloss.__all__:
-    if isinstance(loss := getattr(_cupyloss, name), _cupyloss.Loss):
+    if hasattr(loss := getattr(_cupyloss, name), "_spec"):
         globals()[name] = loss._spec.adapted["jax"] = _function_of(loss)
         __all__ += [name]
 del loss, name

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching, mlir
 
@@ -15,6 +15,7 @@ from cupyloss import getitem_backward
 from cupyloss._call.library import Library
 from cupyloss._call.scatters import scatters_of, workspace_nbytes
 from cupyloss._core import options
+from cupyloss._core.dtypes import arithmetic, is_float
 from cupyloss._core.layout import Shape
 from cupyloss._core.scatter import FIRST_INDEX, SOURCE
 from cupyloss._core.selection import INTEGERS, ONE_ARRAY, Item, Slice, without_numbers
@@ -23,6 +24,8 @@ from cupyloss.jax._buffers import as_arrays
 from cupyloss.jax._losses import to_jax
 from cupyloss.jax._passes import describe
 from cupyloss.jax._primitive import Callback, Step, Types, new_primitive, varying_alike
+
+_ARRAYS = (jax.Array, np.ndarray)
 
 
 def getitem(x: jax.Array, index: Any, *, deterministic: bool = True) -> jax.Array:
@@ -45,24 +48,24 @@ def getitem(x: jax.Array, index: Any, *, deterministic: bool = True) -> jax.Arra
     jax.Array
     """
     x, deterministic = to_jax("x", x), options.flag("deterministic", deterministic)
-    items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
-    arrays = [item for item in items if isinstance(item, jax.Array | np.ndarray)]
-    if all(array.dtype == bool for array in arrays) or not jnp.issubdtype(x.dtype, jnp.floating):
-        # Nothing is addressed twice, or there is no gradient.
-        return x[tuple(items)]
-    jax.eval_shape(lambda: x[tuple(items)])
+    items = tuple(map(_item, index if isinstance(index, tuple) else (index,)))
+    if not any(isinstance(item, _ARRAYS) and item.dtype != bool for item in items):
+        # Nothing is addressed twice.
+        return x[items]
+    if not is_float(x.dtype) or any(np.ndim(item) == 0 for item in items if _is_mask(item)):
+        return _widely(lambda wide: wide[items], x)
+    # A mistake is reported in JAX's own words.
+    jax.eval_shape(lambda: x[items])
     pattern: list[Item] = []
-    arrays = []
+    arrays: list[jax.Array] = []
     for item in items:
-        if isinstance(item, jax.Array | np.ndarray) and (item.ndim or item.dtype != bool):
-            own = np.nonzero(np.asarray(item)) if item.dtype == bool else [item]
+        if isinstance(item, _ARRAYS):
+            own = np.nonzero(np.asarray(item)) if _is_mask(item) else [item]
             pattern += [INTEGERS] * len(own)
-            arrays += map(jnp.asarray, own)
+            arrays += [to_jax("index", array) for array in own]
         elif isinstance(item, slice):
             bounds = item.start, item.stop, item.step
             pattern.append(Slice(*(None if bound is None else int(bound) for bound in bounds)))
-        elif isinstance(item, np.ndarray):
-            return x[tuple(items)]
         else:
             pattern.append(item)
     step = _Scatter(tuple(pattern), x.shape, deterministic)
@@ -73,9 +76,18 @@ getitem.__module__ = "cupyloss.jax"
 
 
 def _item(item: Any) -> Any:
-    if isinstance(item, list | tuple | bool):
+    if isinstance(item, list | tuple | bool | np.bool_):
         return np.asarray(item, None if np.size(item) else int)
     return options.plain(item) if isinstance(item, np.integer) else item
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, _ARRAYS) and item.dtype == bool
+
+
+def _widely(gather: Callable[[Any], Any], x: Any) -> Any:
+    """For what is left to JAX, whose own gradient adds in the dtype of `x`."""
+    return gather(x.astype(arithmetic(x.dtype))).astype(x.dtype) if is_float(x.dtype) else gather(x)
 
 
 @dataclass(frozen=True)
@@ -130,7 +142,7 @@ def _gather(x: Any, *arrays: Any, step: _Scatter) -> Any:
 
 
 def _abstract(*types: Any, step: _Scatter) -> Any:
-    return jax.make_jaxpr(lambda *operands: _gather(*operands, step=step))(*types).out_avals[0]
+    return jax.make_jaxpr(partial(_gather, step=step))(*types).out_avals[0]
 
 
 def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, step: _Scatter) -> Any:
@@ -147,10 +159,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, step: _Scatte
     """Lookups in one table become one lookup, so that no gradient is made for each."""
     if axes[0] is None and step.pattern == ONE_ARRAY:
         return _GATHER.bind(*operands, step=step), axes[1]
-    # JAX's own gradient adds in the dtype of `x`.
-    x, *arrays = operands
-    wide = x.astype(jnp.promote_types(x.dtype, np.float32))
-    return jax.vmap(lambda *own: _gather(*own, step=step), axes)(wide, *arrays).astype(x.dtype), 0
+    gather = jax.vmap(partial(_gather, step=step), axes)
+    return _widely(lambda x: gather(x, *operands[1:]), operands[0]), 0
 
 
 _GATHER = new_primitive("cupyloss_getitem")

@@ -66,7 +66,8 @@ class HeadPass(Pass):
         spec, library = cast("HeadSpec", self.loss._spec), _StandIns()
         zeros = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in types]
         # A head whose results are given to it cannot use their room for anything else.
-        given, tail = spec.name_arguments((), self.arguments(zeros) | {"out": ()}), {}
+        given = spec.name_arguments((), self.arguments(zeros) | {"out": ()})
+        tail: dict[str, Any] = {}
         if isinstance(spec, ChainSpec):
             is_float64 = given.get("dtype") is not None and given["dtype"] == FLOAT64
             own, tail = spec.parts(library, given, given, is_float64=is_float64)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from cupyloss._api.adapters import Wrapped, publish_as, spec_of
 from cupyloss._api.loss import Loss
@@ -96,10 +97,15 @@ def _is_array(spec: Spec, name: str, value: Any) -> bool:
 
 
 def to_jax(name: str, value: Any) -> jax.Array:
-    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-        value = as_array(name, value)[0]
-        dtypes.check_real(name, dtypes.native(value.dtype))
-    return jnp.asarray(value)
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    array = as_array(name, value)[0]
+    dtypes.check_real(name, own := dtypes.native(array.dtype))
+    narrowed = array.astype(jax.dtypes.canonicalize_dtype(own), copy=False)
+    if dtypes.is_integer(own) and (narrowed != array).any():
+        # JAX would wrap them around, and take a bad label for a good one.
+        raise OverflowError(f"{name} has integers beyond {narrowed.dtype}: enable jax_enable_x64")
+    return jnp.asarray(narrowed)
 
 
 def _place(spec: Spec, name: str, value: Any) -> jax.Array:
@@ -144,7 +150,8 @@ def _forward(step: Pass, *primals: Any) -> tuple[list[jax.Array], Any]:
     """
     spec, operands = step.loss._spec, [x.value for x in primals]
     pairs = zip(step.names, primals, strict=True)
-    wanted = {name: x.value.dtype for name, x in pairs if x.perturbed and _is_float(x.value)}
+    wanted = {name: x.value.dtype for name, x in pairs if x.perturbed}
+    wanted = {name: dtype for name, dtype in wanted.items() if dtypes.is_float(dtype)}
     for name in wanted:
         if name not in spec.inputs or spec.inputs[name].direction is Direction.CONSTANT:
             raise ValueError(
@@ -163,7 +170,7 @@ def _forward(step: Pass, *primals: Any) -> tuple[list[jax.Array], Any]:
 def _backward(step: Pass, kept: Any, upstreams: Sequence[Any]) -> tuple[Any, ...]:
     gradients, operands = kept
     upstreams = [
-        jnp.zeros_like(x.aval) if isinstance(x, SymbolicZero) else x
+        ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
         for x in upstreams[: len(step.loss._spec.values)]
     ]
     if operands is None:
@@ -179,10 +186,6 @@ def _scaled(gradient: jax.Array, upstream: jax.Array) -> jax.Array:
     real = dtypes.arithmetic(gradient.dtype)
     product = (gradient.astype(real) * upstream.astype(real)).astype(gradient.dtype)
     return jnp.where(upstream == 0, jnp.zeros_like(product), product)
-
-
-def _is_float(x: Any) -> bool:
-    return dtypes.is_float(x.dtype)
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from cupyloss._api.adapters import Wrapped, spec_of
@@ -33,7 +35,8 @@ def wrap(loss: Loss[...]) -> Function:
 def _adapt(key: str) -> None:
     """The compiler runs this, and does not trace it. Its graphs are then guarded by the key."""
     if (spec := BY_KEY.get(key)) and "torch" not in spec.adapted:
-        spec.adapted["torch"] = Wrapped(spec.function, function_of(spec.function), wrap)
+        loss: Any = spec.function
+        spec.adapted["torch"] = Wrapped(loss, function_of(loss), wrap)
 
 
 wrap.__module__ = "cupyloss.torch"
