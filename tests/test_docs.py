@@ -53,6 +53,7 @@ RECIPES = {
     "pytorch.md": ["torch"],
     "language_models.md": ["torch"],
     "speech.md": ["torch"],
+    "jax.md": ["optax"],
     "transformers.md": ["transformers", "accelerate"],
     "trl.md": ["trl"],
 }

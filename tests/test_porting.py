@@ -150,6 +150,10 @@ EQUAL = {
         optax("triplet_margin_loss", X, Y, Z, eps=0),
         cl.triplet_margin_loss(X, Y, Z, eps=0, **NONE),
     ),
+    "optax dice": lambda: (
+        optax("dice_loss", X, SHARES),
+        cl.dice_loss(X, SHARES, axis=-1, smooth=2, **NONE).mean(-1),
+    ),
     "optax ctc": lambda: (
         optax("ctc_loss", X.swapaxes(0, 1), paddings(FRAMES, 4), TEXTS, paddings(LENGTHS, 2)),
         cl.ctc_loss(X, TEXTS, FRAMES, LENGTHS, **NONE),

@@ -8,6 +8,7 @@ import pytest
 
 from tests import emulator
 from tests.compilers.toolchains import HIPRTC
+from tests.optional import library
 from tests.rocm.build import HEADERS, WHEEL
 from tests.toolchain import CHECKOUT, unavailable
 
@@ -20,7 +21,8 @@ printf '#include <...> search starts here:\\n {HEADERS}\\nEnd of search list.\\n
 """
 # An architecture, CuPy's variables, and the checks that depend on those.
 MACHINES = {
-    "MI300X": ("gfx942", {}, ""),
+    "MI300X": ("gfx942", {}, "not xla"),
+    "JAX": ("gfx942", {"JAX_PLATFORMS": "cpu"}, "xla"),
     "Radeon": ("gfx1100", {}, "so_is_the_plan or readme or bfloat16 or index or every_launch"),
     "per-thread-streams": (
         "gfx942",
@@ -32,6 +34,8 @@ MACHINES = {
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_the_real_wheel(tmp_path, machine):
+    if machine == "JAX":
+        library("jax")
     emulator.require()
     HIPRTC.require()
     if not (WHEEL.exists() and HEADERS.exists()):

@@ -8,6 +8,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -244,3 +245,67 @@ def test_the_heads_product_as_hipblas_documents_it(layouts):
     )
     gemm(GPU.runtime, out := GPU.asarray(c), GPU.asarray(a), GPU.asarray(b), adds=True)
     assert_close(GPU.asnumpy(out), a.astype(F64) @ b.astype(F64) + c)
+
+
+class XlaBuffer:
+    """As much of a CuPy array as a callback gets of XLA's buffers."""
+
+    def __init__(self, array):
+        self.shape, self.dtype, self._bytes = array.shape, array.dtype, array.ravel().view(np.uint8)
+
+    def __dlpack__(self):
+        return self._bytes.__dlpack__(stream=-1)
+
+    def __dlpack_device__(self):
+        return self._bytes.__dlpack_device__()
+
+
+def as_xla_runs(step, *operands):
+    """On the second device, and on a stream that is not CuPy's current one."""
+    types = [*map(sys.modules["jax"].typeof, operands)]
+    run, nbytes = step.lower(types, GPU.runtime)
+    with cupy.cuda.Device(1):
+        stream, workspace = cupy.cuda.Stream(non_blocking=True), cupy.empty(nbytes, np.uint8)
+        results = [cupy.empty(x.shape, x.dtype) for x in step.results(types)]
+        arrays = [*map(GPU.asarray, operands), *results, workspace]
+        cupy.cuda.Device().synchronize()
+    run(SimpleNamespace(stream=stream.ptr), [*map(XlaBuffer, arrays)])
+    with cupy.cuda.Device(1):
+        assert not stream.done
+        stream.synchronize()
+        return [*map(GPU.asnumpy, results)]
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_loss_on_xlas_buffers(check):
+    from cupyloss.jax._passes import LossPass
+
+    problem = with_workspace(0)
+    logits, labels = problem.first, problem.inputs["labels"].astype(np.int32)
+    settings = (*problem.options.items(), ("check", check))
+    step = LossPass(problem.function, ("logits", "labels"), settings, ("logits",))
+    assert_same_bits(tuple(as_xla_runs(step, logits, labels)), problem.results(GPU, FUSED))
+
+
+def test_a_scatter_on_xlas_buffers():
+    import jax
+
+    from cupyloss._core.selection import ONE_ARRAY
+    from cupyloss.jax._getitem import _Scatter
+
+    upstream, index = np.float32([1, 2, 4, 8]), np.int32([0, -1, 0, 9])
+    step = _Scatter(ONE_ARRAY, (4,), True, jax.typeof(upstream))
+    assert as_xla_runs(step, upstream, index)[0].tolist() == [5, 0, 0, 2]
+
+
+def test_cupys_arrays_take_and_free_pieces_of_xlas_workspace():
+    from cupyloss.jax._buffers import Arena
+
+    buffer = cupy.empty(1024, np.uint8)
+    with cupy.cuda.using_allocator(Arena(GPU.runtime, buffer).allocate):
+        view, second = cupy.empty(300, np.uint8)[1:], cupy.empty(512, np.uint8)
+        beyond = cupy.empty(1, np.uint8)
+        del view
+        third = cupy.empty(512, np.uint8)
+    offsets = [x.data.ptr - buffer.data.ptr for x in (second, third, beyond)]
+    assert offsets[:2] == [512, 0] and offsets[2] not in range(1024)
