@@ -4,8 +4,11 @@ CuPy arrays run on their GPU, and NumPy arrays on the CPU. Each loss is a functi
 ``backward``, ``value_and_grad``, ``workspace_size`` and ``explain``.
 """
 
+import typing as _typing
+
 from cupyloss._api.getitem import getitem_backward
 from cupyloss._api.loss import Loss
+from cupyloss._api.names import pointer_for as _pointer_for
 from cupyloss._formula.losses import elementwise_loss, logsumexp, row_loss, stop_gradient
 from cupyloss._heads.given import log_prob_and_entropy
 from cupyloss._heads.losses import (
@@ -105,3 +108,7 @@ __all__ = [
     "triplet_margin_loss",
     "tweedie_loss",
 ]
+
+# A type checker that saw this would accept every name.
+if not _typing.TYPE_CHECKING:
+    __getattr__ = _pointer_for(__name__)

@@ -87,7 +87,7 @@ def test_methods_have_the_parameters_of_their_loss(loss):
     assert parameters(function.backward) == ["grad_output", *own, "wrt"]
     assert parameters(function.value_and_grad) == [*own, "grad_output", "wrt"]
     assert parameters(function.workspace_size) == own
-    assert hasattr(function, "grad_and_hessian") == loss.has_hessian
+    assert bool(function.grad_and_hessian) == loss.has_hessian
 
 
 @every_operator

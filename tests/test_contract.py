@@ -194,15 +194,25 @@ def test_a_new_loss_with_kernels_of_its_own_needs_nothing_of_the_adapters(interf
     np.testing.assert_allclose(np.asarray(gradient), 2 * weighed)
 
 
-def test_a_type_checker_knows_the_shared_keywords(tmp_path):
+def test_a_type_checker_knows_the_shared_keywords_and_the_methods(tmp_path):
     pytest.importorskip("mypy")
     program = tmp_path / "program.py"
-    program.write_text(
-        "import cupyloss as cl\n"
-        "cl.softmax_js_div([1.0], [2.0], beta=0.1, divisor=2, check=True, dtype='float32')\n"
-        "cl.softmax_js_div([1.0], [2.0], check='yes')\n"
-        "cl.softmax_js_div([1.0], [2.0], sample_weights=1)\n"
-    )
+    is_right = {
+        "import cupyloss as cl": True,
+        "cl.softmax_js_div([1.0], [2.0], beta=0.1, divisor=2, check=True, dtype='float32')": True,
+        "cl.softmax_js_div([1.0], [2.0], check='yes')": False,
+        "cl.softmax_js_div([1.0], [2.0], sample_weights=1)": False,
+        "cl.cross_entropy": False,
+        "isinstance(sum, cl.Loss)": True,
+        "any_losses: list[cl.Loss[...]] = [cl.mse_loss, cl.kl_div, cl.dice_loss]": True,
+        "cl.row_loss(sum).grad_and_hessian([1.0])": False,
+        "args: list[int] = []": True,
+    }
+    for name, x in vars(cl).items():
+        for method in ("grad_and_hessian", "hvp") * isinstance(x, cl.Loss):
+            is_right[f"cl.{name}.{method}(*args)"] = bool(getattr(x, method))
+    program.write_text("\n".join(is_right))
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(program)]
     report = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True).stdout
-    assert [line.split(":")[1] for line in report.splitlines() if ": error" in line] == ["3", "4"]
+    refused = {int(line.split(":")[1]) for line in report.splitlines() if ": error" in line}
+    assert {line: i not in refused for i, line in enumerate(is_right, 1)} == is_right

@@ -56,7 +56,7 @@ def test_it_looks_like_a_built_in_loss():
     assert charbonnier.__doc__.startswith("A smooth absolute error.\n\nParameters\n")
     assert (poly.__name__, poly.__module__) == ("poly", __name__)
     assert [isinstance(x, cl.Loss) for x in (poly, cl.ctc_loss, np.exp)] == [True, True, False]
-    assert [hasattr(x, "hvp") for x in (charbonnier, poly)] == [True, False]
+    assert [bool(x.hvp) for x in (charbonnier, poly)] == [True, False]
     assert charbonnier(targets=T, predictions=X) == charbonnier(X, T)
     with pytest.raises(TypeError, match=r"charbonnier.*'targets'"):
         charbonnier(X)

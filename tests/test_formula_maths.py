@@ -88,7 +88,7 @@ def run(loss, backend, *arrays):
     """The same of ours."""
     own = list(map(backend.asarray, arrays))
     results = [loss.value_and_grad(*own, reduction="none", wrt=("x", "t"))]
-    results += [loss.grad_and_hessian(*own)[1]] if hasattr(loss, "grad_and_hessian") else []
+    results += [loss.grad_and_hessian(*own)[1]] if loss.grad_and_hessian else []
     return download(backend, tuple(results))
 
 

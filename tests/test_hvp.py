@@ -22,7 +22,7 @@ LABELS, WEIGHT = np.array([0, 3, 20, 7, 3, 1]), RNG.random(21) + 0.5
 
 
 def test_which_losses_have_it():
-    having = {name for name in cl.__all__ if hasattr(getattr(cl, name), "hvp")} - {"Loss"}
+    having = {name for name in cl.__all__ if getattr(getattr(cl, name), "hvp", None)} - {"Loss"}
     assert having == {*ELEMENTWISE, SPARSE.__name__, SOFT.__name__}
 
 

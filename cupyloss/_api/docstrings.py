@@ -36,6 +36,7 @@ Returns
 -------
 array
     The unreduced losses in the dtype of the input, or a 0-d sum or mean of at least float32.
+    That is an array on the CPU too, so take ``float(loss)`` before `round` or ``json.dumps``.
 """
 
 _GRADIENT_PARAMETERS = """\

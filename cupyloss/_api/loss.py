@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, Protocol, cast, overload
+from typing import Any, ParamSpec, Protocol, cast, overload, runtime_checkable
 
 from cupyloss._api.methods import Args, Engine, Keywords, with_methods
 from cupyloss._call import shortcuts
@@ -25,17 +25,19 @@ P = ParamSpec("P")
 
 
 class _ByItsSpec(type(Protocol)):  # type: ignore[misc]
-    """A loss is a function, and not every loss has every method. So `isinstance` asks this."""
+    """A loss is a function, and has no class of its own. So `isinstance` asks this."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(getattr(instance, "_spec", None), Spec)
 
 
+@runtime_checkable
 class Loss(Protocol[P], metaclass=_ByItsSpec):
     """The type of a loss, built in or made of a formula, for annotations and `isinstance`.
 
     A loss is a function with the methods ``backward``, ``value_and_grad``, ``workspace_size`` and
-    ``explain``. Some also have ``grad_and_hessian`` and ``hvp``.
+    ``explain``. Some also have ``grad_and_hessian`` and ``hvp``. On the others, these two
+    attributes are false, and a call of either is an error.
 
     Examples
     --------
@@ -74,6 +76,28 @@ class Loss(Protocol[P], metaclass=_ByItsSpec):
     def workspace_size(self, *args: Any, **kwargs: Any) -> int: ...
 
     def explain(self, *args: Any, method: str = "value", **kwargs: Any) -> Explanation: ...
+
+
+class NoSuchMethod:
+    """A type checker refuses to call this."""
+
+
+class WithoutHvp(Loss[P], Protocol[P]):
+    hvp: NoSuchMethod  # type: ignore[assignment]
+
+
+class WithoutHessian(WithoutHvp[P], Protocol[P]):
+    grad_and_hessian: NoSuchMethod  # type: ignore[assignment]
+
+
+def without_hvp(made: Loss[P]) -> WithoutHvp[P]:
+    """Tell type checkers, which cannot read it from the functor."""
+    return cast("WithoutHvp[P]", made)
+
+
+def without_hessian(made: Loss[P]) -> WithoutHessian[P]:
+    """As `without_hvp`, for a loss that lacks ``grad_and_hessian`` too."""
+    return cast("WithoutHessian[P]", made)
 
 
 def loss(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cupyloss._call.library import wrong_device
-from cupyloss._core.dtypes import check_real, native
+from cupyloss._core.dtypes import check_real, holds_text, native
 from cupyloss._core.operands import Array
 from cupyloss._gpu import dlpack
 from cupyloss._gpu.dlpack import is_instance
@@ -95,12 +95,28 @@ def _as_host_array(name: str, value: Any) -> np.ndarray[Any, Any]:
             f"{name} must be an array of numbers, and NumPy cannot make one of this "
             f"{type(value).__name__}: {error}"
         ) from error
+    # A gap among integer categories makes floats of them.
+    if array.dtype.kind in ("OUSf" if name == "labels" else "OUS"):
+        _refuse_categories(name, value)
     if array.dtype == object and hasattr(value, "to_numpy"):
+        if any(isinstance(x, str | bytes) for x in array.flat):
+            raise holds_text(name)
         raise TypeError(
-            f"{name} is a {type(value).__name__} with nullable, mixed or text columns, of which "
+            f"{name} is a {type(value).__name__} with nullable or mixed columns, of which "
             f"NumPy makes objects: pass {name}.to_numpy(dtype=..., na_value=...)"
         )
     return array
+
+
+def _refuse_categories(name: str, value: Any) -> None:
+    """Which class a category stands for is the caller's to say."""
+    if str(getattr(value, "dtype", "")) == "category":
+        codes = "cat.codes" if hasattr(value, "cat") else "codes"
+        gaps = ". A missing one is -1, which ignore_index=-1 leaves out" * (name == "labels")
+        raise TypeError(
+            f"{name} is categorical: pass {name}.{codes}, which numbers the categories from 0 in "
+            f"their order{gaps}"
+        )
 
 
 def place(

@@ -17,6 +17,7 @@ _FLOATS: dict[DType, str] = {
     FLOAT32: "float",
     FLOAT64: "double",
 }
+_REAL = "float16, bfloat16, float32, float64, integer or bool"
 
 
 def native(dtype: DType) -> DType:
@@ -40,11 +41,18 @@ def holds(dtype: DType, integer: int) -> bool:
     return low <= integer <= high
 
 
+def holds_text(name: str) -> TypeError:
+    return TypeError(
+        f"{name} must be {_REAL}, got text. To number classes from 0, use "
+        f"numpy.unique({name}, return_inverse=True)[1] or scikit-learn's LabelEncoder"
+    )
+
+
 def check_real(name: str, dtype: DType) -> None:
     if not (is_float(dtype) or is_integer(dtype)):
-        raise TypeError(
-            f"{name} must be float16, bfloat16, float32, float64, integer or bool, got {dtype}"
-        )
+        if dtype.kind in "UST":
+            raise holds_text(name)
+        raise TypeError(f"{name} must be {_REAL}, got {dtype}")
 
 
 def floating(dtype: DType) -> DType:

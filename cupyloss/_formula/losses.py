@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias, cast, overload
 
 import numpy as np
 
-from cupyloss._api.loss import ENGINE, Loss
+from cupyloss._api.loss import ENGINE, Loss, WithoutHessian
 from cupyloss._api.methods import with_methods
 from cupyloss._core.functor import Settings
 from cupyloss._core.links import Link
@@ -70,7 +70,7 @@ def elementwise_loss(formula: Function | None = None, /, *, link: LinkName | Non
     return _define(formula, False, link).function
 
 
-def row_loss(formula: Function, /) -> Loss[...]:
+def row_loss(formula: Function, /) -> WithoutHessian[...]:
     """Make a loss of a NumPy formula for one row, with a fused kernel and its gradients.
 
     Parameters
@@ -96,7 +96,7 @@ def row_loss(formula: Function, /) -> Loss[...]:
     >>> poly.backward(1.0, [[0.0, 0.0]], [1])
     array([[ 1., -1.]])
     """
-    return cast("Loss[...]", _define(formula, True, None).function)
+    return cast("WithoutHessian[...]", _define(formula, True, None).function)
 
 
 def logsumexp(row: Array) -> Array:

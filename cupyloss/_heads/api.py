@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, cast
 
 import numpy as np
 
-from cupyloss._api.loss import Loss
+from cupyloss._api.loss import Loss, WithoutHessian
 from cupyloss._api.methods import Args, Engine, Keywords, with_methods
 from cupyloss._call import arrays as _arrays
 from cupyloss._call.explain import Explanation, Table
@@ -35,12 +35,12 @@ P = ParamSpec("P")
 
 def head(
     row_loss: Loss[...], inputs: Mapping[str, Operand], *, slices: type[Rows] | None = None
-) -> Callable[[Callable[P, Objective]], Loss[P]]:
+) -> Callable[[Callable[P, Objective]], WithoutHessian[P]]:
     """Make a head of a function that has its signature and docstring, as `loss` makes a loss."""
 
-    def decorate(declare: Callable[P, Objective]) -> Loss[P]:
+    def decorate(declare: Callable[P, Objective]) -> WithoutHessian[P]:
         spec = HeadSpec(declare, row_loss, inputs, slices)
-        return cast("Loss[P]", with_methods(spec, ENGINE))
+        return cast("WithoutHessian[P]", with_methods(spec, ENGINE))
 
     return decorate
 

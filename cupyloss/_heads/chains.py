@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, cast
 
 import numpy as np
 
-from cupyloss._api.loss import Loss
+from cupyloss._api.loss import Loss, WithoutHessian
 from cupyloss._api.methods import Args, Engine, Keywords, with_methods
 from cupyloss._call import arrays as _arrays
 from cupyloss._call.explain import Explanation
@@ -70,12 +70,13 @@ class ChainSpec(HeadSpec):
 
 def chain(
     head: Loss[...], tail: Loss[...], inputs: Mapping[str, Operand], arrange: Arrange
-) -> Callable[[Callable[P, None]], Loss[P]]:
+) -> Callable[[Callable[P, None]], WithoutHessian[P]]:
     """Make a chain of a function that has its signature and docstring, as `loss` makes a loss."""
 
-    def decorate(declare: Callable[P, None]) -> Loss[P]:
+    def decorate(declare: Callable[P, None]) -> WithoutHessian[P]:
         spec = ChainSpec(declare, head, tail, inputs, arrange)
-        return cast("Loss[P]", with_methods(spec, Engine(_invoke, _workspace_size, _explain)))
+        engine = Engine(_invoke, _workspace_size, _explain)
+        return cast("WithoutHessian[P]", with_methods(spec, engine))
 
     return decorate
 

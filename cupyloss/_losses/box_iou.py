@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias, TypeVar, Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.domains import BOX, BOX_FORMATS
@@ -156,6 +156,7 @@ def _settings(box_format: BoxFormat, eps: float, penalty: int) -> Settings:
     return settings(options.number("eps", eps, 0), flags=flags, axis=-1, length=4)
 
 
+@without_hessian
 @loss(_FUNCTOR, _INPUTS)
 @_documented
 def box_iou_loss(
@@ -180,6 +181,7 @@ def box_iou_loss(
     return _settings(box_format, eps, _NO_PENALTY)
 
 
+@without_hessian
 @loss(_FUNCTOR, _INPUTS)
 @_documented
 def generalized_box_iou_loss(
@@ -204,6 +206,7 @@ def generalized_box_iou_loss(
     return _settings(box_format, eps, _EMPTY_HULL)
 
 
+@without_hessian
 @loss(_FUNCTOR, _INPUTS)
 @_documented
 def distance_box_iou_loss(
@@ -228,6 +231,7 @@ def distance_box_iou_loss(
     return _settings(box_format, eps, _CENTRE_DISTANCE)
 
 
+@without_hessian
 @loss(_FUNCTOR, _INPUTS)
 @_documented
 def complete_box_iou_loss(

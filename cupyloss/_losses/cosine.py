@@ -6,7 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.domains import SIGN
@@ -63,6 +63,7 @@ PADDED_COSINE = _FUNCTOR._replace(struct="PaddedCosineEmbedding", numpy=_PaddedC
 """PyTorch's, which adds 1e-12 to each squared length."""
 
 
+@without_hessian
 @loss(
     _FUNCTOR,
     {

@@ -9,7 +9,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hvp
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, Sweep, settings
@@ -91,6 +91,7 @@ def _series(a: float, b: float) -> tuple[float, ...]:
     return (*(ratio[1:] * bits).tolist(), *(slope / np.arange(2, _TERMS + 2) * bits).tolist())
 
 
+@without_hvp
 @loss(
     Functor(
         "jensen_shannon",

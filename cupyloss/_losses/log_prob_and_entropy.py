@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
@@ -37,6 +37,7 @@ class _LogProbAndEntropy:
         return self.transform.chain(errors * by_log_prob + pull * by_entropy)
 
 
+@without_hessian
 @loss(
     Functor("log_prob_and_entropy", "LogProbAndEntropy", _LogProbAndEntropy, sums=4, slopes=4),
     {"logits": PREDICTIONS, "labels": CLASS_LABELS},

@@ -6,7 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
@@ -55,6 +55,7 @@ class _MultiMargin:
         return slopes
 
 
+@without_hessian
 @loss(
     Functor("multi_margin", "MultiMargin", _MultiMargin, sums=2, slopes=3),
     {"scores": PREDICTIONS, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray, blocks, part
 from cupyloss._core.functor import Functor, Own, Settings, settings
 from cupyloss._core.layout import (
@@ -142,6 +142,7 @@ def _plan(builder: Builder) -> Plan:
     return builder.plan("a team for each row", [columns, *rows])
 
 
+@without_hessian
 @loss(
     Functor("multilabel_margin", "NoOptions", _on_cpu, own=Own(_Problem, _plan)),
     {"scores": PREDICTIONS, "labels": LABEL_LISTS},

@@ -6,7 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian, without_hvp
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.domains import MASS, PROBABILITY
@@ -156,6 +156,7 @@ def binary_cross_entropy(
 _KL_TERMS = Functor("probabilities", "KlTerm", _KlTerms)
 
 
+@without_hvp
 @loss(
     Functor("probabilities", "KlDivergence", _KlDivergence, sums=1, slopes=1),
     {"log_probabilities": PREDICTIONS, "targets": DISTRIBUTIONS._replace(domain=MASS)},
@@ -198,6 +199,7 @@ def kl_div(
     return settings(flags=(is_log,), lifts_domains=is_log, axis=axis)
 
 
+@without_hessian
 @loss(
     Functor(
         "probabilities",

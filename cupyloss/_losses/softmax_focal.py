@@ -7,7 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hvp
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
@@ -54,6 +54,7 @@ class _SoftmaxFocal:
         return self.focus * (plain + (np.maximum(excess, 0) if positive else excess))
 
 
+@without_hvp
 @loss(
     Functor("softmax_focal", "SoftmaxFocal", _SoftmaxFocal, sums=6, slopes=11),
     {"logits": PREDICTIONS, "labels": CLASS_LABELS, "weight": CLASS_WEIGHTS},

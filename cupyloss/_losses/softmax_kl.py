@@ -6,7 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hvp
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
@@ -50,6 +50,7 @@ class _SoftmaxKl:
         return least + (np.maximum(excess, 0) if positive else excess)
 
 
+@without_hvp
 @loss(
     Functor("softmax_kl", "SoftmaxKl", _SoftmaxKl, sums=8, slopes=9, has_costly_merge=True),
     {"logits": PREDICTIONS, "teacher_logits": DISTRIBUTIONS},

@@ -8,7 +8,7 @@ from typing import Unpack
 
 import numpy as np
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.blocks import NDArray
 from cupyloss._core.functor import Functor, Settings, settings
@@ -102,6 +102,7 @@ class _Triplet:
         return -near - other if index == 1 else far + other
 
 
+@without_hessian
 @loss(
     Functor("triplet", "Triplet", _Triplet, sums=6, slopes=6),
     dict.fromkeys(("anchor", "positive", "negative"), PREDICTIONS),

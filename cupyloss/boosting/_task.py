@@ -130,7 +130,7 @@ def suited(*links: LinkName) -> str:
 def _refuse(loss: Loss[...], name: str) -> NoReturn:
     if not hasattr(loss, "_spec"):
         why = "is not a loss of cupyloss"
-    elif not hasattr(loss, "grad_and_hessian"):
+    elif not loss._spec.has_hessian:
         why = "has no grad_and_hessian"
     elif more := [n for n, x in list(loss._spec.inputs.items())[2:] if not x.is_optional]:
         why = f"needs a {more[0]} beside each score"

@@ -6,6 +6,7 @@ On a GPU the kernels run on XLA's stream and in XLA's memory. On the CPU the Num
 import typing as _typing
 
 import cupyloss as _cupyloss
+from cupyloss._api.names import pointer_for as _pointer_for
 from cupyloss.jax._getitem import getitem
 from cupyloss.jax._losses import function_of as _function_of
 from cupyloss.jax._losses import wrap
@@ -20,3 +21,6 @@ del loss, name
 if _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]: ...
+
+else:
+    __getattr__ = _pointer_for(__name__)

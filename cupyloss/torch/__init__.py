@@ -6,6 +6,7 @@ GPU tensors are read in place on PyTorch's current stream, and CPU tensors take 
 import typing as _typing
 
 import cupyloss as _cupyloss
+from cupyloss._api.names import pointer_for as _pointer_for
 from cupyloss._heads.chains import ChainSpec as _ChainSpec
 from cupyloss._heads.spec import HeadSpec as _HeadSpec
 from cupyloss.torch._arguments import Function as _Function
@@ -34,3 +35,6 @@ __all__ += list(_LOSSES)
 if _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> _Function: ...
+
+else:
+    __getattr__ = _pointer_for(__name__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.functor import Functor, Own, Settings, settings
 from cupyloss._core.operands import Array
@@ -40,6 +40,7 @@ def _ctc_as_given(
     return _settings(blank, zero_infinity, normalises=False)
 
 
+@without_hessian
 @loss(_FUNCTOR, INPUTS, rewrite=lengths.rewrite)
 def ctc_loss(
     logits: Array,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, Unpack
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.functor import Settings, settings
 from cupyloss._core.operands import Array
@@ -16,6 +16,7 @@ from cupyloss._losses.dice.problem import Activation
 _ACTIVATIONS = {None: Activation.NONE, "sigmoid": Activation.SIGMOID, "softmax": Activation.SOFTMAX}
 
 
+@without_hessian
 @loss(FUNCTOR, INPUTS, on_dask=on_dask)
 def dice_loss(
     logits: Array,

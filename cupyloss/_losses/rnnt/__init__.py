@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.functor import Functor, Own, Settings, settings
 from cupyloss._core.operands import PREDICTIONS, Array
@@ -58,6 +58,7 @@ def _rnnt_of_pairs(
     )
 
 
+@without_hessian
 @loss(_FUNCTOR, INPUTS)
 def rnnt_loss(
     logits: Array,

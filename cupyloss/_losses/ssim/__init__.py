@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, Unpack
 
-from cupyloss._api.loss import loss
+from cupyloss._api.loss import loss, without_hessian
 from cupyloss._core import options
 from cupyloss._core.functor import Functor, Own, Settings, settings
 from cupyloss._core.operands import PREDICTIONS, TARGETS, Array
@@ -35,6 +35,7 @@ def _gaussian(window: int, sigma: float) -> tuple[float, float]:
     return 1 / (1 + 2 * sum(math.exp(-decay * k * k) for k in range(1, window // 2 + 1))), decay
 
 
+@without_hessian
 @loss(Functor("ssim", "Ssim", cpu.run, own=_OWN), {"images": PREDICTIONS, "targets": TARGETS})
 def ssim_loss(
     images: Array,
