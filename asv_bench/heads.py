@@ -44,7 +44,7 @@ OTHERS = {
     "TRL": "trl",
 }
 """The contestants beside `OURS` and `FLOOR`, and the package that each needs."""
-_ROUNDS, _CALLS = 3, 2
+_ROUNDS, _CALLS = 4, 2
 
 Calls = dict[str, Callable[[], Any]]
 
@@ -142,7 +142,14 @@ def cross_entropy(others: Sequence[str]) -> Iterator[Figure]:
                 _call, "cut_cross_entropy.linear_cross_entropy", *layer, labels
             ),
         }
-        yield from race(job, {FLOOR: partial(_products, layer), **_passes(losses, layer, others)})
+        calls = {FLOOR: partial(_products, layer), **_passes(losses, layer, others)}
+        # A contestant that draws little power leaves the card several per cent quicker for the
+        # next one. That is as much as the quickest differ by, so they race among themselves.
+        quickest = {
+            k: calls.pop(k) for k in (FLOOR, OURS, "torch.compile", TUNED_LIGER) if k in calls
+        }
+        yield from race(job, quickest, repeats=3)
+        yield from race(job, calls, repeats=1)
 
 
 def _weighted(advantages: Tensor, function: Callable[..., Any], *args: Any) -> Tensor:
@@ -218,7 +225,7 @@ def training_step(others: Sequence[str]) -> Iterator[Figure]:
         TUNED_LIGER: partial(liger, chunk_mem_const=16),
     }
     calls = _passes(losses, list(model.parameters()), others)
-    yield from race("a step of Qwen2.5 0.5B", calls, counts_results=True)
+    yield from race("a step of Qwen2.5 0.5B", calls, counts_results=True, repeats=1)
 
 
 JOBS = {job.__name__: job for job in (cross_entropy, log_probs, distillation, training_step)}
