@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import time
 from collections.abc import Callable, Iterator
 from statistics import median
+from timeit import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -45,19 +45,16 @@ def measure(device: str = "cuda", repeats: int = 15) -> Iterator[tuple[str, dict
     wait = getattr(torch, device).synchronize
 
     def clocked(call: Callable[[], object]) -> float:
-        wait()
-        start = time.perf_counter()
-        call()
-        wait()
-        return (time.perf_counter() - start) * 1e6
+        seconds = repeat(lambda: (call(), wait()), wait, repeat=1 + repeats, number=1)
+        return median(seconds[1:]) * 1e6
 
     for name, job in JOBS.items():
         with torch.device(device):
             calls = _calls(job, xp)
         # Handing each backward pass to another thread is much of the cost of a small one.
         with torch.autograd.set_multithreading_enabled(False):
-            times = [[clocked(call) for _ in range(1 + repeats)][1:] for call in calls]
-        yield name, dict(zip(COLUMNS, map(median, times), strict=True))
+            times = list(map(clocked, calls))
+        yield name, dict(zip(COLUMNS, times, strict=True))
 
 
 def _calls(job: Job, xp: Any) -> list[Callable[[], object]]:

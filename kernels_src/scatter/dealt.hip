@@ -20,13 +20,6 @@ struct Deal {
   i64 counts, starts, keys, rows;
 };
 
-// A thread of DealtSums loads a pack of entries, whose rows are kPieces loads. So that the loads of
-// neighbouring lanes are neighbours too, the pieces of eight packs lie interleaved.
-template <int kPieces>
-DEVICE u32 place_of_piece(u32 pack, u32 piece) {
-  return (pack / 8 * kPieces + piece) * 8 + pack % 8;
-}
-
 template <class C>
 struct DealTiles {
   using Arguments = Addresses<C>;
@@ -62,8 +55,8 @@ struct DealTiles {
     place(g, a, shared, tickets);
     __syncthreads();
     write_runs(g, a, shared);
-    copy_out<1>(a.template buffer<Vector>(g.deal.keys), shared.keys);
-    copy_out<C::kPieces>(a.template buffer<Vector>(g.deal.rows), shared.rows);
+    copy_out(a.template buffer<Vector>(g.deal.keys), shared.keys);
+    copy_out(a.template buffer<Vector>(g.deal.rows), shared.rows);
   }
 
  private:
@@ -140,14 +133,13 @@ struct DealTiles {
     }
   }
 
-  template <int kPieces, class Array>
+  template <class Array>
   DEVICE static void copy_out(Vector* tiles, const Array& tile) {
     constexpr int kVectors = sizeof(Array) / sizeof(Vector);
     UNROLL for (int first = 0; first < kVectors; first += C::kThreads) {
       const int own = first + threadIdx.x;
       if (first + C::kThreads > kVectors && own >= kVectors) break;
-      const u32 place = place_of_piece<kPieces>(u32(own) / kPieces, u32(own) % kPieces);
-      tiles[i64(blockIdx.x) * kVectors + place] = reinterpret_cast<const Vector*>(tile)[own];
+      tiles[i64(blockIdx.x) * kVectors + own] = reinterpret_cast<const Vector*>(tile)[own];
     }
   }
 };
@@ -204,17 +196,18 @@ struct DealtSums {
  private:
   // A thread loads aligned packs of kEntries entries, and leaves out those beyond a run's ends.
   static constexpr int kEntries = C::kEntries, kDepth = C::kDepth;
-  static constexpr int kPieceValues = kEntries * C::kColumns / C::kPieces;
-
-  // Where a pack's rows are no whole vectors, they are one piece.
-  struct Piece {
-    static constexpr int kWidth = kPieceValues & -kPieceValues;
-    Pack<typename C::Value, kWidth> packs[kPieceValues / kWidth];
-
-    DEVICE auto get(int i) const { return packs[i / kWidth].get(i % kWidth); }
-  };
-
   static constexpr int kOwnRuns = C::kOwnRuns, kWindow = kOwnRuns * C::kThreads;
+
+  // The rows of a pack of entries, one after another.
+  struct Rows {
+    static constexpr int kValues = kEntries * C::kColumns, kWidth = kValues & -kValues;
+    Pack<typename C::Value, kWidth> packs[kValues / kWidth];
+
+    DEVICE Real get(int entry, int column) const {
+      const int number = entry * C::kColumns + column;
+      return widen<Real>(packs[number / kWidth].get(number % kWidth));
+    }
+  };
 
   DEVICE static int hot_parts(const Geometry& g, const Arguments& a, int bucket) {
     const int shares = g.share.quotient(a.template buffer<int>(g.deal.counts)[bucket]);
@@ -304,7 +297,7 @@ struct DealtSums {
     DEVICE void visit_packs(int first, const Visit& visit) const {
       const int* const packs_before = window().packs_before;
       Pack<u16, kEntries> keys[kDepth];
-      Piece rows[kDepth][C::kPieces];
+      Rows rows[kDepth];
       int skipped[kDepth], lengths[kDepth];
       UNROLL for (int i = 0; i < kDepth; ++i) {
         const int wanted = first + i * C::kThreads, pack = lesser(wanted, packs - 1);
@@ -318,18 +311,13 @@ struct DealtSums {
         lengths[i] = wanted < packs ? (bounds >> 16) - start : 0;
         const u32 number = u32(tile(open_run + run) * int(g.deal.tile) + place) / kEntries;
         keys[i] = a.template buffer<Pack<u16, kEntries>>(g.deal.keys)[number];
-        UNROLL for (int j = 0; j < C::kPieces; ++j) {
-          rows[i][j] = a.template buffer<Piece>(g.deal.rows)[place_of_piece<C::kPieces>(number, j)];
-        }
+        rows[i] = a.template buffer<Rows>(g.deal.rows)[number];
       }
       UNROLL for (int i = 0; i < kDepth; ++i) {
         Terms<Real, C::kColumns, kEntries> terms;
         UNROLL for (int k = 0; k < kEntries; ++k) {
           terms.keys[k] = u32(k - skipped[i]) < u32(lengths[i]) ? keys[i].get(k) : -1;
-          UNROLL for (int j = 0; j < C::kColumns; ++j) {
-            const int n = k * C::kColumns + j;
-            terms.values[k][j] = widen<Real>(rows[i][n / kPieceValues].get(n % kPieceValues));
-          }
+          UNROLL for (int j = 0; j < C::kColumns; ++j) { terms.values[k][j] = rows[i].get(k, j); }
         }
         visit(terms);
       }

@@ -28,16 +28,19 @@ KEY_BATCH, ROW_BATCH_WORDS = 12, 20
 """What a thread that deals has in flight: indices, and registers of rows."""
 COUNTERS = 4
 """For each thread that deals."""
-PACK_ENTRIES, FLIGHT_BYTES = 4, 72
-"""What a thread that sums loads at once, and what it has in flight."""
+PACK_ENTRIES, PACK_BYTES = 4, 48
+"""The most that a thread that sums loads at once. Longer packs stick out further past a run."""
+FLIGHT_BYTES = 72
+"""What that thread has in flight."""
 OWN_RUNS = 2
 """For each thread that sums, the runs in a window."""
 SHARE_PERCENT, MAX_SHARE = 75, 2**17
 """A share of the entries, by an average bucket and at most. More would cost each term bits."""
-CELLS_PER_SHARED = 1
 LONG_RUN, LEAST_RUN = 12, 1
-"""The entries of a bucket in a tile. For runs shorter than the first, a block takes all shared
-memory, and no other block covers its waits. Below the second a sort is quicker."""
+"""The entries of a bucket in a tile. For runs shorter than the first, a block takes the shared
+memory of two, and no other block covers its waits. Below the second a sort is quicker."""
+MAX_SHARED = 194 * 1024
+"""Hopper's shared memory is taken from its L1 cache. With more, that holds too few loads."""
 CELLS_PER_ENTRY = 16
 """Every cell is cleared and read in shared memory. With more, a sort of the entries is quicker."""
 
@@ -75,7 +78,7 @@ def choose(builder: ScatterBuilder) -> Dealt | None:
     paired = _sized(builder, threads, device.spare_shared(threads))
     if paired and (paired.run >= LONG_RUN or paired.buckets <= device.resident_tasks(threads)):
         return paired
-    alone = _sized(builder, device.max_threads, device.shared_per_block)
+    alone = _sized(builder, device.max_threads, min(device.shared_per_block, MAX_SHARED))
     return alone if alone and alone.run >= LEAST_RUN else None
 
 
@@ -98,7 +101,7 @@ def _sized(builder: ScatterBuilder, threads: int, shared: int) -> Dealt | None:
 
     # A part must be worth the table that it leaves, and have a tile.
     share = min(entries * SHARE_PERCENT // (100 * buckets), MAX_SHARE)
-    share = max(share, bucket_keys * problem.width // CELLS_PER_SHARED, depth * threads)
+    share = max(share, bucket_keys * problem.width, depth * threads)
     own_parts = parts.Parts(bucket_keys, max(entries // share, 1))
     tiles = ceil_div(entries, depth * threads)
     return Dealt(threads, depth, own_counters, tiles, buckets, share, own_parts)
@@ -117,21 +120,6 @@ def _depth(builder: ScatterBuilder, threads: int, room: int) -> int:
 
 def _row_bytes(builder: ScatterBuilder) -> int:
     return int(builder.problem.width) * builder.problem.source.dtype.itemsize
-
-
-def _flight_entries(builder: ScatterBuilder) -> int:
-    term_bytes = int(builder.problem.width) * builder.problem.real.itemsize
-    return FLIGHT_BYTES // (_KEY_BYTES + term_bytes)
-
-
-def _pack_entries(builder: ScatterBuilder) -> int:
-    return min(floor_power_of_two(_flight_entries(builder)), PACK_ENTRIES)
-
-
-def _pieces(builder: ScatterBuilder) -> int:
-    """The vectors of a pack's rows, or 1 if those are no whole vectors."""
-    vectors, rest = divmod(_pack_entries(builder) * _row_bytes(builder), VECTOR_BYTES)
-    return 1 if rest else vectors
 
 
 def _window_bytes(threads: int) -> int:
@@ -206,13 +194,14 @@ def _deal(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
         kKeyBatch=_batch(depth, KEY_BATCH),
         kRowBatch=_batch(depth, ROW_BATCH_WORDS // row_words),
         kOwnCounters=own_counters,
-        kPieces=_pieces(builder),
     )
 
 
 def _sum(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
     layout, config = parts.target_rows(builder, WIDTH)
     table_bytes = round_up(dealt.parts.bucket_keys * parts.key_bytes(builder), VECTOR_BYTES)
+    term_bytes = int(builder.problem.width) * builder.problem.real.itemsize
+    pack = min(floor_power_of_two(PACK_BYTES // term_bytes), PACK_ENTRIES)
     builder.launch(
         "sum each bucket in fixed point",
         Skeleton("scatter/dealt", "DealtSums"),
@@ -229,8 +218,7 @@ def _sum(builder: ScatterBuilder, dealt: Dealt, deal: Geometry) -> None:
         is_lean=True,
         **config,
         Value=device_name(builder.problem.source.dtype),
-        kEntries=_pack_entries(builder),
-        kPieces=_pieces(builder),
-        kDepth=_flight_entries(builder) // _pack_entries(builder),
+        kEntries=pack,
+        kDepth=FLIGHT_BYTES // (pack * (_KEY_BYTES + term_bytes)),
         kOwnRuns=OWN_RUNS,
     )
