@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 import xgboost
 
 import cupyloss as cl
+from asv_bench.tables import print_header, print_row
 from cupyloss import boosting
 
 # The labels, the loss, and the nearest of XGBoost's and LightGBM's own objectives.
@@ -64,6 +66,21 @@ def round_seconds(name: str, x: np.ndarray, y: np.ndarray, **parameters: Any) ->
     return float(np.median(np.diff(clock.times)))
 
 
+def measure(
+    jobs: Iterable[str], rows: int, rounds: int, repeats: int
+) -> Iterator[tuple[str, str, float, float]]:
+    """Yield the job, the library, and the seconds of a round with its objective and with ours."""
+    x, labels = table(rows)
+    for job in jobs:
+        kind, loss, *objectives = JOBS[job]
+        role = "Classifier" if kind in ("binary", "classes") else "Regressor"
+        for library, objective in zip(("XGB", "LGBM"), objectives, strict=True):
+            choices = [{"objective": objective}, {"loss": loss}] * repeats
+            fit = partial(round_seconds, library + role, x, labels[kind], n_estimators=rounds)
+            own, ours = np.reshape([fit(**choice) for choice in choices], (-1, 2)).min(0).tolist()
+            yield job, library, own, ours
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -71,16 +88,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     args = parser.parse_args()
-    x, labels = table(args.rows)
-    print(f"XGBoost {xgboost.__version__}, LightGBM {lightgbm.__version__}")
-    for job in args.jobs:
-        kind, loss, *objectives = JOBS[job]
-        role = "Classifier" if kind in ("binary", "classes") else "Regressor"
-        for library, objective in zip(("XGB", "LGBM"), objectives, strict=True):
-            choices = [{"objective": objective}, {"loss": loss}] * args.repeats
-            fit = partial(round_seconds, library + role, x, labels[kind], n_estimators=args.rounds)
-            own, ours = np.reshape([fit(**choice) for choice in choices], (-1, 2)).min(0)
-            print(f"{job:14}{library:5}{own * 1e3:6.0f} ms{ours * 1e3:6.0f} ms{ours / own:6.2f}")
+    print(f"XGBoost {xgboost.__version__}, LightGBM {lightgbm.__version__}\n")
+    print_header(["job", "library"], ["built in, ms", "cupyloss, ms", "ratio"])
+    for job, library, own, ours in measure(args.jobs, args.rows, args.rounds, args.repeats):
+        print_row(job, library, own * 1e3, ours * 1e3, f"{ours / own:.2f}")
 
 
 if __name__ == "__main__":

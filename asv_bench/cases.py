@@ -23,7 +23,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 class Operator(NamedTuple):
     function: str
     inputs: str
-    """A word for each: one of `_VALUES`, or "labels", "lists" of them, or "sign" for a row."""
+    """A word for each: one of `_VALUES`, or "labels", "lists" of them, "sign" for a row, or the
+    weight of a "layer". The labels and lengths of a speech loss follow by themselves."""
     is_elementwise: bool = False
     differentiated: int = 1
     """How many of the leading inputs get a gradient."""
@@ -65,6 +66,13 @@ OPERATORS = {
     "ciou": Operator("complete_box_iou_loss", "boxes boxes"),
     "dice": Operator("dice_loss", "normal labels"),
     "ctc": Operator("ctc_loss", "normal"),
+    "rnnt": Operator("rnnt_loss", "normal"),
+    "ssim": Operator("ssim_loss", "open open"),
+    "lince": Operator("linear_cross_entropy", "normal layer labels", differentiated=2),
+    "linlogprob": Operator("linear_log_prob_and_entropy", "normal layer labels", differentiated=2),
+    "linkl": Operator("linear_kl_div", "normal layer normal layer", differentiated=2),
+    "linjs": Operator("linear_js_div", "normal layer normal layer", differentiated=2),
+    "linrnnt": Operator("linear_rnnt_loss", "normal layer", differentiated=2),
     "getitem": Operator("getitem_backward", "normal"),
 }
 _VALUES: dict[str, dict[str, Any]] = {
@@ -77,6 +85,13 @@ _VALUES: dict[str, dict[str, Any]] = {
     "positive": {"values": "uniform", "scale": 4, "shift": 0.5},
     "shares": {"values": "uniform", "scale": 1e-4, "dtype": "f32"},
     "boxes": {"values": "boxes", "scale": 100},
+}
+_LOSS_AXES = {
+    "dice": slice(2),
+    "ssim": slice(-2),
+    "ctc": slice(1, 2),
+    "rnnt": slice(1),
+    "linrnnt": slice(1),
 }
 YARDSTICK = "add"
 """Not ours: ``cupy.add``, whose call time is what one launch and one allocation cost."""
@@ -104,6 +119,7 @@ _INPUT_OPTIONS = (
     "start",
     "broadcast",
     "labels",
+    "words",
 )
 
 
@@ -139,7 +155,8 @@ class Case:
     For getitem, `shape` is that of the result and `reduction` the number of indices, which
     are on axis 0 unless the option ``along`` names another. With ``start`` they are a slice.
     A triplet's ``broadcast`` counts the leading inputs that have length 1 on the last axis but one.
-    For CTC and the multi-label margin, ``labels`` is how many each sample has.
+    For CTC and the multi-label margin, ``labels`` is how many each sample has. A ``linear_``
+    loss has the shape of its hidden states, and a layer of so many ``words``.
     """
 
     op: str
@@ -177,6 +194,10 @@ class Case:
         return dict(self.options).get(key, default)
 
     @property
+    def function(self) -> str:
+        return OPERATORS[self.op].function
+
+    @property
     def is_loss(self) -> bool:
         return self.op in OPERATORS and self.op != "getitem"
 
@@ -188,7 +209,7 @@ class Case:
     def keywords(self) -> dict[str, Any]:
         """The operator's keyword arguments, other than arrays."""
         keywords = {key: value for key, value in self.options if key not in _INPUT_OPTIONS}
-        is_reducible = self.is_loss and self.op != "logprob"
+        is_reducible = self.is_loss and self.op not in ("logprob", "linlogprob")
         return {**keywords, "reduction": self.reduction} if is_reducible else keywords
 
     @property
@@ -205,8 +226,8 @@ class Case:
     @property
     def loss_shape(self) -> tuple[int, ...]:
         """The shape of the unreduced loss."""
-        if self.op in ("dice", "ctc"):
-            return self.shape[:2] if self.op == "dice" else self.shape[1:2]
+        if self.op in _LOSS_AXES:
+            return self.shape[_LOSS_AXES[self.op]]
         return self.shape if self.is_elementwise else self._rows
 
     @property
@@ -219,10 +240,8 @@ class Case:
         first = Operand("x", self.shape, self.dtype, {"m": "t"}.get(self.layout, self.layout))
         other = replace(first, layout="c" if self.layout == "m" else self.layout)
         if self.op == "ctc":
-            (frames, batch, classes), count = self.shape, self.option("labels", 1)
-            labels = Operand("labels", (batch, count), "i64", "c", "index", classes - 1, shift=1)
-            lengths = replace(labels, name="frames", shape=(batch,), bound=1, shift=frames)
-            return [first, labels, lengths, replace(lengths, name="lengths", shift=count)]
+            frames, batch, classes = self.shape
+            return [first, *_transcripts(batch, frames, self.option("labels", 1), classes)]
         if self.op == "triplet":
             inputs = [first, replace(other, name="positive"), replace(other, name="negative")]
             shared, shape = self.option("broadcast", 0), (*self.shape[:-2], 1, self.shape[-1])
@@ -235,16 +254,23 @@ class Case:
         if self.op == YARDSTICK:
             return [first, replace(other, name="y")]
         own, *kinds = OPERATORS[self.op].inputs.split()
-        labels = Operand("labels", self._rows, "i64", "c", "index", self.row_length)
+        classes, width = self.option("words", self.row_length), self.shape[-1]
+        labels = Operand("labels", self._rows, "i64", "c", "index", classes)
+        layer, bound = Operand("layer", (classes, width), self.dtype, "c", "uniform"), width**-0.5
         special = {
+            "layer": replace(layer, scale=2 * bound, shift=-bound),
             "labels": labels,
             "lists": replace(labels, shape=self.shape, listed=self.option("labels", 1)),
             "sign": Operand("signs", self._rows, self.dtype, **_VALUES["signs"]),
         }
         operands = [replace(first, **_VALUES[own])]
-        for name, usual in zip(("targets", "third"), kinds, strict=False):
+        for name, usual in zip(("targets", "third", "fourth"), kinds, strict=False):
             kind = self.option(name, usual)
-            operands.append(special.get(kind) or replace(other, name=name, **_VALUES[kind]))
+            operand = special.get(kind) or replace(other, name=name, **_VALUES[kind])
+            operands.append(replace(operand, name=name) if kind == "layer" else operand)
+        if self.op in ("rnnt", "linrnnt"):
+            batch, frames, cells, _ = self.shape
+            operands += _transcripts(batch, frames, cells - 1, classes)
         return operands
 
     @property
@@ -275,6 +301,8 @@ class Case:
         if not self.is_loss:
             return whole
         loss = math.prod(self.loss_shape) * itemsize if self.reduction == "none" else 4
+        if "reduction" not in self.keywords:  # The log-probabilities and the entropies.
+            loss = 2 * math.prod(self.loss_shape) * itemsize
         gradients = sum(operand.nbytes for operand in self.positional[: self.differentiated])
         return {"fwd": loss, "bwd": gradients, "both": loss + gradients}[self.pass_]
 
@@ -284,6 +312,13 @@ class Case:
         if self.op == "nll":  # It reads only the label's score.
             nbytes -= self.positional[0].nbytes // self.row_length * (self.row_length - 1)
         return nbytes / bandwidth * 1e6
+
+
+def _transcripts(batch: int, frames: int, count: int, classes: int) -> list[Operand]:
+    """The labels, of which none is the blank, and the lengths of the frames and of the labels."""
+    labels = Operand("labels", (batch, count), "i64", "c", "index", classes - 1, shift=1)
+    lengths = replace(labels, name="frames", shape=(batch,), bound=1, shift=frames)
+    return [labels, lengths, replace(lengths, name="lengths", shift=count)]
 
 
 def as_case(case: Case | str) -> Case:

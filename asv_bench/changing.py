@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import random
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -23,6 +22,8 @@ from torch.nn import functional as theirs
 import cupyloss as cl
 import cupyloss.torch as ct
 from asv_bench.peers import torch_formulas
+from asv_bench.tables import print_header, print_row
+from asv_bench.timing import clocked
 from cupyloss.torch import ops
 from cupyloss.torch.nn import functional as ours
 
@@ -135,15 +136,11 @@ def measure(device: str = "cuda", steps: int = 150) -> Iterator[tuple[str, dict[
     xp = importlib.import_module("cupy" if device == "cuda" else "numpy")
     wait = getattr(torch, device).synchronize
 
-    def clocked(job: Callable[[Draw], Step], column: str, seed: int) -> float:
+    def time_of(job: Callable[[Draw], Step], column: str, seed: int) -> float:
         """Every call gets new inputs, as in a training loop, so a repeated size finds no cache."""
         with torch.device(device):
             call = _call(job(random.Random(seed).randint), column, xp)
-        wait()
-        start = time.perf_counter()
-        call()
-        wait()
-        return (time.perf_counter() - start) * 1e6
+        return clocked(call, wait)
 
     for name, job in JOBS.items():
         times = defaultdict(list)
@@ -152,7 +149,7 @@ def measure(device: str = "cuda", steps: int = 150) -> Iterator[tuple[str, dict[
             for library, columns in enumerate(_LIBRARIES):
                 for step in range(turn, min(turn + _TURN, steps)):
                     for column in columns:
-                        times[column].append(clocked(job, column, 3 * step + library))
+                        times[column].append(time_of(job, column, 3 * step + library))
         yield name, {column: median(own) for column, own in times.items()}
 
 
@@ -175,11 +172,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--steps", type=int, default=150)
     options, rows = parser.parse_args(), []
-    print(f"| job | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
+    print_header(["job"], COLUMNS)
     for name, times in measure(options.device, options.steps):
-        print(
-            f"| {name} | {' | '.join(f'{times[column]:.0f}' for column in COLUMNS)} |", flush=True
-        )
+        print_row(name, *map(times.get, COLUMNS))
         rows.append(times)
     for name, (above, below) in RATIOS.items():
         print(f"\n{name}: {geometric_mean(row[above] / row[below] for row in rows):.2f}")

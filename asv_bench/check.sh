@@ -1,5 +1,5 @@
 #!/bin/sh
-# Check the asv suite and run its cases once, in the current environment. Nothing is kept.
+# Check the asv suite and run each operator once, in the current environment. Nothing is kept.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -10,10 +10,11 @@ trap 'rm -rf "$HOME"' EXIT
 
 asv machine --yes >/dev/null
 asv check --python=same
-# Each figure costs a process, and one of a case's figures shows that the case runs.
-if ! asv run --python=same --quick --dry-run --show-stderr \
-    --bench 'time_call|timeraw|cpu.Getitem|track_gpu_time|track_first_call' >"$HOME/log" 2>&1; then
+# Each row costs a process. So this takes every operator once on the CPU, and a few rows of the rest.
+rows="cpu.Operators.*'small', 'both'|cpu.Memory.*'linear_|cpu.(Layouts|Getitem).*'f16'|timeraw"
+rows="$rows|gpu.*Operators.*'mse_loss'|track_first_call"
+if ! asv run --python=same --quick --dry-run --show-stderr --bench "$rows" >"$HOME/log" 2>&1; then
     cat "$HOME/log"
     exit 1
 fi
-echo "asv: every case ran or was skipped"
+echo "asv: every operator ran"

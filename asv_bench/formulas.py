@@ -10,7 +10,7 @@ import argparse
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -23,8 +23,9 @@ from torch.nn import functional
 
 import cupyloss as cl
 from asv_bench.devices import Array, Gpu, get_device
-from asv_bench.measure import kernel_timer
+from asv_bench.measure import device_times
 from asv_bench.peers.pytorch import Eager
+from asv_bench.tables import print_header, print_row
 from asv_bench.timing import THOROUGH, Call, Loop, call_times
 
 ELEMENTS = 2**26
@@ -175,11 +176,28 @@ def in_torch(name: str) -> Callable[..., tuple[Tensor, Tensor]]:
     return torch.func.grad_and_value(lambda x, t: formula(x, t).float().mean())
 
 
+def _operands(job: Job, dtype: str, gpu: Gpu) -> tuple[tuple[Tensor, Tensor], list[Array]]:
+    tensors = job.inputs(ELEMENTS, DTYPES[dtype], "cuda")
+    return tensors, list(map(Eager(gpu).export, tensors))
+
+
+def _loops(calls: Iterable[Call], gpu: Gpu) -> list[Loop]:
+    return [Loop([call], lambda _: gpu.synchronize()) for call in calls]
+
+
+def measure() -> Iterator[tuple[str, dict[str, float]]]:
+    """Yield each formula's name, and our microseconds by dtype."""
+    gpu = get_device("gpu")
+    for job in JOBS:
+        calls = [partial(job.loss.value_and_grad, *_operands(job, x, gpu)[1]) for x in DTYPES]
+        times = device_times(_loops(calls, gpu), gpu, THOROUGH)
+        yield job.loss.__name__, dict(zip(DTYPES, times, strict=True))
+
+
 def _calls(job: Job, dtype: str, gpu: Gpu) -> dict[str, Call]:
     from cupyx.scipy import special as cupy_special
 
-    name, tensors = job.loss.__name__, job.inputs(ELEMENTS, DTYPES[dtype], "cuda")
-    arrays = list(map(Eager(gpu).export, tensors))
+    name, (tensors, arrays) = job.loss.__name__, _operands(job, dtype, gpu)
     compiled = torch.compile(in_torch(name), fullgraph=True, dynamic=False)
     calls = {
         "ours": partial(job.loss.value_and_grad, *arrays),
@@ -196,21 +214,15 @@ def _calls(job: Job, dtype: str, gpu: Gpu) -> dict[str, Call]:
 
 
 def _large(jobs: list[tuple[Job, str]], gpu: Gpu) -> None:
-    print("| formula | µs | of floor speed | against `torch.compile` | against CuPy |")
-    print("|---|--:|--:|--:|--:|")
+    print_header(["formula"], ["µs", "of floor speed", "against `torch.compile`", "against CuPy"])
     shares = []
     for job, dtype in jobs:
         calls = _calls(job, dtype, gpu)
-        loops = [Loop([call], lambda _: gpu.synchronize()) for call in calls.values()]
-        pairs = zip(loops, call_times(loops, THOROUGH), strict=True)
-        ours, *peers = (sum(x.values()) for x in kernel_timer(gpu)([(x, 5, us) for x, us in pairs]))
+        ours, *peers = device_times(_loops(calls.values(), gpu), gpu, THOROUGH)
         x, targets = calls["ours"].args
         shares.append((2 * x.nbytes + targets.nbytes) / gpu.bandwidth * 1e6 / ours)
-        ratios = " | ".join([*(f"{peer / ours:.2f}×" for peer in peers), ""][:2])  # noqa: RUF001
-        print(
-            f"| {job.loss.__name__}, {dtype} | {ours:.0f} | {shares[-1]:.0%} | {ratios} |",
-            flush=True,
-        )
+        ratios = [*(f"{peer / ours:.2f}×" for peer in peers), None][:2]  # noqa: RUF001
+        print_row(f"{job.loss.__name__}, {dtype}", ours, f"{shares[-1]:.0%}", *ratios)
     print(f"\n{geometric_mean(shares):.0%} of floor speed in geometric mean")
 
 
@@ -224,8 +236,7 @@ def _small(gpu: Gpu) -> None:
             cl.softmax_focal_loss.value_and_grad, x, labels, reduction="mean"
         ),
     }
-    loops = [Loop([call], lambda _: gpu.synchronize()) for call in calls.values()]
-    for name, us in zip(calls, call_times(loops, THOROUGH), strict=True):
+    for name, us in zip(calls, call_times(_loops(calls.values(), gpu), THOROUGH), strict=True):
         print(f"a small call of {name}: {us:.1f} µs")
 
 

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import cupyloss.torch as ct
+from asv_bench.tables import print_header, print_row
 
 SHAPES = {
     "Llama 3 8B": (8192, 4096, 128_256),
@@ -238,14 +239,14 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, default=Path("heads.csv"))
     options, times = parser.parse_args(), {}
     others = [peer for peer in options.peers if find_spec(OTHERS[peer])]
-    print("| job | implementation | ms | MB |\n|---|---|--:|--:|")
+    print_header(["job", "implementation"], ["ms", "MB"])
     with options.csv.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(Figure._fields)
         for job, peer, ms, mb in (x for name in options.jobs for x in JOBS[name](others)):
             times[job, peer] = ms
             writer.writerow((job, peer, f"{ms:.2f}", f"{mb:.0f}"))
-            print(f"| {job} | {peer} | {ms:.2f} | {mb:.0f} |", flush=True)
+            print_row(job, peer, f"{ms:.2f}", mb)
     if "cross_entropy" in options.jobs:
         ratio = geometric_mean(times[job, OURS] / times[job, FLOOR] for job in SHAPES)
         print(f"\nThe cross-entropy takes {ratio:.3f} times its products, in geometric mean.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from asv_bench.cases import Case
 from asv_bench.devices import Device, Gpu, get_device
@@ -26,6 +26,15 @@ _SEEN_ALLOCATING = (OURS, "numpy", "cupy")
 @functools.cache
 def kernel_timer(gpu: Gpu) -> KernelTimer:
     return KernelTimer(gpu)
+
+
+def device_times(loops: Sequence[Loop], device: Device, effort: Effort) -> list[float]:
+    """Return the microseconds a call of each loop: in kernels on a GPU, and else by the clock."""
+    times = call_times(loops, effort)
+    if not isinstance(device, Gpu):
+        return times
+    work = [(loop, traced_calls(us, effort), us) for loop, us in zip(loops, times, strict=True)]
+    return [sum(kernels.values()) for kernels in kernel_timer(device)(work)]
 
 
 def run_once(case: Case, peer: str, kind: str) -> None:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from asv_bench.analysis import Contest, contests, ours_in
-from asv_bench.cases import OPERATORS, YARDSTICK, Case
+from asv_bench.cases import YARDSTICK, Case
 from asv_bench.results import Row
 
 # Okabe and Ito's colours, with a shape each, so that they can be told apart in any vision.
@@ -161,7 +161,7 @@ def _row_sweep(rows: Sequence[Row]) -> Figure:
         label, dashes = ("forward", "-") if case.pass_ == "fwd" else ("with gradient", "--")
         return f"{case.dtype}, {label}", _BLUE if case.dtype == "bf16" else _RED, dashes
 
-    return _sweep(rows, lambda case: OPERATORS[case.op], style, "row length")
+    return _sweep(rows, lambda case: case.function, style, "row length")
 
 
 def _scatter_sweep(rows: Sequence[Row]) -> Figure:

@@ -12,6 +12,7 @@ from asv_bench.agreement import TOLERANCE
 from asv_bench.analysis import Clock, Contest, contests, ours_in, speedups
 from asv_bench.peers import GPU_PEERS, library
 from asv_bench.results import Row
+from asv_bench.tables import line
 from asv_bench.timing import EVENTS
 
 _CLOCKS: dict[Clock, str] = {"gpu_us": "GPU time", "call_us": "call time"}
@@ -46,12 +47,12 @@ def markdown(rows: Sequence[Row], *, brief: bool = False) -> str:
 
 
 def _table(header: Sequence[str], body: Iterable[Sequence[str]], brief: bool = False) -> str:
-    lines = [f"| {' | '.join(cell.replace('|', '/') for cell in line)} |" for line in body]
+    lines = list(map(line, body))
     if not lines:
         return ""
     if brief and len(lines) > 12:
         lines[12:] = [f"| and {len(lines) - 12} more |"]
-    return "\n".join([f"| {' | '.join(header)} |", "|---" * len(header) + "|", *lines])
+    return "\n".join([line(header), "|---" * len(header) + "|", *lines])
 
 
 def times(value: float) -> str:

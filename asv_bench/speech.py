@@ -20,6 +20,7 @@ from torch.nn import functional
 
 import cupyloss.torch as ct
 from asv_bench.heads import Figure, race
+from asv_bench.tables import print_header, print_row
 from cupyloss.torch import audio
 
 OURS, PEER = "cupyloss", "torchaudio"
@@ -106,14 +107,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--losses", nargs="+", choices=JOBS, default=list(JOBS))
     losses = parser.parse_args().losses
-    print(f"| job | ms | MB | {PEER}, ms | MB | speed-up |\n|---|{'--:|' * 5}")
+    print_header(["job"], ["ms", "MB", f"{PEER}, ms", "MB", "speed-up"])
     for loss in losses:
         speedups = []
         for result in measure(loss):
-            figures = (f"{x.milliseconds:.2f} | {x.megabytes:.0f}" for x in result[1:])
-            print(f"| {result.job} | {' | '.join(figures)} | {result.speedup:.1f} |", flush=True)
+            cells = (cell for x in result[1:] for cell in (f"{x.milliseconds:.2f}", x.megabytes))
+            print_row(result.job, *cells, f"{result.speedup:.1f}")
             speedups.append(result.speedup)
-        print(f"| `{loss}`, geometric mean | | | | | {geometric_mean(speedups):.1f} |", flush=True)
+        print_row(f"`{loss}`, geometric mean", *[None] * 4, f"{geometric_mean(speedups):.1f}")
 
 
 if __name__ == "__main__":

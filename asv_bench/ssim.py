@@ -21,9 +21,10 @@ from torch.nn.functional import conv2d
 
 import cupyloss as cl
 import cupyloss.torch as ct
-from asv_bench.devices import Gpu, get_device
-from asv_bench.measure import kernel_timer
-from asv_bench.timing import Effort, Loop, call_times, traced_calls
+from asv_bench.devices import get_device
+from asv_bench.measure import device_times
+from asv_bench.tables import print_header, print_row
+from asv_bench.timing import Effort, Loop
 
 ARRAYS, AUTOGRAD, FUSED_SSIM, PYTORCH = COLUMNS = ("CuPy", "autograd", "fused-ssim", "PyTorch")
 # Enough sets of inputs that none is still in the cache when its turn comes again.
@@ -104,20 +105,15 @@ def measure(
         sets = [_calls(job, device) for _ in range(count)]
         _check(sets[0])
         loops = [Loop([own[x] for own in sets], lambda _: runner.synchronize()) for x in sets[0]]
-        times = call_times(loops, effort)
-        if isinstance(runner, Gpu):
-            work = [(x, traced_calls(us, effort), us) for x, us in zip(loops, times, strict=True)]
-            times = [sum(kernels.values()) for kernels in kernel_timer(runner)(work)]
-        yield name, dict(zip(sets[0], times, strict=True))
+        yield name, dict(zip(sets[0], device_times(loops, runner, effort), strict=True))
 
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     rows = []
-    print(f"| job | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
+    print_header(["job"], COLUMNS)
     for name, times in measure():
-        cells = (f"{times[column]:.0f}" if column in times else "" for column in COLUMNS)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print_row(name, *map(times.get, COLUMNS))
         rows.append(times)
     for column in (ARRAYS, AUTOGRAD) if FUSED_SSIM in rows[0] else ():
         ratios = [row[FUSED_SSIM] / row[column] for row in rows]

@@ -75,6 +75,12 @@ def call_times(loops: Sequence[Loop], effort: Effort) -> list[float]:
     return [seconds * 1e6 for seconds in best]
 
 
+def clocked(call: Call, wait: Callable[[], object]) -> float:
+    """Return the microseconds of one call, from an idle device to an idle device."""
+    wait()
+    return Loop([call], lambda _: wait()).run(1) * 1e6
+
+
 def traced_calls(call_us: float, effort: Effort) -> int:
     fitting = int(effort.seconds * 1e6 / call_us)
     return min(max(fitting, 3), effort.max_traced)

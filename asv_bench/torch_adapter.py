@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asv_bench.tables import print_header, print_row
 from asv_bench.timing import Effort, Loop, call_times
 from asv_bench.workers import Worker, close_all, default_jobs, share_out
 from cupyloss.torch.nn import functional
@@ -153,16 +154,12 @@ def main() -> None:
         "--compile", action="store_true", help="time torch.compile on large tensors"
     )
     options = parser.parse_args()
-    print("| function | size | cupyloss, µs | eager, µs | torch.compile, µs | eager / cupyloss |")
-    print("|---|---|--:|--:|--:|--:|")
+    figures = ["cupyloss, µs", "eager, µs", "torch.compile, µs", "eager / cupyloss"]
+    print_header(["function", "size"], figures)
     ratios: dict[str, list[float]] = {}
     for name, size, times in measure(options.device, compiles=options.compile):
         ratio = times["eager"] / times["cupyloss"]
-        cells = [
-            f"{times[peer]:.0f}" if peer in times else ""
-            for peer in ("cupyloss", "eager", "compile")
-        ]
-        print(f"| {name} | {size} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+        print_row(name, size, *map(times.get, ("cupyloss", "eager", "compile")), f"{ratio:.2f}")
         if name != STEP:
             ratios.setdefault(size, []).append(ratio)
     for size, own in ratios.items():

@@ -32,6 +32,7 @@ from transformers import (
     TrainerCallback,
 )
 
+from asv_bench.tables import print_header, print_row
 from cupyloss.trl import fuse_heads, unfuse_heads
 
 LLAMA = {
@@ -135,10 +136,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7, help="timed steps with each switch")
     options = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, TRL {trl.__version__}, {ROWS} x {LENGTH} tokens\n")
-    print("| LoRA step | heads | ms | MB |\n|---|---|--:|--:|")
+    print_header(["LoRA step", "heads"], ["ms", "MB"])
     for job in options.jobs:
         for name, (ms, mb) in measure(job, options.rounds).items():
-            print(f"| {job} | {name} | {ms:.1f} | {mb:.0f} |", flush=True)
+            print_row(job, name, f"{ms:.1f}", mb)
         gc.collect()
 
 

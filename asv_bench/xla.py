@@ -8,7 +8,6 @@ The losses are means, and optax computes in float32, as cupyloss does.
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +20,8 @@ import numpy as np
 import optax.losses as theirs
 
 import cupyloss.jax as cj
+from asv_bench.tables import print_header, print_row
+from asv_bench.timing import Loop
 
 F32, BF16 = jnp.float32, jnp.bfloat16
 _ROUNDS = 3
@@ -163,12 +164,9 @@ def _error(ours: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def _time(step: Any, arrays: list[jax.Array], calls: int) -> float:
-    jax.block_until_ready(step(*arrays))
-    start = time.perf_counter()
-    for _ in range(calls):
-        results = step(*arrays)
-    jax.block_until_ready(results)
-    return 1e6 * (time.perf_counter() - start) / calls
+    loop = Loop([partial(step, *arrays)], jax.block_until_ready)
+    loop.run(1)
+    return 1e6 * loop.run(calls) / calls
 
 
 def measure(jobs: Mapping[str, Job] = JOBS, calls: int = 10) -> Iterator[tuple[str, list[Result]]]:
@@ -193,14 +191,11 @@ def main() -> None:
     arguments, ratios = parser.parse_args(), {}
     jobs = {name: x for name, x in JOBS.items() if any(w in name for w in arguments.words or [""])}
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n")
-    print("| job | cupyloss | optax | speed-up | our scratch, MiB | optax's |\n|---|" + "--:|" * 5)
+    print_header(["job"], ["cupyloss", "optax", "speed-up", "our scratch, MiB", "optax's"])
     for name, (ours, other) in measure(jobs, arguments.calls):
         ratios[name] = other.microseconds / ours.microseconds
-        print(
-            f"| {name} | {ours.microseconds:.0f} | {other.microseconds:.0f} | {ratios[name]:.2f} "
-            f"| {ours.scratch >> 20} | {other.scratch >> 20} |",
-            flush=True,
-        )
+        times, ratio = (ours.microseconds, other.microseconds), f"{ratios[name]:.2f}"
+        print_row(name, *times, ratio, ours.scratch >> 20, other.scratch >> 20)
     if AIMED_AT.keys() <= ratios.keys():
         print(
             f"\nThe first four, in geometric mean: {geometric_mean(map(ratios.get, AIMED_AT)):.2f}"

@@ -125,7 +125,8 @@ def test_one_stall_of_the_host_does_not_count(stalled):
         "getitem 30x7 f32 zipf 50 bwd",
         *(
             f"{op} {'30x4' if 'iou' in op else '30x7'} f32 c mean {pass_}"
-            for op in sorted(OPERATORS.keys() - {"dice", "ctc", "getitem"})
+            for op in sorted(OPERATORS.keys() - {"dice", "ctc", "getitem", "rnnt", "ssim"})
+            if "layer" not in OPERATORS[op].inputs
             for pass_ in ("fwd", "both")
         ),
         *(f"dice 2x3x4x5 f32 c mean {pass_} axis=1" for pass_ in ("fwd", "both")),

@@ -1,109 +1,121 @@
-"""Cupyloss on the GPU. Without one, every row is skipped.
-
-asv starts a process for each figure, and a GPU context takes seconds to make. So `setup_cache`
-measures every case once, and the benchmarks look their figures up.
-"""
+"""Cupyloss on CuPy arrays. Without a GPU, every row is skipped."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from dataclasses import asdict
 from typing import Any
 
-from asv_bench import floor, suites
+from asv_bench import floor, operators, suites
 from asv_bench.cases import Case
 from asv_bench.devices import has_gpu
+from asv_bench.results import Row
+from asv_bench.series import unit
 from asv_bench.timing import THOROUGH
-
-Measured = dict[str, dict[str, Any]]
 
 _DTYPES = ("bf16", "f32")
 _PASSES = ("fwd", "bwd", "both")
 
 
-def _unit(name: str) -> Any:
-    def decorate(method: Any) -> Any:
-        method.unit = name
-        return method
-
-    return decorate
-
-
 class _Operator:
+    """All its subclasses share one cache."""
+
     op: str
     params: tuple[tuple[str, ...], ...]
     param_names = ("shape", "dtype", "layout", "pass")
+    timeout = 900
 
     @classmethod
-    def case(cls, shape: str, dtype: str, layout: str, pass_: str) -> Case:
+    def case(cls, shape: str, dtype: str, layout: str, pass_: str) -> Case | None:
         return Case.parse(f"{cls.op} {shape} {dtype} {layout} mean {pass_}")
 
-    def setup_cache(self) -> Measured:
+    def setup_cache(self) -> dict[str, Row]:
         if not has_gpu():
             return {}
-        cases = [
-            operator.case(*values)
-            for operator in _Operator.__subclasses__()
-            for values in itertools.product(*operator.params)
-        ]
+        exported = operators.exported()
+        cases = [case for case in all_cases() if case.function in exported]
         rows = floor.measure(cases, failed=floor.warm(cases), effort=THOROUGH, quiet=True)
-        return {row.case: asdict(row) for row in rows}
+        return {row.case: row for row in rows}
 
-    setup_cache.timeout = 900  # type: ignore[attr-defined]
+    def setup(self, measured: dict[str, Row], *values: str) -> None:
+        if (name := str(self.case(*values))) not in measured:
+            raise NotImplementedError("no GPU, or no such call at this commit")
+        self.row = measured[name]
+        if self.row.error:
+            raise RuntimeError(self.row.error)
 
-    def setup(self, measured: Measured, *values: str) -> None:
-        if not measured:
-            raise NotImplementedError("no GPU")
-        self.row = measured[str(self.case(*values))]
-        if self.row["error"]:
-            raise RuntimeError(self.row["error"])
 
-    @_unit("seconds")
+class _GpuTime(_Operator):
+    @unit("seconds")
     def track_gpu_time(self, *_: Any) -> float:
-        return self.row["gpu_us"] / 1e6
+        return self.row.gpu_us / 1e6
 
-    @_unit("seconds")
+
+class _CallTime(_Operator):
+    @unit("seconds")
     def track_call_time(self, *_: Any) -> float:
-        return self.row["call_us"] / 1e6
+        return self.row.call_us / 1e6
 
-    @_unit("times the floor")
-    def track_inverse_share_of_floor_speed(self, *_: Any) -> float:
-        """Inverted, because asv takes any rise for a regression: 1.25 is 80% of floor speed."""
-        return self.row["gpu_us"] / self.row["floor_us"] if self.row["floor_us"] > 1 else math.nan
 
-    @_unit("bytes")
+def all_cases() -> list[Case]:
+    suite = {*_GpuTime.__subclasses__(), *_CallTime.__subclasses__()}
+    cases = (x.case(*values) for x in suite for values in itertools.product(*x.params))
+    return sorted(set(filter(None, cases)), key=str)
+
+
+class SmallOperators(_CallTime):
+    params = (tuple(operators.SHORT_NAMES), ("fwd", "both"))
+    param_names = ("operator", "pass")
+
+    @classmethod
+    def case(cls, function: str, pass_: str) -> Case | None:
+        return operators.case_of(function, "small", "f32", pass_)
+
+
+class LargeOperators(_GpuTime):
+    params = (tuple(operators.SHORT_NAMES), _DTYPES)
+    param_names = ("operator", "dtype")
+
+    @classmethod
+    def case(cls, function: str, dtype: str) -> Case | None:
+        return operators.case_of(function, "large", dtype, "both")
+
+    @unit("times the floor")
+    def track_time_over_floor(self, *_: Any) -> float:
+        """1.25 is 80% of floor speed. A share would not do: asv takes any rise for a regression."""
+        return self.row.gpu_us / self.row.floor_us
+
+    @unit("bytes")
     def track_peak_extra_memory(self, *_: Any) -> float:
-        return self.row["extra_bytes"]
+        return self.row.extra_bytes
 
 
-class Focal(_Operator):
+class Focal(_GpuTime):
     op = "focal"
     params = (("25x300", "25x1000x1000"), _DTYPES, ("c", "m"), _PASSES)
 
 
-class BinaryCrossEntropy(_Operator):
+class BinaryCrossEntropy(_GpuTime):
     op = "bce"
     params = (("25x1000x1000",), _DTYPES, ("c", "m"), _PASSES)
 
 
-class CrossEntropy(_Operator):
+class CrossEntropy(_GpuTime):
     op = "ce"
     params = (("237x80", "4000000x10", "2048x50257", "256x262144"), _DTYPES, ("c", "t"), _PASSES)
 
 
-class MultiMargin(_Operator):
+class MultiMargin(_GpuTime):
     op = "margin"
     params = (("1974532x24", "65536x1000"), _DTYPES, ("c", "t"), _PASSES)
 
 
-class Triplet(_Operator):
+class Triplet(_GpuTime):
     op = "triplet"
     params = (("837x80", "65536x512"), _DTYPES, ("c", "m"), _PASSES)
 
 
-class Jobs(_Operator):
-    params = (tuple(map(str, suites.select(("jobs", "elementwise", "catalogue")))),)
+class Jobs(_GpuTime, _CallTime):
+    params = (tuple(map(str, suites.select(("jobs", "catalogue")))),)
     param_names = ("case",)
 
     @classmethod
@@ -111,7 +123,7 @@ class Jobs(_Operator):
         return Case.parse(name)
 
 
-class Getitem(_Operator):
+class Getitem(_GpuTime, _CallTime):
     params = (("149x128", "1000000x4", "1000000x64", "50257x768"), _DTYPES, ("c", "zipf", "t"))
     param_names = ("shape", "dtype", "layout")
 

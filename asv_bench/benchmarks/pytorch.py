@@ -1,32 +1,19 @@
-"""The PyTorch drop-in and the fused heads. Without PyTorch on a GPU, every row is skipped."""
+"""What runs through PyTorch on a GPU. Only our own figures are kept: no commit moves a peer's.
+
+The scripts import PyTorch, which finding the benchmarks must not. So their jobs are named again
+here, and a test compares the names.
+"""
 
 from __future__ import annotations
 
-from importlib.util import find_spec
 from statistics import geometric_mean
 from typing import Any
 
-from asv_bench.devices import has_gpu
-
-Measured = dict[tuple[str, ...], Any]
-
-
-def _can_run() -> bool:
-    return (
-        has_gpu() and find_spec("torch") is not None and find_spec("cupyloss.torch.nn") is not None
-    )
+from asv_bench import series
+from asv_bench.series import Looked, Measured, by_column, on_gpu, unit
 
 
-class _Looked:
-    """As in `gpu`, `setup_cache` measures everything once."""
-
-    def setup(self, measured: Measured, *key: str) -> None:
-        if key not in measured:
-            raise NotImplementedError("not measured")
-        self.figure = measured[key]
-
-
-class DropIn(_Looked):
+class DropIn(Looked):
     params = (
         (
             "cross_entropy",
@@ -35,14 +22,13 @@ class DropIn(_Looked):
             "triplet_margin_loss",
             "ctc_loss",
             "every loss",
-            "a small MLP's step",
         ),
         ("small", "large"),
     )
     param_names = ("function", "size")
 
     def setup_cache(self) -> Measured:
-        if not _can_run():
+        if not on_gpu("torch", "cupyloss.torch.nn"):
             return {}
         from asv_bench import torch_adapter
 
@@ -55,15 +41,12 @@ class DropIn(_Looked):
             )
         return measured
 
-    setup_cache.timeout = 900  # type: ignore[attr-defined]
-
+    @unit("times PyTorch's")
     def track_time_against_eager(self, *_: Any) -> float:
         return self.figure
 
-    track_time_against_eager.unit = "times PyTorch's"  # type: ignore[attr-defined]
 
-
-class ChangingSizes(_Looked):
+class ChangingSizes(series.Microseconds):
     params = (
         (
             "cross-entropy of tokens",
@@ -74,65 +57,88 @@ class ChangingSizes(_Looked):
             "a language model's head",
             "the gradient of an embedding",
         ),
-        ("a new size", "the same again", "PyTorch", "CuPy, a new size", "CuPy, the same again"),
+        ("a new size", "the same again", "CuPy, a new size", "CuPy, the same again"),
     )
     param_names = ("job", "call")
 
     def setup_cache(self) -> Measured:
-        if not _can_run():
+        if not on_gpu("torch", "cupyloss.torch.nn"):
             return {}
         from asv_bench import changing
 
-        return {(job, call): us for job, row in changing.measure() for call, us in row.items()}
-
-    setup_cache.timeout = 900  # type: ignore[attr-defined]
-
-    def track_time(self, *_: Any) -> float:
-        return self.figure / 1e6
-
-    track_time.unit = "seconds"  # type: ignore[attr-defined]
+        return by_column(changing.measure())
 
 
-class Heads(_Looked):
+class Heads(series.TimeAndMemory):
     params = (
-        (
-            "Llama 3 8B",
-            "Gemma 2 2B",
-            "Qwen2.5 0.5B",
-            "GPT-2",
-            "Jensen-Shannon",
-            "a step of Qwen2.5 0.5B",
-        ),
-        ("cupyloss", "cupyloss in 256 MB", "cupyloss, 3/4 ignored", "the three products"),
+        ("Llama 3 8B", "Gemma 2 2B", "Qwen2.5 0.5B", "GPT-2"),
+        ("cupyloss", "cupyloss in 256 MB", "cupyloss, 3/4 ignored"),
     )
-    param_names = ("job", "implementation")
+    param_names = ("job", "call")
 
     def setup_cache(self) -> Measured:
-        if not _can_run():
+        if not on_gpu("torch", "cupyloss.torch.nn"):
             return {}
         from asv_bench import heads
 
-        jobs = [heads.cross_entropy, heads.distillation] + [heads.training_step] * bool(
-            find_spec("transformers")
-        )
-        return {figure[:2]: figure[2:] for job in jobs for figure in job()}
-
-    setup_cache.timeout = 900  # type: ignore[attr-defined]
-
-    def track_time(self, *_: Any) -> float:
-        return self.figure[0] / 1e3
-
-    track_time.unit = "seconds"  # type: ignore[attr-defined]
-
-    def track_peak_extra_memory(self, *_: Any) -> float:
-        return self.figure[1] * 1e6
-
-    track_peak_extra_memory.unit = "bytes"  # type: ignore[attr-defined]
+        return {x[:2]: x[2:] for x in heads.cross_entropy(self.params[1])}
 
 
-class Ssim(_Looked):
-    """The time is the GPU's. fused-ssim is timed if it can be imported."""
+class PostTraining(series.TimeAndMemory):
+    params = (
+        (
+            "log-probabilities, Qwen2.5 1.5B, frozen",
+            "log-probabilities, Qwen2.5 1.5B, trained",
+            "distillation by KL",
+            "distillation by JS",
+        ),
+    )
+    param_names = ("job",)
 
+    def setup_cache(self) -> Measured:
+        if not on_gpu("torch", "cupyloss.torch.nn"):
+            return {}
+        from asv_bench import heads
+
+        figures = [*heads.log_probs(()), *heads.distillation(())]
+        return {x[:1]: x[2:] for x in figures if x.peer == heads.OURS}
+
+
+class Transformers(series.TimeAndMemory):
+    def setup_cache(self) -> Measured:
+        if not on_gpu("torch", "transformers", "cupyloss.transformers"):
+            return {}
+        from asv_bench import heads
+
+        (figure,) = heads.training_step(())
+        return {(): figure[2:]}
+
+
+class Trl(series.TimeAndMemory):
+    params = (("SFT", "GRPO"),)
+    param_names = ("job",)
+
+    def setup_cache(self) -> Measured:
+        if not on_gpu("torch", "trl", "peft", "cupyloss.trl"):
+            return {}
+        from asv_bench import trl_steps
+
+        return {(job,): trl_steps.measure(job, rounds=3)["cupyloss"] for job in self.params[0]}
+
+
+class Transducer(series.TimeAndMemory):
+    params = (("32 letters", "1024 pieces, float16", "a layer of 512 by 1024, float16"),)
+    param_names = ("job",)
+
+    def setup_cache(self) -> Measured:
+        if not on_gpu("torch", "torchaudio", "cupyloss.torch.audio"):
+            return {}
+        from asv_bench import speech
+
+        return {(x.job,): x.ours[2:] for loss in speech.JOBS for x in speech.measure(loss)}
+
+
+class Ssim(series.Microseconds):
     params = (
         (
             "8 crops of 256 x 256",
@@ -142,20 +148,43 @@ class Ssim(_Looked):
             "an HD frame, channels last",
             "a 4K frame",
         ),
-        ("CuPy", "autograd", "fused-ssim", "PyTorch"),
+        ("CuPy", "autograd"),
     )
-    param_names = ("job", "implementation")
+    param_names = ("job", "call")
 
     def setup_cache(self) -> Measured:
-        if not _can_run():
+        if not on_gpu("torch", "cupyloss._losses.ssim"):
             return {}
         from asv_bench import ssim
 
-        return {(job, name): us for job, row in ssim.measure() for name, us in row.items()}
+        return by_column(ssim.measure())
 
-    setup_cache.timeout = 900  # type: ignore[attr-defined]
 
-    def track_time(self, *_: Any) -> float:
-        return self.figure / 1e6
+class Sparse(series.Microseconds):
+    params = (
+        ("16,000 words of 1 M x 64", "100,000 words of 2 M x 128", "1 M items of 5 M x 64"),
+        ("on arrays", "backward pass"),
+    )
+    param_names = ("job", "call")
 
-    track_time.unit = "seconds"  # type: ignore[attr-defined]
+    def setup_cache(self) -> Measured:
+        if not on_gpu("torch", "cupyloss.torch._sparse"):
+            return {}
+        from asv_bench import sparse
+
+        return by_column(sparse.measure())
+
+
+class Formulas(series.Microseconds):
+    params = (
+        ("charbonnier", "negative_binomial", "censored", "varifocal", "poly", "listnet"),
+        ("f32", "bf16"),
+    )
+    param_names = ("formula", "dtype")
+
+    def setup_cache(self) -> Measured:
+        if not on_gpu("torch", "scipy", "cupyloss._formula"):
+            return {}
+        from asv_bench import formulas
+
+        return by_column(formulas.measure())

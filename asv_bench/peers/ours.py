@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import cupyloss
-from asv_bench.cases import OPERATORS, YARDSTICK, Case
+from asv_bench.cases import YARDSTICK, Case
 from asv_bench.inputs import Inputs
 from asv_bench.peers.base import Peer, split
 from asv_bench.timing import Call
@@ -21,7 +21,7 @@ class Cupyloss(Peer):
 
 def bind(case: Case, inputs: Inputs) -> Call:
     positional, arrays, grad_output = split(case, inputs)
-    operator = getattr(cupyloss, OPERATORS[case.op].function)
+    operator = getattr(cupyloss, case.function)
     keywords = {**case.keywords, **arrays}
     if case.op == "getitem":
         rows, start = positional[0], case.option("start")
