@@ -97,8 +97,8 @@ struct Elements {
       return labels.lacks(widen<i64>(in.template of<kLabels>().get(i)));
     };
     if (kTwoRows && __builtin_expect(!lacks(0) && !lacks(N - 1), true)) return;
-    UNROLL for (int i = 0; i < N; ++i) inputs[i][0] =
-        lacks(i) ? not_a_number<Real>() : inputs[i][0];
+    // For a choice in the place of this sum, AMD's compiler would split the pack's load.
+    UNROLL for (int i = 0; i < N; ++i) inputs[i][0] += lacks(i) ? not_a_number<Real>() : -Real(0);
   }
 
   // Zeroing the pack's words takes fewer instructions than zeroing each 16-bit result would.
