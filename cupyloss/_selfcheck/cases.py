@@ -152,6 +152,8 @@ CASES: Sequence[Case] = (
     Transducer("rnnt_loss", F32, (101, 5, 3, 29)),
     Lookup("getitem_backward", F32, (2039, 256), {"shape": (5000, 256)}),
     Lookup("getitem_backward", BF16, (8191, 64), {"shape": (10, 64)}),
+    Lookup("getitem_backward", F32, (60_013,), {"shape": (1000,)}),
+    Lookup("getitem_backward", F32, (60_013, 3), {"shape": (20_000, 3)}),
     Known(
         "sparse_softmax_cross_entropy",
         F64,
