@@ -48,6 +48,7 @@ OF_LOGITS = {
 OF_HIDDEN = {
     "a layer of 512 by 1024, float16": Job(16, 400, 100, 1024, torch.float16, 512),
     "a layer of 320 by 500, float16": Job(32, 300, 80, 500, torch.float16, 320),
+    "a layer of 640 by 1025, float16": Job(16, 400, 100, 1025, torch.float16, 640),
     "a layer of 640 by 4096, float16": Job(16, 300, 60, 4096, torch.float16, 640),
 }
 

@@ -224,6 +224,26 @@ def test_tensors_with_a_frozen_layer(device, compiles):
     assert_close(hidden.grad.cpu().numpy(), reference(problem)[1])
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_gpu_pads_a_small_layer_to_no_effect(device, has_bias):
+    problem, chains = draw(8, 12, 6, 61), library("cupyloss.torch._chains")
+    problem.options["linear_bias"] *= has_bias
+    arrays = *problem.inputs.values(), problem.options["linear_bias"]
+    hidden, weight, *texts, bias = (
+        torch().tensor(x, device=device, requires_grad=x.dtype == F64) for x in arrays
+    )
+    layer = {"linear_weight": weight, "linear_bias": bias if has_bias else None}
+    padded = chains.with_whole_tiles(hidden, *layer.values())
+    assert padded["linear_weight"].shape == (64, 4)
+    weight_given, bias_given = (layer if hidden.is_cuda else padded).values()
+    value = library("cupyloss.torch").linear_rnnt_loss(
+        hidden, weight_given, *texts, linear_bias=bias_given
+    )
+    results = value, *torch().autograd.grad(value, (hidden, weight, bias)[: 2 + has_bias])
+    for result, expected in zip(results, reference(problem), strict=False):
+        assert_close(result.detach().cpu().numpy(), expected)
+
+
 def test_autocast_with_lengths_on_the_host(device):
     problem = draw(dtype=F32)
     hidden, weight, *texts = problem.inputs.values()
@@ -242,8 +262,8 @@ def test_autocast_with_lengths_on_the_host(device):
 def test_the_limit_holds_where_the_cells_take_most_of_it(cuda, shortest):
     function, memory, t = library("cupyloss.torch").linear_rnnt_loss, torch().cuda, torch()
     with t.device(cuda):
-        layer = t.randn(16, 300, 101, 16).half(), t.randn(128, 16).half()
-        shares, labels = t.linspace(1, shortest, 16), t.randint(1, 128, (16, 100))
+        layer = t.randn(16, 300, 101, 16).half(), t.randn(125, 16).half()
+        shares, labels = t.linspace(1, shortest, 16), t.randint(1, 125, (16, 100))
     layer, texts = (
         [x.requires_grad_() for x in layer],
         (labels, (300 * shares).int(), (100 * shares).int()),
@@ -251,6 +271,6 @@ def test_the_limit_holds_where_the_cells_take_most_of_it(cuda, shortest):
     expected = t.autograd.grad(function(*layer, *texts), layer)
     before = memory.memory_allocated()
     memory.reset_peak_memory_stats()
-    results = t.autograd.grad(function(*layer, *texts, max_memory=75_000_000), layer)
-    assert memory.max_memory_allocated() - before - sum(x.nbytes for x in results) < 75e6
+    results = t.autograd.grad(function(*layer, *texts, max_memory=60_000_000), layer)
+    assert memory.max_memory_allocated() - before - sum(x.nbytes for x in results) < 60e6
     t.testing.assert_close(results, expected, rtol=1e-2, atol=2e-3)

@@ -19,9 +19,9 @@ from cupyloss._losses.rnnt.pairs import _blank_and_label
 from cupyloss._losses.utterances import TRANSCRIPTS, blank_among, check_rows
 
 # The floats alive at once for each cell: its position, label and weight, its pair of
-# log-probabilities in several layouts, their gradients, and the lattice. In NumPy, the lattice has
-# many arrays of indices.
-_CELL_VECTORS, _HOST_CELL_VECTORS = 30, 128
+# log-probabilities in several layouts, their gradients, the lattice, and two for a padded layer.
+# In NumPy, the lattice has many arrays of indices.
+_CELL_VECTORS, _HOST_CELL_VECTORS = 22, 128
 
 
 @head(_blank_and_label, {**LAYER, "labels": CLASS_LABELS})
