@@ -357,11 +357,18 @@ def test_floats_that_change_at_every_step_under_cuda_graphs(cuda):
     if not library("torch.utils._triton").has_triton():
         pytest.skip("the compiler needs Triton on a GPU")
     torch.compiler.reset()
-    compiled = torch.compile(scheduled, mode="reduce-overhead")
+
+    def model(x, labels, smoothing, gamma):
+        """Each float also goes into PyTorch's own arithmetic, as a temperature often does."""
+        entropy = ct.log_prob_and_entropy(x, labels, temperature=1 + smoothing)[1]
+        focal = ct.sigmoid_focal_loss(x, 1.0, gamma=gamma, reduction="sum", divisor=9 * gamma)
+        return scheduled(x, labels, smoothing, gamma) * gamma + smoothing * entropy.mean() + focal
+
+    compiled = torch.compile(model, mode="reduce-overhead")
     labels = torch.arange(64, device=cuda) % 10
     for step in range(7):
         torch.compiler.cudagraph_mark_step_begin()
         x = torch.randn(64, 10, device=cuda, requires_grad=True)
         args = x, labels, 0.05 + step / 20, 1.5 + step / 7
-        torch.testing.assert_close(outcome(compiled, args, {}), outcome(scheduled, args, {}))
+        torch.testing.assert_close(outcome(compiled, args, {}), outcome(model, args, {}))
     torch.compiler.reset()

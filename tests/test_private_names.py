@@ -52,6 +52,10 @@ PYTORCH = {
     "_are_functorch_transforms_active": lambda: not seen_by(torch.vmap),
     "_is_tracing": lambda: not seen_by(lambda f: lambda x: torchscript().trace(f, x)),
     "DispatchKey.PreDispatch": lambda: not seen_by(lambda f: make_fx(f, pre_dispatch=True)),
+    "_inductor.config.triton.cudagraphs": lambda: (
+        torch._inductor.list_mode_options("reduce-overhead")["triton.cudagraphs"]
+        and not _private.makes_cuda_graphs()
+    ),
     "_is_zerotensor": lambda: _private.is_known_zero(torch._efficientzerotensor(2)),
     "_FunctionBase.apply": applied,
     "_sparse_coo_tensor_with_dims_and_tensors": lambda: (

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from cupyloss.torch._private import is_transformed
+from cupyloss.torch._private import is_transformed, makes_cuda_graphs
 from cupyloss.torch._tensors import materialised, savable
 
 Arguments = Mapping[str, Any]
@@ -81,7 +81,8 @@ def _encode(
         value = guard_scalar(given) if type(given) is int else given
         if isinstance(value, float) and not has_static_value(value):
             # Only arithmetic keeps the compiler from making a graph for each value.
-            arrays.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+            number = torch.ones((), dtype=torch.float64, device="cpu") * value
+            arrays.append(torch.ops.cupyloss.placed_number(number, arrays[0]))
             words.append(f"{key}={_CHANGING}")
         elif isinstance(value, float):
             floats.append(value)
@@ -89,6 +90,19 @@ def _encode(
         else:
             words.append(f"{key}={value!r}".replace(";", r"\x3b"))
     return ";".join(words), arrays, floats
+
+
+torch.library.define("cupyloss::placed_number", "(Tensor number, Tensor first) -> Tensor")
+
+
+@torch.library.impl("cupyloss::placed_number", "CompositeImplicitAutograd")
+def _placed_number(number: Tensor, first: Tensor) -> Tensor:
+    """A float that changes stays on the host, where reading it costs no wait.
+
+    But Inductor cannot cut CUDA graphs around a host tensor that lives across them. As an
+    operator, this is traced late enough to see whether Inductor is to make such graphs.
+    """
+    return number * (first.new_ones((), dtype=number.dtype) if makes_cuda_graphs() else 1)
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -43,6 +43,13 @@ def is_eager() -> bool:
     )
 
 
+def makes_cuda_graphs() -> bool:
+    """Whether Inductor is compiling for CUDA graphs, as under ``mode="reduce-overhead"``."""
+    from torch._inductor import config
+
+    return bool(config.triton.cudagraphs)
+
+
 def eager_apply(function: type[torch.autograd.Function]) -> Any:
     """`Function.apply` first prepares for `torch.func`, which takes as long as a launch."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
