@@ -565,9 +565,9 @@ case(
     labels=Random(on_host=True),
     weight=Random(dtype=F64, on_host=True),
 )
-case("rows-unread-short", NLL, (3, 5, 900), axis=1, ignore_index=1, **EITHER)
-case("rows-unread-tile", NLL, (3, 70, 90), BF16, axis=1, weight=Random())
-case("rows-unread-long", NLL, (9, 3001), F16, ignore_index=1, **EITHER)
+case("rows-unread-short", NLL, (3, 5, 900), axis=1, reduction="mean", ignore_index=1, **EITHER)
+case("rows-unread-tile", NLL, (3, 70, 90), BF16, axis=1, reduction="mean", weight=Random())
+case("rows-unread-long", NLL, (9, 3001), F16, reduction="none", ignore_index=1, **EITHER)
 case("rows-wide", CROSS_ENTROPY, (21, 1000), F16, reduction="mean", ignore_index=1, device=WIDE)
 case("rows-wide-long", MULTI_MARGIN, (9, 10_001), device=WIDE)
 case("rows-wide-tile", CROSS_ENTROPY, (3, 7, 90), axis=1, device=WIDE)

@@ -61,6 +61,7 @@ def test_two_stages_give_what_one_call_does(case):
     for _ in range(2):
         gradient, _ = run(backend, placed, "backward", Stage.BACKWARD, workspace)
         tolerance = 1e-2 if gradient.dtype == BF16 else 1e-5
-        np.testing.assert_allclose(
-            *(x.astype(float) for x in (gradient, expected[1])), rtol=tolerance, atol=1e-9
-        )
+        actual, wanted = (x.astype(float) for x in (gradient, expected[1]))
+        # The stages sum in another order, which shows where an element is a small difference.
+        floor = 2 * np.finfo(np.float32).eps * np.abs(wanted).max()
+        np.testing.assert_allclose(actual, wanted, rtol=tolerance, atol=floor)
