@@ -2,7 +2,7 @@
 
 Run ``python -m asv_bench.xla``. Each figure is the time of ``jax.jit(jax.value_and_grad(loss))`` in
 microseconds, by the host's clock, over calls that follow each other as the steps of training do.
-The losses are means, and optax computes in float32, as cupyloss does.
+The losses are means, and optax computes in float32, as cupyloss does, unless a job says otherwise.
 """
 
 from __future__ import annotations
@@ -109,6 +109,9 @@ JOBS = AIMED_AT | {
         (0, 1),
     ),
     "cross-entropy, 4096 x 128256, bfloat16, mean taken by JAX": Job(_CE, _cross_entropy, _WORDS),
+    "cross-entropy, 4096 x 128256, optax computing in bfloat16": Job(
+        _mean(_CE), theirs.softmax_cross_entropy_with_integer_labels, _WORDS
+    ),
     "cross-entropy, 8192 x 32000": Job(_mean(_CE), _cross_entropy, _rows(8192, 32000, F32)),
     "cross-entropy, 256 x 1000": Job(_mean(_CE), _cross_entropy, _rows(256, 1000, F32)),
     "squared error, 4096 x 8192": Job(cj.mse_loss, theirs.squared_error, (_SCORES, _TARGETS)),
