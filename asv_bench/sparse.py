@@ -10,7 +10,6 @@ import argparse
 import importlib
 from collections.abc import Callable, Iterator
 from statistics import median
-from timeit import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,8 @@ from torch import Tensor
 
 import cupyloss as cl
 import cupyloss.torch as ct
+from asv_bench.tables import print_header, print_row
+from asv_bench.timing import clocked
 
 
 class Job(NamedTuple):
@@ -44,17 +45,13 @@ def measure(device: str = "cuda", repeats: int = 15) -> Iterator[tuple[str, dict
     xp = importlib.import_module("cupy" if device == "cuda" else "numpy")
     wait = getattr(torch, device).synchronize
 
-    def clocked(call: Callable[[], object]) -> float:
-        seconds = repeat(lambda: (call(), wait()), wait, repeat=1 + repeats, number=1)
-        return median(seconds[1:]) * 1e6
-
     for name, job in JOBS.items():
         with torch.device(device):
             calls = _calls(job, xp)
         # Handing each backward pass to another thread is much of the cost of a small one.
         with torch.autograd.set_multithreading_enabled(False):
-            times = list(map(clocked, calls))
-        yield name, dict(zip(COLUMNS, times, strict=True))
+            times = [[clocked(call, wait) for _ in range(1 + repeats)][1:] for call in calls]
+        yield name, dict(zip(COLUMNS, map(median, times), strict=True))
 
 
 def _calls(job: Job, xp: Any) -> list[Callable[[], object]]:
@@ -81,9 +78,9 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
-    print(f"| job | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
+    print_header(["job"], COLUMNS)
     for name, times in measure(options.device, options.repeats):
-        print(f"| {name} | {' | '.join(f'{us:.0f}' for us in times.values())} |", flush=True)
+        print_row(name, *times.values())
 
 
 if __name__ == "__main__":
