@@ -1,7 +1,8 @@
 """Fused loss functions and their gradients for CuPy, on AMD and NVIDIA GPUs.
 
 CuPy arrays run on their GPU, and NumPy arrays on the CPU. Each loss is a function with the methods
-``backward``, ``value_and_grad``, ``workspace_size`` and ``explain``.
+``backward``, ``value_and_grad``, ``workspace_size`` and ``explain``. `elementwise_loss` and
+`row_loss` make one of your own. For autograd, see ``cupyloss.torch`` and ``cupyloss.jax``.
 """
 
 import typing as _typing

@@ -23,9 +23,9 @@ workspace : array of uint8, optional
     Scratch memory of at least ``workspace_size(...)`` bytes, at any alignment and with any
     content. By default it comes from CuPy's pool.
 check : bool
-    Wait for the GPU, and raise `IndexError` for a label that is out of range, or `ValueError` for
-    such a target. Without it, that sample's loss and gradient are NaN. Arrays on the host are
-    always checked.
+    Wait until the GPU has run its queued work, and raise `IndexError` for a label that is out of
+    range, or `ValueError` for such a target. Without it, the call returns at once, and that
+    sample's loss and gradient are NaN. Arrays on the host are always checked.
 dtype : dtype, optional
     The dtype of the loss. float32 gives the unrounded losses of 16-bit inputs, and float64 makes
     all the arithmetic that precise. Each gradient keeps the dtype of its input.

@@ -68,7 +68,7 @@ def ctc_loss(
         Scores before the softmax. Log-probabilities give the same loss.
     labels : array of integers
         Of shape (batch, longest), with any padding. They may instead follow each other in one
-        run, but a call then waits to read them on the host.
+        run, but a call then waits to read their lengths on the host.
     input_lengths, label_lengths : array of integers
         How many frames, and how many labels, each sample has.
     blank : int
