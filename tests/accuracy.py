@@ -1,4 +1,4 @@
-"""Measure the error over the whole range of logits. As a script, print the table for the docs.
+"""Measure the errors of the losses. As a script, print the tables for the docs.
 
 python -m tests.accuracy [numpy | emulator | gpu]
 """
@@ -11,11 +11,14 @@ import ml_dtypes
 import mpmath
 import numpy as np
 
-from tests import oracles
-from tests.arrays import F32, F64, FLOATS
+import cupyloss
+from tests import oracles, test_ctc, test_dice, test_rnnt, test_ssim
+from tests.arrays import BF16, F32, F64
 from tests.backends import BACKENDS, GpuBackend
 from tests.checks import half_ulp, norm
-from tests.operators import BINARY, CROSS_ENTROPY, FOCAL, MULTI_MARGIN, TRIPLET
+from tests.formulas import functional, torch
+from tests.losses import LOSSES
+from tests.operators import BINARY, CROSS_ENTROPY, FOCAL, MULTI_MARGIN, TRIPLET, draw_getitem
 from tests.problems import FUSED, Problem
 
 GAMMAS = (2.0, 0.0, 0.5, 5.0, None)
@@ -112,21 +115,135 @@ def row_errors(backend, dtype, loss):
     return tuple(np.max(errors, axis=0))
 
 
-def table(backend):
-    yield "| loss | dtype | value | gradient | worst value | worst gradient |"
-    yield "|---|---|---|---|---|---|"
+def _listed(names):
+    """The losses of `tests.losses` that have these names, as a family."""
+
+    def compared(backend, dtype):
+        for name in names.split():
+            loss = LOSSES[name]
+            options = {"reduction": "none"} if loss.results == 1 else {"grad_output": (1.0, 1.0)}
+            for shape in ((512, 24), (64, 2048)):
+                problem = loss.draw(shape, dtype, **options)
+                truth = list(oracles.loss_reference(problem).values())
+                results = problem.results(backend, FUSED)
+                yield (results[0], truth[0]), (results[loss.results], truth[loss.results])
+
+    return compared
+
+
+def _by_autograd(problem, backend, formula):
+    x, *others = problem.inputs.values()
+    x = torch().tensor(x.astype(F64), requires_grad=True)
+    value = formula(x, *map(torch().tensor, others))
+    value.sum().backward()
+    truth = value.detach().numpy(), x.grad.numpy()
+    return zip(problem.but(reduction="none").results(backend, FUSED), truth, strict=True)
+
+
+def _dice(backend, dtype):
+    yield _by_autograd(test_dice.draw((4, 19, 64, 64), dtype), backend, test_dice.by_formula)
+
+
+def _ssim(backend, dtype):
+    problem = test_ssim.draw((2, 3, 64, 64), dtype, reduction="none")
+    yield zip(problem.results(backend, FUSED), test_ssim.expected_of(problem), strict=True)
+
+
+def _speech(backend, dtype):
+    def ctc(x, *others):
+        return functional().ctc_loss(x.log_softmax(2), *others, reduction="none")
+
+    yield _by_autograd(test_ctc.draw(500, 4, 32, 100, dtype), backend, ctc)
+    problem = test_rnnt.draw(3, 100, 20, 32, dtype, reduction="none")
+    yield zip(problem.results(backend, FUSED), test_rnnt.reference(problem), strict=True)
+
+
+def _head(backend, dtype):
+    rng = np.random.default_rng(0)
+    hidden, weight = (rng.standard_normal((rows, 256)) for rows in (256, 4096))
+    inputs = {
+        "hidden": hidden.astype(dtype),
+        "weight": (weight / 8).astype(dtype),
+        "labels": rng.integers(0, 4096, 256),
+    }
+    hidden, weight = (inputs[name].astype(F64) for name in ("hidden", "weight"))
+    logits = {"logits": hidden @ weight.T, "labels": inputs["labels"]}
+    truth = oracles.loss_reference(Problem(CROSS_ENTROPY.name, logits))
+    results = Problem("linear_cross_entropy", inputs, {"reduction": "none"}).results(backend, FUSED)
+    yield (results[0], truth["value"]), (results[1], truth["logits"] @ weight)
+
+
+@cupyloss.elementwise_loss
+def _charbonnier(predictions, targets):
+    return np.sqrt((predictions - targets) ** 2 + 1e-6)
+
+
+def _formula(backend, dtype):
+    inputs = np.random.default_rng(0).standard_normal((2, 64, 2048)).astype(dtype)
+    residuals = inputs[0].astype(F64) - inputs[1].astype(F64)
+    truth = np.hypot(residuals, 1e-3)
+    results = _charbonnier.value_and_grad(*map(backend.asarray, inputs), reduction="none")
+    yield zip(map(backend.asnumpy, results), (truth, residuals / truth), strict=True)
+
+
+def _indexing(backend, dtype):
+    for width in (4, 512):
+        problem = draw_getitem((100, width), np.arange(5000) % 100, dtype)
+        yield None, (*problem.results(backend), oracles.getitem_reference(problem)["value"])
+
+
+FAMILIES = {
+    "class labels": _listed(
+        "sparse_softmax_cross_entropy softmax_cross_entropy softmax_focal_loss nll_loss "
+        "multi_margin_loss multilabel_margin_loss log_prob_and_entropy"
+    ),
+    "binary targets": _listed(
+        "binary_cross_entropy_with_logits binary_cross_entropy sigmoid_focal_loss "
+        "sparse_sigmoid_focal_loss soft_margin_loss hinge_loss"
+    ),
+    "regression": _listed(
+        "mse_loss l1_loss huber_loss smooth_l1_loss log_cosh_loss quantile_loss poisson_nll_loss "
+        "tweedie_loss gaussian_nll_loss"
+    ),
+    "boxes": _listed(
+        "box_iou_loss generalized_box_iou_loss distance_box_iou_loss complete_box_iou_loss"
+    ),
+    "embeddings and ranking": _listed(
+        "triplet_margin_loss cosine_embedding_loss hinge_embedding_loss margin_ranking_loss"
+    ),
+    "distillation": _listed("softmax_kl_div softmax_js_div kl_div"),
+    "Dice": _dice,
+    "SSIM": _ssim,
+    "CTC and RNN-T": _speech,
+    "`linear_cross_entropy`": _head,
+    "a formula, Charbonnier's": _formula,
+    "`getitem_backward`": _indexing,
+}
+"""Each yields, for several problems, a (result, truth) for the value and one for the gradient."""
+
+
+def family_errors(backend, dtype, family):
+    """Return the largest norm-wise errors of the value and of the gradient. None means none."""
+    problems = [tuple(pairs) for pairs in FAMILIES[family](backend, dtype)]
+    return [
+        max((_error(*pair).normwise for pair in pairs if pair), default=None)
+        for pairs in zip(*problems, strict=True)
+    ]
+
+
+def tables(backend):
+    yield "| family | float32 | float64 | bfloat16 |\n|---|---|---|---|"
+    for family in FAMILIES:
+        yield _row(family, [family_errors(backend, dtype, family) for dtype in (F32, F64, BF16)])
+    yield "\n| worst element | float32 |\n|---|---|"
     for gamma in GAMMAS:
         name = "binary cross-entropy" if gamma is None else f"focal, gamma {gamma:g}"
-        for dtype in FLOATS:
-            value, gradient = elementwise_errors(backend, dtype, gamma)
-            yield _row(name, dtype, value.normwise, gradient.normwise, value.worst, gradient.worst)
-    for name, loss in zip(("cross-entropy", "multi-margin", "triplet"), ROW_LOSSES, strict=True):
-        for dtype in FLOATS:
-            yield _row(name, dtype, *row_errors(backend, dtype, loss)) + " | |"
+        yield _row(name, [[error.worst for error in elementwise_errors(backend, F32, gamma)]])
 
 
-def _row(name, dtype, *errors):
-    return f"| {name} | {dtype} | {' | '.join(f'{e:.1e}' if e else '0' for e in errors)} |"
+def _row(name, cells):
+    texts = (", ".join(f"{e:.0e}" if e else "0" for e in cell if e is not None) for cell in cells)
+    return f"| {name} | {' | '.join(texts)} |"
 
 
 def main(name="gpu"):
@@ -134,11 +251,10 @@ def main(name="gpu"):
     runtime = getattr(backend, "runtime", None)
     where = runtime.device(runtime.current_device()).name if runtime else "NumPy"
     print(
-        f"Relative errors on {where}: norm-wise (elementwise losses: for logits within "
-        f"{ORDINARY} of 0),\nthen of the worst element that is a normal number, over all logits. "
-        f"For 16-bit results\nthey are what is left after allowing for one rounding.\n"
+        f"Relative errors of the value and the gradient on {where}. For bfloat16 they are what is\n"
+        "left after allowing for one rounding.\n"
     )
-    for line in table(backend):
+    for line in tables(backend):
         print(line, flush=True)
 
 
