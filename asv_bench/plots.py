@@ -82,8 +82,9 @@ def draw_heads(figures: Path, path: Path) -> None:
     if not models:
         return
     with mpl.rc_context(_STYLE):
-        figure = Figure((_WIDTH, 3.4))
-        for axes, (job, own) in zip(figure.subplots(1, len(models)), models.items(), strict=True):
+        figure = Figure((_WIDTH, 5.6))
+        panels = figure.subplots(2, -(-len(models) // 2), squeeze=False).flat
+        for axes, (job, own) in zip(panels, models.items(), strict=False):
             ours = sorted(v for k, v in own.items() if re.fullmatch("cupyloss( in .*)?", k))
             axes.plot(*zip(*ours, strict=True), "o-", color=_BLUE, label="cupyloss, by max_memory")
             for peer in filter(own.__contains__, marks):
@@ -93,8 +94,8 @@ def draw_heads(figures: Path, path: Path) -> None:
             axes.set(title=job, xscale="log", xlabel="extra memory, MB", ylim=(0, None))
             axes.set_xticks([1, 100, 10_000])
             _plain_ticks(axes)
-        figure.axes[0].set_ylabel("forward and backward, ms")
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+        figure.supylabel("forward and backward, ms", fontsize="medium")
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
         figure.savefig(path, dpi=130)
 
 
