@@ -359,10 +359,10 @@ def test_floats_that_change_at_every_step_under_cuda_graphs(cuda):
     torch.compiler.reset()
 
     def model(x, labels, smoothing, gamma):
-        """Each float also goes into PyTorch's own arithmetic, as a temperature often does."""
+        """A float that is also a divisor goes into PyTorch's own arithmetic on the GPU."""
         entropy = ct.log_prob_and_entropy(x, labels, temperature=1 + smoothing)[1]
-        focal = ct.sigmoid_focal_loss(x, 1.0, gamma=gamma, reduction="sum", divisor=9 * gamma)
-        return scheduled(x, labels, smoothing, gamma) * gamma + smoothing * entropy.mean() + focal
+        focal = ct.sigmoid_focal_loss(x, 1.0, gamma=gamma, reduction="sum", divisor=100 * gamma)
+        return 3 * F.cross_entropy(x, labels, label_smoothing=smoothing) + entropy.mean() + focal
 
     compiled = torch.compile(model, mode="reduce-overhead")
     labels = torch.arange(64, device=cuda) % 10

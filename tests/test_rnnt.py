@@ -1,5 +1,6 @@
 """RNN-T has kernels of its own, so its layouts are tested here beside its maths."""
 
+import importlib.util
 import inspect
 import pickle
 from itertools import combinations
@@ -339,7 +340,10 @@ def test_torchaudios_defaults(device, route):
     [{}, {"blank": 0, "clamp": 0.05, "reduction": "none"}, {"fused_log_softmax": False}],
 )
 def test_it_is_torchaudios(device, options):
-    theirs, ours = pytest.importorskip("torchaudio"), library("cupyloss.torch.audio")
+    if importlib.util.find_spec("torchaudio") is None:
+        # It is in no group of packages: its wheel does not load beside a PyTorch without CUDA.
+        pytest.skip("torchaudio is not installed")
+    theirs, ours = library("torchaudio"), library("cupyloss.torch.audio")
     for own, other in (
         (ours.rnnt_loss, theirs.functional.rnnt_loss),
         (ours.RNNTLoss, theirs.transforms.RNNTLoss),

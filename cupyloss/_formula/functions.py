@@ -88,6 +88,9 @@ MINIMUM = Operation("lesser_or_nan({0}, {1})", np.minimum,
                     lambda y, a, b, da, db: da * LEAD(b, a) + db * LEAD(a, b))
 CLIP = Operation("lesser_or_nan(greater_or_nan({0}, {1}), {2})", np.clip,
                  lambda y, x, a, b, d, da, db: where(EQUAL(y, x), d, where(y < b, da, db)))
+SATURATE = Operation("lesser_or_nan(greater_or_nan({0}, -({1})), {1})",
+                     lambda x, b: np.clip(x, -b, b),
+                     lambda y, x, b, d, db: where(ABS(x) < b, d, db * SIGN(x)))
 COPYSIGN = Operation("with_sign_of({1}, {0})", np.copysign,
                      lambda y, a, b, da, db: da * SIGN(a) * SIGN(y), nan_from=slice(1))
 FLOOR = Operation("floor({0})", np.floor)

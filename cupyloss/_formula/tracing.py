@@ -292,6 +292,11 @@ def _filled(like: Traced, fill_value: Any) -> Traced:
     return _call(lambda _, value: value, (like, fill_value))
 
 
+def saturate(x: Traced, bound: Any) -> Traced:
+    """Clip to [-bound, bound], with a slope of 0 at the bounds, as PyTorch's Huber loss has it."""
+    return _call(functions.SATURATE, (x, bound))
+
+
 def stop_gradient(x: Traced) -> Traced:
     return _call(functions.STOP_GRADIENT, [x])
 

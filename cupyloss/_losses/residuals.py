@@ -22,6 +22,7 @@ from cupyloss._core.operands import (
 from cupyloss._core.spec import Reduction, Shared
 from cupyloss._cpu.maths import times, unless_nan
 from cupyloss._formula.formula import Formula
+from cupyloss._formula.tracing import saturate
 
 _INPUTS = {"predictions": PREDICTIONS, "targets": TARGETS}
 
@@ -39,14 +40,14 @@ def _absolute_error(predictions: Array, targets: Array) -> Array:
 @Formula
 def _huber(predictions: Array, targets: Array, *, delta: float = 1.0) -> Array:
     residual = predictions - targets
-    slope = np.clip(residual, -delta, delta)
+    slope = saturate(residual, delta)
     return slope * (residual - slope / 2)
 
 
 @Formula
 def _smooth_l1(predictions: Array, targets: Array, *, beta: float = 1.0) -> Array:
     residual = predictions - targets
-    slope = np.clip(residual * (1 / beta), -1, 1)
+    slope = saturate(residual * (1 / beta), 1)
     return slope * (residual - slope * (beta / 2))
 
 
