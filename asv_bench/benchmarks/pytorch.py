@@ -1,4 +1,4 @@
-"""What runs through PyTorch on a GPU. Only our own figures are kept: no commit moves a peer's.
+"""What runs through PyTorch on a GPU. A peer's own time is not kept: no commit moves it.
 
 The scripts import PyTorch, which finding the benchmarks must not. So their jobs are named again
 here, and a test compares the names.
@@ -114,6 +114,19 @@ class Transformers(series.TimeAndMemory):
         return {(): figure[2:]}
 
 
+class FusedModels(series.TimeAndMemory):
+    params = (("BERT base", "XLM-R base", "BART base", "mT5 small"),)
+    param_names = ("model",)
+
+    def setup_cache(self) -> Measured:
+        if not on_gpu("torch", "transformers", "cupyloss.transformers._model"):
+            return {}
+        from asv_bench import fused_models
+
+        figures = (x for name in self.params[0] for x in fused_models.measure(name))
+        return {x[:1]: x[2:] for x in figures if x.peer == "fused"}
+
+
 class Trl(series.TimeAndMemory):
     params = (("SFT", "GRPO"),)
     param_names = ("job",)
@@ -135,7 +148,12 @@ class Transducer(series.TimeAndMemory):
             return {}
         from asv_bench import speech
 
-        return {(x.job,): x.ours[2:] for loss in speech.JOBS for x in speech.measure(loss)}
+        results = (x for loss in speech.JOBS for x in speech.measure(loss))
+        return {(x.job,): (*x.ours[2:], 1 / x.speedup) for x in results}
+
+    @unit("times torchaudio's")
+    def track_time_against_torchaudio(self, *_: Any) -> float:
+        return self.figure[2]
 
 
 class Ssim(series.Microseconds):
