@@ -317,6 +317,8 @@ ROWS = {
     "masked": (
         lambda m, x, t, y: m.logsumexp(x), [0, -INF, 0, -INF], np.log(2), [0.5, 0, 0.5, 0]
     ),
+    "all masked": (lambda m, x, t, y: m.logsumexp(x), [-INF] * 4, -INF, [0] * 4),
+    "unbounded": (lambda m, x, t, y: m.logsumexp(x), [0, INF, -INF, INF], INF, [NAN] * 4),
     "masked by a choice": (
         lambda m, x, t, y: m.logsumexp(m.where(x > 0, m.log(x), -INF)),
         [1, 0, -1, 3], np.log(4), [0.25, 0, 0, 0.25],

@@ -5,6 +5,7 @@ An accumulator is a struct of ``formula/rows.hip``, and a formula sees only its 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 
 from cupyloss._cpu.maths import times
 from cupyloss._cpu.rows import Rows
+from cupyloss._formula.functions import MAXIMUM
 from cupyloss._formula.graph import (
     EQUAL,
     ZERO,
@@ -70,6 +72,10 @@ _SUM = _member("sum", 0)
 _MAX, _AT_MAX = _member("top", 0), _member("sum", 1)
 _TOP, _REST, _TAIL = _member("top", 0), _member("rest()", 1), _member("log_total()", 2)
 _FADED = Operation("rounded(exponential({0}))", np.exp)
+# Unlike a `where`, it leaves the derivative alone, so an infinite row does not pass for a flat one.
+_ZERO_IF = Operation(
+    "select({0}, Real(0), {1})", lambda test, x: np.where(test, 0, x), lambda y, test, x, _, d: d
+)
 WITH_LABEL = Operation("column.is_label ? {0} : {1}", _with_label, sees_rows=True)
 """Its first argument in the label's column, and its second elsewhere. The third is any input."""
 
@@ -85,7 +91,8 @@ def maximum(terms: Node) -> Node:
 def logsumexp(terms: Node) -> Node:
     """The top counts as a constant, and the tail has the whole derivative."""
     sums = _LOG_SUM(terms)
-    return split(_TOP(sums), _TAIL(sums))
+    # Under a top of +inf, the tail is NaN.
+    return split(_TOP(sums), _ZERO_IF(EQUAL(_TOP(sums), math.inf), _TAIL(sums)))
 
 
 def product(adjoint: Node, slope: Node) -> Node:
@@ -102,7 +109,8 @@ def _spread_maximum(sums: Node, adjoint: Node, slope: Node, has_company: bool) -
 
 def _spread_softmax(sums: Node, adjoint: Node, slope: Node, has_company: bool) -> Node:
     shifted, rest = sums.args[0] - _TOP(sums), _REST(sums)
-    per_term = adjoint / (1 + rest)
+    # The total is at least 1, unless all terms are -inf and none has a share.
+    per_term = adjoint / MAXIMUM(1 + rest, 1)
 
     def part(term: Node) -> Node:
         """A term of -inf is left out, whatever its slope."""

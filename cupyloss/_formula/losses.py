@@ -121,7 +121,8 @@ def logsumexp(row: Array) -> Array:
         return row.logsumexp()
     row = row if hasattr(row, "ndim") else np.asarray(row)
     top = np.nan_to_num(row.max(-1, keepdims=True), posinf=0, neginf=0)
-    return top[..., 0] + np.log(np.exp(row - top).sum(-1))
+    with np.errstate(divide="ignore", over="ignore"):
+        return top[..., 0] + np.log(np.exp(row - top).sum(-1))
 
 
 def stop_gradient(x: Array) -> Array:
