@@ -165,6 +165,8 @@ MISTAKES = [
     (ELEMENTS, lambda x, t: x.exp(), "attribute exp is unknown"),
     (ELEMENTS, lambda x, t: round(x), "operators"),
     (ELEMENTS, lambda x, *, sigma=1.0: x + math.log(sigma), "np.log for math.log"),
+    (ELEMENTS, lambda x: np.log(x + np.finfo(x.dtype).tiny), "every precision.*option"),
+    (ELEMENTS, lambda x: x + (1e-7 if x.dtype == np.float32 else 1e-15), "every precision"),
     (ELEMENTS, lambda x, t: T * x, "ndarray comes from outside.*positional"),
     (ELEMENTS, lambda x, t: np.where(x > 0, x, [1, 2]), "list comes from outside"),
     (ELEMENTS, lambda x, t: (x - t).mean(), "reduction.*row_loss"),
@@ -190,6 +192,11 @@ def test_a_mistake_names_its_line_and_the_way_out(decorate, formula, way_out):
         decorate(formula)
     line = inspect.getsource(formula).strip()
     assert str(error.value).endswith(f"line {formula.__code__.co_firstlineno}\n    {line}")
+
+
+def test_a_formula_may_pass_its_dtype_on():
+    loss = cl.elementwise_loss(lambda x: (x > 0).astype(x.dtype) * x.dtype.type(0.5) * x)
+    assert loss(np.float32([-2, 4])) == 1
 
 
 def test_a_mistake_in_a_helper_names_the_helpers_line():

@@ -16,7 +16,15 @@ from cupyloss._formula import hip
 from cupyloss._formula.evaluation import maths_of, of_options
 from cupyloss._formula.graph import ZERO, Scope, leaf
 from cupyloss._formula.program import Leaves, Program
-from cupyloss._formula.tracing import ALLOWED, Labels, Refusal, Trace, Traced, result_of
+from cupyloss._formula.tracing import (
+    ALLOWED,
+    Labels,
+    Refusal,
+    Trace,
+    Traced,
+    UnknownPrecision,
+    result_of,
+)
 
 LABELS = "labels"
 UNKNOWN = object()
@@ -114,6 +122,8 @@ class Formula:
         traced = {name: Traced(trace, x, False) for name, x in zip(numbers, options, strict=True)}
         try:
             value = result_of(self.function(*arrays, **fixed, **traced), trace)
+        except UnknownPrecision as error:
+            raise self.fault(str(error), *_culprit(error)) from None
         except (TypeError, AttributeError) as error:
             if not isinstance(error, Refusal) and "Traced" not in str(error):
                 raise

@@ -28,6 +28,24 @@ class Refusal(TypeError, AttributeError):
     """It says what is wrong and the way out. Whoever has called the formula adds the line."""
 
 
+class UnknownPrecision(Exception):
+    """A refusal that is no `TypeError`, since `np.finfo` swallows those."""
+
+
+class _Precision:
+    """The dtype of a traced array. One trace serves all dtypes, so it can only be passed on."""
+
+    dtype, type, kind = np.dtype(float), float, "f"
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise UnknownPrecision(
+            "one formula serves every precision, so its dtype has no limits to look up, and cannot "
+            "be compared. Write the number out, or make it an option, such as eps=1e-7"
+        )
+
+    __hash__ = __eq__ = _refuse
+
+
 class Trace:
     """One call of a formula."""
 
@@ -104,8 +122,8 @@ class Traced(NDArrayOperatorsMixin):
         return Traced(self._trace, self._node, self._is_array)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(bool if self._node.type == "bool" else float)
+    def dtype(self) -> np.dtype[Any] | _Precision:
+        return np.dtype(bool) if self._node.type == "bool" else _Precision()
 
     def sum(self, axis: int | None = None, keepdims: bool = False) -> Traced:
         return self._accumulated(accumulators.total, axis)
