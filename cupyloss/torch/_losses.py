@@ -19,8 +19,9 @@ from cupyloss._core.spec import Spec
 from cupyloss.torch import _eager, _operators
 from cupyloss.torch._arguments import Function, binder, option, place, publish
 from cupyloss.torch._passes import Arguments, Pass, bind, form_of, look_up, new_values
+from cupyloss.torch._private import is_eager
 from cupyloss.torch._reader import TENSORS, rewritten
-from cupyloss.torch._tensors import describe, dtype_of, is_autocast, is_eager
+from cupyloss.torch._tensors import describe, dtype_of, is_autocast
 
 _HALVES = (torch.float16, torch.bfloat16)
 

@@ -17,9 +17,7 @@ from cupyloss._call.library import Allocation, Kind, Library
 from cupyloss._core.layout import VECTOR_BYTES, Layout
 from cupyloss._gpu.hip_runtimes import require_shared
 from cupyloss._gpu.runtime import cupy_runtime
-from cupyloss.torch._private import is_eager as is_eager
 from cupyloss.torch._private import is_known_zero
-from cupyloss.torch._private import is_transformed as is_transformed
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
