@@ -184,7 +184,9 @@ def _check_labels(
     if (found := head.library.to_host(_shaped(head, is_refused, head.label_shape))).any():
         at = list(map(int, np.unravel_index(found.argmax(), head.label_shape)))
         label = int(_shaped(head, labels, head.label_shape)[tuple(at)])
+        ignored = head.ignore_index
+        way = f"pass ignore_index={label}" if ignored is None else f"give them the label {ignored}"
         raise IndexError(
             f"labels{at or ''} is {label}, out of range for {head.vocabulary} words. To leave "
-            f"such tokens out, pass ignore_index={label}"
+            f"such tokens out, {way}"
         )
