@@ -174,6 +174,14 @@ def test_a_second_derivative_is_refused(name):
         (gradient.square().sum() + x.sum()).backward()
 
 
+def test_torch_func_is_refused_by_the_name_that_was_called():
+    def log_probabilities(logits):
+        return ct.log_prob_and_entropy(logits, torch.tensor([[0, 1]]))[0].sum()
+
+    with pytest.raises(RuntimeError, match=r"torch\.log_prob_and_entropy works neither.*backward"):
+        torch.func.grad(log_probabilities)(normal(1, 3))
+
+
 def test_changing_an_input_before_backward_is_noticed():
     labels = LABELS.clone()
     value = ct.multi_margin_loss(normal(5, 4), labels)

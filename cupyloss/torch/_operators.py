@@ -58,7 +58,8 @@ def _call_gradients(name: str, spelling: str, *arguments: Any) -> list[Tensor]:
 
 
 def _title(key: str) -> str:
-    name, _, is_formula = key.partition("-")
+    """A key may end with a formula's digest after a dash, or with a variant in parentheses."""
+    name, _, is_formula = key.partition("(")[0].partition("-")
     return f"cupyloss.torch.wrap({name})" if is_formula else f"cupyloss.torch.{name}"
 
 
@@ -73,7 +74,7 @@ def _encode(
     if is_transformed():
         raise RuntimeError(
             f"{_title(name)} works neither in forward mode nor under torch.func: "
-            f"cupyloss.torch.nn.functional does"
+            f"use cupyloss.torch.nn.functional if it has this loss, and else call backward()"
         )
     words, arrays, floats = [f"{key}={_TENSOR}" for key in tensors], list(tensors.values()), []
     for key, given in settings.items():
