@@ -319,8 +319,10 @@ def test_second_derivatives_and_transforms(name):
         own = transformed(ours, torch.vmap, *args, **kwargs)
         for how, run in transformed(theirs, looped, *args, **kwargs).items():
             if isinstance(expected := attempt(run), Exception):
-                # What PyTorch cannot differentiate must not come out as a silent 0.
-                assert type(attempt(own[how])) is type(expected), (seed, how, expected)
+                # What PyTorch cannot differentiate must not come out as a silent 0. A layout that
+                # its kernel refuses is no such case.
+                if "must be contiguous" not in str(expected):
+                    assert type(attempt(own[how])) is type(expected), (seed, how, expected)
                 continue
             torch.testing.assert_close(
                 own[how](), expected, equal_nan=True, msg=lambda text, how=how: f"{how}: {text}"
@@ -329,18 +331,45 @@ def test_second_derivatives_and_transforms(name):
     assert own.keys() - compared == PYTORCH_LACKS.get(name, set())
 
 
-@pytest.mark.parametrize(
-    "name", ["cross_entropy", "mse_loss", "linear_cross_entropy", "generalized_box_iou_loss"]
-)
+@every_function
 def test_compiles_into_one_graph(device, name):
     function = getattr(ops if name in ops.__all__ else F, name)
-    torch.compiler.reset()
-    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    # PyTorch reads the variances and the lengths.
+    is_whole = name not in ("gaussian_nll_loss", "ctc_loss")
     for seed in range(4):
+        torch.compiler.reset()
+        compiled = torch.compile(function, fullgraph=is_whole, backend="aot_eager")
         call = arguments(name, Draw(seed, device))
-        torch.testing.assert_close(
-            outcome(compiled, *call), outcome(function, *call), equal_nan=True
-        )
+        # PyTorch's compiled margin of a single sample has one more axis.
+        results, expected = ([x.squeeze() for x in outcome(f, *call)] for f in (compiled, function))
+        torch.testing.assert_close(results, expected, equal_nan=True)
+
+
+class Subclass(torch.Tensor):
+    """As MONAI's `MetaTensor` is."""
+
+
+@every_function
+def test_a_subclass_gets_the_same_result(name):
+    function = getattr(ops if name in ops.__all__ else F, name)
+
+    def on_subclass(first, *rest, **kwargs):
+        return function(first.as_subclass(Subclass), *rest, **kwargs).as_subclass(torch.Tensor)
+
+    for seed in range(6):
+        call = arguments(name, Draw(seed))
+        if not isinstance(expected := attempt(outcome, function, *call), Exception):
+            torch.testing.assert_close(outcome(on_subclass, *call), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("size_average", [None, False, True])
+@pytest.mark.parametrize("reduce", [None, False, True])
+def test_the_deprecated_flags_of_a_weighted_loss(size_average, reduce):
+    x, weight = torch.tensor([1.0, -2]), torch.tensor([3.0, 4])
+    args = x, 3 * x, size_average, reduce, "sum", weight
+    torch.testing.assert_close(F.l1_loss(*args), THEIRS.l1_loss(*args))
+    with pytest.raises(ValueError, match="weight must have"):
+        F.l1_loss(*args[:-1], weight[:1])
 
 
 MODULES = {

@@ -236,7 +236,7 @@ def test_the_losses_of_torchvision_can_be_scripted(name):
     is_focal = name == "sigmoid_focal_loss"
     args = call_of("focal, gamma 2" if is_focal else f"inverted, {name}", "none")[0]
     other = {"alpha": -1.0, "gamma": 1.0} if is_focal else {"eps": 0.25}
-    scripted = torch.jit.script(ours)
+    scripted = torchscript().script(ours)
     for options in ({}, other, {"reduction": "mean"}):
         expected = outcome(theirs, args, options)
         torch.testing.assert_close(outcome(scripted, args, options), expected)

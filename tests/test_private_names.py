@@ -50,6 +50,13 @@ PYTORCH = {
     "_len_torch_dispatch_stack": lambda: not seen_by(within(FlopCounterMode(display=False))),
     "forward_ad._current_level": lambda: not seen_by(within(forward_ad.dual_level())),
     "_are_functorch_transforms_active": lambda: not seen_by(torch.vmap),
+    "get_interpreter_stack or TransformType": lambda: (
+        [
+            run(lambda x: x + _private.is_functionalised())(torch.zeros(1)).item()
+            for run in (torch.func.functionalize, torch.vmap)
+        ]
+        == [1, 0]
+    ),
     "_is_tracing": lambda: not seen_by(lambda f: lambda x: torchscript().trace(f, x)),
     "DispatchKey.PreDispatch": lambda: not seen_by(lambda f: make_fx(f, pre_dispatch=True)),
     "_inductor.config.triton.cudagraphs": lambda: (

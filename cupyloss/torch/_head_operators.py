@@ -23,6 +23,7 @@ from cupyloss._heads.tuning import COMPILED_SUMS
 from cupyloss.torch import _operators
 from cupyloss.torch._head_library import as_written, head_of, scaled
 from cupyloss.torch._passes import Arguments
+from cupyloss.torch._private import is_exporting
 
 Named = Mapping[str, Tensor]
 _WRT, _VALUE, _EARLY = "wrt", "value", "early "
@@ -53,7 +54,7 @@ def values(spec: HeadSpec, tensors: Named, settings: Arguments, wrt: tuple[str, 
 
 def _is_early(spec: HeadSpec, tensors: Named, settings: Arguments, wrt: tuple[str, ...]) -> bool:
     """Whether scaling will do, as `Sizes.may_be_early` has it, and the sums leave enough memory."""
-    if not (wrt and spec.layers and torch.compiler.is_compiling()) or torch.compiler.is_exporting():
+    if not (wrt and spec.layers and torch.compiler.is_compiling()) or is_exporting():
         return False
     labels = tensors.get("labels")
     has_ids = labels is not None and labels.ndim == tensors["hidden"].ndim and labels.shape[-1] > 1

@@ -32,6 +32,18 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
 
 
+def is_functionalised() -> bool:
+    """Whether `torch.func.functionalize` is at work, which the compiler never traces."""
+    levels = None if torch.compiler.is_dynamo_compiling() else _C._functorch.get_interpreter_stack()
+    return any(x.key() == _C._functorch.TransformType.Functionalize for x in levels or ())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """The compiler runs this. Were it traced, that of PyTorch 2.11 would always answer yes."""
+    return torch.compiler.is_exporting()
+
+
 def is_eager() -> bool:
     """Whether nothing traces, transforms or watches the operators that run now."""
     return not (

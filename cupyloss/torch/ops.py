@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from cupyloss._core.options import REDUCTIONS
 from cupyloss.torch import _lenient
 from cupyloss.torch._drop_in import are_served, paired, result_dtype, run
+from cupyloss.torch._formulas import reduced
+from cupyloss.torch._masks import masked
 
 __all__ = [
     "complete_box_iou_loss",
@@ -61,8 +64,7 @@ def complete_box_iou_loss(
     boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7
 ) -> Tensor:
     """`torchvision.ops.complete_box_iou_loss`, in one fused pass each way."""
-    # torchvision gives its `eps` to the penalty on the aspect alone, where ours has one for all.
-    if _is_scripting() or eps != 1e-7:
+    if _is_scripting():
         return _box_formula("complete", boxes1, boxes2, reduction, eps)
     return _box_loss("complete", boxes1, boxes2, reduction, eps)
 
@@ -71,7 +73,7 @@ def _focal_loss(
     inputs: Tensor, targets: Tensor, alpha: float, gamma: float, reduction: str
 ) -> Tensor:
     def formula(logits: Tensor, targets: Tensor) -> Tensor:
-        return _focal_formula(logits, targets, alpha, gamma, reduction)
+        return masked(_focal_formula, (logits, targets), alpha, gamma, reduction)
 
     if not (are_served(inputs, targets) and inputs.shape == targets.shape):
         return formula(inputs, targets)
@@ -88,8 +90,11 @@ def _focal_loss(
 
 def _box_loss(kind: str, first: Tensor, second: Tensor, reduction: str, eps: float) -> Tensor:
     def formula(boxes: Tensor, targets: Tensor) -> Tensor:
-        return _box_formula(kind, boxes, targets, reduction, eps)
+        return masked(partial(_box_formula, kind), (boxes, targets), reduction, eps, axes=(-1,))
 
+    # torchvision gives its `eps` to the penalty on the aspect alone, where ours has one for all.
+    if kind == "complete" and eps != 1e-7:
+        return formula(first, second)
     if not (are_served(first, second) and first.numel() and second.numel()):
         return formula(first, second)
     # torchvision refuses shapes such as (N, 1, 4) and (N, 4), even in an unreduced call.
@@ -121,7 +126,7 @@ def _focal_formula(
     losses = losses * (targets * (-logits).sigmoid() + (1 - targets) * logits.sigmoid()) ** gamma
     if alpha != -1:
         losses = losses * (alpha * targets + (1 - alpha) * (1 - targets))
-    return _reduce(losses, reduction)
+    return reduced(losses, reduction)
 
 
 def _box_formula(kind: str, first: Tensor, second: Tensor, reduction: str, eps: float) -> Tensor:
@@ -146,7 +151,7 @@ def _box_formula(kind: str, first: Tensor, second: Tensor, reduction: str, eps: 
         with torch.no_grad():
             weight = mismatch / (miss + mismatch + eps)
         losses = losses + weight * mismatch
-    return _reduce(losses, "sum" if reduction == "mean" and losses.numel() == 0 else reduction)
+    return reduced(losses, "sum" if reduction == "mean" and losses.numel() == 0 else reduction)
 
 
 def _widened(boxes: Tensor) -> Tensor:
@@ -162,9 +167,3 @@ def _angle(sides: Tensor) -> Tensor:
     width, height = sides.unbind(-1)
     sign = torch.where(height < 0, -1, 1)
     return torch.atan2(sign * width, sign * height)
-
-
-def _reduce(losses: Tensor, reduction: str) -> Tensor:
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f'reduction must be "none", "sum" or "mean", got "{reduction}"')
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()

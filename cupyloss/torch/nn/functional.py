@@ -1,13 +1,14 @@
 """`torch.nn.functional`, with every loss computed by cupyloss. All other names are PyTorch's own.
 
 Each function defines its `formula`, PyTorch's own call, by the names that our loss has for the
-tensors. That gets the calls that ours cannot serve, and gives second derivatives. It must not close
-over a large tensor, which would then live as long as the loss does.
+tensors. That gets the calls that ours cannot serve, and gives second derivatives, so it masks as
+ours does. It must not close over a large tensor, which would then live as long as the loss does.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ import cupyloss as cl
 from cupyloss._core.layout import broadcasts_to
 from cupyloss._core.options import REDUCTIONS
 from cupyloss._losses.ctc import _ctc_as_given
-from cupyloss.torch import _heads, _lenient, _shards
+from cupyloss.torch import _formulas, _heads, _lenient, _shards
 from cupyloss.torch._drop_in import (
     are_plain,
     are_served,
@@ -29,11 +30,11 @@ from cupyloss.torch._drop_in import (
     run,
     with_autocast,
 )
+from cupyloss.torch._masks import are_dense, masked, without_uncounted, without_weightless
 from cupyloss.torch._reader import rewritten
 
 # PyTorch's type stubs lack the newer arguments.
 _F: Any = F
-_LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)
 
 
 def __getattr__(name: str) -> Any:
@@ -81,7 +82,8 @@ def _mse_or_l1(
         sample_weight: Tensor | None = None,
         divisor: Any = None,
     ) -> Tensor:
-        return theirs(predictions, targets, size_average, reduce, reduction, sample_weight)
+        inputs = *without_weightless(predictions, targets, sample_weight, theirs), sample_weight
+        return masked(lambda x, t, w: theirs(x, t, size_average, reduce, reduction, w), inputs)
 
     if not size_average is reduce is None:
         return formula(input, target, weight)
@@ -112,7 +114,7 @@ def l1_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     return _mse_or_l1(
-        cl.l1_loss, _F.l1_loss, input, target, size_average, reduce, reduction, weight
+        cl.l1_loss, _formulas.l1_loss, input, target, size_average, reduce, reduction, weight
     )
 
 
@@ -127,7 +129,9 @@ def huber_loss(
     def formula(
         predictions: Tensor, targets: Tensor, sample_weight: Tensor | None = None
     ) -> Tensor:
-        return _F.huber_loss(predictions, targets, reduction, delta, sample_weight)
+        theirs = partial(_F.huber_loss, delta=delta)
+        inputs = *without_weightless(predictions, targets, sample_weight, theirs), sample_weight
+        return masked(lambda x, t, w: theirs(x, t, reduction, weight=w), inputs)
 
     return _regression(
         cl.huber_loss, formula, input, target, weight, reduction=reduction, delta=delta
@@ -144,7 +148,9 @@ def smooth_l1_loss(
     beta: float = 1.0,
 ) -> Tensor:
     def formula(predictions: Tensor, targets: Tensor) -> Tensor:
-        return F.smooth_l1_loss(predictions, targets, size_average, reduce, reduction, beta)
+        return masked(
+            F.smooth_l1_loss, (predictions, targets), size_average, reduce, reduction, beta
+        )
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
@@ -173,9 +179,8 @@ def poisson_nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(predictions: Tensor, targets: Tensor) -> Tensor:
-        return F.poisson_nll_loss(
-            predictions, targets, log_input, full, size_average, eps, reduce, reduction
-        )
+        options = log_input, full, size_average, eps, reduce, reduction
+        return masked(F.poisson_nll_loss, (predictions, targets), *options)
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
@@ -204,20 +209,23 @@ def gaussian_nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(predictions: Tensor, targets: Tensor, variance: Any) -> Tensor:
-        return F.gaussian_nll_loss(predictions, targets, variance, full, eps, reduction)
+        return _formulas.gaussian_nll_loss(predictions, targets, variance, full, eps, reduction)
 
+    # One variance for each row lacks the last axis, not the first.
+    if (
+        isinstance(var, Tensor)
+        and are_dense(input)
+        and input.ndim
+        and var.shape == input.shape[:-1]
+    ):
+        var = var.unsqueeze(-1)
     if not are_served(input, target) or (x := paired(input, target, reduction)) is None:
         return formula(input, target, var)
     if isinstance(var, float) and var >= 0:
         var = input.new_full((), var).expand_as(input)
-    if not isinstance(var, Tensor) or var.ndim < input.ndim - 1:
-        return formula(input, target, var)
-    if var.ndim < input.ndim:
-        if var.shape != input.shape[:-1]:
-            return formula(input, target, var)
-        var = var.unsqueeze(-1)
-    elif (
-        var.ndim > input.ndim
+    if (
+        not isinstance(var, Tensor)
+        or var.ndim != input.ndim
         or sum(n for n, m in zip(var.shape, input.shape, strict=True) if n != m) > 1
     ):
         return formula(input, target, var)
@@ -244,7 +252,7 @@ def binary_cross_entropy(
     def formula(
         probabilities: Tensor, targets: Tensor, sample_weight: Tensor | None = None
     ) -> Tensor:
-        return F.binary_cross_entropy(
+        return _formulas.binary_cross_entropy(
             probabilities, targets, sample_weight, size_average, reduce, reduction
         )
 
@@ -278,9 +286,9 @@ def binary_cross_entropy_with_logits(
         sample_weight: Tensor | None = None,
         pos_weight: Tensor | None = None,
     ) -> Tensor:
-        return F.binary_cross_entropy_with_logits(
-            logits, targets, sample_weight, size_average, reduce, reduction, pos_weight
-        )
+        theirs = partial(F.binary_cross_entropy_with_logits, pos_weight=pos_weight)
+        inputs = without_weightless(logits, targets, sample_weight, theirs)
+        return masked(theirs, inputs, sample_weight, size_average, reduce, reduction)
 
     if not (
         are_served(input, target)
@@ -315,15 +323,13 @@ def multilabel_soft_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(logits: Tensor, targets: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        return F.multilabel_soft_margin_loss(
+        return _formulas.multilabel_soft_margin_loss(
             logits, targets, sample_weight, size_average, reduce, reduction
         )
 
     def by_element(logits: Tensor, targets: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         weights = None if sample_weight is None else sample_weight.expand_as(logits)[..., None]
-        return F.multilabel_soft_margin_loss(
-            logits[..., None], targets[..., None], weights, reduction="none"
-        )
+        return formula(logits[..., None], targets[..., None], weights)
 
     is_usual = (
         are_served(input, target)
@@ -351,7 +357,7 @@ def soft_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(scores: Tensor, signs: Tensor) -> Tensor:
-        return F.soft_margin_loss(scores, signs, size_average, reduce, reduction)
+        return masked(F.soft_margin_loss, (scores, signs), size_average, reduce, reduction)
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
@@ -378,7 +384,9 @@ def hinge_embedding_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(distances: Tensor, signs: Tensor) -> Tensor:
-        return F.hinge_embedding_loss(distances, signs, margin, size_average, reduce, reduction)
+        return masked(
+            F.hinge_embedding_loss, (distances, signs), margin, size_average, reduce, reduction
+        )
 
     if not (are_served(input, target) and size_average is reduce is None):
         return formula(input, target)
@@ -405,7 +413,9 @@ def kl_div(
     log_target: bool = False,
 ) -> Tensor:
     def formula(log_probabilities: Tensor, targets: Tensor) -> Tensor:
-        return F.kl_div(log_probabilities, targets, size_average, reduce, reduction, log_target)
+        return masked(
+            F.kl_div, (log_probabilities, targets), size_average, reduce, reduction, log_target
+        )
 
     if not (are_served(input, target) and size_average is reduce is None and input.ndim > 0):
         return formula(input, target)
@@ -445,15 +455,9 @@ def cross_entropy(
         targets: Tensor | None = None,
         weight: Tensor | None = None,
     ) -> Tensor:
-        return F.cross_entropy(
-            logits,
-            labels if targets is None else targets,
-            weight,
-            size_average,
-            ignore_index,
-            reduce,
-            reduction,
-            label_smoothing,
+        labels = labels if targets is None else targets
+        return _formulas.cross_entropy(
+            logits, labels, weight, size_average, ignore_index, reduce, reduction, label_smoothing
         )
 
     if not (are_served(input, target) and size_average is reduce is None):
@@ -505,9 +509,9 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(log_probabilities: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
-        return F.nll_loss(
-            log_probabilities, labels, weight, size_average, ignore_index, reduce, reduction
-        )
+        # The slope is a weight alone, so PyTorch's gradient is masked already.
+        own = without_uncounted(log_probabilities, labels, weight)
+        return F.nll_loss(own, labels, weight, size_average, ignore_index, reduce, reduction)
 
     # There is nothing to fuse, so PyTorch's is as quick. Ours is for the mask of a weight of 0.
     if weight is None or not (are_served(input, target) and size_average is reduce is None):
@@ -541,9 +545,9 @@ def multi_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(scores: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
-        return F.multi_margin_loss(
-            scores, labels, p, margin, weight, size_average, reduce, reduction
-        )
+        options = p, margin, weight, size_average, reduce, reduction
+        inputs = (without_uncounted(scores, labels, weight),)
+        return masked(F.multi_margin_loss, inputs, labels, *options, axes=(-1,))
 
     if not (
         _is_reduced_ranking(input, target, reduction)
@@ -572,7 +576,7 @@ def multilabel_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(scores: Tensor, labels: Tensor) -> Tensor:
-        return F.multilabel_margin_loss(scores, labels, size_average, reduce, reduction)
+        return _formulas.multilabel_margin_loss(scores, labels, size_average, reduce, reduction)
 
     if not (
         _is_reduced_ranking(input, target, reduction)
@@ -597,7 +601,9 @@ def margin_ranking_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(first: Tensor, second: Tensor, signs: Tensor) -> Tensor:
-        return F.margin_ranking_loss(first, second, signs, margin, size_average, reduce, reduction)
+        return masked(
+            F.margin_ranking_loss, (first, second, signs), margin, size_average, reduce, reduction
+        )
 
     if not (
         are_served(input1, input2, target)
@@ -627,9 +633,8 @@ def cosine_embedding_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(first: Tensor, second: Tensor, signs: Tensor) -> Tensor:
-        return F.cosine_embedding_loss(
-            first, second, signs, margin, size_average, reduce, reduction
-        )
+        options = margin, size_average, reduce, reduction
+        return masked(F.cosine_embedding_loss, (first, second), signs, *options, axes=(-1,))
 
     if not (
         are_served(input1, input2, target)
@@ -662,9 +667,8 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     def formula(anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
-        return F.triplet_margin_loss(
-            anchor, positive, negative, margin, p, eps, swap, size_average, reduce, reduction
-        )
+        options = margin, p, eps, swap, size_average, reduce, reduction
+        return masked(F.triplet_margin_loss, (anchor, positive, negative), *options, axes=(-1,))
 
     if not (
         are_served(anchor, positive, negative) and size_average is reduce is None and margin > 0
@@ -695,7 +699,7 @@ def triplet_margin_with_distance_loss(
     swap: bool = False,
     reduction: str = "mean",
 ) -> Tensor:
-    def formula(anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+    def theirs(anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
         return F.triplet_margin_with_distance_loss(
             anchor,
             positive,
@@ -706,11 +710,13 @@ def triplet_margin_with_distance_loss(
             reduction=reduction,
         )
 
-    is_default = distance_function is None or (
-        type(distance_function) is torch.nn.PairwiseDistance
-        and _is_default_distance(distance_function)
-    )
-    if not (is_default and are_served(anchor, positive, negative) and margin > 0):
+    def formula(anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        return masked(theirs, (anchor, positive, negative), axes=(-1,))
+
+    # The user's own distance may mix the samples, and have parameters that it closes over.
+    if distance_function is not None and not _is_default_distance(distance_function):
+        return theirs(anchor, positive, negative)
+    if not (are_served(anchor, positive, negative) and margin > 0):
         return formula(anchor, positive, negative)
     tensors = {"anchor": anchor, "positive": positive, "negative": negative}
     dtype = result_dtype(anchor, positive, negative, widens=anchor.is_cuda)
@@ -725,8 +731,10 @@ def triplet_margin_with_distance_loss(
     )
 
 
-def _is_default_distance(distance: torch.nn.PairwiseDistance) -> bool:
+def _is_default_distance(distance: Callable[..., Tensor]) -> bool:
     """The module passes this one where the user gives none."""
+    if type(distance) is not torch.nn.PairwiseDistance:
+        return False
     return (distance.norm, distance.eps, distance.keepdim) == (2, 1e-6, False)
 
 
@@ -741,9 +749,8 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> Tensor:
     def formula(logits: Tensor, **_: Tensor) -> Tensor:
-        return F.ctc_loss(
-            logits, targets, input_lengths, target_lengths, blank, reduction, zero_infinity
-        )
+        rest = targets, input_lengths, target_lengths, blank, reduction, zero_infinity
+        return masked(F.ctc_loss, (logits,), *rest, axes=(0, -1))
 
     if not are_served(log_probs, targets) or log_probs.ndim != 3 or torch.compiler.is_compiling():
         return formula(log_probs)
@@ -794,52 +801,14 @@ def linear_cross_entropy(
     It also takes an `input` of any rank, and needs no PyTorch that has this function. `options`
     tune PyTorch's own chunks, and have no effect here.
     """
-    ignored = -100 if ignore_index is None else ignore_index
     if isinstance(label_smoothing, Tensor):
         label_smoothing = float(label_smoothing)
-    # PyTorch's takes no axes between the batch and the features. A tracer's proxy has no rank.
-    is_of_sequences = (
-        isinstance(input, Tensor)
-        and input.ndim > 2
-        and (target.shape == input.shape[:-1] or target.ndim == input.ndim)
+    formula: Callable[..., Tensor] = partial(
+        _formulas.linear_cross_entropy,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
     )
-
-    def formula(
-        hidden: Tensor,
-        linear_weight: Tensor,
-        labels: Tensor,
-        linear_bias: Tensor | None = None,
-        weight: Tensor | None = None,
-    ) -> Tensor:
-        if _LINEAR_CROSS_ENTROPY and not is_of_sequences:
-            value: Tensor = _LINEAR_CROSS_ENTROPY(
-                hidden,
-                linear_weight,
-                labels,
-                linear_bias=linear_bias,
-                weight=weight,
-                reduction=reduction,
-                ignore_index=ignore_index,
-                label_smoothing=label_smoothing,
-            )
-            return value
-        logits = F.linear(
-            hidden,
-            linear_weight.flatten(0, -2),
-            None if linear_bias is None else linear_bias.flatten(),
-        )
-        logits = logits.reshape(*hidden.shape[:-1], *linear_weight.shape[:-1])
-        if hidden.ndim > 2:
-            logits = logits.movedim(-1, 1)
-        return F.cross_entropy(
-            logits,
-            labels,
-            weight,
-            ignore_index=ignored,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-        )
-
     given = {
         "hidden": input,
         "linear_weight": linear_weight,
@@ -866,7 +835,7 @@ def linear_cross_entropy(
     if not is_usual:
         return formula(**tensors)
     settings = {
-        "ignore_index": ignored,
+        "ignore_index": -100 if ignore_index is None else ignore_index,
         "label_smoothing": label_smoothing,
         "reduction": reduction,
         "dtype": result_dtype(input),
