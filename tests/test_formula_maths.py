@@ -214,6 +214,24 @@ def test_branches_kinks_and_limits_on_their_own(name):
     assert_allclose([value, *gradients, loss.grad_and_hessian(float(x), float(t))[1]], expected)
 
 
+@only(NUMPY, FUSING, GPU)
+def test_floor_division_at_zeros_and_infinities(backend):
+    x, t = np.meshgrid(*[np.array([-INF, -7, -0.1, 0, 1, 0.1, 7.5, INF, NAN], F32)] * 2)
+    with np.errstate(all="ignore"):
+        expected = x // t
+    loss = partial(cl.elementwise_loss(lambda x, t: x // t), reduction="none")
+    assert_allclose(backend.asnumpy(loss(backend.asarray(x), backend.asarray(t))), expected)
+
+
+@only(NUMPY, FUSING, GPU)
+def test_nan_outweighs_infinity_anywhere_in_a_long_row(backend):
+    x = np.zeros((5, 3000), F32)
+    x[np.arange(5), [0, 2999, 1500, 7, 9]] = INF
+    x[np.arange(4), [2999, 0, 1501, 1031]] = NAN
+    loss = partial(cl.row_loss(lambda x: cl.logsumexp(x)), reduction="none")
+    assert_allclose(backend.asnumpy(loss(backend.asarray(x))), [NAN] * 4 + [INF])
+
+
 # Each keeps its result moderate, whatever it is given, so that errors can be bounded.
 UNARY = [
     lambda m, a: m.tanh(a),
@@ -319,6 +337,8 @@ ROWS = {
     ),
     "all masked": (lambda m, x, t, y: m.logsumexp(x), [-INF] * 4, -INF, [0] * 4),
     "unbounded": (lambda m, x, t, y: m.logsumexp(x), [0, INF, -INF, INF], INF, [NAN] * 4),
+    "NaN before +inf": (lambda m, x, t, y: m.logsumexp(x), [NAN, 0, 0, INF], NAN, [NAN] * 4),
+    "NaN after +inf": (lambda m, x, t, y: m.logsumexp(x), [INF, 0, 0, NAN], NAN, [NAN] * 4),
     "masked by a choice": (
         lambda m, x, t, y: m.logsumexp(m.where(x > 0, m.log(x), -INF)),
         [1, 0, -1, 3], np.log(4), [0.25, 0, 0, 0.25],

@@ -221,9 +221,21 @@ def _weighted_log(shift: int) -> Operation:
 XLOGY, XLOG1PY = _weighted_log(0), _weighted_log(1)
 
 
-def remainder(a: Node, b: Node) -> Node:
+def _truncated(a: Node, b: Node) -> tuple[Node, Node]:
+    """What a quotient that is rounded towards 0 leaves, and whether that was rounded up."""
     rest = FMOD(a, b)
-    return where(multiply(SIGN(rest), SIGN(b)) < 0, rest + b, rest)
+    return rest, multiply(SIGN(rest), SIGN(b)) < 0
+
+
+def remainder(a: Node, b: Node) -> Node:
+    rest, is_above = _truncated(a, b)
+    return where(is_above, rest + b, rest)
+
+
+def floor_divide(a: Node, b: Node) -> Node:
+    rest, is_above = _truncated(a, b)
+    whole = RINT(divide(a - where(EQUAL(b, 0), 0, rest), b))
+    return STOP_GRADIENT(where(is_above, whole - 1, whole))
 
 
 def _unless_missing(op: Operation) -> Rule:
@@ -241,7 +253,7 @@ OF_NUMBERS: dict[str, Rule] = {
     "power": power,
     "float_power": power,
     "remainder": remainder,
-    "floor_divide": lambda a, b: STOP_GRADIENT(RINT(divide(a - remainder(a, b), b))),
+    "floor_divide": floor_divide,
     "fabs": ABS,
     "fmax": _unless_missing(MAXIMUM),
     "fmin": _unless_missing(MINIMUM),

@@ -45,13 +45,23 @@ template <class Real>
 struct LogSum : Softmax<Real> {
   template <int N>
   DEVICE void add(const Real (&terms)[N]) {
-    Softmax<Real> piece{this->top};
+    Real high = this->top;
+    Softmax<Real> piece{high};
     UNROLL for (Real term : terms) piece.top = maximum(piece.top, term);
     UNROLL for (Real term : terms) piece.add(term - piece.top);
     *this = {piece.absorbed(*this, 1)};
+    // A term of +inf makes the sum NaN too. The top tells the two apart, but `maximum` drops NaN.
+    if (__builtin_expect(this->rivals != this->rivals, false)) {
+      UNROLL for (Real term : terms) high = greater_or_nan(high, term);
+      this->top = high;
+    }
   }
 
-  DEVICE LogSum merged(const LogSum& other) const { return {Softmax<Real>::merged(other, 1)}; }
+  DEVICE LogSum merged(const LogSum& other) const {
+    LogSum both{Softmax<Real>::merged(other, 1)};
+    both.top = greater_or_nan(this->top, other.top);
+    return both;
+  }
 };
 
 // The sum of weight * exp(term - top).
