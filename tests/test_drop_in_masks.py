@@ -421,7 +421,10 @@ def test_the_compilers_own_kernels(cuda, mode):
 
     def total(x, targets):
         rows = F.cross_entropy(x, targets, reduction="none").nansum()
-        return rows + F.huber_loss(x, targets, reduction="none")[1:].sum()
+        head = F.linear_cross_entropy(x, targets, labels, ignore_index=1)
+        return rows + head + F.huber_loss(x, targets, reduction="none")[1:].sum()
+
+    labels = torch.tensor([1, 2, 0], device=cuda)
 
     function = compiled(total, "inductor", mode=mode)
     for seed in range(4):

@@ -564,12 +564,12 @@ def test_a_head_pickles_and_documents_its_parameters(name):
 @pytest.mark.parametrize(
     "case", ["everything", "policy", "frozen policy", "several ids", "both learn"]
 )
-def test_compiles_into_one_graph(case):
-    problem = CASES[case]
+def test_compiles_into_one_graph(device, case):
+    problem, backend = CASES[case], "aot_eager" if device == "cpu" else "inductor"
     torch.compiler.reset()
-    compiled = torch.compile(getattr(ct, problem.operator), fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(getattr(ct, problem.operator), fullgraph=True, backend=backend)
     with torch._functorch.config.patch(donated_buffer=False):
-        assert_all_close(differentiate(compiled, problem), reference(problem))
+        assert_all_close(differentiate(compiled, problem, device), reference(problem))
 
 
 def test_compiles_with_a_parameter():
