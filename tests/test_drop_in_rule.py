@@ -313,6 +313,10 @@ def test_the_linear_loss_takes_sequences():
         torch.testing.assert_close(*results)
 
 
+def test_the_linear_loss_takes_no_features():
+    assert F.linear_cross_entropy(X[:, :0], W[:, :0], LABELS).item() == pytest.approx(math.log(4))
+
+
 def test_the_linear_loss_takes_a_sharded_weight(tmp_path):
     sharding = library("torch.distributed.tensor")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)

@@ -213,6 +213,17 @@ def test_tensors(device, route):
         verify(problem, [x.detach().cpu().numpy() for x in results])
 
 
+def test_a_second_derivative_is_refused_by_the_name_that_was_called():
+    hidden, weight, *texts = (torch().tensor(x) for x in CASES["mean"].inputs.values())
+    ct, audio = library("cupyloss.torch"), library("cupyloss.torch.audio")
+    for name, loss in (
+        ("linear_rnnt_loss", lambda x: ct.linear_rnnt_loss(x, weight, *texts)),
+        ("audio.rnnt_loss", lambda x: audio.rnnt_loss(x @ weight.T, *texts, blank=0)),
+    ):
+        with pytest.raises(RuntimeError, match=f"cupyloss.torch.{name} has no second derivative"):
+            torch().autograd.functional.hvp(loss, hidden, hidden)
+
+
 @pytest.mark.parametrize("compiles", [False, True])
 def test_tensors_with_a_frozen_layer(device, compiles):
     problem, function = CASES["mean"], library("cupyloss.torch").linear_rnnt_loss

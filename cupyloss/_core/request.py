@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from operator import itemgetter
@@ -68,7 +68,7 @@ def request_for(spec: Spec, method: str, wrt: Wrt = None, positive: bool = False
 
 @cache
 def _request(spec: Spec, method: str, wrt: str | tuple[str, ...] | None, positive: bool) -> Request:
-    values, gradients = _one_or_all(spec.values), _gradients(spec, wrt)
+    values, gradients = one_or_all(spec.values), _gradients(spec, wrt)
     structures: dict[str, Structure] = {
         "value": values,
         "backward": gradients,
@@ -85,7 +85,7 @@ def _request(spec: Spec, method: str, wrt: str | tuple[str, ...] | None, positiv
 
 def _gradients(spec: Spec, wrt: str | tuple[str, ...] | None) -> Structure:
     if wrt is None:
-        return _one_or_all(tuple(map(gradient_slot, spec.slots_with(Direction.PREDICTION))))
+        return one_or_all(tuple(map(gradient_slot, spec.slots_with(Direction.PREDICTION))))
     slots = spec.slots_with(Direction.PREDICTION, Direction.TARGET)
     known = {spec.names[slot]: gradient_slot(slot) for slot in slots}
     names = (wrt,) if isinstance(wrt, str) else wrt
@@ -94,8 +94,9 @@ def _gradients(spec: Spec, wrt: str | tuple[str, ...] | None) -> Structure:
     return known[wrt] if isinstance(wrt, str) else tuple(known[name] for name in names)
 
 
-def _one_or_all(slots: tuple[int, ...]) -> Structure:
-    return slots if len(slots) > 1 else slots[0]
+def one_or_all(members: Sequence[Any]) -> Any:
+    """A single result or upstream gradient stands bare, and several are a tuple."""
+    return members[0] if len(members) == 1 else tuple(members)
 
 
 def _leaves(structure: Structure) -> Iterator[int]:

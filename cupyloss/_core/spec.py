@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
@@ -80,6 +80,8 @@ class Spec:
         """`declare` has the loss's name and signature, and checks its options."""
         self.name, self.functor, self.inputs = declare.__name__, functor, inputs
         self.module = declare.__module__ if self.name.startswith("_") else "cupyloss"
+        self.title = self.name
+        """What users call it, below an adapter's package. A private loss serves a public one."""
         self.qualname = self.name
         """With `module`, where pickle finds the loss."""
         self.leader = next(iter(inputs))
@@ -145,6 +147,10 @@ class Spec:
 
     def slots_with(self, *directions: Direction) -> tuple[int, ...]:
         return tuple(slot for slot, x in self.operands.items() if x.direction in directions)
+
+    def slots_of(self, names: Iterable[str]) -> list[int]:
+        slots = {name: slot for slot, name in self.names.items()}
+        return [slots[name] for name in names]
 
     def _assign_slots(self, results: int) -> None:
         extents = [x.extent for x in self.inputs.values() if not isinstance(x.domain, Classes)]

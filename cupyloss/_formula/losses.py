@@ -158,6 +158,7 @@ class FormulaSpec(Spec):
             link=Link(link) if link else None,
         )
         self.module, self.qualname = formula.function.__module__, formula.function.__qualname__
+        self.title = f"wrap({self.name})"
         self.stand_ins = dict.fromkeys(formula.defaults, UNKNOWN)
         # A program that runs again gets the same keys, and so finds its compiled graphs.
         digest = hashlib.sha256(self.functor.text.encode()).hexdigest()[:12]

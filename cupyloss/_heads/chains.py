@@ -51,6 +51,7 @@ class ChainSpec(HeadSpec):
         super().__init__(declare, tail, inputs, None)
         self.head, self.tail, self._arrange = head, tail, arrange
         cast("HeadSpec", head._spec).has_tail = True
+        head._spec.title = tail._spec.title = self.title
         self._of_head = (*self.layers[0], "max_memory", "workspace")
 
     def parts(

@@ -23,7 +23,7 @@ from cupyloss._core.layout import VECTOR_BYTES, DType, Layout, Shape
 from cupyloss._core.operands import Array
 from cupyloss._core.options import checking
 from cupyloss._core.problem import Form, Problem
-from cupyloss._core.request import request_for
+from cupyloss._core.request import one_or_all, request_for
 from cupyloss._core.slots import CLASS_WEIGHT, DIVISOR
 from cupyloss._core.spec import Call
 from cupyloss._core.workspace import align
@@ -71,14 +71,14 @@ class Pass(Step):
         return dict(self.settings) | dict(zip(self.names, operands, strict=False))
 
     def upstream(self, operands: Sequence[Any]) -> Any:
-        return _one_or_all(operands[len(self.names) :]) if self.is_backward else None
+        return one_or_all(operands[len(self.names) :]) if self.is_backward else None
 
     def on_arrays(self, operands: Sequence[Array], results: Sequence[Array], room: Array) -> None:
         """Make the call on NumPy or CuPy arrays, with `room` as its workspace."""
         given, count = self.arguments(operands), len(results) - len(self.wrt)
         given["workspace"] = room if room.size else None
         # An argmax is made as int64, which JAX may not have.
-        values = _one_or_all([x if dtypes.is_float(x.dtype) else None for x in results[:count]])
+        values = one_or_all([x if dtypes.is_float(x.dtype) else None for x in results[:count]])
         if self.is_backward:
             self.loss.backward(self.upstream(operands), **given, wrt=self.wrt, out=results)
             return
@@ -161,8 +161,7 @@ class LossPass(Pass):
         spec = self.loss._spec
         call = spec.bind((), self.arguments(types))
         request = request_for(spec, self.method, self.wrt or None)
-        slot_of = {name: slot for slot, name in spec.names.items()}
-        slots = [*map(slot_of.__getitem__, self.names), *spec.upstreams * self.is_backward]
+        slots = [*spec.slots_of(self.names), *spec.upstreams * self.is_backward]
         return call, collect(request, call, self.upstream(types))[0], slots
 
     def _problem(self, types: Types) -> Problem:
@@ -183,7 +182,3 @@ def describe(
 def strides_of(x: Any) -> Shape:
     """In elements."""
     return tuple(step // x.dtype.itemsize for step in Layout.dense(x.shape, x.dtype).strides)
-
-
-def _one_or_all(members: Sequence[Any]) -> Any:
-    return members[0] if len(members) == 1 else tuple(members)

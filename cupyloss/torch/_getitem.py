@@ -143,5 +143,5 @@ _operator = torch.library.custom_op(
 _operator.register_fake(lambda upstream, shape, *_: upstream.new_empty(shape))
 _operator.register_autograd(
     refuse_second_derivative,
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "loss", "getitem"),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "title", "getitem"),
 )

@@ -31,10 +31,10 @@ _WRT, _VALUE, _EARLY = "wrt", "value", "early "
 
 def register(spec: HeadSpec) -> None:
     _operators.KERNELS[spec.key] = _operators.Kernels(
-        partial(_new_values, spec), partial(_values, spec), partial(_gradients, spec)
+        spec.title, partial(_new_values, spec), partial(_values, spec), partial(_gradients, spec)
     )
     _operators.KERNELS[f"{spec.key}(tied)"] = _operators.Kernels(
-        _tied_value, _tied_value, partial(_tied_gradients, spec)
+        spec.title, _tied_value, _tied_value, partial(_tied_gradients, spec)
     )
 
 

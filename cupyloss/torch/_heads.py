@@ -153,8 +153,8 @@ class LinearHead(torch.autograd.Function):
         ):
             if not formula:
                 raise RuntimeError(
-                    f"cupyloss.torch.{head.spec.name} has no second derivative, and no batched or "
-                    f"traced one"
+                    f"cupyloss.torch.{head.spec.title} has no second derivative, and no batched "
+                    f"or traced one"
                 )
             results = dict(zip(wrt, by_formula(formula, tensors, wrt, upstreams), strict=True))
         elif blocks.is_early and all(x is None for x in given[1:]):

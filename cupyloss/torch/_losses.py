@@ -73,7 +73,7 @@ def function_of(loss: Loss[...]) -> Function:
     publish(function, loss)
     name_arguments = binder(function)
     _operators.KERNELS[name] = _operators.Kernels(
-        partial(_new_values, spec), partial(_values, spec), partial(_gradients, spec)
+        spec.title, partial(_new_values, spec), partial(_values, spec), partial(_gradients, spec)
     )
     return function
 

@@ -25,8 +25,9 @@ _TENSOR, _FLOAT, _CHANGING = "tensor", "float", "changing"
 
 
 class Kernels(NamedTuple):
-    """Each takes the tensors and the other arguments, by name."""
+    """Each function takes the tensors and the other arguments, by name."""
 
+    title: str
     new_values: Callable[[Mapping[str, Tensor], Arguments], list[Tensor]]
     values: Callable[[Mapping[str, Tensor], Arguments], list[Tensor]]
     gradients: Callable[..., list[Tensor]]
@@ -57,12 +58,6 @@ def _call_gradients(name: str, spelling: str, *arguments: Any) -> list[Tensor]:
     return results
 
 
-def _title(key: str) -> str:
-    """A key may end with a formula's digest after a dash, or with a variant in parentheses."""
-    name, _, is_formula = key.partition("(")[0].partition("-")
-    return f"cupyloss.torch.wrap({name})" if is_formula else f"cupyloss.torch.{name}"
-
-
 def _is_changing(spelling: str) -> int:
     # The compiler of PyTorch 2.9 indexes no list with a bool.
     return int(f"={_CHANGING}" in spelling)
@@ -73,8 +68,9 @@ def _encode(
 ) -> tuple[str, list[Tensor], list[float]]:
     if is_transformed():
         raise RuntimeError(
-            f"{_title(name)} works neither in forward mode nor under torch.func: "
-            f"use cupyloss.torch.nn.functional if it has this loss, and else call backward()"
+            f"cupyloss.torch.{KERNELS[name].title} works neither in forward mode nor under "
+            f"torch.func: use cupyloss.torch.nn.functional if it has this loss, and else call "
+            f"backward()"
         )
     words, arrays, floats = [f"{key}={_TENSOR}" for key in tensors], list(tensors.values()), []
     for key, given in settings.items():
@@ -177,14 +173,14 @@ def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
     return None, None, [next(results) if x else None for x in needs], None if ctx.floats else []
 
 
-def _save_name(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.loss = inputs[0]
+def _save_title(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    ctx.title = KERNELS[inputs[0]].title
 
 
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
     """`once_differentiable` would not do: under a constant upstream gradient it returns a constant,
     and a gradient penalty would silently be dropped."""
-    raise RuntimeError(f"{_title(ctx.loss)} has no second derivative")
+    raise RuntimeError(f"cupyloss.torch.{ctx.title} has no second derivative")
 
 
 def _define(name: str, run: Any, fake: Any, backward: Any, save: Any) -> tuple[Any, Any]:
@@ -203,5 +199,5 @@ def _define(name: str, run: Any, fake: Any, backward: Any, save: Any) -> tuple[A
 
 _VALUES = _define("cupyloss::loss", _values, _new_values, _backward, _save)
 _GRADIENTS = _define(
-    "cupyloss::loss_backward", _gradients, _new_gradients, refuse_second_derivative, _save_name
+    "cupyloss::loss_backward", _gradients, _new_gradients, refuse_second_derivative, _save_title
 )

@@ -19,7 +19,7 @@ from cupyloss._call.prepared import Prepared, calls_of
 from cupyloss._call.shortcuts import Found, Key, Place, find
 from cupyloss._core import results
 from cupyloss._core.problem import Form
-from cupyloss._core.request import Request
+from cupyloss._core.request import Request, one_or_all
 from cupyloss._core.spec import Call, Spec
 from cupyloss._core.values import check_values
 from cupyloss._gpu.call import GpuCall
@@ -75,12 +75,10 @@ def form_of(
 ) -> tuple[Form, list[int]]:
     """Return too the slots of the tensors of these `names`, and then of the upstream gradients."""
     spec = request.spec
-    upstream = tuple(upstreams) if upstreams[1:] else next(iter(upstreams), None)
-    form, given = collect(request, call, upstream)
+    form, given = collect(request, call, one_or_all(upstreams) if upstreams else None)
     for slot, tensor in given.items():
         dtype_of(spec.names[slot], tensor)
-    slot_of = {name: slot for slot, name in spec.names.items()}
-    return form, [*map(slot_of.__getitem__, names), *spec.upstreams[: len(upstreams)]]
+    return form, [*spec.slots_of(names), *spec.upstreams[: len(upstreams)]]
 
 
 class Pass:

@@ -11,6 +11,7 @@ from cupyloss.torch._losses import function_of
 
 __all__ = ["RNNTLoss", "rnnt_loss"]
 
+_rnnt_as_given._spec.title = "audio.rnnt_loss"
 _run = function_of(_rnnt_as_given)
 
 

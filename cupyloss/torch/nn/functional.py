@@ -828,7 +828,7 @@ def linear_cross_entropy(
         and (
             weight is None or (weight.shape == linear_weight.shape[:1] and not weight.requires_grad)
         )
-        and len(linear_weight) > 0
+        and linear_weight.numel() > 0
         and 0 <= label_smoothing <= 1
         and reduction in REDUCTIONS
     )
