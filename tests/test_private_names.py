@@ -52,10 +52,15 @@ PYTORCH = {
     "_are_functorch_transforms_active": lambda: not seen_by(torch.vmap),
     "get_interpreter_stack or TransformType": lambda: (
         [
-            run(lambda x: x + _private.is_functionalised())(torch.zeros(1)).item()
+            run(lambda x: x + _private.is_within("Functionalize"))(torch.zeros(1)).item()
             for run in (torch.func.functionalize, torch.vmap)
         ]
         == [1, 0]
+    ),
+    "is_functorch_wrapped_tensor or get_unwrapped": lambda: all(
+        torch.vmap(lambda x: x + _private.is_tracked(x))(torch.zeros(1, requires_grad=needs))
+        == needs
+        for needs in (False, True)
     ),
     "_is_tracing": lambda: not seen_by(lambda f: lambda x: torchscript().trace(f, x)),
     "DispatchKey.PreDispatch": lambda: not seen_by(lambda f: make_fx(f, pre_dispatch=True)),

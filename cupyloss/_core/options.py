@@ -27,7 +27,8 @@ def plain(value: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(plain(value), int | float)
+    # The compiler of PyTorch 2.9 traces this, and knows no union of types.
+    return isinstance(plain(value), (int, float))
 
 
 def number(

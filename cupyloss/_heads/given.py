@@ -37,7 +37,7 @@ def needs_head(args: Args, kwargs: Keywords) -> bool:
 
 
 def _rank(x: Any) -> int:
-    rank: int = x.ndim if hasattr(x, "ndim") else np.ndim(x) if isinstance(x, list | tuple) else 0
+    rank: int = x.ndim if hasattr(x, "ndim") else np.ndim(x) if isinstance(x, (list, tuple)) else 0
     return rank or len(getattr(x, "shape", ()))
 
 

@@ -71,7 +71,8 @@ class HeadSpec(Spec):
         objective = self.declare(*args, **kwargs)
         for name in kwargs.keys() - self._defaults.keys() - Shared.__optional_keys__:
             raise TypeError(f"{self.name}() got an unexpected keyword argument {name!r}")
-        positional = dict(zip(self.parameters, args, strict=False))
+        # The compiler of PyTorch 2.9 takes every `zip` that names `strict` for a strict one.
+        positional = dict(zip(self.parameters[: len(args)], args, strict=True))
         return {**self._defaults, **positional, **kwargs, "objective": objective}
 
     def _fault(self) -> str | None:

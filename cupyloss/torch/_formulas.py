@@ -19,7 +19,7 @@ from cupyloss.torch._masks import (
     without_uncounted,
     without_weightless,
 )
-from cupyloss.torch._private import is_transformed
+from cupyloss.torch._private import is_within
 
 _LINEAR_CROSS_ENTROPY = getattr(F, "linear_cross_entropy", None)
 
@@ -67,7 +67,7 @@ def gaussian_nll_loss(
         constant = math.log(math.tau) if full else 0
         return reduced(((x - targets) ** 2 / floored + floored.log() + constant) / 2, reduction)
 
-    if not (is_transformed() and are_dense(x, targets, variance)):
+    if not (is_within("Vmap") and are_dense(x, targets, variance)):
         return masked(F.gaussian_nll_loss, (x, targets, variance), full, eps, reduction)
     # This raises for what PyTorch refuses.
     F.gaussian_nll_loss(x.detach(), targets.detach(), variance.detach(), full, eps, reduction)

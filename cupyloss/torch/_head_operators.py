@@ -48,7 +48,7 @@ def values(spec: HeadSpec, tensors: Named, settings: Arguments, wrt: tuple[str, 
     first = _operators.values(tie, {_VALUE: first, **{k: tensors[k] for k in wrt}, **early}, {})
     if others:
         # If the entropy gets no gradient, its operator is not in the backward graph.
-        others[0] = _operators.values(tie, {_VALUE: others[0], **tensors}, settings)
+        others = [_operators.values(tie, {_VALUE: others[0], **tensors}, settings), *others[1:]]
     return first, *others
 
 

@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 
 from cupyloss._core.layout import broadcasts_to
 from cupyloss.torch import _gates
-from cupyloss.torch._private import is_exporting, is_functionalised, is_transformed
+from cupyloss.torch._private import is_exporting, is_tracked, is_within
 from cupyloss.torch._shards import is_dtensor
 from cupyloss.torch._tensors import is_autocast
 
@@ -39,7 +39,7 @@ def masked(
         # The gradient of an input that samples share must be masked before it is summed.
         if dtype := plain.dtype if plain.ndim else None:
             inputs = [_spread(x, plain, len(axes)) if isinstance(x, Tensor) else x for x in inputs]
-    if is_transformed() and given[1:]:
+    if given[1:] and is_within("Vmap"):
         # So too where `vmap` maps only some inputs. This zero is mapped as any of them is.
         zero = sum(x.new_zeros((), dtype=torch.bool) for x in given)
         inputs = [x + zero if _may_learn(x) else x for x in inputs]
@@ -107,13 +107,10 @@ def are_dense(*values: Any) -> bool:
 
 
 def _may_learn(x: Any) -> bool:
-    # Exported and functionalised programs take no backward rules.
-    if not isinstance(x, Tensor) or is_exporting():
+    if not (isinstance(x, Tensor) and x.is_floating_point() and torch.is_grad_enabled()):
         return False
-    if is_transformed():
-        # A tensor of `vmap`, or of an inner `grad`, does not say what an outer level wants.
-        return x.is_floating_point() and not is_functionalised()
-    return x.requires_grad and x.is_floating_point() and torch.is_grad_enabled()
+    # Exported and functionalised programs hold no rules for the backward pass.
+    return is_tracked(x) and not (is_exporting() or is_within("Functionalize"))
 
 
 def _spread(x: Tensor, losses: Tensor, rank_of_sample: int) -> Tensor:

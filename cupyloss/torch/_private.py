@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -32,10 +32,21 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or _C._are_functorch_transforms_active()
 
 
-def is_functionalised() -> bool:
-    """Whether `torch.func.functionalize` is at work, which the compiler never traces."""
-    levels = None if torch.compiler.is_dynamo_compiling() else _C._functorch.get_interpreter_stack()
-    return any(x.key() == _C._functorch.TransformType.Functionalize for x in levels or ())
+def is_within(transform: Literal["Vmap", "Functionalize"]) -> bool:
+    """Whether that transform of `torch.func` is at work. The compiler cannot ask, and knows `vmap`
+    alone, so under the compiler any transform counts as that one."""
+    if torch.compiler.is_dynamo_compiling():
+        return transform == "Vmap" and is_transformed()
+    return any(x.key().name == transform for x in _C._functorch.get_interpreter_stack() or ())
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """`requires_grad` at any level of `torch.func`, where a wrapper speaks only for its own."""
+    if torch.compiler.is_dynamo_compiling():
+        return tensor.requires_grad or is_transformed()
+    while not tensor.requires_grad and _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
