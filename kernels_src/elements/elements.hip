@@ -49,24 +49,26 @@ struct Elements {
   }
 
   // Evaluates N elements, hands each result to `store(Constant<slot>, pack)`, and returns the sum
-  // of the weighted values. With kOneUpstream, all N have the same upstream gradient. With
-  // kTwoRows, each has the label of the first or of the last.
-  template <bool kOneUpstream, bool kTwoRows = false, int N, class Store>
+  // of the weighted values. With kOneUpstream, all N have the same upstream gradient. kRows is
+  // 1 or 2 if they lie in no more rows than that, each with one label, and else 0.
+  template <bool kOneUpstream, int kRows = 0, int N, class Store>
   DEVICE static Real evaluate(const Packs<C, N>& in, const typename L::Arguments& a,
                               const typename L::Scales& scales, const Store& store,
                               const Labels& labels = {}) {
     Real inputs[N][kGiven], values[N], outputs[L::kOutputs][N], sum = 0;
     unpack(in, inputs);
-    if constexpr (kHasLabels) spoil_bad_labels<kTwoRows>(in, labels, inputs);
+    if constexpr (kHasLabels && kRows != 1) spoil_bad_labels<kRows == 2>(in, labels, inputs);
     const auto upstream = [&](int i) { return widen<Real>(in.template of<kUpstream>().get(i)); };
     UNROLL for (int i = 0; i < N; ++i) {
-      const Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
+      Real weight = widen<Real>(in.template of<kSampleWeight>().get(i));
       bool is_masked = L::is_masked(weight);
       if constexpr (kHasLabels) {
         const i64 label = widen<i64>(in.template of<kLabels>().get(i));
         const auto column = in.template of<kColumn>().get(i);
         inputs[i][C::kInputs] = Real(decltype(column)(label) == column);
         is_masked |= labels.ignores<C>(label);
+        // This folds into one choice for the pack, which is quicker than a branch.
+        if (kRows == 1 && labels.lacks(label)) weight = not_a_number<Real>();
       }
       const auto terms = a.op(inputs[i]);
       const Real slope = scales.gradient * weight * upstream(i);

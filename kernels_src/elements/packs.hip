@@ -127,8 +127,9 @@ struct ElementsPacks {
       }
     };
     constexpr bool kOneUpstream = Elements<C>::kUpstreamRepeats && !kIsScattered<kUpstream>;
-    constexpr bool kTwoRows = L::template Array<kLabels>::kAccess == kBroadcast && C::kSpan >= N;
-    return Elements<C>::template evaluate<kOneUpstream, kTwoRows>(in, a, scales, store, g.labels);
+    constexpr bool kLabelRepeats = L::template Array<kLabels>::kAccess == kBroadcast;
+    constexpr int kRows = !kLabelRepeats ? 0 : !kIsScattered<kLabels> ? 1 : C::kSpan >= N ? 2 : 0;
+    return Elements<C>::template evaluate<kOneUpstream, kRows>(in, a, scales, store, g.labels);
   }
 
   template <int kSlot>
