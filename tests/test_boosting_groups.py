@@ -1,5 +1,7 @@
 """Losses with a bounded gradient must fit groups that lie far apart, and still ignore outliers."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,49 @@ def test_a_small_group_is_found_among_other_effects(lib):
     truth = 1000 * x[:, 0] + 20 * x[:, 1]
     errors = np.abs(fitted(lib, x, truth + noise, n_estimators=80) - truth)
     assert errors[x[:, 0] == 1].mean() < 3 and errors[x[:, 0] == 0].mean() < 0.5
+
+
+def rare_group(rows, share):
+    rng = np.random.default_rng(1)
+    x = np.c_[np.arange(rows) < share * rows, rng.random((rows, 4))]
+    truth = 1000 * x[:, 0] + 20 * x[:, 1]
+    return x, truth + rng.normal(size=rows), truth
+
+
+def assert_fitted(predictions, x, truth):
+    errors = np.abs(predictions - truth)
+    assert errors[x[:, 0] == 1].mean() < 15 and errors[x[:, 0] == 0].mean() < 0.8
+
+
+@pytest.mark.parametrize(("rows", "share"), [(2000, 0.02), (10000, 0.004)])
+def test_a_rare_group_is_found_with_default_settings(lib, rows, share):
+    x, y, truth = rare_group(rows, share)
+    estimator = boosting.XGBRegressor if lib.is_xgboost else boosting.LGBMRegressor
+    model = estimator(loss=cl.huber_loss, n_jobs=1)
+    assert_fitted(model.fit(x, y).predict(x), x, truth)
+
+
+@pytest.mark.parametrize("has_margin", [False, True])
+def test_an_objective_finds_a_rare_group_and_forgets_its_last_run(lib, has_margin):
+    x, y, truth = rare_group(2000, 0.02)
+    start = np.median(y) + has_margin * x[:, 2]
+    if lib.is_xgboost:
+        data = lib.module.DMatrix(x, y, base_margin=start)
+        objective = boosting.xgboost_objective(cl.huber_loss)
+    else:
+        data = lib.module.Dataset(x, y, init_score=start)
+        objective = boosting.lightgbm_objective(cl.huber_loss)
+    stored = pickle.dumps(objective)
+
+    def train():
+        if lib.is_xgboost:
+            return lib.module.train({"nthread": 1}, data, 100, obj=objective).predict(data)
+        parameters = {"objective": objective, "verbose": -1, "num_threads": 1}
+        return start + lib.module.train(parameters, data, 100).predict(x)
+
+    assert_fitted(first := train(), x, truth)
+    np.testing.assert_array_equal(train(), first)
+    assert pickle.dumps(objective) == stored
 
 
 def test_a_far_group_keeps_its_own_outliers_out(lib):
@@ -98,11 +143,11 @@ def test_the_objectives_for_train_fit_a_far_group(lib, loss, options):
         np.testing.assert_allclose(got[rows], best, atol=0.1)
 
 
-@pytest.mark.parametrize("noise", [0.05, 1])
-def test_outliers_that_the_trees_memorise_are_no_group(lib, noise):
+@pytest.mark.parametrize(("noise", "share"), [(0.05, 0.15), (1, 0.15), (1, 0.07), (1, 0.02)])
+def test_outliers_that_the_trees_memorise_are_no_group(lib, noise, share):
     rng = np.random.default_rng(0)
     x = rng.random((2000, 5))
-    y = noise * rng.normal(size=1000) + 1e4 * (rng.random(1000) < 0.15)
+    y = noise * rng.normal(size=1000) + 1e4 * (rng.random(1000) < share)
     deep = {"max_depth": 6} if lib.is_xgboost else {"num_leaves": 31}
     model = lib.make("Regressor", loss=cl.huber_loss, n_estimators=100, **deep).fit(x[:1000], y)
     assert np.abs(model.predict(x[1000:])).max() < 100

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from cupyloss._core.blocks import NDArray
 from cupyloss._core.options import flag
 from cupyloss.boosting._lightgbm_settings import Settings
 from cupyloss.boosting._newton import newton
+from cupyloss.boosting._steps import Steps
 from cupyloss.boosting._task import Task, row_weights
 
 
@@ -126,7 +129,17 @@ class _Objective:
                 f"{task.name} needs a score per class, got shape {scores.shape}: set "
                 f"num_class, or for two classes use a binary loss"
             )
-        return self.step(task, scores, labels, weights, gpu=self.gpu, **self._read(task, y_pred))
+        steps = self._steps.setdefault(y_pred if hasattr(y_pred, "get_label") else self, Steps())
+        settings = self._read(task, y_pred)
+        return self.step(task, scores, labels, weights, gpu=self.gpu, steps=steps, **settings)
+
+    @cached_property
+    def _steps(self) -> WeakKeyDictionary[Any, Steps]:
+        """One for each data set, as a cross-validation trains its folds by turns."""
+        return WeakKeyDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_steps"}
 
     def _read(self, task: Task, data: Any) -> dict[str, float]:
         """Check the library's settings, if it shows them, and return those that `newton` takes."""

@@ -21,6 +21,7 @@ from cupyloss.boosting import _estimator as shared
 from cupyloss.boosting._callables import _LightGBMMetric, _LightGBMObjective
 from cupyloss.boosting._lightgbm_private import Hooks, KeepConfiguration
 from cupyloss.boosting._lightgbm_settings import Settings, as_list
+from cupyloss.boosting._steps import Steps
 from cupyloss.boosting._task import Task
 
 # A saved model names one of LightGBM's own objectives, which applies the link when it predicts.
@@ -70,6 +71,7 @@ class _WithLoss(shared.WithLoss, Hooks):
         where = {
             "threads": shared.threads(settings.get("num_threads")),
             "least_leaf": settings.least_leaf,
+            "steps": Steps(),
         }
 
         def objective(scores: NDArray, dataset: Any) -> Any:

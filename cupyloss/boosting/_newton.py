@@ -13,6 +13,7 @@ import numpy as np
 from cupyloss._core.blocks import BLOCK_ELEMENTS, NDArray
 from cupyloss._gpu.runtime import require_gpu
 from cupyloss.boosting._reweighted import Pair, Reweighted, is_least_at_labels
+from cupyloss.boosting._steps import Steps
 from cupyloss.boosting._task import Task
 
 # Both libraries multiply the Poisson curvature by e to this power, as a step in a log overshoots.
@@ -30,10 +31,12 @@ def newton(
     gpu: bool = False,
     threads: int = 1,
     least_leaf: float = 1,
+    steps: Steps | None = None,
 ) -> Pair:
     """Return the gradient of each row's weighted loss, and a positive curvature.
 
-    `least_leaf` is how many rows of average curvature the library wants in a leaf.
+    `least_leaf` is how many rows of average curvature the library wants in a leaf, and `steps` has
+    followed the earlier rounds.
     """
     # Blocks would cut the scores, but not an option that has a number for each of them.
     is_whole = gpu or (task.link == "logit" and task.has_arrays)
@@ -41,7 +44,8 @@ def newton(
     if task.link != "identity" or task.power == 0 or not is_least_at_labels(task, labels):
         return in_blocks(partial(_exact, task, gpu), scores, labels, weights)
     reweighted = Reweighted(task, partial(_slope, task, gpu), scores, labels, weights)
-    return reweighted.finish(in_blocks(reweighted, scores, labels), scores, weights, least_leaf)
+    pair = in_blocks(reweighted, scores, labels)
+    return reweighted.finish(pair, scores, steps(scores) if steps else None, weights, least_leaf)
 
 
 def _in_blocks(

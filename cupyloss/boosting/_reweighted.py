@@ -22,6 +22,9 @@ _SEARCHED = 2048
 # The other rows must keep so many times the spread of a group's scores away from it. At 8, the
 # outliers that deep trees have memorised pass for a group.
 _CLEARANCE = 32
+# Far rows are rare up to this share of the table. Among more, a deep tree may find _GROUP outliers
+# that happen to lie together.
+_RARE = 0.08
 # Far rows pull on the first tree so many times as hard as a usual row. At 12, outliers do harm.
 _FIRST_PULL = 4
 
@@ -90,7 +93,12 @@ class Reweighted:
         return np.abs(self.slope(scores + np.copysign(self.margin, residual), labels)) / distance
 
     def finish(
-        self, pair: Pair, scores: NDArray, weights: NDArray | None, least_leaf: float
+        self,
+        pair: Pair,
+        scores: NDArray,
+        steps: NDArray | None,
+        weights: NDArray | None,
+        least_leaf: float,
     ) -> Pair:
         """Return the results of the calls, for all rows, as the trees are to see them."""
         gradient, curvature = pair
@@ -101,7 +109,8 @@ class Reweighted:
             rows = (is_kept, *output)
             own = gradient[rows], curvature[rows]
             far_curvature, tolerance = (limit[output] for limit in limits)
-            _admit_far_groups(*own, scores[rows], far_curvature, tolerance, least_leaf)
+            moved = None if steps is None else steps[rows]
+            _admit_far_groups(*own, scores[rows], moved, far_curvature, tolerance, least_leaf)
             gradient[rows], curvature[rows] = own
         if weights is not None or np.any(self.gain > 1):
             factor = self.gain * (1 if weights is None else self.task.per_row(weights, scores))
@@ -124,6 +133,7 @@ def _admit_far_groups(
     gradient: NDArray,
     curvature: NDArray,
     scores: NDArray,
+    steps: NDArray | None,
     far_curvature: float,
     tolerance: float,
     least_leaf: float,
@@ -136,7 +146,17 @@ def _admit_far_groups(
     """
     least_leaf = min(max(least_leaf, 1), _GROUP)
     is_far = curvature < far_curvature
-    if np.count_nonzero(is_far) >= _GROUP and least_leaf > 1 and scores.min() == scores.max():
+    count = np.count_nonzero(is_far)
+    rare = moved = np.empty(0, int)
+    if _GROUP <= count <= _RARE * len(scores):
+        # Other effects spread the scores of a small group among those of the near rows. But once a
+        # tree has given the group a leaf, its rows have all taken a step that no near row has.
+        rare = np.flatnonzero(is_far)
+        if steps is not None:
+            # The steps of one leaf differ by the rounding of their scores.
+            rounding = 4 * float(np.spacing(np.abs(scores).max(), dtype=np.float32))
+            moved = _tied_and_apart(steps, is_far, tolerance, rounding)[1]
+    if count >= _GROUP and least_leaf > 1 and scores.min() == scores.max():
         # Later trees would meet a small group in pieces, each too small for a leaf.
         pull = np.abs(gradient)
         wanted, own = min(least_leaf, _FIRST_PULL) * np.median(pull), pull[is_far].mean()
@@ -147,6 +167,7 @@ def _admit_far_groups(
         is_far = curvature < 0.9
 
     tied, group = _tied_and_apart(scores, is_far, tolerance)
+    group = np.concatenate([group, moved[~np.isin(moved, group)]])
     if len(group):
         # Both libraries need SciPy, but cupyloss does not.
         from scipy.ndimage import median_filter
@@ -155,27 +176,30 @@ def _admit_far_groups(
         usual = median_filter(curvature[group], 2 * _GROUP + 1)
         gradient[group] /= np.where(usual > 0, usual, 1)
     np.maximum(curvature, 1 / _GROUP, out=curvature)
-    # Rows with one score may hide a group that no tree has split off yet, so _GROUP fill a leaf.
-    curvature[tied] = np.maximum(curvature[tied], least_leaf / _GROUP)
+    # These may hide a group that no tree has split off yet, so _GROUP of them fill a leaf.
+    for rows in (tied, rare):
+        curvature[rows] = np.maximum(curvature[rows], least_leaf / _GROUP)
     curvature[group] = 1
 
 
-def _tied_and_apart(scores: NDArray, is_far: NDArray, tolerance: float) -> Pair:
+def _tied_and_apart(scores: NDArray, is_far: NDArray, tolerance: float, blur: float = 0) -> Pair:
     """Return the far rows that share a score, and those that keep apart from the near rows.
 
-    Each is judged in a run of _GROUP far rows. They come in the order of their scores.
+    Each is judged in a run of _GROUP far rows. They come in the order of their scores. Rows within
+    `blur` of each other are never apart.
     """
     far = np.flatnonzero(is_far)
     # Where far rows abound, a sample of the table shows at little cost that there are none such.
     step = len(far) // _SEARCHED
     if len(far) < _GROUP or (
-        step > 1 and not any(map(len, _tied_and_apart(scores[::step], is_far[::step], tolerance)))
+        step > 1
+        and not any(map(len, _tied_and_apart(scores[::step], is_far[::step], tolerance, blur)))
     ):
         return far[:0], far[:0]
     far = far[np.argsort(scores[far], kind="stable")]
     far_scores = scores[far]
     low, high = far_scores[: 1 - _GROUP], far_scores[_GROUP - 1 :]
-    clearance = _CLEARANCE * (high - low)
+    clearance = _CLEARANCE * (high - low) + blur
 
     def around(ascending: NDArray) -> NDArray:
         ends = np.searchsorted(ascending, high + clearance, "right")

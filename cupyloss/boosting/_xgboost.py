@@ -15,6 +15,7 @@ from cupyloss._core.links import LinkName
 from cupyloss.boosting import _estimator as shared
 from cupyloss.boosting._callables import _XGBoostObjective
 from cupyloss.boosting._newton import POISSON_STEP
+from cupyloss.boosting._steps import Steps
 from cupyloss.boosting._task import Task, row_weights
 
 # A saved model names one of XGBoost's own objectives, which applies the link when it predicts.
@@ -73,11 +74,11 @@ class _WithLoss(shared.WithLoss):
             weights = self._favoured(labels, weights)
 
         threads = shared.threads(given.get("nthread"), given.get("n_jobs"))
-        least_leaf = float(given.get("min_child_weight") or 1)
+        least_leaf, steps = float(given.get("min_child_weight") or 1), Steps()
 
         def objective(y_true: Any, scores: NDArray, sample_weight: Any = None) -> Any:
             gradient, curvature = _XGBoostObjective.step(
-                task, scores, labels, weights, threads=threads, least_leaf=least_leaf
+                task, scores, labels, weights, threads=threads, least_leaf=least_leaf, steps=steps
             )
             if task.power == 1 and self.max_delta_step is not None:
                 # XGBoost's Poisson objective takes its damping from this setting too.
