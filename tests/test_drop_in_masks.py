@@ -180,7 +180,14 @@ def test_inputs_that_the_samples_share(device, mode):
     def triplets(anchor, positive, negative):
         return F.triplet_margin_loss(anchor, positive, negative, 9, reduction="none")[1:].sum()
 
-    for function, inputs in ((costs, [X[0], Y[1], P[0]]), (triplets, [X[:1], Y, Z[:1, :1]])):
+    def labels(target, logits, weight):
+        return F.multilabel_soft_margin_loss(logits, target, weight, reduction="none")[1:].sum()
+
+    for function, inputs in (
+        (costs, [X[0], Y[1], P[0]]),
+        (triplets, [X[:1], Y, Z[:1, :1]]),
+        (labels, [P[0, 0], X, P[1]]),
+    ):
         expected = backward(function, inputs)
         inputs[1] = spoiled(inputs[1], NAN)
         assert_close(MODES[mode](function, [x.to(device) for x in inputs]), expected)
@@ -409,6 +416,7 @@ def test_sharded_tensors(tmp_path):
             F.cross_entropy(x, LABELS, reduction="none").to_local()[1:].sum().backward()
         expected = backward(lambda x: THEIRS.cross_entropy(x[1:], LABELS[1:], reduction="sum"), [X])
         assert_close([x.grad.full_tensor()], expected)
+        assert F.mse_loss(x, x.detach()).placements == THEIRS.mse_loss(x, x.detach()).placements
     finally:
         torch.distributed.destroy_process_group()
 

@@ -32,8 +32,9 @@ def leave(value: Tensor, tokens: Sequence[Tensor]) -> Tensor:
     """Return `value`, which has a loss for each sample or one for them all."""
     first, *rest = (x.expand_as(value) if value.ndim else x.sum() for x in tokens)
     result: Tensor = (_OPERATORS.leave if _is_cached() else _leave)(value, sum(rest, first))
-    # The caller may mask in place, which must not change what autograd has saved.
-    return result.clone()
+    # The caller may mask in place, which must not change what autograd has saved. Unlike `clone`, a
+    # product leaves a DTensor's partial sums on their ranks.
+    return result * 1
 
 
 class _Enter(torch.autograd.Function):

@@ -28,17 +28,17 @@ def masked(
 ) -> Tensor:
     """Return ``theirs(*inputs, *rest)``, whose samples an upstream gradient of 0 masks.
 
-    A sample extends along `axes` of each input. Inputs that broadcast must have those axes last.
+    A sample extends along `axes` of each input. Inputs that broadcast have none, or the last.
     """
     given = [x for x in inputs if isinstance(x, Tensor)]
     if not (are_dense(*given) and any(map(_may_learn, given))):
         return theirs(*inputs, *rest)
-    dtype = None
-    if any(x.shape != given[0].shape for x in given):
-        plain = theirs(*inputs, *rest)
+    dtype, broadcasts = None, any(x.shape != given[0].shape for x in given)
+    # PyTorch judges the shapes as they were given, and by them it also chooses the dtype.
+    if broadcasts and (plain := theirs(*inputs, *rest)).ndim:
+        dtype = plain.dtype
         # The gradient of an input that samples share must be masked before it is summed.
-        if dtype := plain.dtype if plain.ndim else None:
-            inputs = [_spread(x, plain, len(axes)) if isinstance(x, Tensor) else x for x in inputs]
+        inputs = [_spread(x, plain, bool(axes)) if isinstance(x, Tensor) else x for x in inputs]
     if given[1:] and is_within("Vmap"):
         # So too where `vmap` maps only some inputs. This zero is mapped as any of them is.
         zero = sum(x.new_zeros((), dtype=torch.bool) for x in given)
@@ -68,7 +68,9 @@ def without_uncounted(
     scores: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int | None = None
 ) -> Tensor:
     """Put zeros in each row whose label is ignored, or whose class has a `weight` of 0."""
-    if not are_dense(scores, labels) or is_dtensor(scores) != is_dtensor(labels):
+    given = [x for x in (scores, labels, weight) if x is not None]
+    # Only PyTorch's own loss may mix DTensors with plain tensors, as under `loss_parallel`.
+    if not are_dense(*given) or any(is_dtensor(x) != is_dtensor(scores) for x in given):
         return scores
     axis = int(scores.ndim > 1)
     classes = scores.shape[axis : axis + 1]
@@ -78,10 +80,9 @@ def without_uncounted(
         return scores
     if ignore_index is not None and _may_learn(scores):
         scores = scores.where((labels.long() != ignore_index).unsqueeze(axis), 0)
-    if weight is not None and are_dense(weight) and weight.shape == classes:
-        scores = scores.where(
-            weight[labels.long().clamp(0, classes[0] - 1).unsqueeze(axis)] != 0, 0
-        )
+    if weight is not None and weight.shape == classes:
+        own = weight[labels.long().clamp(0, classes[0] - 1).unsqueeze(axis)]
+        scores = scores.where(own != 0, 0)
     return scores
 
 
@@ -113,6 +114,7 @@ def _may_learn(x: Any) -> bool:
     return is_tracked(x) and not (is_exporting() or is_within("Functionalize"))
 
 
-def _spread(x: Tensor, losses: Tensor, rank_of_sample: int) -> Tensor:
-    """A number may be on the host, beside inputs on a GPU."""
-    return x.to(losses.device).expand((*losses.shape, *x.shape[x.ndim - rank_of_sample :]))
+def _spread(x: Tensor, losses: Tensor, has_rows: bool) -> Tensor:
+    """Give each sample its own view. A number may be on the host, beside inputs on a GPU."""
+    row = (x.shape[-1] if x.ndim else 1,) if has_rows else ()
+    return x.to(losses.device).expand((*losses.shape, *row))
