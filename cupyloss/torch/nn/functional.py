@@ -438,10 +438,6 @@ def kl_div(
     )
 
 
-def _is_constant_for_each(weight: Tensor, classes: int) -> bool:
-    return are_served(weight) and weight.shape == (classes,) and not weight.requires_grad
-
-
 @replaces(F.cross_entropy)
 def cross_entropy(
     input: Tensor,
@@ -482,9 +478,9 @@ def cross_entropy(
         )
     compiles = (
         is_dynamo_compiling()
+        and weight is None
         and input.is_cuda
         and input.ndim == 2
-        and (weight is None or _is_constant_for_each(weight, input.shape[1]))
         and target.shape == input.shape[:1]
         and 0 <= label_smoothing <= 1
         and reduction in REDUCTIONS
@@ -829,7 +825,9 @@ def linear_cross_entropy(
         and not target.is_floating_point()
         and target.dtype != torch.bool
         and (linear_bias is None or linear_bias.shape == linear_weight.shape[:1])
-        and (weight is None or _is_constant_for_each(weight, len(linear_weight)))
+        and (
+            weight is None or (weight.shape == linear_weight.shape[:1] and not weight.requires_grad)
+        )
         and linear_weight.numel() > 0
         and 0 <= label_smoothing <= 1
         and reduction in REDUCTIONS
