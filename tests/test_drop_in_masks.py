@@ -416,7 +416,8 @@ def test_sharded_tensors(tmp_path):
             F.cross_entropy(x, LABELS, reduction="none").to_local()[1:].sum().backward()
         expected = backward(lambda x: THEIRS.cross_entropy(x[1:], LABELS[1:], reduction="sum"), [X])
         assert_close([x.grad.full_tensor()], expected)
-        assert F.mse_loss(x, x.detach()).placements == THEIRS.mse_loss(x, x.detach()).placements
+        ours, theirs = (f(x, x.detach(), log_target=True).placements for f in pair("kl_div"))
+        assert ours == theirs
     finally:
         torch.distributed.destroy_process_group()
 
