@@ -23,7 +23,7 @@ from cupyloss.torch._eager import Formula, by_formula, refuse_constants
 from cupyloss.torch._head_library import Tensors, as_written, head_of, scaled
 from cupyloss.torch._passes import Arguments
 from cupyloss.torch._private import eager_apply, is_eager
-from cupyloss.torch._tensors import describe, is_autocast, materialised, savable
+from cupyloss.torch._tensors import autocast_of, describe, materialised, savable
 
 _GROUP = Parameter("process_group", Parameter.KEYWORD_ONLY, default=None, annotation="Any")
 _GROUP_DOC = """
@@ -81,9 +81,7 @@ def run(
     group: Any = None,
 ) -> Any:
     spec = cast("HeadSpec", loss._spec)
-    hidden = tensors[spec.leader]
-    if spec.layers and is_autocast(hidden) and hidden.dtype != torch.float64:
-        storage = torch.get_autocast_dtype("cuda" if hidden.is_cuda else "cpu")
+    if spec.layers and (storage := autocast_of(tensors[spec.leader])) is not None:
         settings = {**settings, "storage": storage, "dtype": settings.get("dtype") or torch.float32}
     wrt = tuple(key for key, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
     refuse_constants(spec, wrt)

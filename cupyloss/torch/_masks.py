@@ -18,7 +18,7 @@ from cupyloss._core.layout import broadcasts_to
 from cupyloss.torch import _gates
 from cupyloss.torch._private import is_exporting, is_tracked, is_within
 from cupyloss.torch._shards import is_dtensor
-from cupyloss.torch._tensors import is_autocast
+from cupyloss.torch._tensors import autocast_of
 
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
@@ -93,8 +93,9 @@ def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """
     if not (are_dense(hidden, weight) and hidden.is_floating_point() and _may_learn(weight)):
         return linear(hidden, weight, bias)
-    if is_autocast(hidden) and hidden.dtype != torch.float64:
-        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    if (dtype := autocast_of(hidden)) is not None:
+        # The cast may overflow.
+        hidden = hidden.to(dtype)
     is_finite = hidden.isfinite()
     logits = linear(hidden.where(is_finite, 0), weight, bias)
     return logits + hidden.where(~is_finite, 0).sum(-1, keepdim=True).to(logits.dtype)

@@ -103,3 +103,10 @@ def check_served(name: str, tensor: Tensor) -> None:
 
 def is_autocast(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
+
+
+def autocast_of(factor: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a factor of a matrix product, or None if it gives none."""
+    if not is_autocast(factor) or factor.dtype == torch.float64:
+        return None
+    return torch.get_autocast_dtype("cuda" if factor.is_cuda else "cpu")
