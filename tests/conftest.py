@@ -78,3 +78,12 @@ def cuda(gpu):
 def device(request):
     """Where PyTorch's tensors go."""
     return "cpu" if request.param == "cpu" else request.getfixturevalue("cuda").type
+
+
+@pytest.fixture
+def mesh(tmp_path):
+    """One rank on the CPU, for DTensors."""
+    distributed = library("torch.distributed")
+    distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield distributed.init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()

@@ -134,3 +134,20 @@ def exact(formula, x):
     with mpmath.workprec(250):
         points = [mpmath.mpf(float(point)) for point in x]
         return np.array([(formula(at), mpmath.diff(formula, at)) for at in points], F64).T
+
+
+def by_autograd(formula, problem):
+    """The value and the gradients in float64. `formula` gives the unreduced loss of tensors."""
+    torch, options = formulas.torch(), dict(problem.options)
+    tensors = {
+        name: torch.tensor(x.astype(F64), requires_grad=True) for name, x in problem.inputs.items()
+    }
+    weight, upstream = (
+        torch.tensor(options.pop(name, 1.0), dtype=torch.float64)
+        for name in ("sample_weight", "grad_output")
+    )
+    reduction, wrt = options.pop("reduction", "mean"), options.pop("wrt", list(tensors)[:1])
+    value = formula(*tensors.values(), **options) * weight
+    value = value if reduction == "none" else getattr(value, reduction)()
+    gradients = torch.autograd.grad((value * upstream).sum(), [tensors[x] for x in wrt])
+    return [x.detach().numpy() for x in (value, *gradients)]

@@ -60,22 +60,10 @@ def by_formula(
 
 
 def verify(problem, backend):
-    options = dict(problem.options)
-    tensors = {
-        name: torch().tensor(x.astype(F64), requires_grad=True)
-        for name, x in problem.inputs.items()
-    }
-    weight, upstream = (
-        torch().tensor(options.pop(name, 1.0), dtype=torch().float64)
-        for name in ("sample_weight", "grad_output")
-    )
-    reduction, wrt = options.pop("reduction", "mean"), options.pop("wrt", ("logits",))
-    value = by_formula(*tensors.values(), **options) * weight
-    value = value if reduction == "none" else getattr(value, reduction)()
-    expected = [value, *torch().autograd.grad((value * upstream).sum(), [tensors[x] for x in wrt])]
+    expected = oracles.by_autograd(by_formula, problem)
     results = problem.results(backend, FUSED)
     for result, wanted in zip(results, expected, strict=True):
-        assert_close(result, wanted.detach().numpy(), F64 if problem.first.dtype == F64 else F32)
+        assert_close(result, wanted, F64 if problem.first.dtype == F64 else F32)
     return results
 
 

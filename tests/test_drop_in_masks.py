@@ -406,20 +406,15 @@ def test_programs_that_run_without_cupyloss_have_none_of_it():
     assert_close([torch.func.functionalize(module)(X, Y)], [(X - Y) ** 2])
 
 
-def test_sharded_tensors(tmp_path):
+def test_sharded_tensors(mesh):
     sharding = library("torch.distributed.tensor")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        mesh = torch.distributed.init_device_mesh("cpu", (1,))
-        x = sharding.distribute_tensor(spoiled(X, NAN), mesh, [sharding.Shard(1)]).requires_grad_()
-        with library("torch.distributed.tensor.parallel").loss_parallel():
-            F.cross_entropy(x, LABELS, reduction="none").to_local()[1:].sum().backward()
-        expected = backward(lambda x: THEIRS.cross_entropy(x[1:], LABELS[1:], reduction="sum"), [X])
-        assert_close([x.grad.full_tensor()], expected)
-        ours, theirs = (f(x, x.detach(), log_target=True).placements for f in pair("kl_div"))
-        assert ours == theirs
-    finally:
-        torch.distributed.destroy_process_group()
+    x = sharding.distribute_tensor(spoiled(X, NAN), mesh, [sharding.Shard(1)]).requires_grad_()
+    with library("torch.distributed.tensor.parallel").loss_parallel():
+        F.cross_entropy(x, LABELS, reduction="none").to_local()[1:].sum().backward()
+    expected = backward(lambda x: THEIRS.cross_entropy(x[1:], LABELS[1:], reduction="sum"), [X])
+    assert_close([x.grad.full_tensor()], expected)
+    ours, theirs = (f(x, x.detach(), log_target=True).placements for f in pair("kl_div"))
+    assert ours == theirs
 
 
 @pytest.mark.gpu

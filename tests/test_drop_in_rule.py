@@ -317,15 +317,10 @@ def test_the_linear_loss_takes_no_features():
     assert F.linear_cross_entropy(X[:, :0], W[:, :0], LABELS).item() == pytest.approx(math.log(4))
 
 
-def test_the_linear_loss_takes_a_sharded_weight(tmp_path):
+def test_the_linear_loss_takes_a_sharded_weight(mesh):
     sharding = library("torch.distributed.tensor")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        mesh = torch.distributed.init_device_mesh("cpu", (1,))
-        weight = sharding.distribute_tensor(W, mesh, [sharding.Shard(0)])
-        assert F.linear_cross_entropy(X, weight, LABELS).item() == pytest.approx(math.log(4))
-    finally:
-        torch.distributed.destroy_process_group()
+    weight = sharding.distribute_tensor(W, mesh, [sharding.Shard(0)])
+    assert F.linear_cross_entropy(X, weight, LABELS).item() == pytest.approx(math.log(4))
 
 
 def scheduled(x, labels, smoothing, gamma):

@@ -48,20 +48,7 @@ def by_formula(x, y, data_range, axes=(-2, -1), window=11, sigma=1.5, padding="v
 
 
 def expected_of(problem):
-    options = dict(problem.options)
-    tensors = {
-        name: torch().tensor(x.astype(F64), requires_grad=True)
-        for name, x in problem.inputs.items()
-    }
-    weight, upstream = (
-        torch().tensor(options.pop(name, 1.0), dtype=torch().float64)
-        for name in ("sample_weight", "grad_output")
-    )
-    reduction, wrt = options.pop("reduction", "mean"), options.pop("wrt", BOTH[:1])
-    value = by_formula(*tensors.values(), **options) * weight
-    value = value if reduction == "none" else getattr(value, reduction)()
-    gradients = torch().autograd.grad((value * upstream).sum(), [tensors[x] for x in wrt])
-    return [x.detach().numpy() for x in (value, *gradients)]
+    return oracles.by_autograd(by_formula, problem)
 
 
 def verify(problem, backend):
